@@ -1,0 +1,50 @@
+"""What the race needs from a candidate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from autofuse._graph.graph import Graph
+
+#: Takes a Graph's inputs, carries out its writes (bumping version counters) and returns its
+#: outputs. It may be called from several threads. If it raises, it has changed no input.
+Runner = Callable[..., Sequence[torch.Tensor]]
+
+
+class Unavailable(Exception):
+    """This backend cannot take this Graph here. The message says why."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A Graph and one call of it."""
+
+    graph: Graph
+    #: Real tensors and floats, which a backend may read but must not change.
+    inputs: Sequence[Any]
+    #: With its index, for a GPU. It need not be the current device.
+    device: torch.device
+    #: Whether rewrites that change more than rounding are allowed.
+    lossy: bool = False
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """All that another process needs, beside the Graph, to run a build. It is never a pickle."""
+
+    payload: bytes
+    #: Plain JSON. The report shows "code" (generated source), "kernels" (how many) and
+    #: "aten_calls" (operator names) where they are present.
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Backend(Protocol):
+    def build(self, job: Job) -> Iterator[Artifact]:
+        """Yield one or more builds to race, the most promising first, or raise Unavailable."""
+
+    def load(self, job: Job, artifact: Artifact) -> Runner:
+        """Make a build callable, at its steady-state speed from the first call."""

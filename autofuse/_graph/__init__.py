@@ -1,0 +1,1 @@
+"""The Graph, its operators and its serialised form."""

@@ -1,0 +1,149 @@
+"""A traced function as data: pure ATen operators with explicit inputs, outputs and writes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+#: A tensor written out in the source. Its one argument is the flat tuple of its elements.
+CONSTANT = "constant"
+#: One result of an operator that has several. Its arguments are that node and a position.
+GETITEM = "getitem"
+#: The only operator that reads a run-time scalar. It makes a 0-d tensor of the node's dtype.
+SCALAR = "aten.scalar_tensor.default"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    #: "cpu" or "cuda", never with an index: a Graph runs on whichever GPU its inputs are on.
+    device: str
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> TensorSpec:
+        return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements of storage from the first that the tensor touches to the last."""
+        if self.numel == 0:
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A value. The inputs are numbered first, then the nodes."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Node:
+    #: An overload such as "aten.add.Tensor", or CONSTANT or GETITEM.
+    op: str
+    #: Refs, Python numbers, None, strings, torch enumerations, and tuples of these.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: A tuple where the operator has several results. Shape and dtype are binding. The strides
+    #: of an intermediate are a hint, since no operator in a Graph can observe them.
+    spec: TensorSpec | tuple[TensorSpec, ...]
+
+    def refs(self) -> Iterator[Ref]:
+        return refs_in((self.args, tuple(self.kwargs.values())))
+
+
+@dataclass(frozen=True)
+class Write:
+    """`inputs[input][region] = value`, where the value has the region's shape and dtype."""
+
+    input: int
+    #: (start, stop, step) for every axis: in bounds, not negative, and not empty.
+    region: tuple[tuple[int, int, int], ...]
+    value: Ref
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(*axis) for axis in self.region)
+
+
+@dataclass(frozen=True)
+class Tape:
+    """The operators as eager ran them, mutation and all: the reference for results and time."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[Ref, ...]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Every node is computed from the inputs as they were on entry. Then the writes land, in order.
+
+    An input that is written overlaps no other input, nor itself. Inputs that are only read may
+    overlap, and any input may start at any storage offset.
+
+    Each output is a new tensor with exactly the strides of its node's spec. Each output and each
+    written value is a node of its own that is not a view, so none aliases an input or another.
+    """
+
+    #: None stands for a run-time scalar, which is a Python float.
+    inputs: tuple[TensorSpec | None, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Ref, ...]
+    writes: tuple[Write, ...]
+    tape: Tape
+
+    def spec(self, ref: Ref) -> TensorSpec:
+        """The spec of a value that is one tensor."""
+        position = ref.index - len(self.inputs)
+        spec = self.inputs[ref.index] if position < 0 else self.nodes[position].spec
+        assert isinstance(spec, TensorSpec), f"value {ref.index} is not one tensor"
+        return spec
+
+    def numbered_nodes(self) -> Iterator[tuple[Ref, Node]]:
+        return ((Ref(index), node) for index, node in enumerate(self.nodes, len(self.inputs)))
+
+    @property
+    def results(self) -> tuple[Ref, ...]:
+        """What a pure function must compute: the outputs, then the written values."""
+        return self.outputs + tuple(write.value for write in self.writes)
+
+    @property
+    def written_inputs(self) -> tuple[int, ...]:
+        return tuple(sorted({write.input for write in self.writes}))
+
+    @property
+    def device(self) -> str:
+        """Where the work happens. A CUDA Graph may hold CPU tensors too, such as indices."""
+        specs = (*self.inputs, *(node.spec for node in self.nodes))
+        on_gpu = any(isinstance(spec, TensorSpec) and spec.device == "cuda" for spec in specs)
+        return "cuda" if on_gpu else "cpu"
+
+
+def refs_in(argument: Any) -> Iterator[Ref]:
+    if isinstance(argument, Ref):
+        yield argument
+    elif isinstance(argument, tuple):
+        for item in argument:
+            yield from refs_in(item)
+
+
+def map_refs(argument: Any, replace: Callable[[Ref], Any]) -> Any:
+    """The argument (or tuple or dict of arguments) with every Ref replaced."""
+    if isinstance(argument, Ref):
+        return replace(argument)
+    if isinstance(argument, tuple):
+        return tuple(map_refs(item, replace) for item in argument)
+    if isinstance(argument, dict):
+        return {name: map_refs(item, replace) for name, item in argument.items()}
+    return argument

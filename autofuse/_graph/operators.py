@@ -1,0 +1,70 @@
+"""From a node to the torch call that computes it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autofuse._graph.graph import CONSTANT, GETITEM, Node, TensorSpec
+
+
+@functools.cache
+def overload(op: str) -> Any:
+    """The `torch.ops` overload with a name such as "aten.add.Tensor"."""
+    namespace, name, variant = op.split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), name), variant)
+
+
+def base_name(op: str) -> str:
+    """The operator without its overload: "add" for "aten.add.Tensor"."""
+    return op.split(".")[1] if "." in op else op
+
+
+def place(device_type: str, device: torch.device) -> torch.device:
+    """The device that a spec means, in a call that runs on `device`."""
+    return device if device_type == device.type else torch.device(device_type)
+
+
+def constant_tensor(node: Node, device: torch.device) -> torch.Tensor:
+    spec = node.spec
+    assert node.op == CONSTANT and isinstance(spec, TensorSpec)
+    flat = torch.tensor(node.args[0], dtype=spec.dtype, device=place(spec.device, device))
+    return flat.reshape(spec.shape)
+
+
+def bind(
+    node: Node, device: torch.device
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """The callable, arguments and keywords of a node other than a constant. Refs stay Refs."""
+
+    def placed(argument: Any) -> Any:
+        return place(argument.type, device) if isinstance(argument, torch.device) else argument
+
+    function = operator.getitem if node.op == GETITEM else overload(node.op)
+    kwargs = {name: placed(argument) for name, argument in node.kwargs.items()}
+    return function, tuple(map(placed, node.args)), kwargs
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Every argument of an ATen node by its name in the schema, with the defaults filled in."""
+    named = {}
+    for position, parameter in enumerate(overload(node.op)._schema.arguments):
+        if position < len(node.args):
+            named[parameter.name] = node.args[position]
+        else:
+            default = parameter.default_value
+            default = tuple(default) if isinstance(default, list) else default
+            named[parameter.name] = node.kwargs.get(parameter.name, default)
+    return named
+
+
+def is_view(op: str) -> bool:
+    """Whether the result may share memory with the first argument."""
+    if op in (CONSTANT, GETITEM):
+        return False
+    aliases = [result.alias_info for result in overload(op)._schema.returns]
+    return any(alias is not None and not alias.is_write for alias in aliases)
