@@ -1,0 +1,117 @@
+"""The callables, constants and attributes that a closed function may use."""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import functools
+import math
+import operator
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from autofuse._graph.codec import TORCH_ENUMERATIONS
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_BUILTINS = _words(
+    """
+    abs all any bool complex dict divmod enumerate filter float int isinstance iter len list map
+    max min next pow range reversed round slice sorted str sum tuple zip
+    ArithmeticError AssertionError Exception FloatingPointError IndexError KeyError
+    NotImplementedError RuntimeError TypeError ValueError ZeroDivisionError
+    """
+)
+_OPERATORS = _words("add mul neg sub truediv")
+# They bring in data or state that no guard sees.
+_DENIED_FUNCTIONS = _words("from_file frombuffer from_numpy get_device")
+_NAMED_NUMBERS = _words("e inf nan newaxis pi tau")
+
+# They expose values, addresses or autograd state. The tracer catches other leaks as they happen.
+_DENIED_ATTRIBUTES = _words(
+    """
+    apply_ as_subclass backward data data_ptr get_device grad item map2_ map_ numpy pin_memory
+    record_stream register_hook requires_grad_ retain_grad set_ share_memory_ storage
+    storage_offset tolist untyped_storage
+    """
+)
+_PLAIN_ATTRIBUTES = _words(
+    """
+    append clear copy count extend get index insert items keys pop remove reverse setdefault
+    update values  start step stop  conjugate is_integer  endswith join lower startswith upper
+    bits eps resolution smallest_normal tiny  _asdict _fields _replace
+    """
+)
+ATTRIBUTES = _PLAIN_ATTRIBUTES | {
+    name for name in dir(torch.Tensor) if name[0] != "_" and name not in _DENIED_ATTRIBUTES
+}
+
+
+@functools.cache
+def _known_callables() -> dict[int, tuple[str, Any]]:
+    """By identity, since a value of the user's may be unhashable or have its own `==`."""
+    known = {f"builtins.{name}": getattr(builtins, name) for name in _BUILTINS}
+    known |= {f"operator.{name}": getattr(operator, name) for name in _OPERATORS}
+    known["functools.reduce"] = functools.reduce
+    known |= {f"math.{name}": item for name, item in vars(math).items() if name[0] != "_"}
+    for name in _words(
+        "Size Tensor device finfo get_default_dtype iinfo is_grad_enabled is_tensor"
+    ):
+        known[f"torch.{name}"] = getattr(torch, name)
+    for name in {*dir(torch._C._VariableFunctions), *torch.functional.__all__} - _DENIED_FUNCTIONS:
+        if name[0] != "_" and _is_torch_function(vars(torch).get(name)):
+            known[f"torch.{name}"] = getattr(torch, name)
+    for module in (torch.nn.functional, torch.fft, torch.linalg, torch.special):
+        for name, item in vars(module).items():
+            if name[0] != "_" and _is_torch_function(item):
+                known[f"{module.__name__}.{name}"] = item
+    # Sorted, so that a callable with two names has the same one in every process.
+    return {id(item): (name, item) for name, item in sorted(known.items()) if callable(item)}
+
+
+def _is_torch_function(item: Any) -> bool:
+    """False for the helpers that torch's modules import, and for a user's monkey patch."""
+    homes = ("torch.functional", "torch.nn.functional", "torch._jit_internal")
+    if isinstance(item, FunctionType):
+        return item.__globals__.get("__name__") in homes
+    operators = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+    return getattr(item, "__module__", None) in operators or getattr(
+        item, "__qualname__", ""
+    ).startswith("_VariableFunctionsClass.")
+
+
+def callable_name(value: Any) -> str | None:
+    """The stable name of a library callable that is safe to trace through, else None."""
+    name, _ = _known_callables().get(id(value), (None, None))
+    return name
+
+
+def is_library(module: ModuleType) -> bool:
+    """Whether the module's members are taken as fixed, so that they need no guard."""
+    return module.__name__.partition(".")[0] in ("torch", "math")
+
+
+def is_library_constant(name: str, value: Any) -> bool:
+    return name in _NAMED_NUMBERS or isinstance(value, TORCH_ENUMERATIONS)
+
+
+_NAMEDTUPLE_MEMBERS = {
+    *vars(collections.namedtuple("_", ())),
+    *_words("__annotations__ __annotate_func__ __annotations_cache__ __orig_bases__"),
+    *_words("__firstlineno__ __static_attributes__ __classdictcell__"),
+}
+
+
+def is_plain_namedtuple(kind: Any) -> bool:
+    """A namedtuple class with no methods or properties of its own."""
+    return (
+        type(kind) is type
+        and kind.__bases__ == (tuple,)
+        and "_fields" in vars(kind)
+        and set(vars(kind)) <= {*_NAMEDTUPLE_MEMBERS, *vars(kind)["_fields"]}
+    )

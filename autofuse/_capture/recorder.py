@@ -1,0 +1,357 @@
+"""Record ATen calls twice: as eager ran them, and as a pure Graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autofuse._capture.purify import PARENT, Buffer, Purifier, View
+from autofuse._capture.refusal import Refusal
+from autofuse._graph import codec
+from autofuse._graph.graph import (
+    CONSTANT,
+    GETITEM,
+    SCALAR,
+    Graph,
+    Node,
+    Ref,
+    Tape,
+    TensorSpec,
+    map_refs,
+)
+from autofuse._graph.memory import overlaps_itself, storage_id
+from autofuse._graph.operators import base_name, is_view, named_arguments, overload
+
+#: Operators in one call, views included.
+MAX_OPERATORS = 100_000
+#: Elements of one tensor written out in the source.
+MAX_CONSTANT_SIZE = 1 << 20
+
+_FILLED = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "full": None}
+_DRAWS = {"rand": "uniform_", "randn": "normal_"}
+_SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
+# These see how values are laid out, which a pure Graph leaves open.
+_LAYOUT_READERS = ("as_strided", "as_strided_copy", "as_strided_scatter")
+
+
+@dataclass(frozen=True)
+class _Record:
+    view: View
+    tape: Ref
+
+
+class Recorder:
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._pure = Purifier()
+        self._tape: list[Node] = []
+        self._buffers_on_tape: dict[Buffer, Ref] = {}
+        self._scalars: dict[int, Ref] = {}
+        self._drawn: list[Ref] = []
+        self._input_count = 0
+        self._generators: dict[torch.device, torch.Generator] = {}
+        self._devices = {tensor.device for tensor in tensors}
+        #: The random tensors that the call draws, in order: the filling method and the spec.
+        self.draws: list[tuple[str, TensorSpec]] = []
+        self._arguments = [self._input(tensor, index) for index, tensor in enumerate(tensors)]
+
+    @staticmethod
+    def view(tensor: torch.Tensor) -> View:
+        return _record(tensor).view
+
+    def _new_input(self) -> Ref:
+        self._input_count += 1
+        return Ref(-self._input_count)
+
+    def _input(self, tensor: torch.Tensor, position: int | None) -> tuple[Ref, Buffer]:
+        ref = self._new_input()
+        view = self._pure.input(ref, TensorSpec.of(tensor), position)
+        _attach(tensor, view, ref)
+        return ref, view.buffer
+
+    def _on_tape(self, op: str, args: Any, kwargs: dict[str, Any], spec: Any) -> Ref:
+        if len(self._tape) >= MAX_OPERATORS:
+            raise Refusal(f"one call runs over {MAX_OPERATORS:,} operators")
+        args, kwargs = _frozen((args, kwargs), lambda tensor: _record(tensor).tape)
+        self._tape.append(Node(op, args, kwargs, spec))
+        return Ref(len(self._tape) - 1)
+
+    def _fresh(self, tensor: torch.Tensor, value: Ref, tape: Ref) -> None:
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise Refusal("it makes a sparse, nested or quantised tensor")
+        if tensor.device.type not in ("cpu", "cuda"):
+            raise Refusal(f"it makes a tensor on the device {tensor.device.type}")
+        self._devices.add(tensor.device)
+        buffer = Buffer(TensorSpec.of(tensor), value)
+        self._buffers_on_tape[buffer] = tape
+        _attach(tensor, View(buffer), tape)
+
+    @property
+    def gpus(self) -> set[torch.device]:
+        return {device for device in self._devices if device.type == "cuda"}
+
+    def scalar(
+        self, position: int, value: float, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """A 0-d tensor that holds the run-time scalar at `position`."""
+        if position not in self._scalars:
+            self._scalars[position] = self._new_input()
+        tensor = torch.scalar_tensor(value, dtype=dtype, device=device)
+        args, spec = (self._scalars[position],), TensorSpec.of(tensor)
+        kwargs = {"dtype": dtype, "device": torch.device(device.type)}
+        pure = self._pure.add(SCALAR, args, spec, **kwargs)
+        self._fresh(tensor, pure, self._on_tape(SCALAR, args, kwargs, spec))
+        return tensor
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one ATen operator, and record it."""
+        op = str(function)
+        name = base_name(op)
+        if name in ("lift_fresh", "lift"):
+            return self._constant(args[0])
+        if name.removesuffix("_like") in _DRAWS and kwargs.get("generator") is None:
+            return self._draw(name, args, kwargs)
+        _check_operator(function, args, kwargs)
+        if name in ("squeeze_", "unsqueeze_", "t_", "transpose_"):
+            return self._view_in_place(function, args, kwargs)
+        if function._schema.is_mutable:
+            return self._mutation(function, args, kwargs)
+        result = function(*args, **kwargs)
+        if name in _SPLITS:
+            self._split(name, args, kwargs, result)
+        elif is_view(op) or name == "_unsafe_view":
+            self._viewed(op, args, kwargs, result)
+        else:
+            self._computed(op, args, kwargs, result)
+        return result
+
+    def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not hasattr(tensor, "_autofuse_record"):
+            if tensor.numel() > MAX_CONSTANT_SIZE:
+                raise Refusal(f"it makes a tensor from over {MAX_CONSTANT_SIZE:,} Python numbers")
+            args, spec = (tuple(tensor.flatten().tolist()),), TensorSpec.of(tensor)
+            # Eager makes the tensor anew on every call, and may go on to change it.
+            kept = self._on_tape(CONSTANT, args, {}, spec)
+            tape = self._on_tape("aten.clone.default", (kept,), {}, spec)
+            self._fresh(tensor, self._pure.add(CONSTANT, args, spec), tape)
+        return tensor
+
+    def _draw(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+        """Random numbers are drawn eagerly before the Graph runs, so they are its inputs."""
+        options = {key: value for key, value in kwargs.items() if key != "generator"}
+        tensor = (torch.empty_like if name.endswith("_like") else torch.empty)(*args, **options)
+        method = _DRAWS[name.removesuffix("_like")]
+        generator = self._generators.setdefault(tensor.device, torch.Generator(tensor.device))
+        getattr(tensor, method)(generator=generator)
+        ref, buffer = self._input(tensor, None)
+        self._drawn.append(ref)
+        self.draws.append((method, buffer.spec))
+        self._fresh(tensor, ref, self._on_tape("aten.clone.default", (ref,), {}, buffer.spec))
+        return tensor
+
+    def _viewed(self, op: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if not isinstance(result, torch.Tensor) or len(list(tensors_in((args, kwargs)))) != 1:
+            raise Refusal(f"it uses the view `{base_name(op)}`")
+        spec = TensorSpec.of(result)
+        step = Node(op, *_frozen((args, kwargs), lambda _: PARENT), spec)  # type: ignore[call-arg]
+        _attach(result, self.view(args[0]).through(step), self._on_tape(op, args, kwargs, spec))
+
+    def _view_in_place(self, function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+        if self.view(args[0]).buffer.input is not None:
+            raise Refusal("it changes the shape of an argument in place")
+        result = function(*args, **kwargs)
+        self._viewed(_functional(function), args, kwargs, result)
+        return result
+
+    def _split(self, name: str, args: Any, kwargs: dict[str, Any], pieces: Any) -> None:
+        rest = args[1:] if name == "unbind" else args[2:]
+        dim = rest[0] if rest else kwargs.get("dim", 0)
+        start = 0
+        for index, piece in enumerate(pieces):
+            if name == "unbind":
+                self._viewed("aten.select.int", (args[0], dim, index), {}, piece)
+            else:
+                stop = start + piece.shape[dim]
+                self._viewed("aten.slice.Tensor", (args[0], dim, start, stop), {}, piece)
+                start = stop
+
+    def _computed(self, op: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        results = list(result) if isinstance(result, (tuple, list)) else [result]
+        if not results or not all(isinstance(item, torch.Tensor) for item in results):
+            raise Refusal(f"`{base_name(op)}` does not simply return tensors")
+        storages = [storage_id(item) for item in results]
+        operands = {storage_id(tensor) for tensor in tensors_in((args, kwargs))}
+        if len(set(storages) - operands) < len(storages):
+            raise Refusal(f"`{base_name(op)}` shares memory without saying so")
+        specs = tuple(map(TensorSpec.of, results))
+        if isinstance(result, torch.Tensor):
+            value = self._pure_value(op, args, kwargs, specs[0])
+            self._fresh(result, value, self._on_tape(op, args, kwargs, specs[0]))
+            return
+        value, tape = (
+            self._pure_value(op, args, kwargs, specs),
+            self._on_tape(op, args, kwargs, specs),
+        )
+        for position, (item, spec) in enumerate(zip(results, specs, strict=True)):
+            selected = self._on_tape(GETITEM, (tape, position), {}, spec)
+            self._fresh(item, self._pure.add(GETITEM, (value, position), spec), selected)
+
+    def _pure_value(self, op: str, args: Any, kwargs: dict[str, Any], spec: Any) -> Ref:
+        name = base_name(op).removeprefix("new_").removesuffix("_like")
+        if name in _FILLED:
+            return self._pure.full(spec, args[-1] if name == "full" else _FILLED[name])
+        if op == SCALAR:
+            return self._pure.full(spec, args[0])
+
+        def read(tensor: torch.Tensor) -> Ref:
+            value = self._pure.read(self.view(tensor))
+            producer = self._pure.producer(value)
+            if name in ("index", "index_put", "_to_copy") and producer and producer.op == CONSTANT:
+                # Eager sends a list of indices to the GPU on every call. Here it starts there.
+                return self._pure.converted(value, tensor.dtype, spec.device)
+            return value
+
+        args, kwargs = _frozen((args, kwargs), read)
+        return self._pure.add(op, args, spec, **kwargs)
+
+    def _mutation(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op, name = str(function), base_name(str(function))
+        written = [p for p in function._schema.arguments if p.alias_info and p.alias_info.is_write]
+        target = kwargs.get(written[0].name) if written[0].kwarg_only else args[0]
+        if len(written) != 1 or not isinstance(target, torch.Tensor):
+            raise Refusal(f"`{name}` changes several tensors")
+        view = self.view(target)
+        if overlaps_itself(view.spec) or overlaps_itself(view.buffer.spec):
+            raise Refusal("it writes to a tensor whose elements share memory")
+        if name == "copy_" or op == "aten.fill_.Tensor":
+            value = self._pure.read(self.view(args[1]))
+        elif name in ("fill_", "zero_"):
+            value = self._pure.full(view.spec, args[1] if name == "fill_" else 0)
+        else:
+            pure_op = _functional(function)
+            pure_kwargs = {key: item for key, item in kwargs.items() if key != written[0].name}
+            spec = TensorSpec.of(overload(pure_op)(*args, **pure_kwargs))
+            retyped = written[0].kwarg_only and spec.dtype != target.dtype
+            if retyped or spec.shape != view.spec.shape:
+                raise Refusal(f"`{name}` writes to a tensor of another shape or dtype")
+            value = self._pure_value(pure_op, args, pure_kwargs, spec)
+        result = function(*args, **kwargs)
+        self._pure.write(view, value)
+        self._on_tape(op, args, kwargs, view.spec)
+        return result
+
+    def finish(self, outputs: Sequence[Buffer]) -> Graph:
+        """The Graph. Its inputs are the call's tensors, the run-time scalars, then the draws."""
+        refs, writes = self._pure.results(outputs, [buffer for _, buffer in self._arguments])
+        scalars = [ref for _, ref in sorted(self._scalars.items())]
+        inputs = [*(ref for ref, _ in self._arguments), *scalars, *self._drawn]
+        live = _needed(self._pure.nodes, [*refs, *(write.value for write in writes)])
+        nodes, number = _renumbered(self._pure.nodes, inputs, live)
+        tape, tape_number = _renumbered(self._tape, inputs, range(len(self._tape)))
+        return Graph(
+            inputs=tuple(None if ref in scalars else self._pure.spec(ref) for ref in inputs),
+            nodes=nodes,
+            outputs=tuple(number[ref] for ref in refs),
+            writes=tuple(dataclasses.replace(w, value=number[w.value]) for w in writes),
+            tape=Tape(tape, tuple(tape_number[self._buffers_on_tape[b]] for b in outputs)),
+        )
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+    elif isinstance(value, slice):
+        yield from tensors_in((value.start, value.stop, value.step))
+
+
+def _attach(tensor: torch.Tensor, view: View, tape: Ref) -> None:
+    # On the tensor itself, because a table would keep every intermediate alive.
+    tensor._autofuse_record = _Record(view, tape)  # type: ignore[attr-defined]
+
+
+def _record(tensor: torch.Tensor) -> _Record:
+    if not hasattr(tensor, "_autofuse_record"):
+        raise Refusal("it uses a tensor whose origin was not traced")
+    return tensor._autofuse_record
+
+
+def _frozen(value: Any, ref_of: Any) -> Any:
+    """An operator's arguments in a Graph's terms."""
+    if isinstance(value, torch.Tensor):
+        return ref_of(value)
+    if isinstance(value, (tuple, list)):
+        return tuple(_frozen(item, ref_of) for item in value)
+    if isinstance(value, dict):
+        return {name: _frozen(item, ref_of) for name, item in value.items()}
+    if isinstance(value, torch.device):
+        return torch.device(value.type)
+    try:
+        codec.encode(value)
+    except codec.NotPlain as error:
+        raise Refusal(f"it passes a {error} to an operator") from None
+    return value
+
+
+def _check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    name, tags = base_name(str(function)), function.tags
+    if function.namespace != "aten":
+        raise Refusal(f"it calls the custom operator {function}")
+    if torch.Tag.data_dependent_output in tags:
+        raise Refusal("it reads a tensor's value into Python, as `.item()` or `if tensor:` does")
+    masks = (torch.bool, torch.uint8)
+    if torch.Tag.dynamic_output_shape in tags and (
+        name != "index" or any(index.dtype in masks for index in tensors_in(args[1]))
+    ):
+        raise Refusal(f"the shape that `{name}` returns depends on the data")
+    if torch.Tag.nondeterministic_seeded in tags:
+        raise Refusal(f"it draws random numbers with `{name}`")
+    if name in _LAYOUT_READERS or name in ("resize_", "resize_as_", "set_", "as_strided_"):
+        raise Refusal(f"it addresses memory directly with `{name}`")
+    if "batch_norm" in name and named_arguments(Node(str(function), args, kwargs, ())).get(
+        "training"
+    ):  # it changes its running statistics, though its schema does not say so
+        raise Refusal("it runs batch normalisation in training mode")
+
+
+@functools.cache
+def _functional(function: Any) -> str:
+    """The pure overload that computes what an in-place or `out=` operator stores."""
+
+    def parameters(candidate: Any) -> list[tuple[str, bool]]:
+        return [(str(p.type), p.kwarg_only) for p in candidate._schema.arguments if not p.is_out]
+
+    name = base_name(str(function))
+    pure_name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
+    packet = getattr(torch.ops.aten, pure_name, None)
+    for variant in packet.overloads() if packet else ():
+        candidate = getattr(packet, variant)
+        if not candidate._schema.is_mutable and parameters(candidate) == parameters(function):
+            return str(candidate)
+    raise Refusal(f"`{name}` has no form without mutation")
+
+
+def _needed(nodes: Sequence[Node], results: Sequence[Ref]) -> list[int]:
+    live = {ref.index for ref in results}
+    for index in reversed(range(len(nodes))):
+        if index in live:
+            live.update(ref.index for ref in nodes[index].refs())
+    return sorted(index for index in live if index >= 0)
+
+
+def _renumbered(
+    nodes: Sequence[Node], inputs: Sequence[Ref], kept: Sequence[int]
+) -> tuple[tuple[Node, ...], dict[Ref, Ref]]:
+    number = {old: Ref(new) for new, old in enumerate((*inputs, *map(Ref, kept)))}
+
+    def rewritten(node: Node) -> Node:
+        args, kwargs = map_refs((node.args, node.kwargs), number.__getitem__)
+        return Node(node.op, args, kwargs, node.spec)
+
+    return tuple(rewritten(nodes[index]) for index in kept), number

@@ -1,0 +1,101 @@
+"""Graphs and the plain values in them, as strict JSON. Decoding runs no code."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec, Write
+
+TORCH_ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
+_NUMPY_SCALARS: dict[str, Any] = {"float64": np.float64, "int64": np.int64}
+
+
+class NotPlain(TypeError):
+    """The value has no serialised form."""
+
+
+def encode(value: Any) -> Any:
+    """A tuple becomes a list, and what JSON lacks becomes an object with one tag."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str):
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if kind is tuple:
+        return [encode(item) for item in value]
+    if kind is Ref:
+        return {"ref": value.index}
+    if kind is complex:
+        return {"complex": encode((value.real, value.imag))}
+    if kind in TORCH_ENUMERATIONS:
+        return {"torch": str(value).removeprefix("torch.")}
+    if kind is torch.device:
+        return {"device": str(value)}
+    if kind is slice:
+        return {"slice": encode((value.start, value.stop, value.step))}
+    if value is Ellipsis:
+        return {"ellipsis": None}
+    if kind in _NUMPY_SCALARS.values():
+        return {"numpy": [kind.__name__, encode(value.item())]}
+    if kind is TensorSpec:
+        return {"spec": encode((value.shape, value.stride, value.dtype, value.device))}
+    if kind is Node:
+        kwargs = tuple(value.kwargs.items())
+        return {"node": encode((value.op, value.args, kwargs, value.spec))}
+    raise NotPlain(kind.__name__)
+
+
+def decode(data: Any) -> Any:
+    if isinstance(data, list):
+        return tuple(map(decode, data))
+    if not isinstance(data, dict):
+        return data
+    ((tag, content),) = data.items()
+    content = decode(content)
+    match tag:
+        case "ref":
+            return Ref(content)
+        case "spec":
+            return TensorSpec(*content)
+        case "node":
+            op, args, kwargs, spec = content
+            return Node(op, args, dict(kwargs), spec)
+        case "torch" if isinstance(vars(torch).get(content), TORCH_ENUMERATIONS):
+            return getattr(torch, content)
+        case "float":
+            return float(content)
+        case "complex":
+            return complex(*content)
+        case "device":
+            return torch.device(content)
+        case "slice":
+            return slice(*content)
+        case "ellipsis":
+            return Ellipsis
+        case "numpy":
+            return _NUMPY_SCALARS[content[0]](content[1])
+    raise ValueError(f"unknown value {data!r}")
+
+
+def encode_graph(graph: Graph) -> dict[str, Any]:
+    return {
+        "inputs": encode(graph.inputs),
+        "nodes": encode(graph.nodes),
+        "outputs": encode(graph.outputs),
+        "writes": [encode((write.input, write.region, write.value)) for write in graph.writes],
+        "tape": encode((graph.tape.nodes, graph.tape.outputs)),
+    }
+
+
+def decode_graph(data: dict[str, Any]) -> Graph:
+    return Graph(
+        inputs=decode(data["inputs"]),
+        nodes=decode(data["nodes"]),
+        outputs=decode(data["outputs"]),
+        writes=tuple(Write(*write) for write in decode(data["writes"])),
+        tape=Tape(*decode(data["tape"])),
+    )
