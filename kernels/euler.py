@@ -43,7 +43,7 @@ def euler_step(q: Tensor, dt: float, dx: float) -> Tensor:
     return rk3(rhs, q, dt, dx)
 
 
-def conserved(density: Tensor, u: Tensor, v: Tensor, pressure: float) -> Tensor:
+def conserved(density: Tensor, u: Tensor, v: Tensor, pressure: Tensor | float) -> Tensor:
     energy = pressure / (GAMMA - 1) + 0.5 * density * (u**2 + v**2)
     return torch.stack([density, density * u, density * v, energy])
 
