@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m bench` times the gallery against autofuse's peers."""
