@@ -1,0 +1,91 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autofuse._graph.graph import CONSTANT, GETITEM, Graph
+from autofuse._stencil import toolchain
+from autofuse._stencil.emit import cpu, cuda
+from autofuse._stencil.emit.host import HostStep, host_plan
+from autofuse._stencil.emit.scalars import LIBRARY
+from autofuse._stencil.emit.symbols import NAME
+from autofuse._stencil.lowering.program import Call, Program, lower
+from autofuse._stencil.planning.layout import Layouts
+from autofuse._stencil.planning.nest import Nest
+from autofuse._stencil.planning.partition import partition
+from autofuse._stencil.planning.schedule import SCHEDULES, Schedule
+from autofuse._stencil.planning.writes import land_writes
+
+
+@dataclass(frozen=True)
+class Translation:
+    """One schedule of a Graph, ready for the target's compiler."""
+
+    schedule: Schedule
+    #: Each distinct kernel once: the steps of an unrolled loop mostly share theirs.
+    kernels: str
+    host: dict[str, Any]
+    launches: int
+    aten_calls: list[str]
+
+
+def translate(program: Program, schedule: Schedule) -> Translation:
+    plan = partition(program, schedule)
+    steps = [step if isinstance(step, Call) else Nest(step, plan.levels) for step in plan.steps]
+    landing = land_writes(plan, steps)
+    layouts = Layouts(plan, landing.in_place)
+
+    texts: dict[str, int] = {}
+    host_steps: list[HostStep] = []
+    for step in [*steps, *landing.copies]:
+        if isinstance(step, Call):
+            host_steps.append(step)
+            continue
+        if schedule.target == "cuda":
+            code = cuda.emit(step, layouts, schedule)
+        else:
+            code = cpu.emit(step, layouts, torch.get_num_threads())
+        host_steps.append((code, texts.setdefault(code.text, len(texts))))
+
+    calls = [step.node.op for step in steps if isinstance(step, Call)]
+    return Translation(
+        schedule,
+        kernels="\n\n".join(text.replace(NAME, f"kernel{n}") for text, n in texts.items()),
+        host=host_plan(program, host_steps, layouts, landing.by_aten),
+        launches=len(host_steps) - len(calls),
+        aten_calls=[op for op in calls if op not in (CONSTANT, GETITEM)],
+    )
+
+
+def translations(
+    graph: Graph, lossy: bool = False, schedules: Sequence[Schedule] | None = None
+) -> Iterator[Translation]:
+    """Those of the schedules that come out differently."""
+    program, seen = lower(graph, lossy), []
+    for schedule in schedules or SCHEDULES[graph.device]:
+        translation = translate(program, schedule)
+        if (outcome := (translation.kernels, translation.host)) not in seen:
+            seen.append(outcome)
+            yield translation
+
+
+def build_for_cpu(translation: Translation) -> tuple[str, bytes]:
+    """The whole source, and a shared library."""
+    used = set(re.findall(rf"\b((?:{'|'.join(LIBRARY)})f?)\(", translation.kernels))
+    vectorised = toolchain.vectorised(used)
+    code = f"{cpu.prelude(used, vectorised)}\n{translation.kernels}\n"
+    return code, toolchain.compile_cxx(code, with_libmvec=bool(vectorised))
+
+
+def build_for_cuda(
+    translation: Translation, capability: tuple[int, int], lossy: bool
+) -> tuple[str, bytes]:
+    """The whole source, and a cubin."""
+    code = f"{cuda.PRELUDE}\n{translation.kernels}\n"
+    return code, toolchain.compile_cuda(code, capability, lossy)

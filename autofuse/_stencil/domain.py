@@ -1,0 +1,211 @@
+"""Index arithmetic that simplifies itself, knowing the range of each axis."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+
+from autofuse._stencil.index import (
+    FAR,
+    Atom,
+    Index,
+    Point,
+    Test,
+    atomic,
+    congruent,
+    dot,
+    fixed,
+    total,
+)
+
+#: The first and the last position, both included.
+Range = tuple[int, int]
+
+
+def whole(shape: Sequence[int]) -> list[Range]:
+    return [(0, extent - 1) for extent in shape]
+
+
+def bounds(index: Index, box: Sequence[Range]) -> Range:
+    lowest = highest = index.offset
+    for atom, weight in index.terms:
+        low, high = _atom_bounds(atom, box)
+        lowest += weight * (low if weight > 0 else high)
+        highest += weight * (high if weight > 0 else low)
+    return lowest, highest
+
+
+def _atom_bounds(atom: Atom, box: Sequence[Range]) -> Range:
+    kind, operand, parameters, _ = atom
+    if kind == "axis":
+        return box[parameters[0]]
+    if kind == "mod":
+        return 0, parameters[0] - 1
+    if kind == "table":
+        return min(parameters), max(parameters)
+    low, high = bounds(operand, box)
+    if kind == "div":
+        return low // parameters[0], high // parameters[0]
+    if kind == "abs":
+        return max(low, -high, 0), max(-low, high)
+    first, last = parameters
+    return min(max(low, first), last), min(max(high, first), last)
+
+
+def _holds(test: Test, box: Sequence[Range]) -> bool:
+    low, high = bounds(test.subject, box)
+    return test.lowest <= low and high <= test.highest
+
+
+class Domain:
+    """A box of points. Every index that it returns is right at each of them."""
+
+    def __init__(self, box: Sequence[Range]) -> None:
+        self.box = list(box)
+
+    def within(self, index: Index, lowest: int, highest: int) -> bool:
+        return _holds(Test(index, lowest, highest), self.box)
+
+    def typical(self, index: Index) -> int:
+        """A value that the index is likely to stay near."""
+        return bounds(index, self.box)[0]
+
+    def decide(self, test: Test) -> bool | None:
+        """The outcome, if it is the same at every point."""
+        subject, lowest, highest = test
+        if self.within(subject, lowest, highest):
+            return True
+        if self.within(subject, -FAR, lowest - 1) or self.within(subject, highest + 1, FAR):
+            return False
+        return None
+
+    def div(self, index: Index, divisor: int) -> Index:
+        # (n·a + b) // n = a + b // n
+        exact = tuple((atom, w // divisor) for atom, w in index.terms if w % divisor == 0)
+        rest = Index(tuple(t for t in index.terms if t[1] % divisor), index.offset % divisor)
+        quotient = self._quotient(rest, divisor)
+        part = atomic("div", rest, divisor) if quotient is None else fixed(quotient)
+        return total((Index(exact, index.offset // divisor), part))
+
+    def mod(self, index: Index, modulus: int) -> Index:
+        index = congruent(index, modulus)
+        quotient = self._quotient(index, modulus)
+        if quotient is None:
+            return atomic("mod", index, modulus)
+        return index.shifted(-quotient * modulus)
+
+    def _quotient(self, index: Index, divisor: int) -> int | None:
+        quotient = self.typical(index) // divisor
+        first = quotient * divisor
+        return quotient if self.within(index, first, first + divisor - 1) else None
+
+    def clamp(self, index: Index, lowest: int, highest: int) -> Index:
+        if lowest == highest:
+            return fixed(lowest)
+        if self.within(index, lowest, highest):
+            return index
+        if self.within(index, -FAR, lowest):
+            return fixed(lowest)
+        if self.within(index, highest, FAR):
+            return fixed(highest)
+        return atomic("clamp", index, lowest, highest)
+
+    def abs(self, index: Index) -> Index:
+        if self.within(index, 0, FAR):
+            return index
+        return index.scaled(-1) if self.within(index, -FAR, 0) else atomic("abs", index)
+
+    def table(self, index: Index, *entries: int) -> Index:
+        index = self.clamp(index, 0, len(entries) - 1)
+        return atomic("table", index, *entries) if index.terms else fixed(entries[index.offset])
+
+    def flatten(self, point: Point, strides: Sequence[int]) -> Index:
+        """The dot product, in which n·(x // n) + x % n becomes x again."""
+        flat = dot(point, strides)
+        for atom, weight in flat.terms:
+            if atom.kind == "div" and weight % atom.parameters[0] == 0:
+                share = weight // atom.parameters[0]
+                remainder = self.mod(atom.operand, atom.parameters[0]).scaled(share)
+                if remainder.terms and {(atom, weight), *remainder.terms} <= set(flat.terms):
+                    digits = total((Index(((atom, weight),), 0), remainder))
+                    flat = total((flat, digits.scaled(-1), atom.operand.scaled(share)))
+        return flat
+
+    def substitute(self, index: Index, point: Point) -> Index:
+        """The index with `point[n]` in place of each axis n."""
+        if (number := index.axis) is not None:
+            return point[number].shifted(index.offset)
+        parts = [fixed(index.offset)]
+        for (kind, operand, parameters, _), weight in index.terms:
+            if kind == "axis":
+                value = point[parameters[0]]
+            else:
+                value = getattr(self, kind)(self.substitute(operand, point), *parameters)
+            parts.append(value.scaled(weight))
+        return total(parts)
+
+    def move(self, indices: Point, point: Point) -> Point:
+        return tuple([self.substitute(index, point) for index in indices])
+
+    def move_test(self, test: Test, point: Point) -> Test:
+        terms, offset = self.substitute(test.subject, point)
+        return Test(Index(terms, 0), test.lowest - offset, test.highest - offset)
+
+
+class Interior(Domain):
+    """A domain that gives up points to be rid of tests, wraps and clamps.
+
+    Whatever holds throughout the core is taken as true, and the box shrinks until it is. So the
+    box and the holes are final only when the last index has been made.
+    """
+
+    def __init__(self, box: Sequence[Range], core: Sequence[Range]) -> None:
+        super().__init__(box)
+        self.core = list(core)
+        #: Thin slabs that are left out too, such as the row of a point source.
+        self.holes: list[Test] = []
+
+    def typical(self, index: Index) -> int:
+        return bounds(index, self.core)[0]
+
+    def within(self, index: Index, lowest: int, highest: int) -> bool:
+        test = Test(index, lowest, highest)
+        if _holds(test, self.box):
+            return True
+        if not _holds(test, self.core) or len(involved := index.axes()) != 1:
+            return False
+        (number,) = involved
+        (first, last), (core_first, core_last) = self.box[number], self.core[number]
+
+        def holds_on(low: int, high: int) -> bool:
+            return _holds(test, [(low, high)] * (number + 1))
+
+        first += bisect.bisect(
+            range(first, core_first), False, key=lambda x: holds_on(x, core_last)
+        )
+        last -= bisect.bisect(range(last, core_last, -1), False, key=lambda x: holds_on(first, x))
+        self.box[number] = first, last
+        return True
+
+    def decide(self, test: Test) -> bool | None:
+        outcome = super().decide(test)
+        number = test.subject.axis
+        if outcome is not None or number is None or self.core[number] == self.box[number]:
+            return outcome
+        first, last = self.box[number]
+        if (test.highest - test.lowest + 1) * 8 > last - first:
+            return None
+        if test not in self.holes:
+            self.holes.append(test)
+        return False
+
+
+def middle(span: Range) -> Range:
+    """The middle half."""
+    first, last = span
+    margin = (last - first + 1) // 4
+    return first + margin, last - margin
+
+
+def interior_of(box: Sequence[Range]) -> Interior:
+    return Interior(box, [middle(span) for span in box])

@@ -1,0 +1,1 @@
+"""From kernels to text: C++, CUDA, and the Python that calls them."""

@@ -1,0 +1,156 @@
+"""Prints the assignments at one point as statements, for either target."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from autofuse._stencil.domain import Domain
+from autofuse._stencil.emit import scalars
+from autofuse._stencil.emit.symbols import Symbols
+from autofuse._stencil.expression import Expr, postorder
+from autofuse._stencil.planning.costs import price
+from autofuse._stencil.planning.nest import Assignment
+
+#: An arm that costs less is computed everywhere, which spares a jump.
+_WORTH_A_JUMP = 30
+_DEEPEST_NESTING = 24
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def block(header: str, lines: Iterable[str]) -> list[str]:
+    return [f"{header} {{".lstrip(), *indented(lines), "}"]
+
+
+def only_if(conditions: Sequence[str], lines: list[str]) -> list[str]:
+    return block(f"if ({' && '.join(conditions)})", lines) if conditions else lines
+
+
+def if_else(conditions: Sequence[str], then: list[str], otherwise: list[str]) -> list[str]:
+    return [*only_if(conditions, then)[:-1], *block("} else", otherwise)] if conditions else then
+
+
+def statements(
+    assignments: Sequence[Assignment], domain: Domain, symbols: Symbols, *, jumps: bool
+) -> list[str]:
+    """With `jumps`, a costly arm of a branch is computed only where it is taken."""
+    return _Printer(assignments, domain, symbols, jumps).lines()
+
+
+@dataclass(eq=False)
+class _Scope:
+    parent: _Scope | None = None
+    depth: int = 0
+    members: list[Expr] = dataclasses.field(default_factory=list)
+
+
+def _enclosing(first: _Scope, second: _Scope) -> _Scope:
+    while first is not second:
+        first, second = (first, second) if first.depth >= second.depth else (second, first)
+        assert first.parent is not None
+        first = first.parent
+    return first
+
+
+def _scopes(
+    order: Sequence[Expr], roots: Iterable[Expr], jumping: set[Expr]
+) -> tuple[_Scope, dict[Expr, list[_Scope]]]:
+    """Puts each expression in the innermost arm that holds all of its uses."""
+    top = _Scope()
+    homes = dict.fromkeys(roots, top)
+    arms: dict[Expr, list[_Scope]] = {}
+    for expr in reversed(order):
+        home = homes[expr]
+        home.members.append(expr)
+        if expr in jumping and home.depth < _DEEPEST_NESTING:
+            arms[expr] = [_Scope(home, home.depth + 1) for _ in expr.args]
+        for arg, scope in zip(expr.args, arms.get(expr, [home] * len(expr.args)), strict=True):
+            homes[arg] = _enclosing(scope, homes.get(arg, scope))
+    return top, arms
+
+
+def _worth_jumping(order: Sequence[Expr], roots: Iterable[Expr]) -> set[Expr]:
+    _, arms = _scopes(order, roots, {expr for expr in order if expr.op == "branch"})
+    avoidable: dict[Expr, float] = defaultdict(float)
+    for expr in (expr for expr in order if expr in arms):
+        members = (member for arm in arms[expr] for member in arm.members)
+        avoidable[expr] = sum(price(member) + avoidable[member] for member in members)
+    return {expr for expr in arms if avoidable[expr] >= _WORTH_A_JUMP}
+
+
+class _Printer:
+    def __init__(
+        self, assignments: Sequence[Assignment], domain: Domain, symbols: Symbols, jumps: bool
+    ) -> None:
+        self._assignments, self._domain, self._symbols = assignments, domain, symbols
+        roots = [assignment.value for assignment in assignments]
+        order = postorder(roots)
+        self._top, self._arms = _scopes(
+            order, roots, _worth_jumping(order, roots) if jumps else set()
+        )
+        self._names: dict[Expr, str] = {}
+        # A product that is only ever fused needs no line of its own.
+        self._named = set(roots)
+        for expr in order:
+            fused = scalars.fused_product(expr)
+            self._named.update(arg for number, arg in enumerate(expr.args) if number != fused)
+
+    def lines(self) -> list[str]:
+        # Every load comes before every store, so that a point may replace what it reads.
+        lines = self._scope(self._top)
+        for target, value, guards in self._assignments:
+            text = self._names[value]
+            text = text if target.op == "tile" else scalars.to_memory(text, target.dtype)
+            place = self._symbols.element(target, self._domain, is_written=True)
+            conditions = [
+                part for test in guards for part in self._symbols.test(test, self._domain)
+            ]
+            lines += only_if(conditions, [f"{place} = {text};"])
+        return lines
+
+    def _scope(self, scope: _Scope) -> list[str]:
+        lines = []
+        for expr in reversed(scope.members):
+            if expr.op == "constant":
+                self._names[expr] = scalars.literal(expr.detail, expr.dtype)
+            elif expr.op == "scalar":
+                self._names[expr] = self._symbols.scalar(expr.detail)
+            elif expr in self._named:
+                name = self._names[expr] = f"v{len(self._names)}"
+                declaration = f"{scalars.TYPES[expr.dtype]} {name}"
+                if expr in self._arms:
+                    lines += [f"{declaration};", *self._jump(expr, name)]
+                else:
+                    lines.append(f"const {declaration} = {self._value(expr)};")
+        return lines
+
+    def _jump(self, expr: Expr, name: str) -> list[str]:
+        inside, outside = (
+            [*self._scope(scope), f"{name} = {self._names[arg]};"]
+            for scope, arg in zip(self._arms[expr], expr.args, strict=True)
+        )
+        return if_else(self._symbols.test(expr.detail, self._domain), inside, outside)
+
+    def _value(self, expr: Expr) -> str:
+        symbols, domain, names = self._symbols, self._domain, self._names
+        if expr.op == "load":
+            return scalars.from_memory(symbols.element(expr, domain), expr.dtype)
+        if expr.op == "tile":
+            return symbols.element(expr, domain)
+        if expr.op == "index":
+            return symbols.index(expr.detail, domain)
+        if (fused := scalars.fused_product(expr)) is not None:
+            a, b = (names[factor] for factor in expr.args[fused].args)
+            c, sign = names[expr.args[1 - fused]], "-" * (expr.op == "loose_sub")
+            return f"fused({sign}{a}, {b}, {c})" if fused else f"fused({a}, {b}, {sign}{c})"
+        args = [names[arg] for arg in expr.args]
+        if expr.op == "branch":
+            # One condition and not a chain of them, which would be a jump in a vector loop.
+            holds = " & ".join(f"({part})" for part in symbols.test(expr.detail, domain))
+            return f"{holds or 'true'} ? {args[0]} : {args[1]}"
+        return scalars.spell(expr, args)

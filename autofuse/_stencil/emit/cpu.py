@@ -1,0 +1,235 @@
+"""Prints a kernel as C++ with OpenMP and SIMD loops. It includes no header, so it compiles fast."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from autofuse._stencil.domain import Domain, Interior, Range, middle
+from autofuse._stencil.emit import scalars
+from autofuse._stencil.emit.body import block, if_else, only_if, statements
+from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, block_origins
+from autofuse._stencil.expression import postorder
+from autofuse._stencil.planning import blocks
+from autofuse._stencil.planning.costs import MACHINES, operation_count, price
+from autofuse._stencil.planning.layout import Layouts
+from autofuse._stencil.planning.nest import Assignment, Nest
+
+#: Less work than this takes about as long as waking the other threads.
+_WORTH_THREADS = 300_000
+#: Narrower stretches of a row are left to the scalar loop.
+_NARROWEST_STRIP = 12
+_MOST_STRIPS = 4
+_HUGE_PAGES_FROM = 4 << 20
+
+_PRELUDE = """\
+#define INLINE static inline __attribute__((always_inline))
+#define INF __builtin_inf()
+#define NOT_A_NUMBER __builtin_nan("")
+typedef long long Index;
+union Argument { void* pointer; double number; Index count; };
+extern "C" int omp_get_thread_num() noexcept, omp_get_num_threads() noexcept;
+extern "C" int madvise(void*, unsigned long, int) noexcept;
+
+// A large new tensor is unmapped memory, and faulting it in 4 KiB at a time can outlast the kernel.
+INLINE void prefer_huge_pages(void* start, unsigned long bytes) {
+#ifdef __linux__
+  const unsigned long skipped = -(unsigned long)start % 4096;
+  madvise((char*)start + skipped, (bytes - skipped) / 4096 * 4096, 14);
+#endif
+}
+#if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+INLINE double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
+#else
+template <class T> INLINE T fused(T a, T b, T c) { return a * b + c; }
+#endif
+INLINE float float_of_bits(unsigned bits) { union { unsigned i; float f; } u = {bits}; return u.f; }
+INLINE unsigned bits_of_float(float x) { union { float f; unsigned i; } u = {x}; return u.i; }
+// Float16 in plain arithmetic, which vectorises where the conversion instructions do not.
+INLINE float from_half(unsigned short h) {
+  const unsigned size = h & 0x7fff;
+  const unsigned normal = (size << 13) + (size >= 0x7c00 ? 0x70000000 : 0x38000000);
+  const unsigned subnormal = bits_of_float((float)(int)size * 5.9604644775390625e-8f);
+  return float_of_bits((size < 0x400 ? subnormal : normal) | (unsigned)(h & 0x8000) << 16);
+}
+INLINE unsigned short to_half(float x) {
+  const unsigned bits = bits_of_float(x), size = bits & 0x7fffffff;
+  const unsigned normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+  const unsigned subnormal = bits_of_float(float_of_bits(size) + 0.5f) - 0x3f000000;
+  const unsigned special = size > 0x7f800000 ? 0x7e00 : 0x7c00;
+  return (size >= 0x47800000 ? special : size < 0x38800000 ? subnormal : normal) | (bits >> 16 & 0x8000);
+}
+"""
+
+
+def prelude(functions: Collection[str], vectorised: Collection[str]) -> str:
+    """`functions` are those of the C library that are used; `vectorised`, those with a SIMD form."""
+    lines = [
+        f"#define {name}{f} __builtin_{name}{f}" for name in scalars.INTRINSICS for f in ("f", "")
+    ]
+    for name, arity in scalars.LIBRARY.items():
+        for function, kind in (f"{name}f", "float"), (name, "double"):
+            if function in functions or name == "fmod":
+                lines += ["#pragma omp declare simd notinbranch"] * (function in vectorised)
+                signature = f"{kind} {function}({', '.join([kind] * arity)})"
+                lines.append(f'extern "C" {signature} noexcept __attribute__((const));')
+    return _PRELUDE + "\n".join(lines) + scalars.PRELUDE
+
+
+def emit(nest: Nest, layouts: Layouts, threads: int) -> KernelCode:
+    everything = postorder(a.value for body in nest.meaning.values() for a in body)
+    work = nest.kernel.points * (sum(map(price, everything)) + 4 * len(nest.kernel.stores))
+    shape = _block_shape(nest, threads if work > _WORTH_THREADS else 1)
+    counts = blocks.block_counts(nest.kernel.extents, shape)
+    symbols = Symbols(nest, layouts, shape)
+    loops = [line for phase in nest.phases for line in _loop(nest, phase, shape, symbols)]
+
+    parameters = symbols.parameters()
+    signature = ", ".join(
+        [*(f"{kind} {name}" for kind, name in parameters), "Index from, Index to"]
+    )
+    each_block = block(
+        "for (Index number = from; number < to; ++number)",
+        [*block_origins("number", counts, shape), *loops],
+    )
+    arrays = [*symbols.tables(), *(f"alignas(64) {array}" for array in symbols.tile_arrays())]
+    worker = block(
+        f"static __attribute__((noinline)) void {NAME}_blocks({signature})", arrays + each_block
+    )
+
+    entry = [
+        f"{kind} {name} = "
+        + (
+            f"a[{n}].number;"
+            if kind == "double"
+            else f"({kind.removesuffix(' __restrict__')})a[{n}].pointer;"
+        )
+        for n, (kind, name) in enumerate(parameters, 1)
+    ]
+    for field, name in symbols.fresh_buffers():
+        if (size := field.numel * field.dtype.itemsize) >= _HUGE_PAGES_FROM:
+            entry.append(f"prefer_huge_pages({name}, {size});")
+    call, count = f"{NAME}_blocks({', '.join(name for _, name in parameters)}", math.prod(counts)
+    run = [f"{call}, 0, {count});"]
+    if work > _WORTH_THREADS and count > 1:
+        share = [
+            "const Index thread = omp_get_thread_num(), team = omp_get_num_threads();",
+            f"{call}, {count} * thread / team, {count} * (thread + 1) / team);",
+        ]
+        parallel = ["#pragma omp parallel num_threads(a[0].count)", *block("", share)]
+        run = if_else(["a[0].count > 1"], parallel, run)
+    return symbols.code(
+        worker + block(f'extern "C" void {NAME}(const Argument* a)', entry + run), {}
+    )
+
+
+def _block_shape(nest: Nest, threads: int) -> list[int]:
+    extents, machine = nest.kernel.extents, MACHINES["cpu"]
+    wanted = 1 if threads == 1 else (4 if nest.tiles else 8) * threads
+    if nest.tiles:
+        shape = [1] * (len(extents) - 1) + [min(extents[-1], machine.block_width)]
+        most = min(machine.block_points, nest.kernel.points // wanted)
+        shape = blocks.grown(shape, extents, nest.footprint(), most, machine.tile_bytes)
+    else:
+        # Short enough that the rows and planes around a point stay in the cache.
+        shape = [*extents[:-1], min(extents[-1], 8192)]
+        if len(extents) > 2:
+            shape[-2] = min(extents[-2], max(8, 8192 // shape[-1]))
+        for number in range(len(shape)):
+            pieces = -(-wanted // math.prod(blocks.block_counts(extents, shape)))
+            shape[number] = -(-shape[number] // pieces)
+    # As many blocks again, but of equal size.
+    return blocks.block_counts(extents, blocks.block_counts(extents, shape))
+
+
+class _Strip(NamedTuple):
+    """A stretch of the fastest axis that has no tests, and so a vector loop."""
+
+    span: Range
+    lines: list[str]
+    #: The rows in which it is used.
+    conditions: list[str]
+
+
+def _loop(nest: Nest, phase: int, shape: list[int], symbols: Symbols) -> list[str]:
+    box = nest.box(phase)
+    inner = len(box) - 1
+    limits = []
+    for n, (size, (first, last), (low, high)) in enumerate(
+        zip(shape, box, nest.halos[phase], strict=True)
+    ):
+        if size >= nest.kernel.extents[n]:
+            limits.append((str(first), str(last)))
+        else:
+            limits.append((f"b{n} + {low}", f"minimum<Index>(b{n} + {size - 1 + high}, {last})"))
+    lines = [f"const Index first = {limits[inner][0]}, last = {limits[inner][1]};"]
+
+    strips = list(_strips(nest, phase, symbols))
+    skips = []
+    for (start, stop), vector_loop, conditions in strips:
+        lines += vector_loop
+        covered = " && ".join([f"i{inner} >= {start}", f"i{inner} <= {stop}", *conditions])
+        skips.append(f"if ({covered}) {{ i{inner} = {stop}; continue; }}")
+    if not (strips and strips[0].span == box[inner] and not strips[0].conditions):
+        domain = Domain(box)
+        general = statements(nest.body(phase, domain), domain, symbols, jumps=True)
+        lines += block(
+            f"for (Index i{inner} = first; i{inner} <= last; ++i{inner})", skips + general
+        )
+    for n in reversed(range(inner)):
+        lines = block(f"for (Index i{n} = {limits[n][0]}; i{n} <= {limits[n][1]}; ++i{n})", lines)
+    return lines if inner else block("", lines)
+
+
+def _strips(nest: Nest, phase: int, symbols: Symbols) -> Iterator[_Strip]:
+    """The interior of a row first, then wide borders such as absorbing layers."""
+    *outer, row = nest.box(phase)
+    uncovered = [row]
+    for _ in range(_MOST_STRIPS):
+        if not uncovered:
+            return
+        first, last = uncovered.pop(0)
+        # Off centre, since a domain that is cut at all is often cut in half.
+        width = last - first + 1
+        core = first + width * 5 // 16, first + width * 7 // 16
+        strip = _strip(nest, phase, _Row([*outer, (first, last)], [*outer, core]), symbols)
+        yield strip
+        sides = (first, strip.span[0] - 1), (strip.span[1] + 1, last)
+        uncovered += [side for side in sides if side[1] - side[0] + 1 >= _NARROWEST_STRIP]
+
+
+class _Row(Interior):
+    """An interior without holes, which a vector loop could not step over."""
+
+    decide = Domain.decide
+
+
+def _strip(nest: Nest, phase: int, row: _Row, symbols: Symbols) -> _Strip:
+    any_row = nest.body(phase, row)
+    *outer, span = row.box
+    interior = Interior(row.box, [*map(middle, outer), span])
+    inner_row = nest.body(phase, interior)
+    conditions = symbols.inside(interior.box[:-1], interior.holes, row)
+
+    def vector_loop(assignments: list[Assignment], domain: Domain) -> list[str]:
+        i = f"i{len(outer)}"
+        limits = f"const Index start = maximum<Index>(first, {span[0]}), stop = minimum<Index>(last, {span[1]});"
+        body = statements(assignments, domain, symbols, jumps=False)
+        return [
+            limits,
+            "#pragma omp simd",
+            *block(f"for (Index {i} = start; {i} <= stop; ++{i})", body),
+        ]
+
+    general, special = (operation_count(a.value for a in body) for body in (any_row, inner_row))
+    if general == special and not any(assignment.guards for assignment in any_row):
+        # Rows at the boundary differ only in addresses, which are worked out once a row.
+        return _Strip(span, block("", vector_loop(any_row, row)), [])
+    fast = vector_loop(inner_row, interior)
+    if not conditions:
+        return _Strip(span, block("", fast), [])
+    if general > 4 * special + 40:
+        return _Strip(span, only_if(conditions, fast), conditions)
+    return _Strip(span, if_else(conditions, fast, vector_loop(any_row, row)), [])

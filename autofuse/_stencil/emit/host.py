@@ -1,0 +1,120 @@
+"""Lists what the host does in one call: allocate, launch, call ATen and free.
+
+The list is plain JSON, and `runtime/runner.py` turns it into Python.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from autofuse._stencil.emit.symbols import KernelCode
+from autofuse._stencil.expression import Field
+from autofuse._stencil.lowering.program import Call, Program
+from autofuse._stencil.planning.layout import Layouts
+
+#: A launch is a kernel's code and the number of the function that has this text.
+HostStep = tuple[KernelCode, int] | Call
+
+
+def host_plan(
+    program: Program, steps: Sequence[HostStep], layouts: Layouts, by_aten: Sequence[int]
+) -> dict[str, Any]:
+    return _Host(program, steps, layouts, by_aten).plan()
+
+
+class _Host:
+    """Graph value n is the variable `x<n>`, its table is `t<n>`, and buffers are `b<n>`."""
+
+    def __init__(
+        self, program: Program, steps: Sequence[HostStep], layouts: Layouts, by_aten: Sequence[int]
+    ) -> None:
+        self._program, self._steps, self._layouts, self._by_aten = program, steps, layouts, by_aten
+        self._called = {step.value for step in steps if isinstance(step, Call)}
+        self._names = {field: f"x{value}" for value, field in program.sources.items()}
+        self._before: dict[int, list[list[Any]]] = defaultdict(list)
+        self._tables: dict[str, int] = {}
+        #: The last step that reads or writes each field.
+        self._last: dict[Field, int] = {}
+        #: From this step on an input may have changed, so nothing may fail: not even an allocation.
+        self._committed = len(steps)
+        for position, step in enumerate(steps):
+            if not isinstance(step, Call):
+                self._last.update(dict.fromkeys(step[0].buffers, position))
+                if any(field.body is None for field in step[0].written):
+                    self._committed = min(self._committed, position)
+
+    def plan(self) -> dict[str, Any]:
+        graph = self._program.graph
+        self._allocate()
+        described = [self._describe(step) for step in self._steps]
+        outputs = [self._variable(ref.index) for ref in graph.outputs]
+        copies = [[n, self._variable(graph.writes[n].value.index)] for n in self._by_aten]
+
+        last_use = {name: n for n, (_, names) in enumerate(described) for name in names}
+        kept = {*outputs, *(name for _, name in copies), *self._tables}
+        kept.update(f"x{value}" for value in range(len(graph.inputs)))
+        dying = defaultdict(list)
+        for name, position in last_use.items():
+            if name not in kept:
+                dying[position].append(name)
+        actions = []
+        for position, (action, _) in enumerate(described):
+            actions += [*self._before[position], action]
+            actions += [["free", dying[position]]] if dying[position] else []
+        actions += self._before[len(described)]
+        actions += [["write", *copy] for copy in copies]
+        return {"tables": self._tables, "actions": actions, "outputs": outputs}
+
+    def _variable(self, value: int) -> str:
+        field = None if value in self._called else self._program.tensors.get(value)
+        return f"x{value}" if field is None else self._names[field]
+
+    def _allocate(self) -> None:
+        """Give each stored field a buffer. One that has just fallen free is used again."""
+        program = self._program
+        written = {program.tensors.get(write.value.index) for write in program.graph.writes}
+        operands = {f for step in self._steps if isinstance(step, Call) for f in step.operands}
+        # ATen may return a view of its operand, so only Python knows when that is free.
+        exposed = set(program.tensors.values()) - written | operands
+        for field in dict.fromkeys(program.tensors.values()):
+            if not field.numel:
+                self._new_buffer(field, 0)
+        free: dict[tuple[Any, ...], list[tuple[int, str]]] = defaultdict(list)
+        for position, step in enumerate(self._steps):
+            if isinstance(step, Call):
+                continue
+            stored = [field for field in step[0].buffers if field.body and field in step[0].written]
+            for field in stored:
+                spare = free[self._spec(field)]
+                # Holding one for longer could raise the peak.
+                if spare and spare[-1][0] >= min(position, self._committed) - 1:
+                    self._names[field] = spare.pop()[1]
+                else:
+                    self._new_buffer(field, min(position, self._committed))
+            for field in step[0].buffers:
+                if field.body and self._last[field] == position and field not in exposed:
+                    free[self._spec(field)].append((position, self._names[field]))
+
+    def _spec(self, field: Field) -> tuple[Any, ...]:
+        return field.shape, self._layouts[field].stride, str(field.dtype).removeprefix("torch.")
+
+    def _new_buffer(self, field: Field, position: int) -> None:
+        name = self._names[field] = f"b{len(self._names)}"
+        self._before[position].append(["allocate", name, *self._spec(field)])
+
+    def _describe(self, step: HostStep) -> tuple[list[Any], list[str]]:
+        """The action, and the variables that it uses."""
+        if isinstance(step, Call):
+            operands = {str(ref.index): self._variable(ref.index) for ref in step.node.refs()}
+            stride = step.result.stride if step.result in self._last and step.result else None
+            return ["call", step.value, operands, stride], [*operands.values(), f"x{step.value}"]
+        code, function = step
+        for field in code.buffers:
+            if field not in self._names:
+                self._names[field] = f"t{field.value}"
+                self._tables[f"t{field.value}"] = field.value
+        buffers = [self._names[field] for field in code.buffers]
+        action = ["launch", function, code.launch, buffers, code.scalars]
+        return action, [*buffers, *(f"x{value}" for value in code.scalars)]

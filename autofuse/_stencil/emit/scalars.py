@@ -1,0 +1,152 @@
+"""How each scalar operation is spelled, in the C++ that both targets accept."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from autofuse._stencil.expression import HALVES, INTEGERS, Expr
+
+#: The type of a variable. Half precision is held in a float.
+TYPES = {
+    torch.bool: "bool",
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "long long",
+    torch.float16: "float",
+    torch.bfloat16: "float",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+#: The type of an element in memory.
+STORED_TYPES = TYPES | {torch.bool: "unsigned char"} | dict.fromkeys(HALVES, "unsigned short")
+_HALF_NAMES = {torch.float16: "half", torch.bfloat16: "bfloat"}
+
+#: Functions of the C library, with how many arguments each takes.
+LIBRARY = dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"), 1)
+LIBRARY |= dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), 1)
+LIBRARY |= dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 1)
+LIBRARY |= dict.fromkeys(("pow", "atan2", "hypot", "fmod"), 2)
+#: Functions that are an instruction or two.
+INTRINSICS = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign")
+
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "loose_add": "+", "loose_sub": "-"}
+_INFIX = _ARITHMETIC | {"div": "/", "mod": "%", "and": "&", "or": "|", "xor": "^"}
+_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_HELPERS = {"min": "minimum", "max": "maximum", "remainder": "modulo", "floor_div": "floor_divide"}
+
+#: Each target defines INLINE, INF, NOT_A_NUMBER, `fused`, the C library and float16 before this.
+PRELUDE = """
+// As in torch, NaN wins.
+template <class T> INLINE T minimum(T a, T b) { T least = a < b ? a : b; return a != a ? a : least; }
+template <class T> INLINE T maximum(T a, T b) { T most = a > b ? a : b; return a != a ? a : most; }
+template <class T> INLINE T clamp(T i, long long first, long long last) {
+  return i < T(first) ? T(first) : i > T(last) ? T(last) : i;
+}
+template <class T> INLINE T magnitude(T i) { return i < 0 ? -i : i; }
+// For an index that is less than one period out of range.
+template <class T> INLINE T wrap(T i, long long n) { return i < 0 ? i + T(n) : i >= T(n) ? i - T(n) : i; }
+template <class T> INLINE T modulo(T a, T b) { T r = a % b; return r != 0 && (r < 0) != (b < 0) ? r + b : r; }
+template <class T> INLINE T floor_divide(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+#define FLOORED(T, f) \\
+  INLINE T modulo(T a, T b) { T r = fmod##f(a, b); return r != 0 && (r < 0) != (b < 0) ? r + b : r; } \\
+  INLINE T floor_divide(T a, T b) { \\
+    if (b == 0) return a / b; \\
+    T r = fmod##f(a, b), q = (a - r) / b; \\
+    if (r != 0 && (r < 0) != (b < 0)) q -= 1; \\
+    if (q == 0) return copysign##f(0, a / b); \\
+    T whole = floor##f(q); \\
+    return q - whole > T(0.5) ? whole + 1 : whole; \\
+  }
+FLOORED(float, f)
+FLOORED(double, )
+INLINE float from_bfloat(unsigned short h) { return float_of_bits((unsigned)h << 16); }
+INLINE unsigned short to_bfloat(float x) {
+  unsigned bits = bits_of_float(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+"""
+
+
+def literal(number: float, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return "true" if number else "false"
+    if dtype in INTEGERS:
+        # The most negative integer has no literal.
+        return (
+            f"({TYPES[dtype]})({number + 1}LL - 1)" if number < 0 else f"({TYPES[dtype]}){number}LL"
+        )
+    if math.isfinite(number):
+        text = f"{abs(number)!r}{_suffix(dtype)}"
+    else:
+        text = f"({TYPES[dtype]}){'NOT_A_NUMBER' if math.isnan(number) else 'INF'}"
+    return f"(-{text})" if math.copysign(1, number) < 0 else text
+
+
+def _suffix(dtype: torch.dtype) -> str:
+    return "" if dtype == torch.float64 else "f"
+
+
+def from_memory(element: str, dtype: torch.dtype) -> str:
+    if dtype in HALVES:
+        return f"from_{_HALF_NAMES[dtype]}({element})"
+    return f"{element} != 0" if dtype == torch.bool else element
+
+
+def to_memory(value: str, dtype: torch.dtype) -> str:
+    return f"to_{_HALF_NAMES[dtype]}({value})" if dtype in HALVES else value
+
+
+def spell(expr: Expr, args: Sequence[str]) -> str:
+    """An operation on variables or literals. The result is converted to its type on assignment."""
+    op, dtype = expr.op, expr.dtype
+    if op == "cast":
+        return _cast(args[0], expr.args[0].dtype, dtype)
+    if op == "where":
+        return f"{args[0]} ? {args[1]} : {args[2]}"
+    if op == "not":
+        return f"!{args[0]}" if dtype == torch.bool else f"~{args[0]}"
+    if dtype in INTEGERS and op in (*_ARITHMETIC, "neg", "abs"):
+        # Torch's integers wrap around, and in C++ only the unsigned do.
+        unsigned = [f"(unsigned{' long long' * (dtype == torch.int64)}){arg}" for arg in args]
+        if op == "abs":
+            return f"{args[0]} < 0 ? 0 - {unsigned[0]} : {unsigned[0]}"
+        return f"0 - {unsigned[0]}" if op == "neg" else f" {_ARITHMETIC[op]} ".join(unsigned)
+    if op in _INFIX:
+        return f" {_INFIX[op]} ".join(args)
+    if op == "neg":
+        return f"-{args[0]}"
+    name = _HELPERS.get(op) or {"abs": "fabs"}.get(op, op) + _suffix(dtype)
+    return f"{name}({', '.join(args)})"
+
+
+def _cast(value: str, source: torch.dtype, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return f"{value} != 0"
+    if dtype in HALVES:
+        return from_memory(to_memory(f"(float){value}", dtype), dtype)
+    if source == torch.bool:
+        return f"{value} ? {literal(1, dtype)} : {literal(0, dtype)}"
+    if source.is_floating_point and dtype == torch.uint8:
+        return f"(long long){value}"  # As in torch, so that a negative number wraps.
+    return f"({TYPES[dtype]}){value}"
+
+
+def fused_product(expr: Expr) -> int | None:
+    """Which argument of a loose sum is fused with it.
+
+    Compilers choose by context, so one formula could round two ways at neighbouring points, and
+    `a*b - a*b` could differ from zero. So theirs is turned off, and this looks at the formula alone.
+    """
+    if expr.op not in ("loose_add", "loose_sub"):
+        return None
+    products = [number for number, arg in enumerate(expr.args) if arg.op == "mul"]
+    if len(products) == 2:
+        left, right = ({abs(x.detail) for x in p.args if x.op == "constant"} for p in expr.args)
+        if left == right:
+            return None
+    return products[-1] if products else None

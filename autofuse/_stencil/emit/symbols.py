@@ -1,0 +1,161 @@
+"""The names in one kernel's text: its parameters, tiles, tables and indices.
+
+Axis n of the loop is `i<n>`, and its block starts at `b<n>`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autofuse._stencil.domain import Domain, Range, bounds
+from autofuse._stencil.emit.scalars import STORED_TYPES, TYPES
+from autofuse._stencil.expression import Expr, Field, dense_strides
+from autofuse._stencil.index import Atom, Index, Test, axis, dot
+from autofuse._stencil.planning.blocks import padded
+from autofuse._stencil.planning.layout import Layouts
+from autofuse._stencil.planning.nest import Nest
+
+#: Stands for the kernel's name until kernels with the same text have been merged.
+NAME = "KERNEL"
+
+
+@dataclass
+class KernelCode:
+    text: str
+    #: The fields whose tensors it takes, and then the Graph values that it takes as doubles.
+    buffers: list[Field]
+    scalars: list[int]
+    written: set[Field]
+    #: What the target's runtime needs in order to start it.
+    launch: dict[str, Any]
+
+
+class Symbols:
+    def __init__(self, nest: Nest, layouts: Layouts, block: Sequence[int]) -> None:
+        self._nest, self._layouts, self._block = nest, layouts, block
+        self._buffers: dict[Field, str] = {}
+        self._written: set[Field] = set()
+        self._scalars: dict[int, str] = {}
+        self._tables: dict[tuple[int, ...], str] = {}
+        self._tiles = {tile: f"tile{number}" for number, tile in enumerate(nest.tiles)}
+        #: No index or address that has been printed is larger, nor is any part of one.
+        self.largest = 0
+
+    def code(self, lines: Sequence[str], launch: dict[str, Any]) -> KernelCode:
+        text = "\n".join(lines)
+        return KernelCode(text, list(self._buffers), list(self._scalars), self._written, launch)
+
+    def parameters(self) -> list[tuple[str, str]]:
+        """The type and the name of each."""
+        pointers = [
+            (
+                f"{'const ' * (field not in self._written)}{STORED_TYPES[field.dtype]}* __restrict__",
+                name,
+            )
+            for field, name in self._buffers.items()
+        ]
+        return pointers + [("double", name) for name in self._scalars.values()]
+
+    def fresh_buffers(self) -> list[tuple[Field, str]]:
+        """Those that were allocated for this kernel to fill."""
+        return [(f, name) for f, name in self._buffers.items() if f in self._written and f.body]
+
+    def tables(self) -> list[str]:
+        return [
+            f"static const long long {name}[] = {{{', '.join(map(str, entries))}}};"
+            for entries, name in self._tables.items()
+        ]
+
+    def tile_arrays(self, spare: Sequence[int] = ()) -> list[str]:
+        """Declarations. `spare` is a step along each axis by which a loop may overshoot."""
+        arrays = []
+        for tile, name in self._tiles.items():
+            shape = padded(self._block, self._nest.halos[self._nest.tiles[tile]])
+            extra = sum(map(math.prod, zip(spare, dense_strides(shape), strict=False)))
+            arrays.append(f"{TYPES[tile.field.dtype]} {name}[{math.prod(shape) + extra}];")
+        return arrays
+
+    def scalar(self, value: int) -> str:
+        return self._scalars.setdefault(value, f"s{len(self._scalars)}")
+
+    def element(self, expr: Expr, domain: Domain, is_written: bool = False) -> str:
+        """The array element that a load or a tile stands for."""
+        source, point = expr.detail
+        if expr.op == "tile":
+            halo = self._nest.halos[self._nest.tiles[source]]
+            strides = dense_strides(padded(self._block, halo))
+            inside = [index.shifted(-low) for index, (low, _) in zip(point, halo, strict=True)]
+            terms = [(f"(i{n} - b{n})", stride) for n, stride in enumerate(strides)]
+            return f"{self._tiles[source]}[{_sum(terms, dot(inside, strides).offset)}]"
+        owner, offset, strides = self._layouts[source]
+        name = self._buffers.setdefault(owner, f"p{len(self._buffers)}")
+        self._written.update([owner] if is_written else [])
+        return f"{name}[{self.index(domain.flatten(point, strides).shifted(offset), domain)}]"
+
+    def index(self, index: Index, domain: Domain) -> str:
+        extremes = (bounds(Index((term,), 0), domain.box) for term in index.terms)
+        reach = abs(index.offset) + sum(max(-low, high) for low, high in extremes)
+        self.largest = max(self.largest, reach, *(abs(weight) for _, weight in index.terms), 0)
+        terms = sorted(index.terms, key=lambda term: -abs(term[1]))
+        return _sum([(self._atom(atom, domain), weight) for atom, weight in terms], index.offset)
+
+    def _atom(self, atom: Atom, domain: Domain) -> str:
+        kind, operand, parameters, _ = atom
+        if kind == "axis":
+            return f"i{parameters[0]}"
+        self.largest = max(self.largest, *map(abs, parameters), 0)
+        text = self.index(operand, domain)
+        if kind == "table":
+            return (
+                f"(Index){self._tables.setdefault(parameters, f'table{len(self._tables)}')}[{text}]"
+            )
+        if kind == "abs":
+            return f"magnitude({text})"
+        if kind == "clamp":
+            return f"clamp({text}, {parameters[0]}, {parameters[1]})"
+        (n,), (low, high) = parameters, bounds(operand, domain.box)
+        if kind == "mod" and -n <= low and high < 2 * n:
+            return f"wrap({text}, {n})"
+        if low >= 0:
+            return f"(({text}) {'/' if kind == 'div' else '%'} {n})"
+        return f"{'floor_divide' if kind == 'div' else 'modulo'}<Index>({text}, {n})"
+
+    def test(self, test: Test, domain: Domain) -> list[str]:
+        """The comparisons that the domain does not imply."""
+        text, (low, high) = self.index(test.subject, domain), bounds(test.subject, domain.box)
+        if test.lowest == test.highest:
+            return [f"{text} == {test.lowest}"]
+        sides = [f"{text} >= {test.lowest}"] * (low < test.lowest)
+        return sides + [f"{text} <= {test.highest}"] * (high > test.highest)
+
+    def inside(self, box: Sequence[Range], holes: Sequence[Test], domain: Domain) -> list[str]:
+        """The conditions under which a point of the domain is in a box and in none of its holes."""
+        sides = (self.test(Test(axis(n), *span), domain) for n, span in enumerate(box))
+        misses = (f"!({' && '.join(self.test(hole, domain)) or 'true'})" for hole in holes)
+        return [*(part for side in sides for part in side), *misses]
+
+
+def _sum(terms: Sequence[tuple[str, int]], offset: int) -> str:
+    parts = [(text if abs(w) == 1 else f"{text} * {abs(w)}", w) for text, w in terms]
+    parts += [(str(abs(offset)), offset)] if offset or not terms else []
+    text = "".join(f" {'-' if weight < 0 else '+'} {part}" for part, weight in parts)
+    return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+
+def block_origins(number: str, counts: Sequence[int], block: Sequence[int]) -> list[str]:
+    """Declares where the block with a flat number starts."""
+    digits = zip(split(number, counts), block, strict=True)
+    return [f"const Index b{n} = {digit} * {size};" for n, (digit, size) in enumerate(digits)]
+
+
+def split(number: str, extents: Sequence[int]) -> list[str]:
+    """A flat number as a position in a row-major box."""
+    digits = []
+    for extent, stride in zip(extents, dense_strides(extents), strict=True):
+        quotient = f"{number} / {stride}" if stride > 1 else number
+        is_first = stride * extent == math.prod(extents)
+        digits.append("0" if extent == 1 else quotient if is_first else f"{quotient} % {extent}")
+    return digits

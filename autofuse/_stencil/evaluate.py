@@ -1,0 +1,79 @@
+"""Evaluates expressions at symbolic points, sharing whatever comes out the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+import torch
+
+from autofuse._stencil.domain import Domain
+from autofuse._stencil.expression import Expr, Field, constant, dense_strides
+from autofuse._stencil.index import Point, dot
+
+#: How a field is read at a point: as the load to keep, or None to inline its body.
+Reader = Callable[[Field, Point], Expr | None]
+
+
+class Evaluator:
+    def __init__(self, domain: Domain, read: Reader = Field.load) -> None:
+        self._domain = domain
+        self._read = read
+        self._values: dict[tuple[Expr, Point], Expr] = {}
+        self._unique: dict[tuple[Any, ...], Expr] = {}
+
+    def value(self, expr: Expr, point: Point) -> Expr:
+        """`expr` with `point[n]` for each axis n. Equal results are the same object."""
+        # Each generator yields what it needs in place of recursing, so depth is no limit.
+        stack = [((expr, point), self._evaluate(expr, point))]
+        result: Any = None
+        while stack:
+            request, evaluation = stack[-1]
+            try:
+                needed = evaluation.send(result)
+            except StopIteration as finished:
+                result = self._values[request] = finished.value
+                stack.pop()
+            else:
+                result = self._values.get(needed)
+                if result is None:
+                    stack.append((needed, self._evaluate(*needed)))
+        return result
+
+    def _evaluate(self, expr: Expr, point: Point) -> Generator[tuple[Expr, Point], Expr, Expr]:
+        domain, detail = self._domain, expr.detail
+        match expr.op:
+            case "load":
+                field, source = detail[0], domain.move(detail[1], point)
+                kept = _known_element(field, source) or self._read(field, source)
+                if kept is None:
+                    return (yield field.body, source)
+                return self._intern(kept.op, kept.dtype, (), kept.detail)
+            case "tile":
+                detail = detail[0], domain.move(detail[1], point)
+            case "index":
+                detail = domain.substitute(detail, point)
+            case "branch":
+                detail = domain.move_test(detail, point)
+                if (outcome := domain.decide(detail)) is not None:
+                    return (yield expr.args[0 if outcome else 1], point)
+        args = []
+        for arg in expr.args:
+            args.append((yield arg, point))
+        if expr.op == "branch" and args[0] is args[1]:
+            return args[0]
+        return self._intern(expr.op, expr.dtype, tuple(args), detail)
+
+    def _intern(self, op: str, dtype: torch.dtype, args: tuple[Expr, ...], detail: Any) -> Expr:
+        # By their text, 0.0 and -0.0 differ and NaN equals itself.
+        key = op, dtype, args, repr(detail) if op == "constant" else detail
+        if key not in self._unique:
+            self._unique[key] = Expr(op, dtype, args, detail)
+        return self._unique[key]
+
+
+def _known_element(field: Field, point: Point) -> Expr | None:
+    if field.elements is None or any(index.terms for index in point):
+        return None
+    position = dot(point, dense_strides(field.shape)).offset
+    return constant(field.elements[position % field.numel], field.dtype)

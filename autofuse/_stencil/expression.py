@@ -1,0 +1,158 @@
+"""The one intermediate form: scalar expressions, and fields that have one for every index."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autofuse._stencil.index import Point, Test
+
+#: Held in float32 variables. Only a cast makes one, and it rounds.
+HALVES = (torch.float16, torch.bfloat16)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+DTYPES = (torch.float32, torch.float64, torch.bool, *HALVES, *INTEGERS)
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+class NotLowered(Exception):
+    """This node has to stay an ATen call."""
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Expr:
+    """An operator of `emit/scalars.py` applied to the arguments, or one of these:
+
+    op        value                                   detail
+    constant  a number                                the number
+    scalar    a float64 that is passed by value       the number of its Graph value
+    index     a position, as an int64                 the Index
+    load      an element of a field                   the Field and a Point
+    tile      an element of a tile                    the Tile and a Point of the loop
+    branch    args[0] where a test holds, or args[1]  the Test
+    """
+
+    op: str
+    dtype: torch.dtype
+    args: tuple[Expr, ...] = ()
+    detail: Any = None
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return apply("div", self, other)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+
+@dataclass(eq=False, repr=False)
+class Field:
+    """A tensor as a function of its index.
+
+    The body may be evaluated outside the shape, in the arm of a branch that is not taken. It then
+    gives a meaningless value and does no harm: only loads from memory are kept in bounds.
+    """
+
+    #: The Graph value that it comes from.
+    value: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    #: The layout, should it be in memory.
+    stride: tuple[int, ...]
+    #: None for what is in memory from the start: an input, a table or an ATen call's result.
+    body: Expr | None = None
+    #: The elements of a table, if they are known now.
+    elements: Sequence[float] | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def load(self, point: Point) -> Expr:
+        return Expr("load", self.dtype, detail=(self, point))
+
+
+def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Strides without gaps or overlap: row-major, or with the axes in the order of `like`."""
+    order = list(reversed(range(len(shape))))
+    if like is not None and all(step or n == 1 for step, n in zip(like, shape, strict=True)):
+        order.sort(key=like.__getitem__)
+    strides, step = [0] * len(shape), 1
+    for number in order:
+        strides[number] = step
+        step *= max(shape[number], 1)
+    return tuple(strides)
+
+
+def constant(number: Any, dtype: torch.dtype) -> Expr:
+    if not isinstance(number, int | float):
+        raise NotLowered
+    if dtype == torch.bool:
+        number = bool(number)
+    elif dtype in INTEGERS:
+        if not torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max:
+            raise NotLowered  # Some operators wrap it, and others raise.
+        number = int(number)
+    elif dtype in HALVES:
+        number = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+    else:
+        number = float(number) if dtype == torch.float64 else ctypes.c_float(number).value
+    return Expr("constant", dtype, detail=number)
+
+
+def apply(op: str, *operands: Expr | float) -> Expr:
+    """An operator on operands of one dtype, which plain numbers take on."""
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
+    args = tuple(x if isinstance(x, Expr) else constant(x, dtype) for x in operands)
+    assert all(arg.dtype == dtype for arg in args), f"{op} of mixed dtypes"
+    return Expr(op, torch.bool if op in COMPARISONS else dtype, args)
+
+
+def cast(value: Expr, dtype: torch.dtype) -> Expr:
+    if value.dtype == dtype:
+        return value
+    if value.op == "constant" and value.dtype.is_floating_point and dtype.is_floating_point:
+        return constant(value.detail, dtype)
+    return Expr("cast", dtype, (value,))
+
+
+def where(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    return Expr("where", chosen.dtype, (condition, chosen, otherwise))
+
+
+def branch(test: Test, inside: Expr, outside: Expr) -> Expr:
+    return Expr("branch", inside.dtype, (inside, outside), test)
+
+
+def postorder(
+    roots: Iterable[Expr], follow: Callable[[Expr], Sequence[Expr]] = lambda expr: expr.args
+) -> list[Expr]:
+    """Each expression once, after its arguments. It does not recurse: chains can be very long."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        expr, finished = stack.pop()
+        if finished:
+            order.append(expr)
+        elif expr not in seen:
+            seen.add(expr)
+            stack.append((expr, True))
+            stack.extend((arg, False) for arg in reversed(follow(expr)))
+    return order
+
+
+def loads(roots: Iterable[Expr]) -> list[tuple[Field, Point]]:
+    return [expr.detail for expr in postorder(roots) if expr.op == "load"]

@@ -1,0 +1,178 @@
+"""Rules for operators that combine a few elements, written out term by term."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+
+from autofuse._stencil.expression import Expr, NotLowered, apply, branch, cast, constant
+from autofuse._stencil.index import Index, Point, Test, fixed, replaced
+from autofuse._stencil.lowering.movement import piecewise, read_padded
+from autofuse._stencil.lowering.operation import Operation, arithmetic_dtype, lowers
+
+#: The longest axis of components: D3Q27 has 27 directions.
+SHORT = 32
+#: The most terms of a convolution or pooling window. Libraries do larger ones better.
+_MOST_TAPS = 81
+
+
+def _offsets(extents: Sequence[int], most: int) -> Iterator[tuple[int, ...]]:
+    if not 0 < math.prod(extents) <= most:
+        raise NotLowered
+    return itertools.product(*map(range, extents))
+
+
+def _term(op: Operation, tensor: str, point: Point | list[Index]) -> Expr:
+    return cast(cast(op.read(tensor, point), op.dtype), arithmetic_dtype(op.dtype))
+
+
+def _sum(op: Operation, terms: Iterable[Expr]) -> Expr:
+    # Eager starts from zero too, which makes +0 of a sum of negative zeros.
+    return functools.reduce(op.add, terms, constant(0, arithmetic_dtype(op.dtype)))
+
+
+def _reduced_terms(op: Operation) -> list[Expr]:
+    shape, dims = op.spec().shape, op.arguments.get("dim")
+    if dims == () and op.name in ("any", "all"):
+        raise NotLowered  # For these alone, no axes does not mean all of them.
+    dims = (dims,) if isinstance(dims, int) else dims
+    dims = sorted(map(op.dim, dims)) if dims else list(range(len(shape)))
+    kept = len(op.shape) == len(shape)
+    others = [index for dim, index in enumerate(op.point) if not (kept and dim in dims)]
+    terms = []
+    for positions in _offsets([shape[dim] for dim in dims], SHORT):
+        point = list(others)
+        for dim, position in zip(dims, positions, strict=True):
+            point.insert(dim, fixed(position))
+        terms.append(_term(op, "self", point))
+    return terms
+
+
+@lowers("sum.default", "sum.dim_IntList", "mean.default", "mean.dim")
+def _sum_or_mean(op: Operation) -> Expr:
+    terms = _reduced_terms(op)
+    return _sum(op, terms) if op.name == "sum" else _sum(op, terms) / len(terms)
+
+
+@lowers("amax", "amin", "max.default", "min.default", "prod.default", "prod.dim_int")
+def _fold(op: Operation) -> Expr:
+    name = "mul" if op.name == "prod" else op.name[-3:]
+    return functools.reduce(functools.partial(apply, name), _reduced_terms(op))
+
+
+@lowers("any.default", "any.dim", "any.dims", "all.default", "all.dim", "all.dims")
+def _quantifier(op: Operation) -> Expr:
+    combine = functools.partial(apply, "or" if op.name == "any" else "and")
+    return functools.reduce(combine, [cast(term, torch.bool) for term in _reduced_terms(op)])
+
+
+@lowers("linalg_vector_norm")
+def _norm(op: Operation) -> Expr:
+    terms = _reduced_terms(op)
+    if op["ord"] == 1 or len(terms) == 1 and op["ord"] == 2:
+        return _sum(op, (apply("abs", term) for term in terms))
+    if op["ord"] != 2:
+        raise NotLowered
+    return apply("sqrt", _sum(op, (term * term for term in terms)))
+
+
+@lowers("cumsum.default")
+def _cumsum(op: Operation) -> Expr:
+    dim = op.dim(op["dim"])
+    running, parts = _sum(op, ()), []
+    for (position,) in _offsets([op.shape[dim]], SHORT):
+        running = op.add(running, _term(op, "self", replaced(op.point, dim, fixed(position))))
+        parts.append((position, running))
+    return piecewise(op.point[dim], parts)
+
+
+@lowers("mm.default", "bmm.default", "mv", "dot")
+def _product(op: Operation) -> Expr:
+    other = next(name for name in op.arguments if name != "self")
+    length, is_matrix = op.spec().shape[-1], len(op.spec(other).shape) > 1
+    if is_matrix and min(op.shape[-2:]) > SHORT:
+        raise NotLowered  # A true matrix product.
+    row = op.point[:-1] if is_matrix else op.point
+
+    def term(k: Index) -> Expr:
+        column = (*op.point[:-2], k, op.point[-1]) if is_matrix else (k,)
+        return _term(op, "self", (*row, k)) * _term(op, other, column)
+
+    return _sum(op, (term(fixed(k)) for (k,) in _offsets([length], SHORT)))
+
+
+@lowers("linalg_cross")
+def _cross(op: Operation) -> Expr:
+    dim = op["dim"] % len(op.shape)
+
+    def part(tensor: str, component: int) -> Expr:
+        value = op.broadcast(tensor, replaced(op.point, dim, fixed(component % 3)))
+        return cast(value, arithmetic_dtype(op.dtype))
+
+    def component(k: int) -> Expr:
+        return part("self", k + 1) * part("other", k + 2) - part("self", k + 2) * part(
+            "other", k + 1
+        )
+
+    return piecewise(op.point[dim], [(k, component(k)) for k in range(3)])
+
+
+def _per_axis(values: int | Sequence[int], rank: int) -> Sequence[int]:
+    values = (values,) if isinstance(values, int) else values
+    return tuple(values) * rank if len(values) == 1 else values
+
+
+def _window(
+    op: Operation, rank: int, stride: Sequence[int], dilation: int | Sequence[int]
+) -> Callable[[Sequence[int]], Point]:
+    """Maps an offset in the window to the position that it reads, on the last `rank` axes."""
+    settings = [_per_axis(values, rank) for values in (stride, op["padding"], dilation)]
+    return lambda offsets: tuple(
+        index.scaled(step).shifted(offset * gap - padding)
+        for index, offset, step, padding, gap in zip(
+            op.point[-rank:], offsets, *settings, strict=True
+        )
+    )
+
+
+@lowers("convolution.default")
+def _convolution(op: Operation) -> Expr:
+    outputs, *window = op.spec("weight").shape
+    per_group = outputs // op["groups"]
+    if op["transposed"] or per_group > 4 or len(op.shape) != len(window) + 1:
+        raise NotLowered
+    batch, channel = op.point[:2]
+    first_input = op.domain.div(channel, per_group).scaled(window[0])
+    position = _window(op, len(window) - 1, op["stride"], op["dilation"])
+    zero, terms = _sum(op, ()), []
+    for tap in _offsets(window, _MOST_TAPS):
+        point = (batch, first_input.shifted(tap[0]), *position(tap[1:]))
+        weight = _term(op, "weight", (channel, *map(fixed, tap)))
+        terms.append(read_padded(op, "input", point, zero) * weight)
+    if op["bias"] is not None:
+        terms.append(_term(op, "bias", (channel,)))
+    return _sum(op, terms)
+
+
+@lowers("avg_pool2d", "avg_pool3d")
+def _average_pool(op: Operation) -> Expr:
+    if op["ceil_mode"] or not op.dtype.is_floating_point:
+        raise NotLowered
+    rank = int(op.name[-2])
+    window = _per_axis(op["kernel_size"], rank)
+    position = _window(op, rank, op["stride"] or window, 1)
+    zero = _sum(op, ())
+    taps = [op.point[:-rank] + position(tap) for tap in _offsets(window, _MOST_TAPS)]
+    summed = _sum(op, (read_padded(op, "self", point, zero) for point in taps))
+    if op["divisor_override"] or op["count_include_pad"]:
+        return summed / (op["divisor_override"] or len(taps))
+    count = one = constant(1, zero.dtype)
+    for dim, width in enumerate(window, -rank):
+        indices = (position([offset] * rank)[dim] for offset in range(width))
+        inside = (Test(index, 0, op.spec().shape[dim] - 1) for index in indices)
+        count = count * _sum(op, (branch(test, one, zero) for test in inside))
+    return summed / count

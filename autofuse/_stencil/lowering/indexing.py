@@ -1,0 +1,114 @@
+"""Rules for indexing by positions that are known now. Any other index could be out of range."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from autofuse._graph.graph import Ref
+from autofuse._stencil.expression import (
+    Expr,
+    NotLowered,
+    branch,
+    cast,
+    dense_strides,
+    where,
+)
+from autofuse._stencil.index import ZERO, Index, Point, Test, replaced
+from autofuse._stencil.lowering.operation import Operation, lowers
+
+#: Irregular positions are written out in the source, up to this many.
+_LONGEST_TABLE = 512
+#: Scattered elements are found by a test each, up to this many.
+_MOST_SCATTERED = 32
+
+
+def _positions(op: Operation, tensor: Ref, extent: int) -> torch.Tensor:
+    if op.spec(tensor).dtype not in (torch.int32, torch.int64):
+        raise NotLowered
+    positions = op.known.tensor(tensor).long()
+    if not positions.numel() or positions.min() < -extent or positions.max() >= extent:
+        raise NotLowered
+    return positions % extent
+
+
+def _lookup(op: Operation, positions: torch.Tensor, point: Point, extent: int) -> Index:
+    """`positions[point]`, broadcast: a shift, a wrap or a clamp if it is one, or else a table."""
+    point = point[len(point) - positions.dim() :]
+    for dim in range(positions.dim()):
+        if (positions == positions.narrow(dim, 0, 1)).all():
+            positions, point = positions.narrow(dim, 0, 1), replaced(point, dim, ZERO)
+    flat = op.domain.flatten(point, dense_strides(positions.shape))
+    entries = positions.flatten()
+    centre = (len(entries) - 1) // 2
+    step = int(entries[centre + 1] - entries[centre]) if len(entries) > 1 else 0
+    start = int(entries[centre]) - step * centre
+    line, index = start + step * torch.arange(len(entries), device="cpu"), flat.scaled(step)
+    if torch.equal(entries, line.clamp(0, extent - 1)):
+        return op.domain.clamp(index.shifted(start), 0, extent - 1)
+    if torch.equal(entries, line % extent):
+        return op.domain.mod(index.shifted(start), extent)
+    if len(entries) > _LONGEST_TABLE:
+        raise NotLowered
+    return op.domain.table(flat, *entries.tolist())
+
+
+def _indexed_dims(indices: Sequence[Ref | None]) -> tuple[list[int], int]:
+    """The axes that have an index, and where the axes of the indices go in the result."""
+    dims = [dim for dim, tensor in enumerate(indices) if tensor is not None]
+    return dims, dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+
+
+@lowers("index.Tensor")
+def _index(op: Operation) -> Expr:
+    shape = op.spec().shape
+    dims, first = _indexed_dims(op["indices"])
+    last = first + len(op.shape) - len(shape) + len(dims)
+    point = [*op.point[:first], *op.point[last:]]
+    for dim in dims:
+        positions = _positions(op, op["indices"][dim], shape[dim])
+        point.insert(dim, _lookup(op, positions, op.point[first:last], shape[dim]))
+    return op.read("self", point)
+
+
+@lowers("index_select.default")
+def _index_select(op: Operation) -> Expr:
+    dim = op.dim(op["dim"])
+    extent = op.spec().shape[dim]
+    positions = _positions(op, op["index"], extent).flatten()
+    source = _lookup(op, positions, (op.point[dim],), extent)
+    return op.read("self", replaced(op.point, dim, source))
+
+
+@lowers("index_put.default")
+def _index_put(op: Operation) -> Expr:
+    dims, first = _indexed_dims(op["indices"])
+    tensors = [op["indices"][dim] for dim in dims]
+    if op["accumulate"]:
+        raise NotLowered
+    base = op.read("self", op.point)
+    if len(dims) == 1 and op.spec(tensors[0]).dtype == torch.bool:
+        if op.spec("values").numel != 1:
+            raise NotLowered  # It raises unless the mask selects just as many elements.
+        mask = op.read(tensors[0], op.point[first : first + len(op.spec(tensors[0]).shape)])
+        value = op.read("values", [ZERO] * len(op.spec("values").shape))
+        return where(mask, cast(value, op.dtype), base)
+
+    columns = [_positions(op, ref, op.shape[dim]) for ref, dim in zip(tensors, dims, strict=True)]
+    if any(column.dim() > 1 or column.numel() > _MOST_SCATTERED for column in columns):
+        raise NotLowered
+    columns = torch.broadcast_tensors(*columns)
+    targets = list(zip(*(column.flatten().tolist() for column in columns), strict=True))
+    if len(set(targets)) < len(targets):
+        raise NotLowered  # Which of two writes to one element lands is up to eager.
+    others = [index for dim, index in enumerate(op.point) if dim not in dims]
+    for number, target in enumerate(targets):
+        which = [ZERO.shifted(number)] * columns[0].dim()
+        point = (*others[:first], *which, *others[first:])
+        spare = (ZERO,) * len(op.spec("values").shape)  # Values may have leading axes of one.
+        value = cast(op.broadcast("values", spare + point), op.dtype)
+        for dim, position in reversed(list(zip(dims, target, strict=True))):
+            value = branch(Test(op.point[dim], position, position), value, base)
+        base = value
+    return base

@@ -1,0 +1,239 @@
+"""Rules for operators that only move elements. Each is an index map or a test, never a copy."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from autofuse._stencil.evaluate import Evaluator
+from autofuse._stencil.expression import (
+    Expr,
+    NotLowered,
+    branch,
+    cast,
+    constant,
+    dense_strides,
+    loads,
+)
+from autofuse._stencil.index import FAR, ZERO, Index, Point, Test, fixed, replaced, total
+from autofuse._stencil.lowering.operation import Operation, lowers
+
+#: With more parts than this, a kernel would spend its time finding the part.
+_MOST_PARTS = 128
+
+
+def piecewise(index: Index, parts: Sequence[tuple[int, Expr]]) -> Expr:
+    """A binary search among parts, each given with the position at which it starts."""
+    if len(parts) == 1:
+        return parts[0][1]
+    half = len(parts) // 2
+    before = Test(index, -FAR, parts[half][0] - 1)
+    return branch(before, piecewise(index, parts[:half]), piecewise(index, parts[half:]))
+
+
+def read_padded(op: Operation, tensor: str, point: Point, fill: Expr) -> Expr:
+    """An element of an argument, or `fill` outside it."""
+    if not op.spec(tensor).numel:
+        return fill
+    value = cast(op.read(tensor, point), fill.dtype)
+    for index, extent in reversed(list(zip(point, op.spec(tensor).shape, strict=True))):
+        if not op.domain.within(index, 0, extent - 1):
+            value = branch(Test(index, 0, extent - 1), value, fill)
+    return value
+
+
+def _sliced(op: Operation, extent: int) -> range:
+    return range(extent)[op["start"] : op["end"] : op["step"]]
+
+
+@lowers("slice.Tensor")
+def _slice(op: Operation) -> Expr:
+    dim = op.dim(op["dim"])
+    kept = _sliced(op, op.spec().shape[dim])
+    source = op.point[dim].scaled(kept.step).shifted(kept.start)
+    return op.read("self", replaced(op.point, dim, source))
+
+
+@lowers("select.int")
+def _select(op: Operation) -> Expr:
+    dim = op.dim(op["dim"])
+    position = fixed(op["index"] % op.spec().shape[dim])
+    return op.read("self", (*op.point[:dim], position, *op.point[dim:]))
+
+
+def _scatter_operands(op: Operation) -> tuple[Expr, str]:
+    """What lies underneath, and the name of what is laid over it."""
+    if op.name.endswith("backward"):
+        return constant(0, op.dtype), "grad_output"
+    return op.read("self", op.point), "src"
+
+
+@lowers("slice_scatter", "slice_backward")
+def _slice_scatter(op: Operation) -> Expr:
+    base, source = _scatter_operands(op)
+    dim = op["dim"] % len(op.shape)
+    if not (written := _sliced(op, op.shape[dim])):
+        return base
+    distance = op.point[dim].shifted(-written.start)
+    point = replaced(op.point, dim, op.domain.div(distance, written.step))
+    value = cast(op.read(source, point), op.dtype)
+    if written.step > 1:
+        value = branch(Test(op.domain.mod(distance, written.step), 0, 0), value, base)
+    if len(written) == op.shape[dim]:
+        return value
+    return branch(Test(op.point[dim], written[0], written[-1]), value, base)
+
+
+@lowers("select_scatter", "select_backward")
+def _select_scatter(op: Operation) -> Expr:
+    base, source = _scatter_operands(op)
+    dim = op["dim"] % len(op.shape)
+    position = op["index"] % op.shape[dim]
+    value = cast(op.read(source, op.point[:dim] + op.point[dim + 1 :]), op.dtype)
+    return branch(Test(op.point[dim], position, position), value, base)
+
+
+@lowers("permute")
+def _permute(op: Operation) -> Expr:
+    order = [op.dim(dim) for dim in op["dims"]]
+    return op.read("self", [op.point[order.index(dim)] for dim in range(len(order))])
+
+
+@lowers("transpose.int", "t")
+def _transpose(op: Operation) -> Expr:
+    first, second = op.dim(op.arguments.get("dim0", 0)), op.dim(op.arguments.get("dim1", -1))
+    point = list(op.point)
+    point[first], point[second] = point[second], point[first]
+    return op.read("self", point)
+
+
+@lowers("expand")
+def _expand(op: Operation) -> Expr:
+    return op.broadcast("self")
+
+
+@lowers("reshape", "squeeze", "unsqueeze")
+def _reshape(op: Operation) -> Expr:
+    source = op.spec().shape
+    point = [ZERO] * len(source)
+    for new, old in _matching_axes(op.shape, source):
+        strides = dense_strides([op.shape[dim] for dim in new])
+        flat = op.domain.flatten(tuple(op.point[dim] for dim in new), strides)
+        for dim, stride in zip(old, dense_strides([source[dim] for dim in old]), strict=True):
+            digit = op.domain.div(flat, stride)
+            point[dim] = digit if dim == old[0] else op.domain.mod(digit, source[dim])
+    value = op.read("self", point)
+    return _unflattened(op, value) if value.op == "load" else value
+
+
+def _matching_axes(new: Sequence[int], old: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements in both shapes."""
+    ends = [set(itertools.accumulate(shape, lambda a, b: a * b)) for shape in (new, old)]
+    cuts = sorted(ends[0] & ends[1] | {1})
+
+    def between(shape: Sequence[int], low: int, high: int) -> list[int]:
+        dims = (dim for dim, extent in enumerate(shape) if extent > 1)
+        return [dim for dim in dims if low < math.prod(shape[: dim + 1]) <= high]
+
+    return [(between(new, *run), between(old, *run)) for run in itertools.pairwise(cuts)]
+
+
+def _unflattened(op: Operation, load: Expr) -> Expr:
+    """`einsum` flattens the grid, contracts and restores it. Moved here, the two reshapes cancel."""
+    field, point = load.detail
+    if field.body is None or not any(len(index.terms) > 1 for index in point):
+        return load
+    moved = Evaluator(op.domain).value(field.body, point)
+
+    def divisions(body: Expr) -> bool:
+        indices = (index for _, source in loads([body]) for index in source)
+        return any(atom.kind == "div" for index in indices for atom in index.atoms())
+
+    return moved if divisions(field.body) and not divisions(moved) else load
+
+
+@lowers("flip")
+def _flip(op: Operation) -> Expr:
+    point = list(op.point)
+    for dim in map(op.dim, op["dims"]):
+        point[dim] = point[dim].scaled(-1).shifted(op.shape[dim] - 1)
+    return op.read("self", point)
+
+
+@lowers("roll")
+def _roll(op: Operation) -> Expr:
+    domain, point = op.domain, list(op.point)
+    if not op["dims"]:
+        strides = dense_strides(op.shape)
+        flat = domain.flatten(op.point, strides).shifted(-op["shifts"][0])
+        digits = zip(strides, op.shape, strict=True)
+        return op.read("self", [domain.mod(domain.div(flat, step), n) for step, n in digits])
+    for shift, dim in zip(op["shifts"], map(op.dim, op["dims"]), strict=True):
+        point[dim] = domain.mod(point[dim].shifted(-shift), op.shape[dim])
+    return op.read("self", point)
+
+
+@lowers("repeat")
+def _repeat(op: Operation) -> Expr:
+    shape = op.spec().shape
+    return op.read("self", list(map(op.domain.mod, op.point[len(op.point) - len(shape) :], shape)))
+
+
+@lowers("unfold")
+def _unfold(op: Operation) -> Expr:
+    dim = op.dim(op["dimension"])
+    source = total((op.point[dim].scaled(op["step"]), op.point[-1]))
+    return op.read("self", replaced(op.point[:-1], dim, source))
+
+
+@lowers("diagonal.default")
+def _diagonal(op: Operation) -> Expr:
+    *others, along = op.point
+    starts = {op.dim(op["dim1"]): max(-op["offset"], 0), op.dim(op["dim2"]): max(op["offset"], 0)}
+    for dim in sorted(starts):
+        others.insert(dim, along.shifted(starts[dim]))
+    return op.read("self", others)
+
+
+@lowers("cat.default", "stack")
+def _join(op: Operation) -> Expr:
+    if len(op["tensors"]) > _MOST_PARTS:
+        raise NotLowered
+    dim, start, parts = op["dim"] % len(op.shape), 0, []
+    for tensor in op["tensors"]:
+        if op.name == "stack":
+            extent, point = 1, op.point[:dim] + op.point[dim + 1 :]
+        elif op.spec(tensor).numel:
+            extent = op.spec(tensor).shape[dim]
+            point = replaced(op.point, dim, op.point[dim].shifted(-start))
+        else:
+            continue
+        parts.append((start, cast(op.read(tensor, point), op.dtype)))
+        start += extent
+    return piecewise(op.point[dim], parts)
+
+
+def _unpadded(op: Operation, widths: Sequence[int]) -> list[Index]:
+    """Widths come in pairs, from the last axis backwards."""
+    point = list(op.point)
+    for dim, before in enumerate(widths[::2], 1):
+        point[-dim] = point[-dim].shifted(-before)
+    return point
+
+
+@lowers("constant_pad_nd")
+def _constant_pad(op: Operation) -> Expr:
+    return read_padded(op, "self", tuple(_unpadded(op, op["pad"])), constant(op["value"], op.dtype))
+
+
+@lowers(*(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)))
+def _edge_pad(op: Operation) -> Expr:
+    domain, point = op.domain, _unpadded(op, op["padding"])
+    for dim, extent in enumerate(op.spec().shape):
+        last = extent - 1
+        if op.name.startswith("replication"):
+            point[dim] = domain.clamp(point[dim], 0, last)
+        else:
+            point[dim] = domain.abs(domain.abs(point[dim]).shifted(-last)).scaled(-1).shifted(last)
+    return op.read("self", point)

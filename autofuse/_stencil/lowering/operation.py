@@ -1,0 +1,129 @@
+"""What a lowering rule sees of its node, and the table of rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from autofuse._graph.graph import Graph, Ref, TensorSpec
+from autofuse._graph.operators import base_name, named_arguments
+from autofuse._stencil.domain import Domain, whole
+from autofuse._stencil.evaluate import Evaluator
+from autofuse._stencil.expression import (
+    HALVES,
+    Expr,
+    Field,
+    NotLowered,
+    apply,
+    cast,
+    constant,
+)
+from autofuse._stencil.index import LARGEST_INDEX, ZERO, Index, Point, axes
+from autofuse._stencil.lowering.known import KnownValues
+
+#: Gives the node's element at `operation.point`, in any dtype, or raises NotLowered.
+Rule = Callable[["Operation"], Expr]
+#: By overload, as in "sum.dim_IntList", or by name where one rule serves every overload.
+RULES: dict[str, Rule] = {}
+
+
+def lowers(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def rule_for(op: str) -> Rule | None:
+    if not op.startswith("aten."):
+        return None
+    return RULES.get(op.removeprefix("aten.")) or RULES.get(base_name(op))
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else torch.int32 if dtype == torch.bool else dtype
+
+
+class Operation:
+    def __init__(
+        self, graph: Graph, ref: Ref, fields: Mapping[int, Field], known: KnownValues, exact: bool
+    ) -> None:
+        node = graph.nodes[ref.index - len(graph.inputs)]
+        spec = graph.spec(ref)
+        self.name = base_name(node.op)
+        self.arguments = named_arguments(node)
+        self.shape, self.dtype, self.device = spec.shape, spec.dtype, spec.device
+        self.point = axes(len(spec.shape))
+        self.domain = Domain(whole(spec.shape))
+        #: Whether it must round just as eager does.
+        self.exact = exact
+        self.known = known
+        self._graph, self._fields = graph, fields
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def _tensor(self, tensor: str | Ref) -> Ref:
+        return self[tensor] if isinstance(tensor, str) else tensor
+
+    def spec(self, tensor: str | Ref = "self") -> TensorSpec:
+        return self._graph.spec(self._tensor(tensor))
+
+    def field(self, tensor: str | Ref = "self") -> Field:
+        field = self._fields.get(self._tensor(tensor).index)
+        if field is None:
+            raise NotLowered
+        return field
+
+    def dim(self, number: int, tensor: str | Ref = "self") -> int:
+        """An axis of an argument, counted from the front."""
+        if not (rank := len(self.spec(tensor).shape)):
+            raise NotLowered
+        return number % rank
+
+    def read(self, tensor: str | Ref, point: Point | list[Index]) -> Expr:
+        """An element of an argument. Views dissolve here, so they never become stages."""
+        field, point = self.field(tensor), tuple(point)
+        if field.body is None or field.body.args:
+            return field.load(point)
+        seen = Evaluator(self.domain).value(field.body, point)
+        if seen.op == "load" and any(index.size > LARGEST_INDEX for index in seen.detail[1]):
+            return field.load(point)
+        return seen
+
+    def broadcast(self, tensor: str | Ref, point: Point | None = None) -> Expr:
+        point = self.point if point is None else point
+        shape = self.spec(tensor).shape
+        trailing = point[len(point) - len(shape) :]
+        pairs = zip(trailing, shape, strict=True)
+        return self.read(tensor, [ZERO if extent == 1 else index for index, extent in pairs])
+
+    def operand(self, name: str, dtype: torch.dtype | None = None) -> Expr:
+        """A tensor or number, promoted as eager would and then widened for arithmetic."""
+        dtype = dtype or self.dtype
+        return cast(self.converted(name, dtype), arithmetic_dtype(dtype))
+
+    def converted(self, name: str, dtype: torch.dtype) -> Expr:
+        if not isinstance(self[name], Ref):
+            return constant(self[name], dtype)
+        return cast(self.broadcast(name), dtype)
+
+    def is_uniform(self, name: str) -> bool:
+        return not isinstance(self[name], Ref) or self.spec(name).numel == 1
+
+    def factor(self, name: str) -> Expr:
+        """Like `operand`, but a lone number is not rounded to half precision on the way."""
+        direct = self.dtype in HALVES and self.is_uniform(name)
+        return self.operand(name, torch.float32 if direct else None)
+
+    def add(self, left: Expr, right: Expr) -> Expr:
+        return apply("loose_add" if self._may_contract(left) else "add", left, right)
+
+    def sub(self, left: Expr, right: Expr) -> Expr:
+        return apply("loose_sub" if self._may_contract(left) else "sub", left, right)
+
+    def _may_contract(self, operand: Expr) -> bool:
+        return operand.dtype.is_floating_point and not self.exact

@@ -1,0 +1,298 @@
+"""Rules for operators that work element by element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from autofuse._graph.graph import Ref
+from autofuse._stencil.expression import (
+    COMPARISONS,
+    DTYPES,
+    Expr,
+    NotLowered,
+    apply,
+    cast,
+    constant,
+    where,
+)
+from autofuse._stencil.lowering.operation import Operation, arithmetic_dtype, lowers
+
+
+def _like(model: Expr, number: float) -> Expr:
+    return constant(number, model.dtype)
+
+
+def _inverse(x: Expr) -> Expr:
+    return apply("div", 1, x)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return _inverse(apply("exp", -x) + 1)
+
+
+def _sign(x: Expr) -> Expr:
+    return where(apply("gt", x, 0), _like(x, 1), _like(x, 0)) - where(
+        apply("lt", x, 0), _like(x, 1), _like(x, 0)
+    )
+
+
+_FORMULAS: dict[str, Callable[[Expr], Expr]] = {
+    "neg": lambda x: -x,
+    "abs": lambda x: apply("abs", x),
+    "sign": _sign,
+    "sgn": _sign,
+    "reciprocal": _inverse,
+    "rsqrt": lambda x: _inverse(apply("sqrt", x)),
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x / (apply("exp", -x) + 1),
+    "relu": lambda x: apply("max", x, 0),
+    "frac": lambda x: x - apply("trunc", x),
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
+}
+
+
+@lowers(*(f"{name}.default" for name in _FORMULAS))
+def _formula(op: Operation) -> Expr:
+    return _FORMULAS[op.name](op.operand("self"))
+
+
+@lowers("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc")
+@lowers("sin", "cos", "tan", "asin", "acos", "atan")
+@lowers("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
+def _function(op: Operation) -> Expr:
+    return apply(op.name, op.operand("self"))
+
+
+@lowers("floor", "ceil", "trunc", "round.default")
+def _to_whole(op: Operation) -> Expr:
+    x = op.operand("self")
+    name = "rint" if op.name == "round" else op.name
+    return apply(name, x) if x.dtype.is_floating_point else x
+
+
+@lowers("atan2", "hypot", "copysign")
+def _function_of_two(op: Operation) -> Expr:
+    return apply(op.name, op.operand("self"), op.operand("other"))
+
+
+@lowers("clone", "_to_copy", "lift_fresh_copy")
+def _convert(op: Operation) -> Expr:
+    return op.read("self", op.point)
+
+
+@lowers("full.default")
+def _full(op: Operation) -> Expr:
+    return constant(op["fill_value"], op.dtype)
+
+
+@lowers("scalar_tensor")
+def _scalar(op: Operation) -> Expr:
+    if isinstance(op["s"], Ref):
+        return Expr("scalar", torch.float64, detail=op["s"].index)
+    return constant(op["s"], op.dtype)
+
+
+@lowers("arange")
+def _arange(op: Operation) -> Expr:
+    start, step = op.arguments.get("start", 0), op.arguments.get("step", 1)
+    if not isinstance(start, int) or not isinstance(step, int) or op.dtype.itemsize < 4:
+        raise NotLowered  # How it rounds depends on the device and the vector width.
+    return Expr("index", torch.int64, detail=op.point[0].scaled(step).shifted(start))
+
+
+@lowers("add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar", "rsub")
+def _add(op: Operation) -> Expr:
+    read = op.factor if op.device == "cuda" else op.operand
+    left, right = read("self"), read("other")
+    if op.name == "rsub":
+        left, right = right, left
+    if op["alpha"] != 1:
+        right = right * op["alpha"]
+    return op.add(left, right) if op.name == "add" else op.sub(left, right)
+
+
+@lowers("mul.Tensor", "mul.Scalar")
+def _multiply(op: Operation) -> Expr:
+    return op.factor("self") * op.factor("other")
+
+
+@lowers("div", "floor_divide")
+def _divide(op: Operation) -> Expr:
+    mode = "floor" if op.name == "floor_divide" else op.arguments.get("rounding_mode")
+    if not op.dtype.is_floating_point:
+        return apply("floor_div" if mode == "floor" else "div", *_integer_division(op))
+    x, y = op.operand("self"), op.factor("other")
+    if mode is None:
+        return _divide_by_uniform(op, x, y) if op.is_uniform("other") else x / y
+    if x.dtype != op.dtype or (op.device == "cuda" and op.is_uniform("other")):
+        raise NotLowered  # Eager has kernels of its own for these, which round differently.
+    return apply("floor_div", x, y) if mode == "floor" else apply("trunc", x / y)
+
+
+def _divide_by_uniform(op: Operation, x: Expr, y: Expr) -> Expr:
+    on_host = not isinstance(op["other"], Ref) or op.spec("other").device == "cpu"
+    if op.device == "cuda" and on_host:
+        return x * _inverse(y)  # As eager does.
+    limits = torch.finfo(y.dtype)
+    if y.op == "constant":
+        is_harmless = not op.exact or abs(math.frexp(y.detail)[0]) == 0.5
+        has_inverse = limits.tiny <= abs(y.detail) <= 1 / limits.tiny
+        return x * (1 / y.detail) if is_harmless and has_inverse else x / y
+    if op.exact or op.is_uniform("self"):
+        return x / y
+    # The inverse of a subnormal divisor would overflow, so both sides are scaled first.
+    is_subnormal = apply("lt", apply("abs", y), limits.tiny)
+    scale = where(is_subnormal, _like(y, 1 / limits.eps), _like(y, 1))
+    return x * scale * _inverse(y * scale)
+
+
+def _integer_division(op: Operation) -> tuple[Expr, Expr]:
+    divisor = op.operand("other")
+    if divisor.op != "constant" or divisor.detail in (0, -1):
+        raise NotLowered  # It may raise or trap.
+    return op.operand("self"), divisor
+
+
+@lowers("remainder", "fmod")
+def _remainder(op: Operation) -> Expr:
+    if op.dtype.is_floating_point:
+        return apply(op.name, op.operand("self"), op.operand("other"))
+    return apply("remainder" if op.name == "remainder" else "mod", *_integer_division(op))
+
+
+@lowers("pow")
+def _power(op: Operation) -> Expr:
+    base, exponent = op.operand("self"), op["exponent"]
+    if not isinstance(exponent, Ref) and exponent in range(9):
+        return _repeated_product(base, int(exponent))
+    if not op.dtype.is_floating_point:
+        raise NotLowered
+    if exponent in (-1, -2):
+        return _inverse(_repeated_product(base, int(-exponent)))
+    if exponent in (0.5, -0.5):
+        return apply("sqrt", base) if exponent > 0 else _inverse(apply("sqrt", base))
+    return apply("pow", base, op.operand("exponent"))
+
+
+def _repeated_product(base: Expr, count: int) -> Expr:
+    if count < 2:
+        return base if count else _like(base, 1)
+    half = _repeated_product(base, count // 2)
+    return half * half * base if count % 2 else half * half
+
+
+@lowers("addcmul", "addcdiv")
+def _add_scaled(op: Operation) -> Expr:
+    scaled, other = op.operand("tensor1") * op["value"], op.operand("tensor2")
+    return op.add(op.operand("self"), scaled * other if op.name == "addcmul" else scaled / other)
+
+
+@lowers("lerp")
+def _lerp(op: Operation) -> Expr:
+    start, end, weight = op.operand("self"), op.operand("end"), op.factor("weight")
+    is_near_start = apply("lt", apply("abs", weight), 0.5)
+    slope = where(is_near_start, weight, weight - 1)
+    return op.add(where(is_near_start, start, end), slope * (end - start))
+
+
+@lowers("maximum", "minimum")
+def _extreme(op: Operation) -> Expr:
+    return apply(op.name[:3], op.operand("self"), op.operand("other"))
+
+
+@lowers("fmax", "fmin")
+def _extreme_number(op: Operation) -> Expr:
+    x, y = op.operand("self"), op.operand("other")
+    return where(apply("ne", x, x), y, where(apply("ne", y, y), x, apply(op.name[1:], x, y)))
+
+
+@lowers("clamp", "clamp_min", "clamp_max", "hardtanh")
+def _clamp(op: Operation) -> Expr:
+    x = op.operand("self")
+    for bound, extreme in ("min", "max"), ("min_val", "max"), ("max", "min"), ("max_val", "min"):
+        if op.arguments.get(bound) is not None:
+            x = apply(extreme, x, op.operand(bound))
+    return x
+
+
+@lowers("where.self")
+def _where(op: Operation) -> Expr:
+    chosen, otherwise = op.converted("self", op.dtype), op.converted("other", op.dtype)
+    return where(op.converted("condition", torch.bool), chosen, otherwise)
+
+
+@lowers("masked_fill")
+def _masked_fill(op: Operation) -> Expr:
+    return where(op.broadcast("mask"), op.converted("value", op.dtype), op.broadcast("self"))
+
+
+@lowers("heaviside")
+def _heaviside(op: Operation) -> Expr:
+    x = op.operand("self")
+    return where(apply("eq", x, 0), op.operand("values"), cast(apply("gt", x, 0), x.dtype))
+
+
+@lowers("nan_to_num")
+def _nan_to_num(op: Operation) -> Expr:
+    result = x = op.operand("self")
+    if not op.dtype.is_floating_point:
+        return x
+    largest = torch.finfo(op.dtype).max
+    for name, found, default in (
+        ("nan", apply("ne", x, x), 0.0),
+        ("posinf", apply("eq", x, math.inf), largest),
+        ("neginf", apply("eq", x, -math.inf), -largest),
+    ):
+        result = where(found, _like(x, default if op[name] is None else op[name]), result)
+    return result
+
+
+@lowers(*(f"{name}.{overload}" for name in COMPARISONS for overload in ("Tensor", "Scalar")))
+def _compare(op: Operation) -> Expr:
+    def stand_in(name: str) -> torch.Tensor:
+        if not isinstance(op[name], Ref):
+            return op[name]
+        return torch.empty(op.spec(name).shape, dtype=op.spec(name).dtype, device="meta")
+
+    dtype = torch.result_type(stand_in("self"), stand_in("other"))
+    if dtype not in DTYPES:
+        raise NotLowered
+    return apply(op.name, op.operand("self", dtype), op.operand("other", dtype))
+
+
+@lowers("isnan", "isinf", "isposinf", "isneginf", "signbit")
+def _classify(op: Operation) -> Expr:
+    dtype = op.spec().dtype
+    x = op.operand("self", arithmetic_dtype(dtype) if dtype.is_floating_point else torch.float32)
+    if op.name == "isnan":
+        return apply("ne", x, x)
+    if op.name == "signbit":
+        return apply("lt", apply("copysign", 1, x), 0)
+    size = {"isinf": apply("abs", x), "isposinf": x, "isneginf": -x}[op.name]
+    return apply("eq", size, math.inf)
+
+
+@lowers("logical_and", "logical_or", "logical_xor", "logical_not")
+@lowers("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
+def _bits(op: Operation) -> Expr:
+    kind, name = op.name.split("_")
+    dtype = torch.bool if kind == "logical" else op.dtype
+    return apply(name, *(op.converted(argument, dtype) for argument in op.arguments))
+
+
+@lowers("threshold_backward")
+def _threshold_backward(op: Operation) -> Expr:
+    gradient = op.operand("grad_output")
+    return where(apply("le", op.operand("self"), op["threshold"]), _like(gradient, 0), gradient)
+
+
+@lowers("tanh_backward", "sigmoid_backward")
+def _activation_backward(op: Operation) -> Expr:
+    gradient, y = op.operand("grad_output"), op.operand("output")
+    if op.name == "tanh_backward":
+        return gradient * op.sub(_like(y, 1), y * y)
+    return gradient * apply("sub", 1, y) * y

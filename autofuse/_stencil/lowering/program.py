@@ -1,0 +1,190 @@
+"""Lowers a whole Graph, and works out what must exist as a tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, TensorSpec
+from autofuse._graph.memory import overlaps_itself
+from autofuse._graph.operators import base_name, is_view
+from autofuse._stencil.expression import (
+    DTYPES,
+    Expr,
+    Field,
+    NotLowered,
+    cast,
+    constant,
+    dense_strides,
+    loads,
+)
+from autofuse._stencil.index import axes
+from autofuse._stencil.lowering import contraction, indexing, movement, pointwise  # noqa: F401
+from autofuse._stencil.lowering.known import KnownValues
+from autofuse._stencil.lowering.operation import Operation, rule_for
+from autofuse._stencil.lowering.rounding import exact_values
+
+
+@dataclass(eq=False)
+class Call:
+    """A node that ATen computes."""
+
+    value: int
+    node: Node
+    #: The computed fields among its arguments.
+    operands: list[Field]
+    #: Its result, if a kernel can read that.
+    result: Field | None
+
+
+@dataclass
+class Program:
+    graph: Graph
+    #: The computed fields and the calls, each after all that it reads.
+    items: list[Field | Call]
+    #: The Graph values that a kernel must deliver as tensors.
+    tensors: dict[int, Field]
+    #: The inputs and the results of calls that kernels can read.
+    sources: dict[int, Field]
+
+
+def is_table(node: Node) -> bool:
+    """Whether it is made once, when the build is loaded."""
+    return node.op == CONSTANT or base_name(node.op) in ("arange", "linspace", "logspace", "eye")
+
+
+def lower(graph: Graph, lossy: bool = False) -> Program:
+    lowering = _Lowering(graph, lossy)
+    for value, spec in enumerate(graph.inputs):
+        lowering.take_from_memory(value, spec)
+    for ref, node in graph.numbered_nodes():
+        lowering.lower(ref, node)
+    return lowering.program()
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, lossy: bool) -> None:
+        self.graph, self.device = graph, graph.device
+        self.exact = exact_values(graph, lossy)
+        self.known = KnownValues(graph)
+        self.fields: dict[int, Field] = {}
+        self.sources: dict[int, Field] = {}
+        self.computed: list[Field] = []
+        self.called: set[int] = set()
+        self.tensors: dict[int, Field] = {}
+        self.claimed: set[Field] = set()
+        #: The fields that depend on some tensor's data.
+        self.varying: set[Field] = set()
+
+    def take_from_memory(self, value: int, spec: object) -> None:
+        if not isinstance(spec, TensorSpec) or spec.dtype not in DTYPES:
+            return
+        if spec.device == self.device:
+            stride = spec.stride
+            if value >= len(self.graph.inputs) and overlaps_itself(spec):
+                stride = dense_strides(spec.shape)  # It may have to be copied into this layout.
+            field = Field(value, spec.shape, spec.dtype, stride)
+            self.fields[value] = self.sources[value] = field
+            self.varying.add(field)
+        elif spec.numel == 1 and spec.dtype.is_floating_point:
+            self._define(value, spec, Expr("scalar", torch.float64, detail=value))
+
+    def lower(self, ref: Ref, node: Node) -> None:
+        try:
+            body = self._body(ref, node)
+        except NotLowered:
+            self.called.add(ref.index)
+            self.take_from_memory(ref.index, node.spec)
+        else:
+            self._define(ref.index, self.graph.spec(ref), body)
+
+    def _body(self, ref: Ref, node: Node) -> Expr:
+        spec, rule = node.spec, rule_for(node.op)
+        if not isinstance(spec, TensorSpec) or spec.dtype not in DTYPES:
+            raise NotLowered
+        if not spec.numel and (rule or is_table(node)):
+            return constant(0, spec.dtype)
+        try:
+            if rule is None:
+                raise NotLowered
+            # What depends on no data is geometry, and is compared with round numbers.
+            varies = any(self.fields.get(source.index) in self.varying for source in node.refs())
+            exact = ref.index in self.exact or not varies
+            return rule(Operation(self.graph, ref, self.fields, self.known, exact))
+        except NotLowered:
+            if not is_table(node):
+                raise
+        elements = node.args[0] if node.op == CONSTANT else None
+        table = Field(ref.index, spec.shape, spec.dtype, dense_strides(spec.shape), None, elements)
+        return table.load(axes(len(spec.shape)))
+
+    def _define(self, value: int, spec: TensorSpec, body: Expr) -> None:
+        body = cast(body, spec.dtype)
+        if body.op == "load" and _is_whole_field(body, spec):
+            self.fields[value] = body.detail[0]
+            return
+        field = Field(value, spec.shape, spec.dtype, dense_strides(spec.shape, spec.stride), body)
+        self.fields[value] = field
+        self.computed.append(field)
+        if any(source in self.varying for source, _ in loads([body])):
+            self.varying.add(field)
+
+    def program(self) -> Program:
+        graph = self.graph
+        wanted: set[Ref] = set()
+        for ref in graph.outputs:
+            if ref.index in self.called or not self._is_on_device(ref):
+                wanted.add(ref)
+            else:
+                self._claim(ref, graph.spec(ref).stride, shared=False)
+        for write in graph.writes:
+            if write.input in self.sources and self._is_on_device(write.value):
+                stride = dense_strides(
+                    graph.spec(write.value).shape, self.fields[write.input].stride
+                )
+                self._claim(write.value, stride, shared=False)
+            else:
+                wanted.add(write.value)
+
+        calls: list[Call] = []
+        for ref, node in reversed(list(graph.numbered_nodes())):
+            if ref in wanted and ref.index not in self.called and ref.index not in self.tensors:
+                if is_view(node.op) or is_table(node) or not self._is_on_device(ref):
+                    self.called.add(ref.index)
+                else:
+                    spec = graph.spec(ref)
+                    self._claim(ref, dense_strides(spec.shape, spec.stride), shared=True)
+            if ref.index in self.called:
+                wanted.update(node.refs())
+                calls.append(Call(ref.index, node, [], self.sources.get(ref.index)))
+        for call in calls:
+            values = (ref.index for ref in call.node.refs() if ref.index not in self.called)
+            call.operands = [self.tensors[value] for value in values if value in self.tensors]
+
+        items: list[Field | Call] = [*calls, *self.computed]
+        items.sort(key=lambda item: item.value)
+        return Program(graph, items, self.tensors, self.sources)
+
+    def _is_on_device(self, ref: Ref) -> bool:
+        return ref.index in self.fields and self.graph.spec(ref).device == self.device
+
+    def _claim(self, ref: Ref, stride: tuple[int, ...], shared: bool) -> None:
+        """Give a value a field of its own, or one that is already stored with these strides."""
+        field = self.fields[ref.index]
+        is_taken = field in self.claimed and not (shared and field.stride == stride)
+        if field.body is None or is_taken:
+            body = field.load(axes(len(field.shape)))
+            field = Field(ref.index, field.shape, field.dtype, stride, body)
+            self.computed.append(field)
+        field.stride = stride
+        self.claimed.add(field)
+        self.tensors[ref.index] = field
+
+
+def _is_whole_field(load: Expr, spec: TensorSpec) -> bool:
+    field, point = load.detail
+    if field.shape != spec.shape:
+        return False
+    pairs = zip(point, axes(len(point)), spec.shape, strict=True)
+    return all(index == own or extent == 1 for index, own, extent in pairs)

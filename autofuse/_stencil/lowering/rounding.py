@@ -1,0 +1,42 @@
+"""Finds the nodes that must round just as eager does.
+
+Elsewhere a product may fuse with a sum, and a division by one number may become a multiplication.
+Each moves the result by an ulp, which matters only where a later operator makes a jump of it.
+"""
+
+from __future__ import annotations
+
+import math
+
+from autofuse._graph.graph import Graph, Node, TensorSpec
+from autofuse._graph.operators import base_name
+
+#: These jump at round values, which is just where grid coordinates and particle positions sit.
+_STEPS = {"floor", "ceil", "round", "trunc", "frac", "floor_divide", "remainder", "fmod"}
+_STEPS |= {"eq", "ne"}
+#: These jump, or turn to NaN, where nearby terms cancel.
+_THRESHOLDS = {"lt", "le", "gt", "ge", "sign", "sgn", "signbit", "copysign", "heaviside", "atan2"}
+_THRESHOLDS |= {"sqrt", "rsqrt", "log", "log2", "log10", "acos", "asin", "acosh"}
+#: How many roundings before a threshold are kept. Earlier ones are noise in its data.
+_REACH = 4
+_ROUNDING = {"add", "sub", "rsub", "mul", "div", "sum", "mean", "addcmul", "addcdiv"}
+
+
+def exact_values(graph: Graph, lossy: bool) -> set[int]:
+    reach: dict[int, float] = {}
+    for ref, node in reversed(list(graph.numbered_nodes())):
+        inherited = reach.get(ref.index, 0) - (base_name(node.op) in _ROUNDING)
+        passed_on = max(inherited, _own_reach(node, lossy))
+        for source in node.refs():
+            reach[source.index] = max(reach.get(source.index, 0), passed_on)
+    return {value for value, remaining in reach.items() if remaining > 0}
+
+
+def _own_reach(node: Node, lossy: bool) -> float:
+    name = base_name(node.op)
+    if name in _STEPS or node.kwargs.get("rounding_mode"):
+        return math.inf
+    if name == "_to_copy" and isinstance(node.spec, TensorSpec):
+        return 0 if node.spec.dtype.is_floating_point or node.spec.dtype.is_complex else math.inf
+    is_root = name == "pow" and isinstance(node.args[1], float) and not node.args[1].is_integer()
+    return _REACH if (name in _THRESHOLDS or is_root) and not lossy else 0

@@ -1,0 +1,1 @@
+"""From fields to kernels: what is inlined, tiled or stored, and where it lives."""

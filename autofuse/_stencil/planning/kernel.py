@@ -1,0 +1,114 @@
+"""What the planner produces: kernels, each one loop nest that stores some fields."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autofuse._stencil.expression import Field
+from autofuse._stencil.index import ZERO, Point, atomic, axis, congruent
+from autofuse._stencil.lowering.program import Call, Program
+
+#: The farthest from its own point that a loop reads a tile.
+LONGEST_SHIFT = 12
+
+
+class Store(NamedTuple):
+    """Computes and writes `field[point]` wherever the loop's axes are below `extents`."""
+
+    field: Field
+    point: Point
+    extents: tuple[int, ...]
+
+
+class Tile(NamedTuple):
+    """Holds `field[point]` for the points of one block and of a halo around it."""
+
+    field: Field
+    point: Point
+
+
+class Tiling(NamedTuple):
+    #: The stores are phase 0. Higher phases run earlier.
+    phase: int
+    #: The loop's axes along which the halo wraps around the field.
+    periodic: frozenset[int]
+
+
+@dataclass(eq=False)
+class Kernel:
+    #: Kernels run from the highest level down. None reads what another of its level stores.
+    level: int
+    #: From the slowest axis to the fastest.
+    extents: tuple[int, ...]
+    stores: list[Store] = dataclasses.field(default_factory=list)
+    tiled: dict[Field, Tiling] = dataclasses.field(default_factory=dict)
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.extents)
+
+    def fits(self, extents: Sequence[int]) -> bool:
+        """Whether a field can join, as on a staggered grid, and leave few points idle."""
+        return len(extents) == len(self.extents) and all(
+            abs(ours - theirs) <= max(2, min(8, ours // 8))
+            for ours, theirs in zip(self.extents, extents, strict=True)
+        )
+
+    def add(self, stores: Sequence[Store]) -> None:
+        self.extents = tuple(map(max, self.extents, stores[0].extents))
+        self.stores.extend(stores)
+
+
+@dataclass
+class Plan:
+    program: Program
+    #: In the order in which they run.
+    steps: list[Kernel | Call]
+    #: The level of the kernel that stores each stored field.
+    levels: dict[Field, int]
+
+
+class Access(NamedTuple):
+    """A read of a field, seen as a read of a tile."""
+
+    #: For each axis of the field, the loop's axis that it follows, or None if it is fixed.
+    follows: tuple[int | None, ...]
+    #: For each axis of the loop, how far from the loop's own point it reads.
+    shifts: tuple[int, ...]
+    wrapped: frozenset[int]
+
+    def tile(self, field: Field, point: Point, periodic: Collection[int]) -> Tile:
+        held = []
+        for number, index, extent in zip(self.follows, point, field.shape, strict=True):
+            if number is None:
+                held.append(index if extent > 1 else ZERO)
+            else:
+                held.append(
+                    atomic("mod", axis(number), extent) if number in periodic else axis(number)
+                )
+        return Tile(field, tuple(held))
+
+
+def local_access(field: Field, point: Point, rank: int) -> Access | None:
+    """None unless the read stays near the loop's own point, along every axis of the loop."""
+    follows: list[int | None] = []
+    shifts: dict[int, int] = {}
+    wrapped = set()
+    for index, extent in zip(point, field.shape, strict=True):
+        if extent == 1 or not index.terms:
+            follows.append(None)
+            continue
+        is_near = index.axis is not None and abs(index.offset) <= min(LONGEST_SHIFT, extent // 2)
+        near = index if is_near else congruent(index, extent)
+        if near.axis is None or near.axis in shifts or abs(near.offset) > LONGEST_SHIFT:
+            return None
+        follows.append(near.axis)
+        shifts[near.axis] = near.offset
+        wrapped.update([] if is_near else [near.axis])
+    if len(shifts) < rank:
+        return None
+    return Access(tuple(follows), tuple(shifts[n] for n in range(rank)), frozenset(wrapped))

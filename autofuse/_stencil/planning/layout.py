@@ -1,0 +1,39 @@
+"""Where the elements of each field in memory lie."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from autofuse._graph.graph import Write
+from autofuse._stencil.expression import Field, dense_strides
+from autofuse._stencil.planning.kernel import Kernel, Plan
+
+
+class Layout(NamedTuple):
+    #: The field whose tensor holds the elements: itself, or the input that it is written to.
+    owner: Field
+    offset: int
+    stride: tuple[int, ...]
+
+
+class Layouts:
+    def __init__(self, plan: Plan, in_place: Mapping[Field, Write]) -> None:
+        self._special: dict[Field, Layout] = {}
+        delivered = set(plan.program.tensors.values())
+        for kernel in (step for step in plan.steps if isinstance(step, Kernel)):
+            for field, point, _ in kernel.stores:
+                if field not in delivered and field not in self._special:
+                    # Nobody sees a temporary, so its components can each be contiguous.
+                    pairs = zip(point, field.stride, strict=True)
+                    order = [step if index.terms else field.numel for index, step in pairs]
+                    self._special[field] = Layout(field, 0, dense_strides(field.shape, order))
+        for field, write in in_place.items():
+            owner = plan.program.sources[write.input]
+            spans = list(zip(write.region, owner.stride, strict=True))
+            offset = sum(start * stride for (start, _, _), stride in spans)
+            steps = tuple(step * stride for (_, _, step), stride in spans)
+            self._special[field] = Layout(owner, offset, steps)
+
+    def __getitem__(self, field: Field) -> Layout:
+        return self._special.get(field) or Layout(field, 0, field.stride)

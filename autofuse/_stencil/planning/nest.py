@@ -1,0 +1,105 @@
+"""Writes out the body of each loop of a kernel, with everything inlined that the plan inlines."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from autofuse._stencil.domain import Domain, Range, interior_of, whole
+from autofuse._stencil.evaluate import Evaluator
+from autofuse._stencil.expression import Expr, Field
+from autofuse._stencil.index import FAR, Point, Test, axes, axis
+from autofuse._stencil.planning import blocks
+from autofuse._stencil.planning.kernel import Kernel, Tile, local_access
+
+
+class Assignment(NamedTuple):
+    #: A load or a tile, which stands for its address.
+    target: Expr
+    value: Expr
+    #: It happens only where all of these hold.
+    guards: tuple[Test, ...]
+
+
+class Nest:
+    def __init__(self, kernel: Kernel, levels: Mapping[Field, int]) -> None:
+        self.kernel = kernel
+        self._levels = levels
+        self.own_point = axes(len(kernel.extents))
+        self.halos: dict[int, blocks.Halo] = {0: ((0, 0),) * len(kernel.extents)}
+        self.tiles: dict[Tile, int] = {}
+        #: Each phase at any point, with no load kept in bounds. It is for analysis only.
+        self.meaning: dict[int, list[Assignment]] = {}
+
+        # What the later phases read settles the tiles and halos of the earlier ones.
+        self._is_settled = False
+        for phase in range(1 + max((tiling.phase for tiling in kernel.tiled.values()), default=0)):
+            if phase in self.halos:
+                self.meaning[phase] = self.body(phase, Domain(self.box(phase)))
+                if kernel.tiled:
+                    self.body(phase, interior_of(self.box(phase)))
+        self._is_settled = True
+
+    @property
+    def phases(self) -> list[int]:
+        """In the order in which they run."""
+        return sorted(self.halos, reverse=True)
+
+    def box(self, phase: int) -> list[Range]:
+        spans = zip(whole(self.kernel.extents), self.halos[phase], strict=True)
+        return [(first + low, last + high) for (first, last), (low, high) in spans]
+
+    def footprint(self) -> list[tuple[blocks.Halo, int]]:
+        return [
+            (self.halos[phase], max(tile.field.dtype.itemsize, 4))
+            for tile, phase in self.tiles.items()
+        ]
+
+    def body(self, phase: int, domain: Domain) -> list[Assignment]:
+        """The assignments at one point of a domain. An Interior shrinks to where they are right."""
+        evaluator = Evaluator(domain, lambda field, point: self._read(field, point, phase, domain))
+
+        def computed(field: Field, point: Point) -> Expr:
+            assert field.body is not None
+            return evaluator.value(field.body, domain.move(point, self.own_point))
+
+        assignments = []
+        for tile in [tile for tile, own in self.tiles.items() if own == phase]:
+            target = Expr("tile", tile.field.dtype, detail=(tile, self.own_point))
+            assignments.append(Assignment(target, computed(*tile), ()))
+        for field, point, extents in self.kernel.stores if phase == 0 else ():
+            limits = [Test(axis(number), -FAR, extent - 1) for number, extent in enumerate(extents)]
+            guards = tuple(limit for limit in limits if not domain.decide(limit))
+            value = evaluator.value(field.load(point), self.own_point)
+            target = field.load(domain.move(point, self.own_point))
+            assignments.append(Assignment(target, value, guards))
+        return assignments
+
+    def _read(self, field: Field, point: Point, phase: int, domain: Domain) -> Expr | None:
+        if field.body is not None and self._levels.get(field, -FAR) <= self.kernel.level:
+            return self._read_tile(field, point, phase)
+        if self._is_settled:
+            point = tuple(
+                domain.clamp(i, 0, n - 1) for i, n in zip(point, field.shape, strict=True)
+            )
+        return field.load(point)
+
+    def _read_tile(self, field: Field, point: Point, phase: int) -> Expr | None:
+        """None where no tile holds the element, which is then computed on the spot."""
+        tiling = self.kernel.tiled.get(field)
+        if tiling is None or tiling.phase <= phase:
+            return None
+        access = local_access(field, point, len(self.own_point))
+        if access is None or not access.wrapped <= tiling.periodic:
+            return None
+        tile = access.tile(field, point, tiling.periodic)
+        needed = blocks.reach(self.halos[phase], access.shifts)
+        halo = blocks.union([needed, self.halos.get(tiling.phase, needed)])
+        if not self._is_settled:
+            self.tiles[tile], self.halos[tiling.phase] = tiling.phase, halo
+        elif tile not in self.tiles or halo != self.halos[tiling.phase]:
+            return None
+        position = tuple(
+            own.shifted(s) for own, s in zip(self.own_point, access.shifts, strict=True)
+        )
+        return Expr("tile", field.dtype, detail=(tile, position))

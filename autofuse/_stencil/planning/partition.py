@@ -1,0 +1,325 @@
+"""Decides for each field whether it is inlined, kept in a tile or stored, and in which kernel.
+
+It walks from the results back to the inputs, so a field's turn comes when every point at which it
+is needed is known. Those demands are capped, which keeps both the code and the walk near-linear.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from autofuse._stencil.domain import Domain, interior_of, whole
+from autofuse._stencil.expression import Expr, Field, postorder
+from autofuse._stencil.index import LARGEST_INDEX, Point, axes
+from autofuse._stencil.lowering.program import Call, Program
+from autofuse._stencil.planning import blocks
+from autofuse._stencil.planning.costs import LOAD, MACHINES, estimate
+from autofuse._stencil.planning.kernel import (
+    LONGEST_SHIFT,
+    Kernel,
+    Plan,
+    Tile,
+    Tiling,
+    local_access,
+)
+from autofuse._stencil.planning.schedule import Schedule
+from autofuse._stencil.planning.stores import (
+    component_extents,
+    loop_axes,
+    loop_extents,
+    stores_of,
+)
+
+#: Operations in one loop. Compilers slow down on more, and registers run out.
+_LARGEST_LOOP = 1500
+#: The work that inlining one field may add for the boundary's sake alone.
+_MOST_BOUNDARY_WORK = 2000
+_MOST_PHASES = 8
+
+
+@dataclass(eq=False)
+class _Loop:
+    """One phase of a kernel, as far as it is planned."""
+
+    kernel: Kernel
+    phase: int
+    halo: blocks.Halo
+    size: int = 0
+    tile_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        self.fit()
+
+    def fit(self) -> None:
+        margin = LONGEST_SHIFT if self.phase else 0
+        box = whole(self.kernel.extents)
+        self.everywhere = Domain([(first - margin, last + margin) for first, last in box])
+        self.interior = interior_of(box)
+
+
+@dataclass
+class _Demand:
+    """The points at which one loop needs one field. Dicts stand for ordered sets."""
+
+    everywhere: dict[Point, None] = dataclasses.field(default_factory=dict)
+    interior: dict[Point, None] = dataclasses.field(default_factory=dict)
+
+
+_Demands = dict[_Loop, _Demand]
+
+
+@dataclass
+class _TileOption:
+    cost: float
+    kernel: Kernel
+    tiling: Tiling
+    halo: blocks.Halo
+    tiles: list[Tile]
+    #: The demands that the tiles do not serve.
+    remaining: _Demands
+
+
+def partition(program: Program, schedule: Schedule) -> Plan:
+    return _Planner(program, schedule).plan()
+
+
+class _Planner:
+    def __init__(self, program: Program, schedule: Schedule) -> None:
+        self.program, self.schedule = program, schedule
+        self.machine = MACHINES[schedule.target]
+        fields = [item for item in program.items if isinstance(item, Field)]
+        self.estimates = estimate(fields)
+        self.components = component_extents(fields)
+        self.written = {program.tensors.get(write.value.index) for write in program.graph.writes}
+        #: The lowest level at which a field that must be in memory may be stored.
+        self.needed = dict.fromkeys(program.tensors.values(), 0)
+        #: The highest level at which any kernel might read a field.
+        self.read_at: dict[Field, int] = {}
+        self.demands: dict[Field, _Demands] = defaultdict(dict)
+        self.kernels: dict[int, list[Kernel]] = defaultdict(list)
+        self.loops: dict[Kernel, list[_Loop]] = {}
+        self.levels: dict[Field, int] = {}
+
+    def plan(self) -> Plan:
+        # Calls keep their order, and follow the kernels of their level. They may raise, so none
+        # shares the last level with a write.
+        calls: dict[int, list[Call]] = defaultdict(list)
+        level = 1 if self.program.graph.writes else 0
+        for item in reversed(self.program.items):
+            if isinstance(item, Call):
+                level = max(level, self.read_at.get(item.result, -1) + 1 if item.result else 0)
+                calls[level].append(item)
+                self.needed.update(dict.fromkeys(item.operands, level))
+            elif item.numel:
+                self._place(item)
+        steps: list[Kernel | Call] = []
+        for level in sorted({*self.kernels, *calls}, reverse=True):
+            steps += [*reversed(self.kernels[level]), *reversed(calls[level])]
+        return Plan(self.program, steps, self.levels)
+
+    def _place(self, field: Field) -> None:
+        level = self.read_at.get(field, -1)
+        demands = self.demands.pop(field, {})
+        if self.needed.get(field, -1) > level:
+            self._store(field, self.needed[field])
+        elif level >= 0:
+            self._choose(field, level, demands)
+        self._inline(field, self.demands.pop(field, {}))
+        level = max(level, self.levels.get(field, -1))
+        for source in self.estimates[field].sources:
+            self.read_at[source] = max(level, self.read_at.get(source, -1))
+
+    def _choose(self, field: Field, level: int, demands: _Demands) -> None:
+        """Serve the first kernels that read a field, and see whether later ones should load it."""
+        first = {loop: d for loop, d in demands.items() if loop.kernel.level == level}
+        later = {loop: d for loop, d in demands.items() if loop.kernel.level < level}
+        traffic = field.numel * self.machine.traffic(field)
+        store_here = traffic + self._launch_cost(field, level)
+        later_cost = 0.0 if field in self.needed else self._cost_of_recomputing(field, later)
+        is_kept = field in self.needed or later_cost > store_here
+
+        inline = self._cost_of_inlining(field, first)
+        # A pass of its own writes it and reads it back.
+        store_earlier = 2 * traffic + self._launch_cost(field, level + 1)
+        store_earlier -= store_here if is_kept else later_cost
+        tiles = self._tile_option(field, first, min(inline, store_earlier))
+        is_cheaper = (tiles.cost if tiles else inline) <= max(store_earlier, 0)
+        if not is_cheaper or self._spoils_writing_in_place(field, first):
+            self._store(field, level + 1)
+            return
+
+        self.demands[field] = first if is_kept else demands
+        if tiles:
+            self.demands[field].update(tiles.remaining)
+            self._tile(field, tiles)
+        if is_kept:
+            self._store(field, level)
+
+    def _spoils_writing_in_place(self, field: Field, demands: _Demands) -> bool:
+        """Computing a neighbour's new value reads its old one, which may be gone by then."""
+        if field not in self.written:
+            return False
+        own = {store.point for store in stores_of(field, self.components)}
+        return any(loop.phase or not own >= d.everywhere.keys() for loop, d in demands.items())
+
+    def _host(self, field: Field, level: int) -> Kernel | None:
+        extents = loop_extents(field, loop_axes(field, self.components))
+        for kernel in reversed(self.kernels[level]):
+            if kernel.fits(extents) and self.loops[kernel][0].size < _LARGEST_LOOP:
+                return kernel
+        return None
+
+    def _launch_cost(self, field: Field, level: int) -> float:
+        return 0.0 if self._host(field, level) else self.machine.launch
+
+    def _points(self, loop: _Loop) -> int:
+        return max(loop.kernel.points, self.machine.fewest_points)
+
+    def _work(self, field: Field) -> float:
+        """What one more evaluation costs, beyond the load that it stands in for."""
+        if field.numel == 1:
+            return 0.0  # It is hoisted out of every loop.
+        return max(self.estimates[field].work - LOAD, 0) * self.schedule.recompute
+
+    def _is_too_large(self, field: Field, demands: _Demands) -> bool:
+        work = self.estimates[field].work
+        for loop, demand in demands.items():
+            points = demand.everywhere
+            if (
+                (points and loop.size > _LARGEST_LOOP * (1 if work > 4 * LOAD else 2))
+                or (len(points) - len(demand.interior)) * max(work, 8) > _MOST_BOUNDARY_WORK
+                or (len(points) - _component_count(points)) * max(work, 4) > 2 * _LARGEST_LOOP
+                or any(index.size > LARGEST_INDEX for point in points for index in point)
+            ):
+                return True
+        return False
+
+    def _cost_of_recomputing(self, field: Field, demands: _Demands) -> float:
+        if self._is_too_large(field, demands):
+            return math.inf
+        more_reads = max(len(self.estimates[field].streams) - 1, 0) * self.machine.traffic(field)
+        return sum(
+            self._points(loop) * len(demand.interior) * self._work(field)
+            + min(loop.kernel.points * len(demand.interior), field.numel) * more_reads
+            for loop, demand in demands.items()
+        )
+
+    def _cost_of_inlining(self, field: Field, demands: _Demands) -> float:
+        """The work beyond computing each element once."""
+        if self._is_too_large(field, demands):
+            return math.inf
+        evaluations = once = 0.0
+        for loop, demand in demands.items():
+            points = loop.kernel.points
+            idle = self._points(loop) / points
+            evaluations += idle * points * len(demand.interior)
+            once = max(once, idle * min(field.numel, points * _component_count(demand.interior)))
+        return (evaluations - once) * self._work(field)
+
+    def _tile_option(self, field: Field, demands: _Demands, to_beat: float) -> _TileOption | None:
+        if not self.schedule.tiles or not demands or to_beat <= 0:
+            return None
+        kernel = max(
+            demands, key=lambda loop: self._points(loop) * len(demands[loop].interior)
+        ).kernel
+        ours = {loop: demand for loop, demand in demands.items() if loop.kernel is kernel}
+        phase, loops = 1 + max(loop.phase for loop in ours), self.loops[kernel]
+        if phase > _MOST_PHASES or sum(loop.size for loop in loops) > 2 * _LARGEST_LOOP:
+            return None
+
+        remaining, served = dict(demands), []
+        for loop, demand in ours.items():
+            accesses = {
+                point: local_access(field, point, len(kernel.extents))
+                for point in demand.everywhere | demand.interior
+            }
+            if any(accesses[point] is None for point in demand.interior):
+                return None
+            served += [(loop, point, access) for point, access in accesses.items() if access]
+            remaining[loop] = _Demand({point: None for point in accesses if not accesses[point]})
+        if not served:
+            return None
+        periodic = frozenset().union(*(access.wrapped for _, _, access in served))
+        tiles = list(
+            dict.fromkeys(access.tile(field, point, periodic) for _, point, access in served)
+        )
+        halos = [blocks.reach(loop.halo, access.shifts) for loop, _, access in served]
+        halo = blocks.union(halos + [loop.halo for loop in loops[phase : phase + 1]])
+
+        footprint = [(loop.halo, loop.tile_bytes) for loop in loops]
+        footprint.append((halo, len(tiles) * max(field.dtype.itemsize, 4)))
+        machine = self.machine
+        narrow = [1] * (len(halo) - 1) + [min(kernel.extents[-1], machine.block_width)]
+        if blocks.tile_bytes(narrow, footprint) > machine.tile_bytes:
+            return None
+        block = blocks.grown(
+            narrow, kernel.extents, footprint, machine.block_points, machine.tile_bytes
+        )
+        redundancy = blocks.redundancy(block, halo)
+        wasted = (redundancy - 1) * (self._work(field) + self.estimates[field].behind)
+        accessing = (redundancy + 1) * LOAD * max(field.dtype.itemsize / 4, 1)
+        cost = self._points(loops[0]) * len(tiles) * (wasted + accessing)
+        cost += self._cost_of_inlining(field, remaining)
+        if cost >= to_beat:
+            return None
+        return _TileOption(cost, kernel, Tiling(phase, periodic), halo, tiles, remaining)
+
+    def _tile(self, field: Field, option: _TileOption) -> None:
+        loops, phase = self.loops[option.kernel], option.tiling.phase
+        if phase == len(loops):
+            loops.append(_Loop(option.kernel, phase, option.halo))
+        loops[phase].halo = option.halo
+        loops[phase].tile_bytes += len(option.tiles) * max(field.dtype.itemsize, 4)
+        option.kernel.tiled[field] = option.tiling
+        for tile in option.tiles:
+            self._demand(field, loops[phase], tile.point)
+
+    def _store(self, field: Field, level: int) -> None:
+        stores = stores_of(field, self.components)
+        kernel = self._host(field, level)
+        if kernel is None:
+            kernel = Kernel(level, stores[0].extents)
+            self.kernels[level].append(kernel)
+            self.loops[kernel] = [_Loop(kernel, 0, ((0, 0),) * len(kernel.extents))]
+        kernel.add(stores)
+        self.levels[field] = level
+        loop = self.loops[kernel][0]
+        loop.fit()
+        if field not in kernel.tiled:
+            for store in stores:
+                self._demand(field, loop, store.point)
+
+    def _demand(self, field: Field, loop: _Loop, point: Point) -> None:
+        demand = self.demands[field].setdefault(loop, _Demand())
+        demand.everywhere[point] = None
+        demand.interior[loop.interior.move(point, axes(len(loop.halo)))] = None
+
+    def _inline(self, field: Field, demands: _Demands) -> None:
+        """Pass the demands on a field to the fields that it reads."""
+        assert field.body is not None
+        for loop, demand in demands.items():
+            loop.size += len(demand.everywhere) * self.estimates[field].size
+            for name in ("everywhere", "interior"):
+                for point in getattr(demand, name):
+                    for source, at in _reachable_loads(field.body, point, getattr(loop, name)):
+                        if source.body is not None:
+                            passed = self.demands[source].setdefault(loop, _Demand())
+                            getattr(passed, name)[at] = None
+
+
+def _component_count(points: dict[Point, None]) -> int:
+    return len({tuple(None if index.terms else index.offset for index in p) for p in points})
+
+
+def _reachable_loads(body: Expr, point: Point, domain: Domain) -> list[tuple[Field, Point]]:
+    def arms(expr: Expr) -> tuple[Expr, ...]:
+        outcome = (
+            domain.decide(domain.move_test(expr.detail, point)) if expr.op == "branch" else None
+        )
+        return expr.args if outcome is None else (expr.args[0 if outcome else 1],)
+
+    found = (expr.detail for expr in postorder([body], arms) if expr.op == "load")
+    return [(source, domain.move(at, point)) for source, at in found]

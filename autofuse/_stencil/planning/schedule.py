@@ -1,0 +1,36 @@
+"""The choices that the cost model cannot be trusted with, and that a race settles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Schedule:
+    #: "cpu" or "cuda".
+    target: str
+    name: str
+    #: Whether a stage may be kept in shared memory or in a cache-sized block.
+    tiles: bool = True
+    #: Scales the price of computing a value again. Below one, more is inlined.
+    recompute: float = 1.0
+    #: CUDA only: the most points that a thread computes together, sharing their loads.
+    rows: int = 4
+    #: CUDA only: the fewest points that a block spans along the fastest axis.
+    width: int = 64
+
+
+#: The best guess comes first.
+SCHEDULES = {
+    "cpu": (
+        Schedule("cpu", "tiled"),
+        Schedule("cpu", "inlined", recompute=0.25),
+        Schedule("cpu", "stored", tiles=False),
+    ),
+    "cuda": (
+        Schedule("cuda", "tiled"),
+        Schedule("cuda", "inlined", tiles=False, recompute=0.3),
+        Schedule("cuda", "tall", rows=8, width=32),
+        Schedule("cuda", "flat", recompute=3.0, rows=2, width=128),
+    ),
+}

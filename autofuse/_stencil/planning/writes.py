@@ -1,0 +1,152 @@
+"""Sends each write straight to its input where that is safe, and through a copy where it is not."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from autofuse._graph.graph import Write
+from autofuse._stencil.domain import Domain
+from autofuse._stencil.expression import Expr, Field, loads, postorder
+from autofuse._stencil.index import FAR, Index, Point, axes
+from autofuse._stencil.lowering.program import Call
+from autofuse._stencil.planning.kernel import Kernel, Plan
+from autofuse._stencil.planning.nest import Assignment, Nest
+from autofuse._stencil.planning.stores import stores_of
+
+Step = Nest | Call
+
+
+@dataclass
+class Landing:
+    #: The fields whose memory is the region of a write.
+    in_place: dict[Field, Write]
+    #: Kernels that run last, and copy the other written values in.
+    copies: list[Nest]
+    #: Writes that no kernel can do, such as those of complex numbers.
+    by_aten: list[int]
+
+
+def land_writes(plan: Plan, steps: Sequence[Step]) -> Landing:
+    program = plan.program
+    landing = Landing({}, [], [])
+    hazards = _Hazards(plan, steps)
+    copies: list[Kernel] = []
+    #: For each input, its writes so far, each with its copy's place in the order, if it has one.
+    earlier: dict[int, list[tuple[Write, int]]] = defaultdict(list)
+    for number, write in enumerate(program.graph.writes):
+        if write.input not in program.sources or write.value.index not in program.tensors:
+            landing.by_aten.append(number)
+            continue
+        field = program.tensors[write.value.index]
+        overlapped = [(other, copy) for other, copy in earlier[write.input] if _meet(other, write)]
+        if all(copy < 0 and hazards.is_done_with(other, field) for other, copy in overlapped) and (
+            hazards.allow(write, field)
+        ):
+            landing.in_place[field] = write
+            earlier[write.input].append((write, -1))
+            continue
+
+        body = field.load(axes(len(field.shape)))
+        copied = Field(field.value, field.shape, field.dtype, field.stride, body)
+        landing.in_place[copied] = write
+        stores = stores_of(copied, ())
+        first = 1 + max((copy for _, copy in overlapped), default=-1)
+        fitting = (n for n in range(first, len(copies)) if copies[n].fits(stores[0].extents))
+        if (position := next(fitting, len(copies))) == len(copies):
+            copies.append(Kernel(-1, stores[0].extents))
+        copies[position].add(stores)
+        earlier[write.input].append((write, position))
+    landing.copies = [Nest(kernel, plan.levels) for kernel in copies]
+    return landing
+
+
+def _meet(first: Write, second: Write) -> bool:
+    axes_of_both = zip(first.region, second.region, strict=True)
+    return all(ours[0] < theirs[1] and theirs[0] < ours[1] for ours, theirs in axes_of_both)
+
+
+def _is_plain(point: Point) -> bool:
+    return all(index.axis is not None or not index.terms for index in point)
+
+
+def _in_input(write: Write, point: Point) -> Point:
+    pairs = zip(point, write.region, strict=True)
+    return tuple(index.scaled(step).shifted(start) for index, (start, _, step) in pairs)
+
+
+class _Hazards:
+    def __init__(self, plan: Plan, steps: Sequence[Step]) -> None:
+        self._program = plan.program
+        self._last_call = max((n for n, s in enumerate(steps) if isinstance(s, Call)), default=-1)
+        self._stored_by: dict[Field, int] = {}
+        self._nests = {n: step for n, step in enumerate(steps) if isinstance(step, Nest)}
+        #: For each field in memory, the step, phase and point of every load.
+        self._loads: dict[Field, list[tuple[int, int, Point]]] = defaultdict(list)
+        for position, nest in self._nests.items():
+            self._stored_by.update((store.field, position) for store in nest.kernel.stores)
+            for phase, assignments in nest.meaning.items():
+                for field, point in loads(assignment.value for assignment in assignments):
+                    self._loads[field].append((position, phase, point))
+
+    def is_done_with(self, earlier: Write, field: Field) -> bool:
+        """Whether an earlier write has landed, and been read, before `field` is stored over it."""
+        covered = self._program.tensors[earlier.value.index]
+        uses = [self._stored_by[covered], *(position for position, _, _ in self._loads[covered])]
+        return max(uses) < self._stored_by[field]
+
+    def allow(self, write: Write, field: Field) -> bool:
+        position = self._stored_by[field]
+        if position < self._last_call:
+            return False  # The call may raise, or read the input.
+        kernel = self._nests[position].kernel
+        own = {
+            _in_input(write, store.point)
+            for store in kernel.stores
+            # An address that wraps comes round again in a loop that is longer than the field.
+            if store.field is field and (store.extents == kernel.extents or _is_plain(store.point))
+        }
+        source = self._program.sources[write.input]
+        for reader, phase, point in self._loads[source]:
+            # A point does all its loads before its stores, so it may read what it replaces.
+            if reader < position or (reader == position and phase == 0 and point in own):
+                continue
+            nest = self._nests[reader]
+            domain = _Assuming(nest.box(phase), point, write)
+            if domain.is_possible and (source, point) in _used(nest.meaning[phase], domain):
+                return False
+        return True
+
+
+class _Assuming(Domain):
+    """The points of a box at which a load falls within the region of a write."""
+
+    def __init__(self, box: Sequence[tuple[int, int]], load: Point, write: Write) -> None:
+        super().__init__(box)
+        self._facts: dict[Index, tuple[int, int]] = {}
+        self.is_possible = True
+        for index, (start, stop, step) in zip(load, write.region, strict=True):
+            last = range(start, stop, step)[-1]
+            misses_step = self.mod(index.shifted(-start), step)
+            if self.within(index, -FAR, start - 1) or self.within(index, last + 1, FAR):
+                self.is_possible = False
+            if not misses_step.terms and misses_step.offset:
+                self.is_possible = False
+            self._facts[Index(index.terms, 0)] = start - index.offset, last - index.offset
+
+    def within(self, index: Index, lowest: int, highest: int) -> bool:
+        low, high = self._facts.get(Index(index.terms, 0), (-2 * FAR, 2 * FAR))
+        is_implied = lowest <= low + index.offset and high + index.offset <= highest
+        return is_implied or super().within(index, lowest, highest)
+
+
+def _used(assignments: Sequence[Assignment], domain: Domain) -> Iterator[tuple[Field, Point]]:
+    """The loads whose value may reach a store."""
+
+    def arms(expr: Expr) -> tuple[Expr, ...]:
+        outcome = domain.decide(expr.detail) if expr.op == "branch" else None
+        return expr.args if outcome is None else (expr.args[0 if outcome else 1],)
+
+    live = (value for _, value, guards in assignments if False not in map(domain.decide, guards))
+    return (expr.detail for expr in postorder(live, arms) if expr.op == "load")

@@ -1,0 +1,1 @@
+"""Loads a build and runs it. Nothing here imports the compiler."""

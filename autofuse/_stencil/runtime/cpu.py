@@ -1,0 +1,54 @@
+"""Loads a shared library of kernels, and writes the Python that calls them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import struct
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autofuse._graph.source import Source
+
+#: OpenMP's threads do not survive a fork, and a child that waits for them hangs.
+_forked: list[bool] = []
+os.register_at_fork(after_in_child=lambda: _forked.append(True))
+
+
+@functools.cache
+def _open(library: bytes) -> ctypes.CDLL:
+    # The loader knows a library by its path, so no path may ever be used for two.
+    with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
+        path = Path(folder, "kernels.so")
+        path.write_bytes(library)
+        with contextlib.suppress(*[OSError] * hasattr(os, "memfd_create")):
+            return ctypes.CDLL(str(path))
+    # The folder is mounted noexec. This descriptor stays open, to keep its path taken.
+    descriptor = os.memfd_create("autofuse")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(library)
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+
+
+class Launcher:
+    def __init__(self, payload: bytes, source: Source) -> None:
+        self._library, self._source = _open(payload), source
+        source.lines.append(
+            f"threads = 1 if {source.name(_forked)} else {source.name(torch.get_num_threads)}()"
+        )
+
+    def launch(
+        self, name: str, settings: dict[str, Any], pointers: Sequence[str], numbers: Sequence[str]
+    ) -> None:
+        function = self._library[name]
+        function.restype = None
+        # One packed argument is several times cheaper through ctypes than one for each value.
+        pack = struct.Struct(f"q{len(pointers)}Q{len(numbers)}d").pack
+        source, values = self._source, ", ".join(["threads", *pointers, *numbers])
+        source.lines.append(f"{source.name(function)}({source.name(pack)}({values}))")

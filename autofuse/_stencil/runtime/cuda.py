@@ -1,0 +1,126 @@
+"""Loads a cubin through the driver's C interface, and writes the Python that launches its kernels.
+
+It uses ctypes, which is quicker than `cuda-bindings` both to import and to call.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autofuse._graph.source import Source
+from autofuse._stencil.runtime import private
+
+#: CUlaunchConfig: grid, block and shared bytes; then the stream; then a list of attributes.
+_GEOMETRY = struct.Struct("7I4x")
+_STREAM_AND_ATTRIBUTES = "Q16x"
+_CONFIG_BYTES = _GEOMETRY.size + struct.calcsize(_STREAM_AND_ATTRIBUTES)
+_INVALID_CONTEXT = 201
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        message = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(message))
+        raise RuntimeError(f"CUDA driver error {status}: {(message.value or b'').decode()}")
+
+
+@functools.cache
+def _context(index: int) -> ctypes.c_void_p:
+    """The device's primary context, which is the one that torch uses."""
+    torch.cuda.init()
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    _check(_driver().cuInit(0))
+    _check(_driver().cuDeviceGet(ctypes.byref(device), index))
+    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
+    return context
+
+
+@functools.cache
+def _function(cubin: bytes, index: int, name: str) -> ctypes.c_void_p:
+    function, module = ctypes.c_void_p(), _module(cubin, index)
+    _in_context(index, _driver().cuModuleGetFunction, ctypes.byref(function), module, name.encode())
+    return function
+
+
+@functools.cache
+def _module(cubin: bytes, index: int) -> ctypes.c_void_p:
+    """It is never unloaded, since a captured CUDA graph may outlive the runner."""
+    module = ctypes.c_void_p()
+    _in_context(index, _driver().cuModuleLoadData, ctypes.byref(module), cubin)
+    return module
+
+
+def _in_context(index: int, function: Any, *args: Any) -> None:
+    _check(_driver().cuCtxPushCurrent_v2(_context(index)))
+    try:
+        _check(function(*args))
+    finally:
+        _check(_driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
+
+
+class _Kernel:
+    """The driver reads arguments through pointers, so each running launch borrows a buffer."""
+
+    def __init__(
+        self, function: ctypes.c_void_p, index: int, settings: dict[str, Any], count: int
+    ) -> None:
+        self._function, self._index, self._count = function, index, count
+        self._geometry = _GEOMETRY.pack(settings["blocks"], 1, 1, settings["threads"], 1, 1, 0)
+        self.idle = [self.new_buffer()]
+
+    def new_buffer(self) -> tuple[Any, tuple[Any, ...]]:
+        """Memory for the configuration and the values, and the arguments of cuLaunchKernelEx."""
+        memory = ctypes.create_string_buffer(self._geometry, _CONFIG_BYTES + 8 * self._count)
+        first = ctypes.addressof(memory) + _CONFIG_BYTES
+        values = (ctypes.c_void_p * self._count)(*range(first, first + 8 * self._count, 8))
+        return memory, (memory, self._function, values, None)
+
+    def recover(self, status: int, arguments: tuple[Any, ...]) -> None:
+        """A thread that has not yet used CUDA has no current context."""
+        if status != _INVALID_CONTEXT:
+            _check(status)
+        _check(_driver().cuCtxSetCurrent(_context(self._index)))
+        _check(_driver().cuLaunchKernelEx(*arguments))
+
+
+class Launcher:
+    def __init__(
+        self, payload: bytes, device: torch.device, source: Source, parameters: str
+    ) -> None:
+        self._cubin, self._source = payload, source
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        source.lines += [
+            f"if {source.name(private.current_device_getter())}() != {self._index}:",
+            f"    with {source.name(torch.cuda.device)}({self._index}):",
+            f"        return generated({parameters})",
+        ]
+        source.lines.append(
+            f"stream = {source.name(private.current_stream_getter())}({self._index})"
+        )
+
+    def launch(
+        self, name: str, settings: dict[str, Any], pointers: Sequence[str], numbers: Sequence[str]
+    ) -> None:
+        function, source = _function(self._cubin, self._index, name), self._source
+        kernel = _Kernel(function, self._index, settings, len(pointers) + len(numbers))
+        pack = struct.Struct(f"{_STREAM_AND_ATTRIBUTES}{len(pointers)}Q{len(numbers)}d").pack_into
+        idle, values = source.name(kernel.idle), ", ".join(["stream", *pointers, *numbers])
+        source.lines += [
+            f"try: memory, arguments = borrowed = {idle}.pop()",
+            f"except IndexError: memory, arguments = borrowed = {source.name(kernel.new_buffer)}()",
+            f"{source.name(pack)}(memory, {_GEOMETRY.size}, {values})",
+            f"if status := {source.name(_driver().cuLaunchKernelEx)}(*arguments):",
+            f"    {source.name(kernel.recover)}(status, arguments)",
+            f"{idle}.append(borrowed)",
+        ]

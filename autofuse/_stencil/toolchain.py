@@ -1,0 +1,102 @@
+"""From source text to machine code: the C++ compiler, and NVRTC."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+# None of these changes a result. `scalars.fused_product` says why contraction is off.
+_CXX_FLAGS = (
+    *("-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp", "-shared", "-fPIC", "-w"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-builtin"),
+)
+
+
+class MissingTool(Exception):
+    """The message says what to install."""
+
+
+def cxx() -> list[str]:
+    """The command that runs the C++ compiler."""
+    if chosen := shlex.split(os.environ.get("CXX", "")):
+        if not shutil.which(chosen[0]):
+            raise MissingTool(
+                f"CXX names {chosen[0]!r}, which was not found: install it or unset CXX"
+            )
+        return chosen
+    for name in ("g++", "c++", "clang++"):
+        if shutil.which(name):
+            return [name]
+    raise MissingTool(
+        "no C++ compiler was found: install g++ (`apt install g++` or `conda install cxx-compiler`),"
+        " or set CXX"
+    )
+
+
+def vectorised(functions: Collection[str]) -> set[str]:
+    """The C library functions among these that glibc's libmvec has in SIMD form."""
+    try:
+        library = ctypes.CDLL("libmvec.so.1")
+    except OSError:
+        return set()
+    shapes = [f"_ZGVdN{lanes}{arguments}_" for lanes in (4, 8) for arguments in ("v", "vv")]
+    return {name for name in functions if any(hasattr(library, shape + name) for shape in shapes)}
+
+
+def compile_cxx(code: str, with_libmvec: bool) -> bytes:
+    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+    with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
+        Path(folder, "kernels.cpp").write_text(code)
+        command = [*cxx(), *_CXX_FLAGS, native, "kernels.cpp", "-o", "kernels.so"]
+        command += ["-lmvec"] * with_libmvec + ["-lm"]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise RuntimeError(f"{shlex.join(command)} failed:\n{result.stderr[:2000]}")
+        return Path(folder, "kernels.so").read_bytes()
+
+
+@functools.cache
+def nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc as module
+
+        module.nvrtcVersion()  # The library itself is only looked for now.
+    except Exception as error:  # Which kind depends on the version of cuda-bindings.
+        raise MissingTool(
+            f"NVRTC could not be loaded ({error}): `pip install cuda-bindings nvidia-cuda-nvrtc`,"
+            " in the CUDA version of your torch"
+        ) from error
+    return module
+
+
+def compile_cuda(code: str, capability: tuple[int, int], lossy: bool) -> bytes:
+    api = nvrtc()
+
+    def checked(result: tuple[Any, ...]) -> Any:
+        if result[0] != api.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC failed: {result[0]!r}")
+        return result[-1]
+
+    options = [f"--gpu-architecture=sm_{capability[0]}{capability[1]}", "--fmad=false", "-w"]
+    options += ["--prec-div=false", "--prec-sqrt=false"] * lossy
+    program = checked(api.nvrtcCreateProgram(code.encode(), b"kernels.cu", 0, [], []))
+    try:
+        (status,) = api.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if status != api.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(checked(api.nvrtcGetProgramLogSize(program)))
+            checked(api.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC failed:\n{log.decode(errors='replace')[:2000]}")
+        cubin = bytearray(checked(api.nvrtcGetCUBINSize(program)))
+        checked(api.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        api.nvrtcDestroyProgram(program)

@@ -1,0 +1,22 @@
+import dataclasses
+
+import pytest
+
+from autofuse._stencil.emit import cpu, cuda
+from autofuse._stencil.planning.costs import MACHINES
+
+
+def shrink_machines(patch):
+    """Makes small grids span many blocks and threads, and launches cheap, as for large ones."""
+    for target, changes in {
+        "cpu": {"block_points": 256, "block_width": 32, "cache_bytes": 0, "launch": 100},
+        "cuda": {"fewest_points": 1, "cache_bytes": 0, "launch": 100},
+    }.items():
+        patch.setitem(MACHINES, target, dataclasses.replace(MACHINES[target], **changes))
+    patch.setattr(cpu, "_WORTH_THREADS", 1000)
+    patch.setattr(cuda, "_ENOUGH_THREADS", 1)
+
+
+@pytest.fixture
+def small_machines(monkeypatch):
+    shrink_machines(monkeypatch)

@@ -1,0 +1,43 @@
+"""Runs generated CUDA on the CPU, one thread after another, so that it is tested without a GPU."""
+
+import re
+
+from autofuse._stencil import compiler
+from autofuse._stencil.runtime import runner
+
+_CUDA = """
+#define __global__
+#define __shared__
+#define __launch_bounds__(threads)
+#define __activemask() 0
+// A real warp takes the general path whenever any one of its threads has to.
+#define __all_sync(mask, condition) ((condition) && threadIdx.x % 7)
+#define EACH_THREAD for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
+static struct { unsigned x; } threadIdx, blockIdx, blockDim;
+"""
+
+
+def emulate(job, translation):
+    launches = {a[1]: a[2] for a in translation.host["actions"] if a[0] == "launch"}
+    texts = [_CUDA]
+    for number, text in enumerate(filter(None, translation.kernels.split("\n\n"))):
+        header, *lines, _ = text.splitlines()
+        start = 1 + max(n for n, line in enumerate(lines) if line.startswith("  const Index b"))
+        phases = "\n".join(lines[start:]).split("__syncthreads();")
+        parameters = re.findall(r"([\w ]+\*|double)[\w ]* [ps]\d+", header.split("kernel")[1])
+        arguments = [
+            f"a[{n}].number" if kind == "double" else f"({kind})a[{n}].pointer"
+            for n, kind in enumerate(parameters, 1)
+        ]
+        launch = launches[number]
+        texts += [
+            header.replace('extern "C"', "static").replace("kernel", "block"),
+            *lines[:start],
+            *(f"EACH_THREAD {{ {phase} }}" for phase in phases),
+            f'}} extern "C" void kernel{number}(const Argument* a) {{',
+            f"blockDim.x = {launch['threads']};",
+            f"for (blockIdx.x = {launch['blocks']}; blockIdx.x--;)",
+            f"block{number}({', '.join(arguments)}); }}",
+        ]
+    on_cpu = compiler.Translation(translation.schedule, "\n".join(texts), translation.host, 0, [])
+    return runner.load(job.graph, job.device, compiler.build_for_cpu(on_cpu)[1], translation.host)

@@ -1,0 +1,45 @@
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+from autofuse._graph.replay import replay_tape
+from autofuse._stencil import compiler
+from autofuse._stencil.planning.schedule import SCHEDULES
+from stencil.emulator import emulate
+from stencil.harness import assert_same, check, extreme_schedules, job_for, outcome
+from stencil.programs import Program
+
+pytestmark = pytest.mark.usefixtures("small_machines")
+randoms = st.randoms(use_true_random=True)
+
+
+def any_schedule(random, target):
+    return random.choice([*SCHEDULES[target], *extreme_schedules(target)])
+
+
+def check_on_device(program, schedule):
+    options = {"aten_calls": None, "ulps": 0, "runtime_floats": True}
+    check(program.function, *program.arguments, schedules=[schedule], **options)
+
+
+def check_emulated(program, schedule):
+    job = job_for(program.function, *program.arguments, runtime_floats=True)
+    (translation,) = compiler.translations(job.graph, schedules=[schedule])
+    expected = outcome(replay_tape(job.graph, job.device), job.inputs)
+    assert_same(outcome(emulate(job, translation), job.inputs), expected, ulps=0)
+
+
+@settings(max_examples=25)
+@given(randoms, st.integers(2, 8))
+def test_a_random_program_matches_eager_exactly(device, random, length):
+    program = Program(random, device, length)
+    note(program.text)
+    check_on_device(program, any_schedule(random, device))
+
+
+@settings(max_examples=15)
+@given(randoms, st.integers(2, 8))
+def test_emulated_cuda_of_a_random_program_matches_eager_exactly(random, length):
+    program = Program(random, "cpu", length)
+    note(program.text)
+    check_emulated(program, any_schedule(random, "cuda"))
