@@ -19,7 +19,7 @@ forward_ad: Any = torch.autograd.forward_ad
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """True for distinct tensors with the same type, metadata and dispatch keys as these.
 
-    The keys include the thread's own, so autocast, inference mode, tracers and dispatch modes count.
+    The keys include the thread's own: autocast, inference mode, tracers and dispatch modes.
     """
     return _C._dynamo.guards.TensorGuards(
         *tensors,
@@ -54,8 +54,15 @@ def active_transform() -> str | None:
 
 @contextlib.contextmanager
 def plain_operators() -> Iterator[None]:
-    """Operators do just what they say: a Graph already holds autocast's and the default device's."""
+    """Switch off autocast and the default device, whose effects a Graph already holds."""
     with without_function_modes(), _C._DisableAutocast():
+        yield
+
+
+@contextlib.contextmanager
+def tuning_state() -> Iterator[None]:
+    """The state in which Graphs are built, loaded and checked, whatever the caller's is."""
+    with plain_operators(), torch.inference_mode(False), torch.no_grad():
         yield
 
 

@@ -2,13 +2,26 @@ import os
 
 import pytest
 import torch
+from fakes import FAKES
 from hypothesis import HealthCheck, settings
+
+from autofuse import autofuse
+from autofuse._backends import REGISTRY, Candidate
+from autofuse._dispatch import tune
+from autofuse._tuning import timing
+from autofuse._tuning.venue import Venue
+
+pytest.register_assert_rewrite("helpers")
 
 # An internal error must fail the test, not fall back to eager.
 os.environ["_AUTOFUSE_STRICT"] = "1"
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -32,3 +45,45 @@ def cache_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("AUTOFUSE_MODE", raising=False)
     monkeypatch.delenv("AUTOFUSE_QUIET", raising=False)
     return folder
+
+
+@pytest.fixture
+def fake_candidates():
+    """Make the backends in fakes.py valid candidates. They race before the real ones."""
+    real = dict(REGISTRY)
+    fakes = {name: Candidate(f"fakes:{name}") for name in FAKES}
+    REGISTRY.clear()
+    REGISTRY.update({"eager": real["eager"], **fakes, **real})
+    yield
+    REGISTRY.clear()
+    REGISTRY.update(real)
+
+
+@pytest.fixture
+def rigged(monkeypatch, fake_candidates):
+    """Race in this process, and let every challenger that is right win, whatever its speed."""
+    second = timing.Timing(1.0, 0.0)
+    monkeypatch.setattr(Venue, "open", Venue.move_in_process)
+    monkeypatch.setattr(timing.Stopwatch, "__init__", lambda *args: None)
+    monkeypatch.setattr(timing.Stopwatch, "batch", lambda self: 1.0)
+    monkeypatch.setattr(timing.Stopwatch, "alone", lambda self: second)
+    monkeypatch.setattr(timing, "duel", lambda *args: timing.Duel(second, second, 0.25, True))
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """The Graphs that have been raced so far."""
+    raced, race = [], tune.race
+
+    def counted(job, *args):
+        raced.append(job.graph)
+        return race(job, *args)
+
+    monkeypatch.setattr(tune, "race", counted)
+    return raced
+
+
+@pytest.fixture
+def fuse(rigged):
+    """A decorator under which the pure Graph itself serves, as the candidate "pure"."""
+    return autofuse(candidates=["pure"])

@@ -14,6 +14,10 @@ from autofuse._graph.graph import Graph
 #: outputs. It may be called from several threads. If it raises, it has changed no input.
 Runner = Callable[..., Sequence[torch.Tensor]]
 
+#: In an Artifact's details: why the build is not what its name promises. The race checks it all the
+#: same, because a fuser can corrupt a graph without fusing it, but never times it.
+UNFUSED = "unfused"
+
 
 class Unavailable(Exception):
     """This backend cannot take this Graph here. The message says why."""

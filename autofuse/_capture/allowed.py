@@ -103,7 +103,7 @@ def is_library_constant(name: str, value: Any) -> bool:
 _NAMEDTUPLE_MEMBERS = {
     *vars(collections.namedtuple("_", ())),
     *_words("__annotations__ __annotate_func__ __annotations_cache__ __orig_bases__"),
-    *_words("__firstlineno__ __static_attributes__ __classdictcell__"),
+    *_words("__firstlineno__ __static_attributes__ __classdictcell__ __slotnames__"),
 }
 
 

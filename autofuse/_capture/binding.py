@@ -1,4 +1,4 @@
-"""All that turns a call's tensors and numbers into a Graph's inputs, and its outputs into a result."""
+"""From a call's tensors and numbers to a Graph's inputs, and from its outputs to the result."""
 
 from __future__ import annotations
 
@@ -62,14 +62,14 @@ class Binding:
         self,
         source: Source,
         device: torch.device,
-        sources: dict[str, Sequence[str]],
+        sources: dict[str, list[str]],
     ) -> str:
         """The result's expression. `sources` names each "input", "output", "value" and "object"."""
         tensors = []
         for origin, position, views in self.tensors:
             variable = sources[origin][position]
             for view in views:
-                parent: Callable[[Any], str] = lambda _, name=variable: name  # type: ignore[misc]  # noqa: E731
+                parent = {view.args[0]: variable}.__getitem__
                 variable = source.assign(call_expression(source, view, device, parent))
             tensors.append(variable)
 

@@ -6,6 +6,7 @@ The tensor gets the dtype that eager would convert the number to, so promotion d
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "tr
 _ARITHMETIC |= {"truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
 _ARITHMETIC |= {"iadd", "isub", "imul", "idiv", "itruediv"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
-_BOUNDS = {"clamp", "clip", "clamp_min", "clamp_max"}
+_BOUNDS = {"clamp", "clip", "clamp_min", "clamp_max", "lerp"}
 #: The keyword that scales the second operand.
 _SCALED = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 #: The position of the fill value.
@@ -33,58 +34,109 @@ def call_with_proxies(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], lift: Lift
 ) -> Any:
     """Call a torch function. Proxies enter as tensors where a rule allows, and else are pinned."""
-    full_name = getattr(function, "__name__", "")
-    name = full_name.strip("_")
+    if any(type(argument) is Proxy for argument in (*args, *kwargs.values())):
+        call = _Call(function, args, kwargs, lift)
+        for rule in (_binary, _scaled, _bounded, _where, _fill, _factory):
+            if (result := rule(call)) is not NotImplemented:
+                return result
+    return function(*pin(args), **pin(kwargs))
 
-    def converted(value: Any, dtype: torch.dtype, device: torch.device) -> Any:
-        """For operators that raise if the number does not fit the dtype."""
+
+@dataclass(frozen=True)
+class _Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    lift: Lift
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "").strip("_")
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [argument for argument in self.args if isinstance(argument, torch.Tensor)]
+
+    def converted(self, value: Any, dtype: torch.dtype, device: torch.device) -> Any:
+        """An operand of an operator that raises if a number does not fit the dtype."""
         if type(value) is not Proxy:
             is_number = isinstance(value, (int, float))
             return torch.full((), value, dtype=dtype, device=device) if is_number else value
         if dtype != torch.float64 and abs(value) > torch.finfo(dtype).max:
-            return converted(pin(value), dtype, device)
-        return lift(value, dtype, device)
+            return self.converted(pin(value), dtype, device)
+        return self.lift(value, dtype, device)
 
-    if not any(type(argument) is Proxy for argument in (*args, *kwargs.values())):
-        return function(*pin(args), **pin(kwargs))
-    tensors = [argument for argument in args if isinstance(argument, torch.Tensor)]
-    first = tensors[0] if tensors else None
+    def like(self, tensor: torch.Tensor, value: Any) -> Any:
+        return self.converted(value, tensor.dtype, tensor.device)
 
-    if (name in _ARITHMETIC or name in _COMPARISONS) and first is not None and len(args) == 2:
-        if len(tensors) == 1 and not kwargs:
-            dtype = torch.result_type(*map(peek, args)).to_real()
-            if dtype in _WIDE:
-                return function(*(a if a is first else lift(a, dtype, first.device) for a in args))
-            if dtype in _NARROW and first.dtype == dtype and name in _ARITHMETIC:
-                # Eager keeps the number in float32 here.
-                wide = first.float()
-                operands = (wide if a is first else lift(a, wide.dtype, wide.device) for a in args)
-                result = function(*operands)
-                return first.copy_(result) if result is wide else result.to(dtype)
 
-    if first is not None and first.dtype in _WIDE:
-        same_dtype = len(tensors) == len(args) and all(t.dtype == first.dtype for t in tensors)
-        if name in _SCALED and set(kwargs) == {_SCALED[name]} and same_dtype:
-            scale = converted(kwargs[_SCALED[name]], first.dtype, args[1].device)
-            return function(first, args[1] * scale, *args[2:])
-        if (name in _BOUNDS or name == "lerp") and "out" not in kwargs:
-            return function(
-                *(converted(argument, first.dtype, first.device) for argument in args),
-                **{key: converted(item, first.dtype, first.device) for key, item in kwargs.items()},
-            )
+def _binary(call: _Call) -> Any:
+    """`u * dt`, `u < limit`."""
+    is_binary = len(call.args) == 2 and len(call.tensors) == 1 and not call.kwargs
+    if not is_binary or call.name not in _ARITHMETIC | _COMPARISONS:
+        return NotImplemented
+    (tensor,) = call.tensors
 
-    if name == "where" and len(args) == 3 and not kwargs and function is torch.where:
-        dtype = torch.result_type(*map(peek, args[1:]))
-        if dtype.is_floating_point:
-            return function(args[0], *(converted(a, dtype, args[0].device) for a in args[1:]))
+    def apply(operand: torch.Tensor, dtype: torch.dtype) -> Any:
+        lifted = (operand if a is tensor else call.lift(a, dtype, tensor.device) for a in call.args)
+        return call.function(*lifted)
 
-    if _FILLS.get(name) == len(args) - 1 and not kwargs and args[0].is_floating_point():
-        if type(args[-1]) is Proxy:
-            return function(*pin(args[:-1]), converted(args[-1], args[0].dtype, args[0].device))
+    dtype = torch.result_type(*map(peek, call.args)).to_real()
+    if dtype in _WIDE:
+        return apply(tensor, dtype)
+    if dtype in _NARROW and tensor.dtype == dtype and call.name in _ARITHMETIC:
+        wide = tensor.float()  # eager does not round the number to half precision
+        result = apply(wide, wide.dtype)
+        return tensor.copy_(result) if result is wide else result.to(dtype)
+    return NotImplemented
 
-    if _FACTORIES.get(name) == len(args) - 1 and type(args[-1]) is Proxy:
-        result = function(*pin(args[:-1]), type(peek(args[-1]))(0), **pin(kwargs))
-        if result.is_floating_point():
-            return result.fill_(converted(args[-1], result.dtype, result.device))
 
-    return function(*pin(args), **pin(kwargs))
+def _scaled(call: _Call) -> Any:
+    """`u.add_(rhs, alpha=dt)`."""
+    dtypes = {tensor.dtype for tensor in call.tensors}
+    all_wide = len(call.tensors) == len(call.args) > 1 and len(dtypes) == 1 and dtypes <= {*_WIDE}
+    if not all_wide or set(call.kwargs) != {_SCALED.get(call.name)}:
+        return NotImplemented
+    first, second, *rest = call.args
+    return call.function(first, second * call.like(second, *call.kwargs.values()), *rest)
+
+
+def _bounded(call: _Call) -> Any:
+    """`u.clamp(max=dt)`, `torch.lerp(u, v, weight)`."""
+    if call.name not in _BOUNDS or "out" in call.kwargs or not call.tensors:
+        return NotImplemented
+    first = call.tensors[0]
+    if first.dtype not in _WIDE:
+        return NotImplemented
+    kwargs = {name: call.like(first, value) for name, value in call.kwargs.items()}
+    return call.function(*(call.like(first, value) for value in call.args), **kwargs)
+
+
+def _where(call: _Call) -> Any:
+    if call.function is not torch.where or len(call.args) != 3 or call.kwargs:
+        return NotImplemented
+    condition, *choices = call.args
+    dtype = torch.result_type(*map(peek, choices))
+    if not dtype.is_floating_point:
+        return NotImplemented
+    return torch.where(condition, *(call.converted(c, dtype, condition.device) for c in choices))
+
+
+def _fill(call: _Call) -> Any:
+    """`u[0] = value`."""
+    if call.kwargs or not _ends_with_proxy(call, _FILLS) or not call.args[0].is_floating_point():
+        return NotImplemented
+    return call.function(*pin(call.args[:-1]), call.like(call.args[0], call.args[-1]))
+
+
+def _factory(call: _Call) -> Any:
+    """`torch.full_like(u, value)`."""
+    if not _ends_with_proxy(call, _FACTORIES):
+        return NotImplemented
+    *others, value = call.args
+    result = call.function(*pin(others), type(peek(value))(0), **pin(call.kwargs))
+    return result.fill_(call.like(result, value)) if result.is_floating_point() else NotImplemented
+
+
+def _ends_with_proxy(call: _Call, positions: dict[str, int]) -> bool:
+    return positions.get(call.name) == len(call.args) - 1 and type(call.args[-1]) is Proxy

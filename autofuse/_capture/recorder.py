@@ -34,6 +34,8 @@ MAX_CONSTANT_SIZE = 1 << 20
 
 _FILLED = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "full": None}
 _DRAWS = {"rand": "uniform_", "randn": "normal_"}
+# Their answers depend on metadata alone.
+_QUESTIONS = ("can_cast", "is_same_size", "promote_types", "result_type")
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
 # These see how values are laid out, which a pure Graph leaves open.
 _LAYOUT_READERS = ("as_strided", "as_strided_copy", "as_strided_scatter")
@@ -111,6 +113,8 @@ class Recorder:
         """Run one ATen operator, and record it."""
         op = str(function)
         name = base_name(op)
+        if name in _QUESTIONS:
+            return function(*args, **kwargs)
         if name in ("lift_fresh", "lift"):
             return self._constant(args[0])
         if name.removesuffix("_like") in _DRAWS and kwargs.get("generator") is None:

@@ -88,21 +88,21 @@ class Survey:
             self.devices.append("cuda")
         if len(self.objects.values) > 1:
             identities = ", ".join(f"id({variable})" for variable in self.objects.variables)
-            self._require(f"len({{{identities}}}) == {len(self.objects.values)}")
+            self.require(f"len({{{identities}}}) == {len(self.objects.values)}")
         #: Gives the function, its arguments and its keywords, made of the stand-ins.
         self.rebuild: Builder = lambda s: (build_function(s), build_args(s), build_kwargs(s))
 
-    def _require(self, condition: str) -> None:
+    def require(self, condition: str) -> None:
         self.guard.lines.append(f"if not ({condition}): return {self.miss}")
 
     def _require_same(self, expression: str, value: Any) -> None:
-        self._require(f"{expression} is {self.guard.name(value)}")
+        self.require(f"{expression} is {self.guard.name(value)}")
 
     def _visit(self, value: Any, expression: str, label: str) -> Builder:
         variable = self.guard.assign(expression)
         if id(value) in self._seen:
             first, builder, position = self._seen[id(value)]
-            self._require(f"{variable} is {first}")
+            self.require(f"{variable} is {first}")
             self.description.append(["same as", position])
             return builder
         if len(self.description) > MAX_VALUES or self._depth > MAX_DEPTH:
@@ -130,7 +130,7 @@ class Survey:
             index = self.numbers.add(value, variable, label)
             return lambda s: s.numbers[index]
         if kind in _CONSTANT_TYPES or kind is torch.device:
-            self._require(f"{variable} == {self.guard.name(value)}")
+            self.require(f"{variable} == {self.guard.name(value)}")
             return self._constant(value)
         if kind in (complex, slice, range):  # equal ones can differ, as 0j and -0j do
             return self._printable(value, variable, label)
@@ -171,7 +171,7 @@ class Survey:
         ):
             raise Refusal(f"{_quoted(label)} is a slice whose bounds are not plain integers")
         same = f"{variable} is {self.guard.name(value)}"
-        self._require(f"{same} or repr({variable}) == {self.guard.name(repr(value))}")
+        self.require(f"{same} or repr({variable}) == {self.guard.name(repr(value))}")
         self.description.append(repr(value))
         return lambda s: value
 
@@ -205,7 +205,7 @@ class Survey:
         return lambda s: getattr(kind, "_make", kind)(items(s))
 
     def _items(self, values: Any, expression: str, labels: list[str]) -> Builder:
-        self._require(f"len({expression}) == {len(values)}" if values else f"not {expression}")
+        self.require(f"len({expression}) == {len(values)}" if values else f"not {expression}")
         self.description.append(len(values))
         if len(values) > MAX_VALUES:
             raise Refusal(f"it reads a sequence of over {MAX_VALUES} values")
@@ -221,9 +221,9 @@ class Survey:
             self._items((), variable, [])
             return lambda s: {}
         if all(type(key) is str for key in keys):
-            self._require(f"tuple({variable}) == {self.guard.name(keys)}")
+            self.require(f"tuple({variable}) == {self.guard.name(keys)}")
         else:  # 1, 1.0 and True are equal keys
-            self._require(f"repr(tuple({variable})) == {self.guard.name(repr(keys))}")
+            self.require(f"repr(tuple({variable})) == {self.guard.name(repr(keys))}")
         try:
             self.description.append(json.dumps(codec.encode(keys)))
         except codec.NotPlain as error:
@@ -280,7 +280,7 @@ class Survey:
             return self._used(value, f"{variable}.__closure__[{index}].cell_contents", name, uses)
         namespace = function.__globals__
         if name not in namespace:
-            self._require(f"{self.guard.name(name)} not in {self.guard.name(namespace)}")
+            self.require(f"{self.guard.name(name)} not in {self.guard.name(namespace)}")
             namespace = function.__builtins__  # type: ignore[attr-defined]
             if name not in namespace:
                 raise Refusal(f"`{name}` is not defined")

@@ -25,7 +25,7 @@ from autofuse._capture.results import ResultReader
 from autofuse._capture.scalars import Proxy, ScalarRecorder
 from autofuse._capture.survey import Survey
 from autofuse._graph.graph import Graph
-from autofuse._graph.memory import copy_inputs
+from autofuse._graph.memory import copy_inputs, device_of
 
 #: Functions that may take a tensor without computing on it: the signature fixes their answers.
 _METADATA = frozenset(
@@ -41,6 +41,8 @@ _LIKE_ANOTHER = frozenset(("expand_as", "reshape_as", "to", "type_as", "view_as"
 
 class Raised(Refusal):
     """The function raised while it was traced. Run eagerly, it will most likely raise again."""
+
+    may_depend_on_data = True
 
 
 def trace(survey: Survey, changing: Collection[int], device: torch.device) -> tuple[Graph, Binding]:
@@ -62,7 +64,7 @@ def trace_graph(
     survey.walk(function, args, {})
     tensors, numbers = survey.tensors.values, survey.numbers.values
     changing = [i for i, number in enumerate(numbers) if runtime_floats and type(number) is float]
-    device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+    device = device_of(tensors)
     graph, binding = trace(survey, changing, device)
     return graph, binding.graph_inputs(device, tensors, numbers)
 
@@ -90,6 +92,13 @@ class _Trace:
         self._refusal: Refusal | None = None
 
     def run(self) -> tuple[Graph, Binding]:
+        try:
+            return self._capture()
+        except Refusal as refusal:
+            refusal.scalars = self._scalars.program
+            raise
+
+    def _capture(self) -> tuple[Graph, Binding]:
         function, args, kwargs = self._survey.rebuild(self._stand_ins)
         grad_enabled = torch.is_grad_enabled()
         try:

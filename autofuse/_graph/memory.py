@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from autofuse._graph.graph import TensorSpec
+from autofuse._graph.operators import place
 
 # Copies start at the same offset within a block of this many bytes as their originals do.
 _ALIGNMENT = 64
@@ -23,28 +24,54 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
-    """Copies with the originals' strides, alignment and overlap. Other values pass through.
+def pack(inputs: Sequence[Any]) -> tuple[list[torch.Tensor], tuple[Any, ...]]:
+    """The stretches of storage that the tensors reach, as bytes, and where each value lies.
 
-    Only the stretches of storage that the tensors reach are copied, since a field is often one
-    slice of a long history.
+    A field is often one slice of a long history, so whole storages would be far too much.
     """
-    copies = list(inputs)
+    layout = [
+        (TensorSpec.of(value), None, 0) if isinstance(value, torch.Tensor) else value
+        for value in inputs
+    ]
+    stretches: list[torch.Tensor] = []
     for positions, start, stop in _stretches(inputs):
         first = inputs[positions[0]]
-        original = torch.empty(0, dtype=torch.uint8, device=first.device)
-        original.set_(first.untyped_storage(), start, (stop - start,))
-        storage = original.clone().untyped_storage()
         for position in positions:
             tensor = inputs[position]
             offset = tensor.storage_offset() - start // tensor.element_size()
-            copies[position] = tensor.new_empty(0).set_(
-                storage, offset, tensor.shape, tensor.stride()
-            )
-    for position, tensor in enumerate(inputs):
-        if isinstance(tensor, torch.Tensor) and tensor.numel() == 0:
-            copies[position] = tensor.new_empty_strided(tensor.shape, tensor.stride())
-    return copies
+            layout[position] = (TensorSpec.of(tensor), len(stretches), offset)
+        stretch = torch.empty(0, dtype=torch.uint8, device=first.device)
+        stretches.append(stretch.set_(first.untyped_storage(), start, (stop - start,), (1,)))
+    return stretches, tuple(layout)
+
+
+def unpack(
+    stretches: Sequence[torch.Tensor], layout: Sequence[Any], device: torch.device
+) -> list[Any]:
+    """New tensors with the packed ones' values, strides, alignment and overlap."""
+    storages: dict[int, Any] = {}
+
+    def rebuilt(spec: TensorSpec, stretch: int | None, offset: int) -> torch.Tensor:
+        where = place(spec.device, device)
+        if stretch is None:
+            return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=where)
+        if stretch not in storages:
+            storages[stretch] = stretches[stretch].to(where, copy=True).untyped_storage()
+        empty = torch.empty(0, dtype=spec.dtype, device=where)
+        return empty.set_(storages[stretch], offset, spec.shape, spec.stride)
+
+    return [rebuilt(*item) if isinstance(item, tuple) else item for item in layout]
+
+
+def device_of(inputs: Sequence[Any]) -> torch.device:
+    """Where a call runs: on the GPU of its first tensor that has one."""
+    gpus = (value.device for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda)
+    return next(gpus, torch.device("cpu"))
+
+
+def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
+    """Faithful copies of the tensors. Numbers pass through."""
+    return unpack(*pack(inputs), device_of(inputs))
 
 
 def _stretches(inputs: Sequence[Any]) -> list[tuple[list[int], int, int]]:
@@ -52,7 +79,7 @@ def _stretches(inputs: Sequence[Any]) -> list[tuple[list[int], int, int]]:
     ranges = []
     for position, tensor in enumerate(inputs):
         if isinstance(tensor, torch.Tensor) and tensor.numel():
-            start = tensor.storage_offset() * tensor.element_size()
+            start = int(tensor.storage_offset()) * tensor.element_size()
             stop = start + byte_span(TensorSpec.of(tensor))
             ranges.append((storage_id(tensor), start - start % _ALIGNMENT, stop, position))
     stretches: list[tuple[list[int], int, int]] = []

@@ -45,7 +45,7 @@ class Source:
 
     def function(self, parameters: str) -> Callable[..., Any]:
         text = "\n    ".join([f"def generated({parameters}):", *self.lines])
-        namespace = dict(self._namespace)
+        namespace = {"__name__": __name__, **self._namespace}
         exec(compile(text, "<autofuse>", "exec"), namespace)
         return namespace["generated"]
 

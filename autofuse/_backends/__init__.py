@@ -1,0 +1,36 @@
+"""The candidates. Each is imported only when it is raced or loaded."""
+
+from __future__ import annotations
+
+import importlib
+from typing import NamedTuple
+
+from autofuse._backends.protocol import Backend
+
+EAGER = "eager"
+
+
+class Candidate(NamedTuple):
+    #: "module:attribute" of its Backend.
+    location: str
+    #: It may take all that is left of the budget. The others count as hung after half of it.
+    slow_to_build: bool = False
+
+
+#: In the order of the race: the quickest to build and load first.
+REGISTRY = {
+    EAGER: Candidate("autofuse._backends.eager:BACKEND"),
+    "stencil": Candidate("autofuse._backends.stencil:BACKEND"),
+    "jit": Candidate("autofuse._backends.torchscript:JIT"),
+    "nnc": Candidate("autofuse._backends.torchscript:NNC"),
+    "legacy": Candidate("autofuse._backends.torchscript:LEGACY"),
+    "nvfuser": Candidate("autofuse._backends.torchscript:NVFUSER"),
+    "onednn": Candidate("autofuse._backends.torchscript:ONEDNN"),
+    "inductor": Candidate("autofuse._backends.inductor:DEFAULT", slow_to_build=True),
+    "inductor-autotune": Candidate("autofuse._backends.inductor:AUTOTUNE", slow_to_build=True),
+}
+
+
+def backend_at(location: str) -> Backend:
+    module, _, name = location.partition(":")
+    return getattr(importlib.import_module(module), name)

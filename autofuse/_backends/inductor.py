@@ -1,0 +1,86 @@
+"""Inductor, the compiler behind torch.compile. Loading is here, and building in inductor_build."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autofuse._backends.outside import PureFunction, require_same_arithmetic
+from autofuse._backends.protocol import Artifact, Job, Runner, Unavailable
+from autofuse._graph import codec
+from autofuse._graph.analysis import checked_inputs
+from autofuse._graph.graph import TensorSpec
+from autofuse._graph.operators import constant_tensor
+
+#: Triton kernels assume this many bytes of alignment of every input that had it at build time.
+ALIGNMENT = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Inductor:
+    autotune: bool
+
+    def build(self, job: Job) -> Iterator[Artifact]:
+        require_same_arithmetic(job.graph)
+        if job.device.type == "cpu" and checked_inputs(job.graph):
+            raise Unavailable("a bad index or a zero divisor would abort it, where eager raises")
+        from autofuse._backends import inductor_build  # it imports Dynamo, which takes seconds
+
+        yield inductor_build.build(job, self.autotune)
+
+    def load(self, job: Job, artifact: Artifact) -> Runner:
+        load = _load_package if artifact.details["form"] == "package" else _load_source
+        compiled = load(job, artifact)
+        if aligned := artifact.details["aligned"]:
+            compiled = _aligning(compiled, aligned)
+        return PureFunction(job).runner(compiled, boxed=True)
+
+
+def _load_package(job: Job, artifact: Artifact) -> Callable[..., Any]:
+    """The C loader takes milliseconds, where `aoti_load_package` takes seconds."""
+    on_gpu = job.device.type == "cuda"
+    with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
+        path = Path(folder, "model.pt2")
+        path.write_bytes(artifact.payload)
+        with torch.cuda.device(job.device if on_gpu else -1):
+            loader = torch._C._aoti.AOTIModelPackageLoader(
+                str(path), "model", on_gpu, 1, job.device.index if on_gpu else -1
+            )
+    return loader.boxed_run
+
+
+def _load_source(job: Job, artifact: Artifact) -> Callable[..., Any]:
+    from torch._inductor.codecache import PyCodeCache
+
+    constants = {
+        name: constant_tensor(codec.decode(node), job.device)
+        for name, node in artifact.details["constants"].items()
+    }
+    # The source names the GPU that it was built on.
+    if artifact.details["device"] != str(job.device):
+        raise Unavailable(f"it was built for {artifact.details['device']}")
+    key, path = PyCodeCache.write(artifact.payload.decode())
+    call = PyCodeCache.load_by_key_path(key, path, attrs=constants).call
+    call(PureFunction(job).example_arguments())  # the first call compiles and tunes its kernels
+    return call
+
+
+def _aligning(compiled: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
+    def call(arguments: list[torch.Tensor]) -> Any:
+        for position in positions:
+            if (tensor := arguments[position]).data_ptr() % ALIGNMENT:
+                span = TensorSpec.of(tensor).span
+                moved = tensor.as_strided((span,), (1,)).clone()
+                arguments[position] = moved.as_strided(tensor.shape, tensor.stride())
+        return compiled(arguments)
+
+    return call
+
+
+DEFAULT = Inductor(autotune=False)
+AUTOTUNE = Inductor(autotune=True)

@@ -1,0 +1,111 @@
+"""Compile a Graph with Inductor."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor
+from torch._inductor import compile_fx, config
+from torch._inductor.package import package_aoti
+
+from autofuse._backends.inductor import ALIGNMENT
+from autofuse._backends.outside import PureFunction
+from autofuse._backends.protocol import Artifact, Job, Unavailable
+from autofuse._graph import codec
+from autofuse._graph.analysis import has_inexact_result
+from autofuse._graph.graph import CONSTANT, Node, TensorSpec, map_refs
+from autofuse._graph.operators import bind, constant_tensor
+
+_EXACT = {
+    # It folds `0 * x` to 0 and `x + 0` to x, which is wrong for NaN, inf and -0.0.
+    "joint_graph_constant_folding": False,
+    # Its caches do not notice a damaged file, and ours holds the result anyway.
+    "fx_graph_cache": False,
+}
+
+
+def build(job: Job, autotune: bool) -> Artifact:
+    on_gpu = job.device.type == "cuda"
+    has_compiler = shutil.which(os.environ.get("CXX", "g++")) or shutil.which("c++")
+    if not on_gpu and not has_compiler:
+        raise Unavailable("no C++ compiler was found: install g++, or set CXX")
+    if on_gpu and not torch.utils._triton.has_triton():
+        raise Unavailable("Triton is not installed, or does not support this GPU")
+    pure = PureFunction(job)
+    arguments = pure.example_arguments()
+    options = _EXACT | (
+        torch._inductor.list_mode_options("max-autotune-no-cudagraphs") if autotune else {}
+    )
+    aligned = [i for i, t in enumerate(arguments) if t.is_cuda and t.data_ptr() % ALIGNMENT == 0]
+    packageable = not on_gpu or (has_compiler and _has_cuda_toolkit())
+    compile_to = _package if packageable else _source
+    with torch.no_grad():
+        payload, details = compile_to(_module(pure, job.device), arguments, options)
+    return Artifact(payload, {**details, "aligned": aligned, "device": str(job.device)})
+
+
+def _has_cuda_toolkit() -> bool:
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    return CUDA_HOME is not None and Path(CUDA_HOME, "include", "cuda.h").exists()
+
+
+def _module(pure: PureFunction, device: torch.device) -> torch.fx.GraphModule:
+    graph, constants = torch.fx.Graph(), {}
+    values = [graph.placeholder(f"x{index}") for index in range(len(pure.parameters))]
+    for node in pure.nodes:
+        if node.op == CONSTANT:
+            name = f"constant{len(values)}"
+            constants[name] = constant_tensor(node, device)
+            values.append(graph.get_attr(name))
+            continue
+        function, args, kwargs = bind(node, device)
+        if node.op == "aten.neg.default" and has_inexact_result(node):
+            # Triton negates by subtracting from zero, which loses the sign of -0.0.
+            function, args = torch.ops.aten.mul.Tensor, (*args, -1.0)
+        args, kwargs = map_refs((args, kwargs), lambda ref: values[ref.index])
+        args = tuple(list(item) if isinstance(item, tuple) else item for item in args)
+        values.append(graph.call_function(function, args, kwargs))
+    graph.output(tuple(values[ref.index] for ref in pure.results))
+    module = torch.fx.GraphModule(constants, graph)
+    # As buffers they would become inputs, and Inductor would not know their values.
+    module._buffers.clear()
+    vars(module).update(constants)
+    return module
+
+
+def _package(
+    module: torch.fx.GraphModule, arguments: list[torch.Tensor], options: dict[str, Any]
+) -> tuple[bytes, dict[str, Any]]:
+    """An AOTInductor package, which loads and runs without Python or a compiler."""
+    with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
+        options = options | {"aot_inductor.package": True, "aot_inductor.output_path": folder}
+        files: Any = torch._inductor.aot_compile(module, tuple(arguments), options=options)
+        path = Path(folder, "model.pt2")
+        package_aoti(str(path), files)
+        return path.read_bytes(), {"form": "package"}
+
+
+def _source(
+    module: torch.fx.GraphModule, arguments: list[torch.Tensor], options: dict[str, Any]
+) -> tuple[bytes, dict[str, Any]]:
+    """Inductor's Python wrapper, for a GPU without the CUDA toolkit that a package needs."""
+    compiled: list[Any] = []
+
+    def keep(*args: Any, **kwargs: Any) -> Any:
+        compiled.append(compile_fx.compile_fx_inner(*args, **kwargs))
+        return compiled[-1]
+
+    with config.patch(options), torch._functorch.config.patch(enable_autograd_cache=False):
+        compile_fx.compile_fx(module, arguments, inner_compile=keep)
+    (graph,) = compiled
+    constants = {
+        name: codec.encode(Node(CONSTANT, (tuple(t.flatten().tolist()),), {}, TensorSpec.of(t)))
+        for name, t in graph.constants.items()
+    }
+    return graph.source_code.encode(), {"form": "source", "constants": constants}

@@ -1,0 +1,99 @@
+"""What torch's own compilers have in common: they get a pure function of tensors, and no more."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autofuse._backends.protocol import Job, Runner, Unavailable
+from autofuse._graph.analysis import rounds_a_float_quotient
+from autofuse._graph.graph import SCALAR, Graph, Node, Ref, TensorSpec, map_refs
+from autofuse._graph.operators import place
+from autofuse._graph.source import Source, tuple_of
+
+
+def require_same_arithmetic(graph: Graph) -> None:
+    """Refuse what differs from eager only at rare values, which no test data is sure to hold."""
+    if any(map(rounds_a_float_quotient, graph.nodes)):
+        raise Unavailable("it computes `//` and `%` of floats differently from eager")
+
+
+class PureFunction:
+    """A Graph's nodes over tensors alone: each run-time scalar is passed as a 0-d tensor."""
+
+    def __init__(self, job: Job) -> None:
+        graph = job.graph
+        self._job = job
+        used = {ref for node in graph.nodes if node.op != SCALAR for ref in node.refs()}
+        #: For each parameter, the Graph's input that it comes from, and its spec.
+        self.parameters: list[tuple[int, TensorSpec]] = [
+            (index, spec) for index, spec in enumerate(graph.inputs) if spec and Ref(index) in used
+        ]
+        number = {Ref(index): Ref(new) for new, (index, _) in enumerate(self.parameters)}
+        for ref, node in graph.numbered_nodes():
+            if node.op == SCALAR:
+                parameter = (node.args[0].index, graph.spec(ref))
+                if parameter not in self.parameters:
+                    self.parameters.append(parameter)
+                number[ref] = Ref(self.parameters.index(parameter))
+        self.nodes: list[Node] = []
+        for ref, node in graph.numbered_nodes():
+            if node.op != SCALAR:
+                number[ref] = Ref(len(self.parameters) + len(self.nodes))
+                args, kwargs = map_refs((node.args, node.kwargs), number.__getitem__)
+                self.nodes.append(dataclasses.replace(node, args=args, kwargs=kwargs))
+        self.results = [number[ref] for ref in graph.results]
+        # A scalar that is returned as it is would be a parameter, which compilers hand back as is.
+        for position, ref in enumerate(self.results):
+            if ref.index < len(self.parameters):
+                self.results[position] = Ref(len(self.parameters) + len(self.nodes))
+                spec = self.parameters[ref.index][1]
+                self.nodes.append(Node("aten.clone.default", (ref,), {}, spec))
+
+    def example_arguments(self) -> list[torch.Tensor]:
+        source = Source()
+        source.lines.append(f"return [{', '.join(self._arguments(source))}]")
+        return [tensor.detach() for tensor in self._function(source)(*self._job.inputs)]
+
+    def runner(self, compiled: Callable[..., Sequence[torch.Tensor]], boxed: bool) -> Runner:
+        """Wrap the compiled function, which takes one list of arguments if it is `boxed`."""
+        graph, source = self._job.graph, Source()
+        arguments = ", ".join(self._arguments(source))
+        results = [source.variable() for _ in graph.results]
+        call = f"{source.name(compiled)}({f'[{arguments}]' if boxed else arguments})"
+        source.lines.append(f"{tuple_of(results)} = {call}")
+        for result, ref in zip(results, graph.outputs, strict=False):
+            stride = source.name(graph.spec(ref).stride)
+            restride = f"{result} = {source.name(_restrided)}({result}, {stride})"
+            source.lines.append(f"if {result}.stride() != {stride}: {restride}")
+        for result, write in zip(results[len(graph.outputs) :], graph.writes, strict=True):
+            source.lines.append(f"x{write.input}[{source.name(write.slices)}] = {result}")
+        source.lines.append(f"return {tuple_of(results[: len(graph.outputs)])}")
+        return self._function(source)
+
+    def _arguments(self, source: Source) -> list[str]:
+        def argument(index: int, spec: TensorSpec) -> str:
+            if self._job.graph.inputs[index] is not None:
+                return f"x{index}"
+            convert = functools.partial(_scalar, spec.dtype, place(spec.device, self._job.device))
+            return f"{source.name(convert)}(x{index})"
+
+        return [argument(index, spec) for index, spec in self.parameters]
+
+    def _function(self, source: Source) -> Callable[..., Any]:
+        return source.function(", ".join(f"x{i}" for i in range(len(self._job.graph.inputs))))
+
+
+def _restrided(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
+
+
+def _scalar(dtype: torch.dtype, device: torch.device, value: float) -> torch.Tensor:
+    try:
+        return torch.full((), value, dtype=dtype, device=device)
+    except RuntimeError:  # too large for the dtype, where eager's arithmetic gives inf
+        return torch.full((), value, dtype=torch.float64, device=device).to(dtype)

@@ -1,0 +1,191 @@
+"""TorchScript, with no fuser or with one of its four.
+
+A traced function picks its fuser from process-wide flags during its first calls, and keeps that
+plan. Nothing of the plan can be saved, so an artifact is empty and loading traces the Graph again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._backends.outside import PureFunction, require_same_arithmetic
+from autofuse._backends.protocol import UNFUSED, Artifact, Job, Runner, Unavailable
+from autofuse._graph.graph import Node, Ref
+from autofuse._graph.operators import base_name, is_view
+from autofuse._graph.replay import replay
+
+_C: Any = torch._C
+_WARM_UP_CALLS = 3  # one profiles, one compiles, one is steady
+_FLAG_LOCK = threading.RLock()
+
+
+def _swap(getter: str, setter: str) -> Callable[[Any], Any]:
+    def swap(value: Any) -> Any:
+        previous = getattr(_C, getter)()
+        getattr(_C, setter)(value)
+        return previous
+
+    return swap
+
+
+#: Each sets a flag and returns what it was.
+_FLAGS: dict[str, Callable[[Any], Any]] = {
+    "optimise": _swap("_get_graph_executor_optimize", "_set_graph_executor_optimize"),
+    "profiling_executor": lambda value: _C._jit_set_profiling_executor(value),
+    "profiling_mode": lambda value: _C._jit_set_profiling_mode(value),
+    "profiled_runs": lambda value: _C._jit_set_num_profiled_runs(value),
+    "strategy": lambda value: _C._jit_set_fusion_strategy(value),
+    "nnc": _swap("_jit_texpr_fuser_enabled", "_jit_set_texpr_fuser_enabled"),
+    "on_cpu": _swap("_jit_can_fuse_on_cpu", "_jit_override_can_fuse_on_cpu"),
+    "on_gpu": _swap("_jit_can_fuse_on_gpu", "_jit_override_can_fuse_on_gpu"),
+    "legacy_on_cpu": _swap("_jit_can_fuse_on_cpu_legacy", "_jit_override_can_fuse_on_cpu_legacy"),
+    "onednn": _swap("_jit_llga_enabled", "_jit_set_llga_enabled"),
+    "nvfuser": lambda value: _C._jit_set_nvfuser_enabled(value),
+}
+_NO_FUSER = {
+    "optimise": True,
+    "profiling_executor": True,
+    "profiling_mode": True,
+    "profiled_runs": 1,
+    "strategy": [("STATIC", 2)],
+    "nnc": False,
+    "on_cpu": False,
+    "on_gpu": False,
+    "legacy_on_cpu": False,
+}
+
+
+@contextlib.contextmanager
+def _flags(values: dict[str, Any]) -> Iterator[None]:
+    with _FLAG_LOCK, contextlib.ExitStack() as restore:
+        for name, value in values.items():
+            restore.callback(_FLAGS[name], _FLAGS[name](value))
+        yield
+
+
+def _has_onednn() -> bool:
+    return hasattr(_C, "_jit_llga_enabled") and torch.backends.mkldnn.is_available()
+
+
+def _has_nvfuser() -> bool:
+    # Later releases keep the switches, but they only print a warning.
+    return torch.__version__ < "2.2" and _C._jit_nvfuser_can_be_enabled()
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchScript:
+    flags: dict[str, Any]
+    #: The kind of node that this fuser leaves in the optimised graph.
+    group: str | None = None
+    #: Given the device type, why this torch cannot run this fuser there.
+    why_not: Callable[[str], str | None] = lambda device: None
+
+    def build(self, job: Job) -> Iterator[Artifact]:
+        if not hasattr(getattr(torch, "jit", None), "trace"):
+            raise Unavailable("this torch has no TorchScript")
+        if reason := self.why_not(job.device.type):
+            raise Unavailable(reason)
+        if self.group is None:
+            yield Artifact(b"")
+            return
+        require_same_arithmetic(job.graph)
+        pure = PureFunction(job)
+        function, has_group = self._compile(pure, job)
+        if not has_group:
+            yield Artifact(b"", {UNFUSED: "it found nothing to fuse in this graph"})
+        # A fuser can leave its node in the graph and still interpret what is inside.
+        elif _operators_run(function, pure) >= _operators_run(JIT._compile(pure, job)[0], pure):
+            yield Artifact(b"", {UNFUSED: "it ran this graph without fusing it"})
+        else:
+            yield Artifact(b"")
+
+    def load(self, job: Job, artifact: Artifact) -> Runner:
+        pure = PureFunction(job)
+        function, has_group = self._compile(pure, job)
+        if self.group and not has_group and UNFUSED not in artifact.details:
+            raise Unavailable("it no longer fuses this graph")
+        return pure.runner(function, boxed=False)
+
+    def _compile(self, pure: PureFunction, job: Job) -> tuple[Callable[..., Any], bool]:
+        """The warmed-up function, and whether this fuser left its mark on it."""
+        nodes = [_with_scalar_overload(node) for node in pure.nodes]
+        function = replay(nodes, len(pure.parameters), pure.results, job.device)
+        arguments = pure.example_arguments()
+        flags = dict(_NO_FUSER)
+        flags |= {"onednn": False} if _has_onednn() else {}
+        flags |= {"nvfuser": False} if _has_nvfuser() else {}
+        with warnings.catch_warnings(), _flags(flags | self.flags):
+            warnings.simplefilter("ignore")
+            traced = torch.jit.trace(function, tuple(arguments), check_trace=False)
+            for _ in range(_WARM_UP_CALLS):
+                traced(*arguments)
+            plan = str(_C._last_executed_optimized_graph()) if self.group else ""
+        has_group = self.group is not None and self.group in plan
+        if not (self.flags.get("legacy_on_cpu") and job.device.type == "cpu"):
+            return traced, has_group
+
+        def call(*arguments: torch.Tensor) -> Any:
+            with _flags({"legacy_on_cpu": True}):  # the legacy fuser asks again on every call
+                return traced(*arguments)
+
+        return call, has_group
+
+
+def _with_scalar_overload(node: Node) -> Node:
+    """Numbers as constants of the script, which fusers inline, rather than as 0-d tensors."""
+    name = base_name(node.op)
+    if name in ("add", "sub", "mul", "div") and node.op.endswith((".Tensor", ".Tensor_mode")):
+        op = node.op.replace(".Tensor", ".Scalar")
+        if isinstance(node.args[0], Ref) and not isinstance(node.args[1], Ref):
+            return dataclasses.replace(node, op=op)
+    return node
+
+
+def _operators_run(function: Callable[..., Any], pure: PureFunction) -> int:
+    """How many computing operators one call sends through torch's dispatcher."""
+    names = []
+
+    def count(operator: Any, args: Any, kwargs: Any) -> Any:
+        names.append(str(operator))
+        return operator(*args, **kwargs)
+
+    arguments = pure.example_arguments()
+    with _torch.dispatch_mode(count):
+        function(*arguments)
+    return sum(not is_view(name) and "empty" not in name for name in names)
+
+
+def _why_not_nnc(device: str) -> str | None:
+    lacks_llvm = device == "cpu" and not _C._llvm_enabled()
+    return "this torch was built without LLVM, which NNC needs on the CPU" if lacks_llvm else None
+
+
+def _why_not_nvfuser(device: str) -> str | None:
+    if not _has_nvfuser():
+        return "this torch has no nvFuser (it was removed from TorchScript)"
+    return None if device == "cuda" else "nvFuser runs only on GPUs"
+
+
+def _why_not_onednn(device: str) -> str | None:
+    if device != "cpu":
+        return "oneDNN runs only on the CPU"
+    return None if _has_onednn() else "this torch was built without oneDNN"
+
+
+_FUSE = {"on_cpu": True, "on_gpu": True}
+JIT = TorchScript({})
+NNC = TorchScript({**_FUSE, "nnc": True}, "prim::TensorExprGroup", _why_not_nnc)
+LEGACY = TorchScript(
+    {**_FUSE, "legacy_on_cpu": True, "profiling_executor": False, "profiling_mode": False},
+    "prim::FusionGroup",
+)
+NVFUSER = TorchScript({"nvfuser": True}, "prim::CudaFusionGroup", _why_not_nvfuser)
+ONEDNN = TorchScript({"onednn": True}, "prim::oneDNNFusionGroup", _why_not_onednn)

@@ -1,0 +1,1 @@
+"""The decorator, its guards and the hot path."""

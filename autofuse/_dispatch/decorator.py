@@ -1,0 +1,134 @@
+"""`@autofuse`, and the callable that it returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from torch.compiler import is_dynamo_compiling
+
+from autofuse._capture.survey import MISS, Transparent
+from autofuse._dispatch.dispatcher import Dispatcher
+from autofuse._options import DEFAULT_BUDGET, Options
+from autofuse._report import Report
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Fused(Transparent, Generic[P, R]):
+    """A function that runs as the fastest fuser that gives eager's results."""
+
+    __wrapped__: Callable[P, R]
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[P, R], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._autofuse_options = options
+        self._dispatcher = Dispatcher(function, options)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_dynamo_compiling():  # torch.compile traces the plain function
+            return self.__wrapped__(*args, **kwargs)
+        for serve in self._dispatcher.serving:
+            result = serve(args, kwargs)
+            if result is not MISS:
+                return result
+        return self._dispatcher.miss(args, kwargs)
+
+    def report(self) -> Report:
+        """What served the latest call, and how every candidate did."""
+        return self._dispatcher.latest
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Fused[P, R]: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Fused[..., R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        return MethodType(self, instance) if binds else self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return f"autofuse({self.__wrapped__!r})"
+
+    def __reduce__(self) -> Any:
+        # Like a function, it is pickled by name. But cloudpickle sends a script's functions by
+        # value, because the receiver cannot import them, and it says so only by being the caller.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        by_value = self.__module__ == "__main__" and ("cloudpickle" in caller or "dill" in caller)
+        if not by_value and self._is_importable():
+            return self.__qualname__
+        options = dataclasses.asdict(self._autofuse_options)
+        return functools.partial(autofuse, **options), (self.__wrapped__,)
+
+    def _is_importable(self) -> bool:
+        try:
+            return operator.attrgetter(self.__qualname__)(sys.modules[self.__module__]) is self
+        except (AttributeError, KeyError):
+            return False
+
+
+@overload
+def autofuse(
+    function: Callable[P, R],
+    /,
+    *,
+    candidates: Iterable[str] | None = None,
+    tolerance: float | None = None,
+    lossy: bool = False,
+    budget: float = DEFAULT_BUDGET,
+) -> Fused[P, R]: ...
+@overload
+def autofuse(
+    *,
+    candidates: Iterable[str] | None = None,
+    tolerance: float | None = None,
+    lossy: bool = False,
+    budget: float = DEFAULT_BUDGET,
+) -> Callable[[Callable[P, R]], Fused[P, R]]: ...
+def autofuse(
+    function: Any = MISS,
+    /,
+    *,
+    candidates: Iterable[str] | None = None,
+    tolerance: float | None = None,
+    lossy: bool = False,
+    budget: float = DEFAULT_BUDGET,
+    **unknown: Any,
+) -> Any:
+    """Run a PyTorch function through the fastest fuser that gives eager's results.
+
+    The first call with each shape, dtype and device races the fusers, and the winner is cached on
+    disk. `function.report()` says what happened.
+
+    Args:
+        candidates: The fusers to race. By default, all that apply. Eager always runs.
+        tolerance: The allowed deviation from eager, relative to each result's largest magnitude.
+            By default, the function's own rounding error.
+        lossy: Allow rewrites that change more than rounding. It needs a tolerance.
+        budget: Seconds of tuning for one call signature.
+    """
+    options = Options.parse(candidates, tolerance, lossy, budget, unknown)
+
+    def decorate(function: Any) -> Any:
+        if isinstance(function, (staticmethod, classmethod)):
+            return type(function)(decorate(function.__func__))
+        if not callable(function):
+            raise TypeError(
+                f"autofuse: expected a function, not {function!r}. Options go by keyword, "
+                "as in @autofuse(candidates=[...])"
+            )
+        return Fused(function.__wrapped__ if isinstance(function, Fused) else function, options)
+
+    return decorate if function is MISS else decorate(function)

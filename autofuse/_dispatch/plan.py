@@ -1,0 +1,182 @@
+"""The hot path: one generated function for each signature, which checks a call and serves it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from autofuse import _torch
+from autofuse._backends.protocol import Runner
+from autofuse._capture.binding import Binding
+from autofuse._capture.scalars import ScalarProgram
+from autofuse._capture.survey import MISS, Survey
+from autofuse._graph import settings
+from autofuse._graph.graph import Graph, TensorSpec
+from autofuse._graph.memory import byte_span, device_of, may_overlap
+from autofuse._graph.source import Source, tuple_of
+from autofuse._report import Report
+
+#: Takes `args` and `kwargs`, and returns the call's result or MISS.
+Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Owner(Protocol):
+    """What the generated code needs of the dispatcher."""
+
+    latest: Report
+
+    def run_eagerly(self, report: Report, args: Any, kwargs: Any) -> Any: ...
+
+    def recover(
+        self, plan: Plan, route: Route, error: Exception, args: Any, kwargs: Any
+    ) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Hazards:
+    """The pairs of inputs that must not overlap, because one of them is written."""
+
+    pairs: tuple[tuple[int, int, TensorSpec, TensorSpec], ...] = ()
+
+    @staticmethod
+    def of(graph: Graph, tensor_count: int) -> Hazards:
+        specs = {
+            i: spec for i, spec in enumerate(graph.inputs[:tensor_count]) if spec and spec.numel
+        }
+        written = graph.written_inputs
+        return Hazards(
+            tuple(
+                (first, second, specs[first], specs[second])
+                for first in written
+                for second in specs
+                if (second > first or second not in written)
+                and specs[first].device == specs[second].device
+            )
+        )
+
+    def condition(self, source: Source, tensors: list[str]) -> str:
+        """An expression that is true if they do overlap. Addresses alone usually settle it."""
+        involved = {index for pair in self.pairs for index in pair[:2]}
+        address = {index: source.assign(f"{tensors[index]}.data_ptr()") for index in involved}
+        tests = []
+        for first, second, first_spec, second_spec in self.pairs:
+            exact = functools.lru_cache(16)(functools.partial(may_overlap, first_spec, second_spec))
+            distance = f"{address[second]} - {address[first]}"
+            near = f"-{byte_span(second_spec)} < {distance} < {byte_span(first_spec)}"
+            tests.append(f"({near} and {source.name(exact)}({distance}))")
+        return " or ".join(tests) or "False"
+
+    def occur_in(self, tensors: list[torch.Tensor]) -> bool:
+        return any(
+            may_overlap(
+                first_spec, second_spec, tensors[second].data_ptr() - tensors[first].data_ptr()
+            )
+            for first, second, first_spec, second_spec in self.pairs
+        )
+
+
+@dataclass(eq=False)
+class Route:
+    """What to do for the numbers that `scalars` admits."""
+
+    scalars: ScalarProgram
+    #: None leaves the call to the slow path, unless its inputs overlap.
+    report: Report | None
+    #: Without these two, the call runs eagerly.
+    runner: Runner | None = None
+    binding: Binding | None = None
+    output_count: int = 0
+    hazards: Hazards = Hazards()
+    #: For a Graph that depends on switches which torch's own guard does not watch.
+    settings: dict[str, Any] | None = None
+
+
+class Plan:
+    """It keeps none of the call's values alive."""
+
+    def __init__(self, owner: Owner, survey: Survey, call: str, overlapping: Report | None) -> None:
+        self._owner = owner
+        self._guard = survey.guard
+        self._miss = survey.miss
+        self._tensors = survey.tensors.variables
+        self._numbers = survey.numbers.variables
+        self._objects = survey.objects.variables
+        self._device = device_of(survey.tensors.values)
+        self._overlapping = overlapping
+        autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        self._needs_plain_operators = autocast or _torch.function_mode_count() > 0
+        self.call = call
+        self.routes: list[Route] = []
+        #: Once set, the numbers that no route admits run eagerly with this report.
+        self.otherwise: Report | None = None
+        self.serve: Serve = lambda args, kwargs: MISS
+        source = self._guarded()
+        source.lines.append("return True")
+        self._recognise = source.function("args, kwargs")
+
+    def recognises(self, args: Any, kwargs: Any) -> bool:
+        return self._recognise(args, kwargs) is True
+
+    def _guarded(self) -> Source:
+        source = self._guard.copy()
+        # Such as a global that has been deleted.
+        source.indent_from(0, "try:")
+        source.lines.append(f"except Exception: return {self._miss}")
+        return source
+
+    def compile(self) -> None:
+        source = self._guarded()
+        # The most specific first, so that the choice does not depend on the order of the calls.
+        for route in sorted(self.routes, key=lambda route: -len(route.scalars.pinned)):
+            start = len(source.lines)
+            self._emit_route(source, route)
+            source.lines.append("break")
+            source.indent_from(start, "while True:")  # so that a failed check can `break`
+        last = self._eagerly(source, self.otherwise) if self.otherwise else f"return {self._miss}"
+        source.lines.append(last)
+        self.serve = source.function("args, kwargs")
+
+    def _eagerly(self, source: Source, report: Report) -> str:
+        return f"return {source.name(self._owner.run_eagerly)}({source.name(report)}, args, kwargs)"
+
+    def _emit_route(self, source: Source, route: Route) -> None:
+        values = route.scalars.emit(source, self._numbers, "break")
+        if route.hazards.pairs and self._overlapping:
+            overlap = route.hazards.condition(source, self._tensors)
+            source.lines.append(f"if {overlap}: {self._eagerly(source, self._overlapping)}")
+        if route.report is None:
+            return
+        if route.runner is None or route.binding is None:
+            source.lines.append(self._eagerly(source, route.report))
+            return
+        if route.settings:
+            unchanged = f"{source.name(settings.current)}() == {source.name(route.settings)}"
+            source.lines.append(f"if not {unchanged}: break")
+        source.lines.append(f"{source.name(self._owner)}.latest = {source.name(route.report)}")
+        start = len(source.lines)
+        inputs = route.binding.emit_inputs(source, self._device, self._tensors, values)
+        outputs = [source.variable() for _ in range(route.output_count)]
+        source.lines.append(
+            f"{tuple_of(outputs)} = {source.name(route.runner)}({', '.join(inputs)})"
+        )
+        if self._needs_plain_operators:
+            source.indent_from(start, f"with {source.name(_torch.plain_operators)}():")
+        source.indent_from(start, "try:")
+        failure = source.variable()
+        source.lines.append(f"except Exception as error: {failure} = error")
+        names = {
+            "input": self._tensors,
+            "output": outputs,
+            "value": values,
+            "object": self._objects,
+        }
+        start = len(source.lines)
+        source.lines.append(f"return {route.binding.emit_result(source, self._device, names)}")
+        source.indent_from(start, "else:")
+        # Outside the handler, so that eager's exception is not chained to ours.
+        recover = source.name(functools.partial(self._owner.recover, self, route))
+        source.lines.append(f"return {recover}({failure}, args, kwargs)")

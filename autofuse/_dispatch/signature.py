@@ -1,0 +1,115 @@
+"""A call's tensors and torch's state: whether they can be captured, their guard and their key."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._cache import keys
+from autofuse._capture.refusal import Refusal
+from autofuse._capture.survey import Survey
+from autofuse._graph import codec, settings
+from autofuse._graph.graph import TensorSpec
+from autofuse._graph.memory import device_of
+from autofuse._options import Options
+
+_DEVICE_TYPES = ("cpu", "cuda")
+_TENSORS_NAMED = 3
+
+
+def guard_signature(survey: Survey) -> None:
+    """Extend the survey's guard to the whole signature, or refuse the call."""
+    guard, tensors = survey.guard, survey.tensors
+    for tensor, variable, label in zip(
+        tensors.values, tensors.variables, tensors.labels, strict=True
+    ):
+        if oddity := _oddity(tensor):
+            survey.require(f"{guard.name(_oddity)}({variable}) == {guard.name(oddity)}")
+            raise Refusal(f"`{label}` is {oddity}")
+    if tensors.values:
+        check = guard.name(_torch.tensor_guard(tensors.values))
+        survey.require(f"{check}({', '.join(tensors.variables)})")
+    else:  # the guard on tensors also watches the thread's dispatch state
+        witness = torch.empty(0, device="cpu")
+        survey.require(f"{guard.name(_torch.tensor_guard([witness]))}({guard.name(witness)})")
+    survey.require(f"{guard.name(_torch.global_state_guard())}()")
+    survey.require(f"{guard.name(_torch.forward_ad)}._current_level < 0")
+    if _torch.function_mode_count():
+        survey.require(f"{guard.name(_default_devices)}() == {guard.name(_default_devices())}")
+    else:
+        survey.require(f"not {guard.name(_torch.function_mode_count)}()")
+    if device_of(tensors.values).type == "cuda" and _named_devices(survey):
+        survey.require(
+            f"{guard.name(torch.cuda.current_device)}() == {torch.cuda.current_device()}"
+        )
+
+    if len({tensor.device for tensor in tensors.values if tensor.is_cuda}) > 1:
+        raise Refusal("its tensors are on several GPUs")
+    for tensor, label in zip(tensors.values, tensors.labels, strict=True):
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise Refusal(f"`{label}` needs gradients, which only eager computes")
+
+
+def _oddity(tensor: torch.Tensor) -> str | None:
+    if tensor.device.type not in _DEVICE_TYPES:
+        return f"on the device {tensor.device.type}"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a sparse, nested or quantised tensor"
+    if tensor.is_conj() or tensor.is_neg():
+        return "a lazily conjugated view; pass `.resolve_conj().resolve_neg()` of it"
+    if any(getattr(tensor, "names", ())):
+        return "a named tensor"
+    return None
+
+
+def _default_devices() -> list[Any]:
+    return [getattr(mode, "device", None) for mode in _torch.function_modes()]
+
+
+def _named_devices(survey: Survey) -> list[Any]:
+    return [*survey.devices, *_default_devices()]
+
+
+def _describe_device(named: torch.device | str, device: torch.device) -> str:
+    """A GPU as the call's own or another, so that every rank of a job shares one entry."""
+    kind, text = type(named).__name__, str(named)
+    if device.type == "cuda" and text == str(device):
+        return f"{kind} of this GPU"
+    if device.type == "cuda" and text == "cuda":
+        is_this = torch.cuda.current_device() == device.index
+        return f"{kind} of the current GPU, which is {'this one' if is_this else 'another'}"
+    return f"{kind} {text}"
+
+
+def key_of(survey: Survey, options: Options) -> keys.Key:
+    tensors = survey.tensors.values
+    device = device_of(tensors)
+    signature = {
+        "tensors": [
+            [codec.encode(TensorSpec.of(tensor)), tensor.requires_grad, tensor.is_inference()]
+            for tensor in tensors
+        ],
+        "grad": torch.is_grad_enabled(),
+        "inference": torch.is_inference_mode_enabled(),
+        "autocast": {
+            kind: str(torch.get_autocast_dtype(kind))
+            for kind in _DEVICE_TYPES
+            if torch.is_autocast_enabled(kind)
+        },
+        "devices": [_describe_device(named, device) for named in survey.devices],
+        "default_device": [_describe_device(named, device) for named in _default_devices()],
+        "gpu_index": device.index if survey.reads_index else None,
+        **settings.current(),
+    }
+    chosen = {name: getattr(options, name) for name in ("candidates", "tolerance", "lossy")}
+    return keys.Key(keys.digest(survey.description), signature, chosen, keys.environment(device))
+
+
+def describe_call(name: str, tensors: list[torch.Tensor]) -> str:
+    """Such as "weno5(5 x float64[1024, 1024] on cpu)"."""
+    kinds = [f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors]
+    parts = [f"{kinds.count(k)} x {k}".removeprefix("1 x ") for k in dict.fromkeys(kinds)]
+    shown = ", ".join(parts[:_TENSORS_NAMED] + ["..."] * (len(parts) > _TENSORS_NAMED))
+    return f"{name}({shown} on {device_of(tensors).type})" if tensors else f"{name}()"

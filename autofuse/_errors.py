@@ -1,0 +1,27 @@
+"""How autofuse speaks of trouble that does not stop the user's program."""
+
+from __future__ import annotations
+
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+
+_LONGEST_SUMMARY = 300
+_PACKAGE = str(Path(__file__).parent)
+
+
+def summarise(error: BaseException) -> str:
+    """One line, however long the compiler's message was."""
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    if len(lines) > 1 and "TorchScript" in lines[0]:
+        lines = lines[-1:]  # the cause follows a listing of the script
+    return textwrap.shorten(f"{type(error).__name__}: {' '.join(lines)}", _LONGEST_SUMMARY)
+
+
+def warn(message: str) -> None:
+    """A warning at the user's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE + "/", "<autofuse>")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"autofuse: {message}", RuntimeWarning, stacklevel=level)

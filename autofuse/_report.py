@@ -1,0 +1,126 @@
+"""What happened on a call, for people to read."""
+
+from __future__ import annotations
+
+import html
+import io
+import textwrap
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["ok", "wrong", "failed", "unavailable", "skipped"]
+Origin = Literal["tuned", "cache", "fallback"]
+
+_COLUMNS = ("candidate", "status", "time", "speed-up", "deviation", "note")
+_NUMERIC_COLUMNS = _COLUMNS[2:5]
+_WIDTH = 110
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How one candidate did in a race."""
+
+    name: str
+    status: Status
+    #: Median time for one call, if it was timed.
+    seconds: float | None = None
+    #: Its largest difference from eager, relative to the size of that result.
+    deviation: float | None = None
+    #: Why it is not "ok".
+    reason: str | None = None
+    #: Half the interquartile range of its times, relative to `seconds`.
+    spread: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What served a call, and why."""
+
+    winner: str
+    source: Origin
+    #: Why the call fell back to eager, else None.
+    reason: str | None = None
+    trials: tuple[Trial, ...] = ()
+    #: For a winner that generates code: its source, its kernels, and what it leaves to ATen.
+    code: str | None = None
+    kernels: int | None = None
+    aten_calls: tuple[str, ...] = ()
+    _call: str = field(default="", compare=False)
+
+    @property
+    def graphs(self) -> tuple[Report, ...]:
+        """A report for each graph of the call."""
+        return () if self.source == "fallback" else (self,)
+
+    def __str__(self) -> str:
+        if not self.trials:
+            return self._headline()
+        from rich import box, console, table, text
+
+        # Plain ASCII, so that any terminal or log file can show it.
+        grid = table.Table(box=box.MARKDOWN, show_edge=False, pad_edge=False)
+        for name in _COLUMNS:
+            justify: Literal["left", "right"] = "right" if name in _NUMERIC_COLUMNS else "left"
+            grid.add_column(name, justify=justify, no_wrap=name != "note", overflow="fold")
+        for row in self._rows():
+            grid.add_row(*map(text.Text, row))
+        output = io.StringIO()
+        console.Console(file=output, width=_WIDTH, color_system=None, force_jupyter=False).print(
+            grid
+        )
+        lines = [self._headline(), *output.getvalue().splitlines()]
+        lines += textwrap.wrap(self._footnote(), _WIDTH)
+        return "\n".join(line.rstrip() for line in lines)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+
+        parts = [f"<p>{html.escape(self._headline())}</p>"]
+        if self.trials:
+            rows = [row(_COLUMNS, "th"), *(row(cells, "td") for cells in self._rows())]
+            parts.append(f"<table>{''.join(rows)}</table><p>{html.escape(self._footnote())}</p>")
+        return "".join(parts)
+
+    def _speed_up(self, trial: Trial) -> str:
+        eager = self.trials[0].seconds
+        return f"{eager / trial.seconds:.1f}x" if eager and trial.seconds else ""
+
+    def _outcome(self) -> str:
+        winner = next(trial for trial in self.trials if trial.name == self.winner)
+        gain = self._speed_up(winner) if winner is not self.trials[0] else ""
+        return f"{self.winner} wins" + (f", {gain} as fast as eager" if gain else "")
+
+    def _headline(self) -> str:
+        if self.source == "fallback":
+            return f"{self._call} runs eagerly: {self.reason}"
+        origin = "just tuned" if self.source == "tuned" else "from the cache"
+        return f"{self._call}: {self._outcome()} ({origin})"
+
+    def _footnote(self) -> str:
+        if self.kernels is None:
+            return ""
+        left = ", ".join(self.aten_calls) or "nothing"
+        return f"Generated kernels: {self.kernels}. Left to ATen: {left}."
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        return [
+            (
+                trial.name + (" *" if trial.name == self.winner else ""),
+                trial.status,
+                _duration(trial.seconds) + (f" +-{trial.spread:.0%}" if trial.spread else ""),
+                self._speed_up(trial),
+                "" if trial.deviation is None else f"{trial.deviation:.1g}",
+                trial.reason or "",
+            )
+            for trial in sorted(self.trials, key=lambda trial: trial.seconds or float("inf"))
+        ]
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    unit, scale = ("us", 1e6) if seconds < 1e-3 else ("ms", 1e3) if seconds < 1 else ("s", 1)
+    return f"{seconds * scale:.1f} {unit}"

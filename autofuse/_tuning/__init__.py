@@ -1,0 +1,1 @@
+"""The race: build each candidate, check it against eager and time it."""

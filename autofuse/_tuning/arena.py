@@ -1,0 +1,84 @@
+"""Where candidates are built, checked and timed. It lives in the worker, and speaks plain JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from autofuse._backends import backend_at
+from autofuse._backends.protocol import UNFUSED, Artifact, Job, Runner, Unavailable
+from autofuse._errors import summarise
+from autofuse._graph.memory import copy_inputs
+from autofuse._tuning import timing
+from autofuse._tuning.floor import floor_seconds
+from autofuse._tuning.verify import Verifier, Wrong
+
+
+class Arena:
+    """A build is known by a number. Its artifact is saved in `folder`, so it outlives a crash."""
+
+    def __init__(self, job: Job, tolerance: float | None, folder: Path) -> None:
+        self._job = job
+        self._folder = folder
+        self._verifier = Verifier(job, tolerance)
+        self._builds: dict[str, Iterator[Artifact]] = {}
+        self._runners: dict[int, Runner] = {}
+        self._scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Carry out one step. A candidate's failure is an answer like any other."""
+        try:
+            return {"value": getattr(self, request["step"])(*request["arguments"])}
+        except Unavailable as error:
+            return {"status": "unavailable", "reason": str(error)}
+        except Wrong as error:
+            return {"status": "wrong", "reason": str(error), "deviation": error.deviation}
+        except Exception as error:
+            return {"status": "failed", "reason": summarise(error)}
+
+    def build(self, number: int, location: str) -> bool:
+        """Save the backend's next build, if it has one."""
+        if location not in self._builds:
+            self._builds[location] = iter(backend_at(location).build(self._job))
+        artifact = next(self._builds[location], None)
+        if artifact is not None:
+            (self._folder / f"{number}.bin").write_bytes(artifact.payload)
+            (self._folder / f"{number}.json").write_text(json.dumps(artifact.details))
+        return artifact is not None
+
+    def load(self, number: int, location: str) -> None:
+        if number not in self._runners:
+            artifact = saved_artifact(self._folder, number)
+            self._runners[number] = backend_at(location).load(self._job, artifact)
+
+    def verify(self, number: int) -> float:
+        deviation = self._verifier.check(self._runners[number])
+        if reason := saved_artifact(self._folder, number).details.get(UNFUSED):
+            raise Unavailable(reason)
+        return deviation
+
+    def time(self, number: int) -> timing.Timing:
+        return self._stopwatch(number).alone()
+
+    def duel(self, leader: int, challenger: int) -> timing.Duel:
+        return timing.duel(self._stopwatch(leader).batch, self._stopwatch(challenger).batch)
+
+    def floor(self) -> float:
+        return floor_seconds(self._job)
+
+    def _stopwatch(self, number: int) -> timing.Stopwatch:
+        runner, inputs = self._runners[number], self._scratch
+
+        def reset() -> None:
+            # A field that is stepped on and on can drift into NaN or slow subnormal numbers.
+            for index in self._job.graph.written_inputs:
+                inputs[index].copy_(self._job.inputs[index])
+
+        return timing.Stopwatch(lambda: runner(*inputs), self._job.device, reset)
+
+
+def saved_artifact(folder: Path, number: int) -> Artifact:
+    details = json.loads((folder / f"{number}.json").read_text())
+    return Artifact((folder / f"{number}.bin").read_bytes(), details)

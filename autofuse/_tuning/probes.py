@@ -1,0 +1,139 @@
+"""The inputs on which candidates are checked.
+
+The real ones are not enough: solvers start from zeros, on which almost any code is right.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from autofuse._graph.analysis import checked_inputs, is_inexact
+from autofuse._graph.graph import Graph, Ref, TensorSpec
+from autofuse._graph.memory import copy_inputs, overlaps_itself, storage_id
+from autofuse._graph.operators import base_name
+
+#: Below this many elements a probe says little and costs little, so there are more of them.
+_SMALL = 4096
+_NON_FINITE = (math.nan, math.inf, -math.inf)
+
+
+class Probe(NamedTuple):
+    kind: str
+    seed: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.kind} inputs"
+
+
+REAL = Probe("the real")
+PERTURBED = Probe("perturbed")
+RANDOM = Probe("random")
+SIGNED_ZEROS = Probe("partly zero")
+NON_FINITE = Probe("partly NaN and inf")
+
+
+def probes_for(graph: Graph) -> list[Probe]:
+    varied = [PERTURBED, RANDOM, SIGNED_ZEROS]
+    if not _casts_floats_to_integers(graph):  # which is undefined for NaN, in eager too
+        varied.append(NON_FINITE)
+    seeds = range(3 if _largest_input(graph) < _SMALL else 1)
+    return [REAL, *(Probe(probe.kind, seed) for seed in seeds for probe in varied)]
+
+
+def probe_inputs(graph: Graph, real: Sequence[Any], probe: Probe) -> list[Any]:
+    """New tensors, laid out like the real ones. The same probe always gives the same values."""
+    inputs = copy_inputs(real)
+    if probe == REAL:
+        return inputs
+    # Other indices or divisors could raise, and on a GPU that ends the process's use of it.
+    fixed = checked_inputs(graph)
+    fixed_storages = {storage_id(inputs[i]) for i in fixed if graph.inputs[i] is not None}
+    for index, spec in enumerate(graph.inputs):
+        seed = (index * 16 + probe.seed) * 8 + list(_CHANGES).index(probe.kind)
+        if spec is None:
+            if index not in fixed:
+                draw = torch.rand((), generator=torch.Generator().manual_seed(seed), device="cpu")
+                inputs[index] = (inputs[index] or 1.0) * (0.75 + draw.item() / 2)
+        elif spec.numel and storage_id(inputs[index]) not in fixed_storages:
+            tensor = inputs[index]
+            if overlaps_itself(spec):
+                tensor = tensor.as_strided((spec.span,), (1,))
+            generator = torch.Generator(tensor.device).manual_seed(seed)
+            # A NaN in a coefficient would hide every other element of the result.
+            is_field = spec.numel >= min(16, _largest_input(graph))
+            _vary(tensor, probe if is_field else PERTURBED, generator)
+    return inputs
+
+
+def _vary(tensor: torch.Tensor, probe: Probe, generator: torch.Generator) -> None:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+
+    def noise() -> torch.Tensor:
+        """Uniform from -1 to 1."""
+        dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+        empty = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
+        return empty.uniform_(-1, 1, generator=generator)
+
+    if tensor.dtype == torch.bool:
+        tensor.logical_xor_(noise() > 0)
+    elif not tensor.is_floating_point():
+        tensor.copy_(tensor.long() + (noise() * 4).long())
+    else:
+        _CHANGES[probe.kind](tensor, noise, probe.seed)
+
+
+_Noise = Callable[[], torch.Tensor]
+
+
+def _perturb(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
+    """Near the real values, so that a density stays positive, but with no zeros or symmetry."""
+    tensor.nan_to_num_(0.0, 0.0, 0.0)
+    scale = tensor.abs().max().item() or 1.0
+    tensor.add_(noise().add_(1).mul_(scale / 32))
+
+
+def _randomise(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
+    tensor.copy_(noise())
+
+
+def _add_zeros(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
+    draw = noise()
+    tensor.copy_(noise()).masked_fill_(draw > 0.4, 0.0).masked_fill_(draw < -0.4, -0.0)
+
+
+def _add_non_finite(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
+    _perturb(tensor, noise, seed)
+    draw = noise()
+    # Few enough that a wide stencil leaves most of the result finite.
+    count = min(tensor.numel(), 3 * (1 + tensor.numel() // _SMALL))
+    places = torch.unravel_index(draw.flatten().topk(count).indices, draw.shape or (1,))
+    values = [_NON_FINITE[(seed + position) % 3] for position in range(count)]
+    torch.atleast_1d(tensor)[places] = tensor.new_tensor(values)
+
+
+_CHANGES = {
+    PERTURBED.kind: _perturb,
+    RANDOM.kind: _randomise,
+    SIGNED_ZEROS.kind: _add_zeros,
+    NON_FINITE.kind: _add_non_finite,
+}
+
+
+def _largest_input(graph: Graph) -> int:
+    return max((spec.numel for spec in graph.inputs if spec), default=0)
+
+
+def _casts_floats_to_integers(graph: Graph) -> bool:
+    return any(
+        base_name(node.op) == "_to_copy"
+        and isinstance(node.spec, TensorSpec)
+        and isinstance(node.args[0], Ref)
+        and is_inexact(graph.spec(node.args[0]).dtype)
+        and not (is_inexact(node.spec.dtype) or node.spec.dtype == torch.bool)
+        for node in graph.nodes
+    )

@@ -1,0 +1,54 @@
+"""Tell the user why their first call takes a while."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+from autofuse._options import quiet
+
+
+class Progress:
+    """A spinner on a terminal. A log file gets only the closing line."""
+
+    def __init__(self, call: str) -> None:
+        self._call = call
+        self._start = time.monotonic()
+        self._status = None
+        if not quiet() and getattr(sys.stderr, "isatty", bool)():
+            from rich.console import Console
+            from rich.live import Live
+            from rich.spinner import Spinner
+
+            self._spinner = Spinner("line")
+            # Few refreshes, because drawing takes a core from the candidate that is being timed.
+            self._status = Live(
+                self._spinner,
+                console=Console(stderr=True),
+                transient=True,
+                refresh_per_second=2,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        with self._status or contextlib.nullcontext():
+            yield
+
+    def announce(self, activity: str) -> None:
+        if self._status:
+            from rich.text import Text
+
+            self._spinner.update(text=Text(f"autofuse: tuning {self._call}: {activity}"))
+            self._status.refresh()
+
+    def finish(self, outcome: str) -> None:
+        if not quiet() and sys.stderr is not None:
+            line = (
+                f"autofuse: tuned {self._call} in {time.monotonic() - self._start:.0f} s: {outcome}"
+            )
+            with contextlib.suppress(OSError, ValueError):  # a closed stream is not worth a crash
+                print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,153 @@
+"""The order of the race, its budget and its result. It knows no backend by name but eager."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autofuse._backends import EAGER, REGISTRY
+from autofuse._backends.protocol import Artifact, Job
+from autofuse._options import Options
+from autofuse._report import Trial
+from autofuse._tuning.arena import saved_artifact
+from autofuse._tuning.timing import Timing
+from autofuse._tuning.venue import Lost, Venue
+
+#: The race ends when the leader takes no more than this many times a copy of the same bytes.
+NEAR_FLOOR = 1.15
+#: Eager is the reference, so the budget does not cut it short.
+_EAGER_SECONDS = 3600
+_OUT_OF_BUDGET = "the budget ran out"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    #: Eager first.
+    trials: list[Trial]
+    #: The candidates that are right, each with its best build: the winner, then the rest by time.
+    ranking: list[tuple[str, Artifact]]
+    #: Whether a larger budget would have tried more.
+    cut_short: bool
+
+
+@dataclass(frozen=True)
+class _Build:
+    name: str
+    number: int
+    deviation: float = 0.0
+    #: Its time as a multiple of eager's. Each duel measures a ratio, which drift does not affect.
+    relative: float = 1.0
+    spread: float = 0.0
+
+
+def race(
+    job: Job, options: Options, announce: Callable[[str], None] = lambda name: None
+) -> Outcome:
+    with (
+        tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder,
+        Venue(job, options.tolerance, Path(folder)) as venue,
+    ):
+        return _Race(venue, options, Path(folder)).run(announce)
+
+
+class _Race:
+    def __init__(self, venue: Venue, options: Options, folder: Path) -> None:
+        self._venue, self._options, self._folder = venue, options, folder
+        self._numbers = itertools.count()
+        self._leader = _Build(EAGER, next(self._numbers))
+        self._best = {EAGER: self._leader}
+        self._losses: dict[str, Lost] = {}
+        self._eager_seconds = self._floor = 0.0
+        self._deadline = self._limit = 0.0
+        self._cut_short = False
+
+    def run(self, announce: Callable[[str], None]) -> Outcome:
+        names = self._options.candidates or tuple(REGISTRY)
+        announce(EAGER)
+        self._venue.open()
+        self._deadline = time.monotonic() + self._options.budget
+        try:
+            self._time_eager()
+        except Lost as loss:
+            # Memory that the user's process has in reserve is of no use to the worker.
+            if "out of memory" not in loss.reason or not self._venue.move_in_process():
+                raise
+            self._time_eager()
+        for name in names[1:]:
+            announce(name)
+            try:
+                self._enter(name)
+            except Lost as loss:
+                self._losses[name] = loss
+        others = sorted(self._best.values(), key=lambda build: build.relative)
+        ranking = [self._leader, *(build for build in others if build.name != self._leader.name)]
+        return Outcome(
+            trials=[self._trial(name) for name in names],
+            ranking=[(b.name, saved_artifact(self._folder, b.number)) for b in ranking],
+            cut_short=self._cut_short,
+        )
+
+    def _ask(self, step: str, *arguments: Any) -> Any:
+        return self._venue.ask(step, *arguments, seconds=self._limit - time.monotonic())
+
+    def _time_eager(self) -> None:
+        self._limit = time.monotonic() + _EAGER_SECONDS
+        for step in ("build", "load"):
+            self._ask(step, self._leader.number, REGISTRY[EAGER].location)
+        self._eager_seconds, spread = self._ask("time", self._leader.number)
+        self._leader = self._best[EAGER] = dataclasses.replace(self._leader, spread=spread)
+        self._floor = self._ask("floor")
+
+    def _enter(self, name: str) -> None:
+        """Race each of a candidate's builds against the leader."""
+        near_floor = self._leader.relative * self._eager_seconds <= NEAR_FLOOR * self._floor
+        if near_floor and self._options.candidates is None:
+            raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
+        if time.monotonic() >= self._deadline:
+            self._cut_short = True
+            raise Lost("skipped", _OUT_OF_BUDGET)
+        self._venue.open()
+        candidate, start = REGISTRY[name], time.monotonic()
+        left = self._deadline - start
+        self._limit = self._deadline if candidate.slow_to_build else start + left / 2
+        try:
+            while self._ask("build", number := next(self._numbers), candidate.location):
+                self._ask("load", number, candidate.location)
+                self._challenge(_Build(name, number, self._ask("verify", number)))
+        except TimeoutError:
+            self._cut_short = True
+            if candidate.slow_to_build:
+                raise Lost("skipped", _OUT_OF_BUDGET) from None
+            raise Lost(
+                "failed", f"it did not finish in {left / 2:.1f} s, half the budget left"
+            ) from None
+
+    def _challenge(self, build: _Build) -> None:
+        leader = self._leader
+        self._ask("load", leader.number, REGISTRY[leader.name].location)  # a new worker lacks it
+        *timings, ratio, wins = self._ask("duel", leader.number, build.number)
+        leading, challenging = (Timing(*timing) for timing in timings)
+        self._eager_seconds = leading.seconds / leader.relative
+        build = dataclasses.replace(
+            build, relative=leader.relative * ratio, spread=challenging.spread
+        )
+        if wins:
+            self._leader = self._best[build.name] = build
+        elif build.name != leader.name:
+            rivals = (self._best.get(build.name, build), build)
+            self._best[build.name] = min(rivals, key=lambda rival: rival.relative)
+
+    def _trial(self, name: str) -> Trial:
+        build, loss = self._best.get(name), self._losses.get(name)
+        if build is None:
+            loss = loss or Lost("unavailable", "it has no build for this graph")
+            return Trial(name, loss.status, deviation=loss.deviation, reason=loss.reason)
+        note = f"another of its builds lost: {loss.reason}" if loss else None
+        seconds = build.relative * self._eager_seconds
+        return Trial(name, "ok", seconds, build.deviation, note, build.spread)

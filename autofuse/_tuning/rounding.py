@@ -1,0 +1,94 @@
+"""How much a Graph's results move when every operator rounds differently."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autofuse._graph.analysis import is_inexact
+from autofuse._graph.graph import CONSTANT, GETITEM, Graph, Node, map_refs
+from autofuse._graph.operators import base_name, bind, constant_tensor, is_view
+from autofuse._graph.replay import last_uses
+
+#: Operators that select or move values, and so add no rounding error.
+MOVES = frozenset(
+    """
+    cat clone constant constant_pad_nd diagonal_scatter flip full gather index index_put
+    index_select masked_fill reflection_pad1d reflection_pad2d reflection_pad3d repeat
+    replication_pad1d replication_pad2d replication_pad3d roll scalar_tensor select_scatter
+    slice_scatter stack where abs neg
+    """.split()  # noqa: SIM905
+)
+_JUMPS = frozenset(
+    """
+    angle atan2 ceil copysign floor floor_divide fmod frac heaviside remainder round sgn sign trunc
+    """.split()  # noqa: SIM905
+)
+_POOL_SLACK = 4096
+
+
+def with_and_without_noise(
+    graph: Graph, inputs: Sequence[Any], device: torch.device, seed: int
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """`graph.results` with one unit in the last place added to or taken from every input and
+    every rounded value, and without.
+
+    Decisions are shared: if noise could flip a comparison, a threshold would excuse any error.
+    """
+    noise = _Noise(seed)
+    plain: list[Any] = list(inputs)
+    noisy: list[Any] = [noise.added(value) for value in inputs]
+    dying = last_uses(graph.nodes, len(inputs), graph.results)
+    for node, dead in zip(graph.nodes, dying, strict=True):
+        exact = _evaluate(node, plain, device)
+        if isinstance(exact, torch.Tensor) and not is_inexact(exact.dtype):
+            result = exact
+        else:
+            result = _evaluate(node, noisy, device)
+            if base_name(node.op) in _JUMPS or node.kwargs.get("rounding_mode"):
+                result = _without_jumps(result, exact)
+            if node.op == GETITEM or not (is_view(node.op) or base_name(node.op) in MOVES):
+                result = noise.added(result)
+        plain.append(exact)
+        noisy.append(result)
+        for ref in dead:
+            plain[ref.index] = noisy[ref.index] = None
+    return [noisy[ref.index] for ref in graph.results], [plain[ref.index] for ref in graph.results]
+
+
+def _evaluate(node: Node, values: Sequence[Any], device: torch.device) -> Any:
+    if node.op == CONSTANT:
+        return constant_tensor(node, device)
+    function, *arguments = bind(node, device)
+    args, kwargs = map_refs(tuple(arguments), lambda ref: values[ref.index])
+    return function(*args, **kwargs)
+
+
+def _without_jumps(noisy: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    if not exact.numel():
+        return exact
+    small = torch.finfo(exact.dtype).eps ** 0.5 * exact.abs().nan_to_num(0.0, 0.0, 0.0).max()
+    return torch.where((noisy - exact).abs() <= small, noisy, exact)
+
+
+class _Noise:
+    """Factors of 1 ± eps. Windows into one pool cost far less than new random numbers."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._pools: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
+
+    def added(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or not is_inexact(value.dtype):
+            return value
+        key, size = (value.dtype.to_real(), value.device), value.numel()
+        if key not in self._pools or len(self._pools[key]) < size + _POOL_SLACK:
+            generator = torch.Generator(value.device).manual_seed(self._random.getrandbits(32))
+            bits = torch.empty(size + 2 * _POOL_SLACK, dtype=key[0], device=value.device)
+            eps = torch.finfo(key[0]).eps
+            self._pools[key] = bits.random_(2, generator=generator).mul_(2 * eps).add_(1 - eps)
+        start = self._random.randrange(_POOL_SLACK)
+        return value * self._pools[key][start : start + size].view(value.shape)

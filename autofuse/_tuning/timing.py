@@ -1,0 +1,110 @@
+"""Which of two callables is faster, in a steady loop, on a machine that may be noisy."""
+
+from __future__ import annotations
+
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+#: A challenger must save at least this share of the leader's time.
+MARGIN = 0.03
+#: The largest chance that an identical challenger wins as many rounds by luck.
+_LUCK = 0.003
+_BATCH_SECONDS = 0.004
+_ROUNDS = (15, 30, 45)
+_FEWEST_ROUNDS = 9  # the fewest in which a clean sweep is beyond luck
+_DUEL_SECONDS = 3.0
+#: Three rounds decide when every one of them shows a gap this wide.
+_ROUT = 2.0
+
+
+class Timing(NamedTuple):
+    seconds: float
+    spread: float
+
+    @staticmethod
+    def of(samples: Sequence[float]) -> Timing:
+        low, middle, high = statistics.quantiles(samples, n=4, method="inclusive")
+        return Timing(middle, (high - low) / 2 / middle)
+
+
+class Duel(NamedTuple):
+    leader: Timing
+    challenger: Timing
+    #: The challenger's time over the leader's: the median over rounds, so drift cancels.
+    ratio: float
+    challenger_wins: bool
+
+
+class Stopwatch:
+    """Times batches of calls, host and device together."""
+
+    def __init__(
+        self, call: Callable[[], Any], device: torch.device, reset: Callable[[], Any] = lambda: None
+    ) -> None:
+        """`reset` runs before each batch, outside the timing."""
+        self._call, self._device, self._reset = call, device, reset
+        self._calls = 1
+        seconds = self.batch()  # also the warm-up
+        while seconds * self._calls < _BATCH_SECONDS / 2:
+            self._calls = min(math.ceil(_BATCH_SECONDS / seconds), 10 * self._calls)
+            seconds = self.batch()
+
+    def _synchronise(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def batch(self) -> float:
+        """Seconds a call."""
+        call, collecting = self._call, gc.isenabled()
+        self._reset()
+        if self._calls > 1:
+            call()  # the other contender has just had the caches and the thread pool
+        gc.disable()
+        try:
+            self._synchronise()
+            start = time.perf_counter()
+            for _ in range(self._calls):
+                call()
+            self._synchronise()
+            return max(time.perf_counter() - start, 1e-9) / self._calls
+        finally:
+            if collecting:
+                gc.enable()
+
+    def alone(self) -> Timing:
+        return Timing.of([self.batch() for _ in range(3 if self._calls == 1 else 9)])
+
+
+def duel(leader: Callable[[], float], challenger: Callable[[], float]) -> Duel:
+    """Interleave batches until a sign test decides. A tie goes to the leader."""
+    leads: list[float] = []
+    challenges: list[float] = []
+    start = time.perf_counter()
+    while True:
+        turns = [(leader, leads), (challenger, challenges)]
+        for batch, samples in turns if len(leads) % 2 else reversed(turns):
+            samples.append(batch())
+        ratios = [new / old for old, new in zip(leads, challenges, strict=True)]
+        verdict = _verdict(ratios, out_of_time=time.perf_counter() - start > _DUEL_SECONDS)
+        if verdict is not None:
+            return Duel(Timing.of(leads), Timing.of(challenges), statistics.median(ratios), verdict)
+
+
+def _verdict(ratios: Sequence[float], out_of_time: bool) -> bool | None:
+    rounds, ratio = len(ratios), statistics.median(ratios)
+    if rounds >= 3 and (max(ratios) < 1 / _ROUT or min(ratios) > _ROUT):
+        return ratio < 1
+    last = rounds == _ROUNDS[-1] or (out_of_time and rounds >= _FEWEST_ROUNDS)
+    if not last and rounds not in _ROUNDS:
+        return None
+    wins = sum(each < 1 for each in ratios)
+    luck = sum(math.comb(rounds, count) for count in range(wins, rounds + 1)) / 2**rounds
+    if ratio < 1 - MARGIN and luck <= _LUCK:
+        return True
+    return False if last or ratio > 1 else None

@@ -1,0 +1,137 @@
+"""An Arena for one race: in the worker where that is possible, and else in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autofuse._backends.protocol import Job
+from autofuse._graph import codec, settings
+from autofuse._graph.memory import pack
+from autofuse._options import strict
+from autofuse._report import Status
+from autofuse._tuning import process
+from autofuse._tuning.arena import Arena
+
+_CLOSE_SECONDS = 30
+
+
+class Lost(Exception):
+    """A candidate is out of the race."""
+
+    def __init__(self, status: Status, reason: str, deviation: float | None = None) -> None:
+        super().__init__(reason)
+        self.status, self.reason, self.deviation = status, reason, deviation
+
+
+class Venue:
+    def __init__(self, job: Job, tolerance: float | None, folder: Path) -> None:
+        self._job, self._tolerance, self._folder = job, tolerance, folder
+        self._worker: process.Worker | None = None
+        self._local: Arena | None = None
+
+    def open(self) -> None:
+        """Get ready for requests. After a crash this starts a new worker."""
+        if self._worker or self._local:
+            return
+        try:
+            self._save_job()
+            if kept := process.take():
+                with contextlib.suppress(process.WorkerDied):
+                    return self._open_in(kept)
+            self._open_in(process.Worker())
+        except (OSError, process.WorkerDied, Lost):
+            # Such as a GPU in exclusive mode or without free memory, or a full disk.
+            if strict():
+                raise
+            self.move_in_process()
+
+    def move_in_process(self) -> bool:
+        """False if the race is in this process already."""
+        if self._local:
+            return False
+        self._stop_worker()
+        self._local = Arena(self._job, self._tolerance, self._folder)
+        return True
+
+    def _save_job(self) -> None:
+        if (self._folder / "job.json").exists():
+            return
+        stretches, layout = pack(self._job.inputs)
+        try:
+            torch.save(
+                [each.to("cpu", copy=True) for each in stretches], self._folder / "inputs.pt"
+            )
+        except RuntimeError as error:  # how torch reports a failed write
+            (self._folder / "inputs.pt").unlink(missing_ok=True)
+            raise OSError(str(error)) from error
+        description = {"graph": codec.encode_graph(self._job.graph), "layout": codec.encode(layout)}
+        (self._folder / "job.json").write_text(json.dumps(description))
+
+    def _open_in(self, worker: process.Worker) -> None:
+        self._worker = worker
+        request = {
+            "step": "open",
+            "folder": str(self._folder),
+            "environment": process.environment(),
+            "settings": settings.current(),
+            "threads": torch.get_num_threads(),
+            "device": str(self._job.device),
+            "tolerance": self._tolerance,
+            "lossy": self._job.lossy,
+        }
+        _value(self._ask_worker(request, process.START_SECONDS))
+
+    def ask(self, step: str, *arguments: Any, seconds: float) -> Any:
+        """The result of one of the Arena's steps. It raises Lost, or TimeoutError."""
+        request = {"step": step, "arguments": arguments}
+        if self._local:
+            if seconds <= 0:  # a step in this process cannot be cut short
+                raise TimeoutError
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return _value(self._local.answer(request))
+        try:
+            return _value(self._ask_worker(request, seconds))
+        except process.WorkerDied as death:
+            raise Lost("failed", f"it crashed ({death})") from None
+
+    def _ask_worker(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
+        assert self._worker is not None
+        try:
+            answer = self._worker.ask(request, seconds)
+        except BaseException:  # Ctrl-C too
+            self._stop_worker()
+            raise
+        if answer.get("spoilt"):
+            self._stop_worker()
+            return {"status": "failed", "reason": "it left the GPU in an error state", **answer}
+        return answer
+
+    def _stop_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.stop()
+
+    def __enter__(self) -> Venue:
+        return self
+
+    def __exit__(self, kind: Any, *details: Any) -> None:
+        self._local = None
+        if kind is None and self._worker:
+            with contextlib.suppress(process.WorkerDied, TimeoutError):
+                self._ask_worker({"step": "close"}, _CLOSE_SECONDS)
+                process.keep(self._worker)
+                self._worker = None
+        self._stop_worker()
+
+
+def _value(answer: dict[str, Any]) -> Any:
+    if "status" in answer:
+        raise Lost(answer["status"], answer["reason"], answer.get("deviation"))
+    return answer["value"]

@@ -1,0 +1,179 @@
+"""Check a candidate against eager: every output and every write, each at its own scale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autofuse._backends.protocol import Job, Runner
+from autofuse._graph.analysis import is_inexact
+from autofuse._graph.graph import TensorSpec
+from autofuse._graph.memory import copy_inputs, pack, storage_id
+from autofuse._graph.operators import base_name, is_view
+from autofuse._graph.replay import replay_tape
+from autofuse._tuning import probes, rounding
+from autofuse._tuning.probes import Probe
+
+#: A candidate may differ from eager by this many times the effect of one-ulp noise.
+ALLOWANCE = 16
+#: One sample of noise can be small by chance, so a candidate is wrong only after this many.
+_NOISE_SAMPLES = 4
+#: With only these, IEEE 754 fixes the sign of every zero. With `max` or `sum`, eager's varies.
+_FIXED_ZERO_SIGNS = rounding.MOVES | {
+    *("add", "sub", "rsub", "mul", "div", "reciprocal", "sqrt", "pow", "_to_copy"),
+    *("lt", "le", "gt", "ge", "eq", "ne"),
+}
+
+
+class Wrong(Exception):
+    def __init__(self, reason: str, deviation: float | None = None) -> None:
+        super().__init__(reason)
+        self.deviation = deviation
+
+
+class Verifier:
+    def __init__(self, job: Job, tolerance: float | None) -> None:
+        self._job, self._graph = job, job.graph
+        self._tolerance = tolerance
+        self._eager = replay_tape(job.graph, job.device)
+        self._expected: dict[Probe, list[torch.Tensor] | None] = {}
+        self._noise: dict[Probe, list[list[float]]] = {}
+        self._names = [f"output {position}" for position in range(len(job.graph.outputs))]
+        self._names += [f"the write to input {write.input}" for write in job.graph.writes]
+        self._zero_signs_are_fixed = tolerance is None and all(
+            is_view(node.op) or base_name(node.op) in _FIXED_ZERO_SIGNS for node in job.graph.nodes
+        )
+
+    def check(self, runner: Runner, on: Sequence[Probe] | None = None) -> float:
+        """The largest deviation, or Wrong."""
+        worst, earlier = 0.0, None
+        for probe in on or probes.probes_for(self._graph):
+            before = probes.probe_inputs(self._graph, self._job.inputs, probe)
+            expected = self._reference(probe, before)
+            if expected is None:
+                continue
+            inputs = copy_inputs(before)
+            outputs = list(runner(*inputs))
+            self._check_layout(outputs, [*inputs, *(earlier or ())])
+            actual = self._observe(outputs, inputs)
+            self._check_untouched(inputs, before)
+            for position, pair in enumerate(zip(actual, expected, strict=True)):
+                worst = max(worst, self.compare(*pair, probe, position))
+            earlier = outputs
+        return worst
+
+    def compare(
+        self, actual: torch.Tensor, expected: torch.Tensor, probe: Probe, position: int | None
+    ) -> float:
+        """The deviation of one result. With no position, the noisiest result sets the limit."""
+        name = "a result" if position is None else self._names[position]
+        where = f"{name}, on {probe}"
+        expected = expected.to(actual.device)
+        if not is_inexact(expected.dtype):
+            if not torch.equal(actual, expected):
+                raise Wrong(f"{where}, has other values than eager's", math.inf)
+            return 0.0
+        actual, expected = _real(actual), _real(expected)
+        if not _same_non_finite(actual, expected):
+            raise Wrong(f"{where}, has NaN or inf in other places than eager's", math.inf)
+        if probe.kind == probes.SIGNED_ZEROS.kind and self._zero_signs_are_fixed:
+            flipped = (actual == 0) & (expected == 0) & (actual.signbit() != expected.signbit())
+            if flipped.any():
+                raise Wrong(f"{where}, has zeros of the other sign than eager's", 0.0)
+        error, scale = _largest(actual - expected), _largest(expected)
+        if self._tolerance is not None and scale > 0:
+            allowed = self._tolerance * scale
+        else:
+            info = torch.finfo(expected.dtype)
+            allowed = ALLOWANCE * info.eps * max(scale, info.tiny)
+            for sample in range(_NOISE_SAMPLES):
+                if error > allowed:
+                    noise = self._noise_sample(probe, sample)
+                    level = max(noise, default=0.0) if position is None else noise[position]
+                    allowed = max(allowed, ALLOWANCE * level)
+        scale = scale or allowed  # an exact zero has no size of its own
+        if error > allowed:
+            limit = f"{allowed / scale:.1e} is allowed"
+            raise Wrong(f"{where}, is off by {error / scale:.1e}; {limit}", error / scale)
+        return error and error / scale
+
+    def _reference(self, probe: Probe, before: Sequence[Any]) -> list[torch.Tensor] | None:
+        """Eager's results, or None if it raises on inputs that we made up."""
+        if probe not in self._expected:
+            inputs = copy_inputs(before)
+            try:
+                results = self._observe(self._eager(*inputs), inputs)
+            except (RuntimeError, IndexError) as error:
+                if probe == probes.REAL or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                self._expected[probe] = None
+            else:
+                self._expected[probe] = [_parked(result) for result in results]
+        return self._expected[probe]
+
+    def _observe(
+        self, outputs: Sequence[torch.Tensor], inputs: Sequence[Any]
+    ) -> list[torch.Tensor]:
+        return [*outputs, *(inputs[w.input][w.slices].clone() for w in self._graph.writes)]
+
+    def _noise_sample(self, probe: Probe, sample: int) -> list[float]:
+        samples = self._noise.setdefault(probe, [])
+        if sample == len(samples):
+            graph, count = self._graph, len(self._graph.outputs)
+            inputs = probes.probe_inputs(graph, self._job.inputs, probe)
+            observed = []
+            for results in rounding.with_and_without_noise(graph, inputs, self._job.device, sample):
+                for write, value in zip(graph.writes, results[count:], strict=True):
+                    inputs[write.input][write.slices] = value
+                observed.append(self._observe(results[:count], inputs))
+            samples.append(
+                [
+                    _largest(_real(noisy) - _real(plain)) if is_inexact(plain.dtype) else 0.0
+                    for noisy, plain in zip(*observed, strict=True)
+                ]
+            )
+        return samples[sample]
+
+    def _check_layout(self, outputs: Sequence[Any], others: Sequence[Any]) -> None:
+        specs = [self._graph.spec(ref) for ref in self._graph.outputs]
+        found = [
+            TensorSpec.of(item) if isinstance(item, torch.Tensor) else item for item in outputs
+        ]
+        if found != specs:
+            raise Wrong(f"it returns {found}, where eager returns {specs}")
+        taken = {storage_id(item) for item in others if isinstance(item, torch.Tensor)}
+        storages = [storage_id(output) for output in outputs if output.numel()]
+        if len(set(storages) - taken) < len(storages):
+            raise Wrong("an output shares memory with an input or with another output")
+
+    def _check_untouched(self, inputs: Sequence[Any], before: Sequence[Any]) -> None:
+        for write in self._graph.writes:
+            inputs[write.input][write.slices] = before[write.input][write.slices]
+        for now, then in zip(inputs, before, strict=True):
+            if not all(map(torch.equal, pack([now])[0], pack([then])[0])):
+                raise Wrong("it changes a part of an input that eager leaves alone")
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    """The largest finite magnitude."""
+    return tensor.abs().nan_to_num_(0.0, 0.0, 0.0).max().item() if tensor.numel() else 0.0
+
+
+def _same_non_finite(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    # A difference that overflows must not pass for a matching pair of infinities.
+    comparable = (actual - expected).isfinite()
+    return bool((comparable | (actual == expected) | (actual.isnan() & expected.isnan())).all())
+
+
+def _parked(tensor: torch.Tensor) -> torch.Tensor:
+    """References wait in host memory when the GPU is short of it."""
+    if tensor.is_cuda and torch.cuda.mem_get_info(tensor.device)[0] < 32 * tensor.nbytes:
+        return tensor.cpu()
+    return tensor

@@ -1,0 +1,106 @@
+"""The process in which races run, which keeps crashes, hangs and fusers' flags from the user.
+
+It reads one JSON request a line, and answers each with one line.
+"""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NoReturn, TextIO
+
+import torch
+
+from autofuse._backends.protocol import Job
+from autofuse._errors import summarise
+from autofuse._graph import codec, settings
+from autofuse._graph.memory import unpack
+from autofuse._tuning.arena import Arena
+
+#: The worker holds memory, on the GPU too, so it leaves when no race has come for this long.
+IDLE_SECONDS = 20
+
+
+def _open(request: dict[str, Any]) -> Arena:
+    """Become as like the user's process as matters, and load its call."""
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
+    settings.adopt(request["settings"])
+    torch.set_num_threads(request["threads"])
+    device, folder = torch.device(request["device"]), Path(request["folder"])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    description = json.loads((folder / "job.json").read_text())
+    stretches = torch.load(folder / "inputs.pt", mmap=True, weights_only=True)
+    inputs = unpack(stretches, codec.decode(description["layout"]), device)
+    job = Job(codec.decode_graph(description["graph"]), inputs, device, request["lossy"])
+    return Arena(job, request["tolerance"], folder)
+
+
+def _leave(folders: list[str]) -> NoReturn:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # compilers that we started go too
+    raise SystemExit
+
+
+def _listen(channel: TextIO, requests: queue.Queue[str], folders: list[str]) -> None:
+    for line in channel:
+        requests.put(line)
+    _leave(folders)  # the user's process is gone, even if we are in the middle of a build
+
+
+def _device_is_usable() -> bool:
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def main() -> None:
+    incoming, outgoing, scratch = sys.argv[1:]
+    for descriptor in (incoming, outgoing):
+        os.set_inheritable(int(descriptor), False)
+    folders = [scratch]  # and a race's, while it lasts
+    requests: queue.Queue[str] = queue.Queue()
+    listening = (os.fdopen(int(incoming)), requests, folders)
+    threading.Thread(target=_listen, args=listening, daemon=True).start()
+    answers = os.fdopen(int(outgoing), "w", buffering=1)
+    torch.set_grad_enabled(False)
+    arena: Arena | None = None
+    while True:
+        try:
+            request = json.loads(requests.get(timeout=None if arena else IDLE_SECONDS))
+        except queue.Empty:
+            _leave(folders)
+        answer: dict[str, Any] = {"value": None}
+        if request["step"] == "open":
+            try:
+                arena = _open(request)
+                folders.append(request["folder"])
+            except Exception as error:
+                answer = {"status": "failed", "reason": summarise(error)}
+        elif request["step"] == "close":
+            arena = None
+            del folders[1:]
+            gc.collect()
+            torch.cuda.empty_cache()
+        else:
+            assert arena is not None
+            answer = arena.answer(request)
+            answer["spoilt"] = not _device_is_usable()
+        answers.write(json.dumps(answer) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""Inputs on which some compiler or tracer is known to differ from eager."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_same, check, check_fallback, field, trial
+
+from autofuse import autofuse
+
+pytestmark = pytest.mark.usefixtures("rigged")
+SCALE = torch.tensor(2.0)
+
+
+@pytest.fixture(params=["jit", "stencil", "inductor"])
+def name(request):
+    return request.param
+
+
+def only(name):
+    return autofuse(candidates=[name], budget=600)
+
+
+def test_changing_floats(name, device):
+    """torch.compile keeps the second `dt`, Dynamo cancels the 1e8, and script rounds to float32."""
+
+    def step(u, dt):
+        v = u.clone()
+        v[0] = dt
+        return (u * dt).clamp(max=dt), u * ((dt + 1e8) - 1e8), v
+
+    u = field(8, device=device)
+    for values in [(0.1, 0.2, 0.3), (0.4,)]:  # and again from the cache
+        fused = only(name)(step)
+        for dt in values:
+            check(fused, u, dt, winner=name, ulps=0)
+
+
+def test_writes_that_read_what_they_overwrite(name, device):
+    """Inductor gets the first two wrong in place, and misses an overlap on a later call."""
+
+    @only(name)
+    def step(shifted, u, q):
+        shifted[1:] = shifted[:-1].clone()
+        u[[3, 40]] = q
+        u += 0.2 * (torch.roll(u, 1) - 2 * u + torch.roll(u, -1))
+
+    memory, q = field(200, device=device), field(2, device=device, seed=1)
+    for _ in range(2):
+        check(step, memory[:100], memory[100:], q, winner=name)
+    check_fallback(step, memory[:100], memory[50:150], q, because="overlaps")
+
+
+def test_zero_times_nan_and_the_sign_of_zero(name, device):
+    fused = only(name)(lambda u: (0 * u, u + 0, -u, u - u, u * 1))
+    u = torch.tensor([0.0, -0.0, math.nan, math.inf, -math.inf, -2.0] * 4, device=device)
+    results = check(fused, u, winner=name, ulps=0)
+    for actual, expected in zip(results, fused.__wrapped__(u), strict=True):
+        assert torch.equal(actual.signbit()[expected == 0], expected.signbit()[expected == 0])
+
+
+@pytest.mark.parametrize("name", ["jit", "legacy", "stencil", "inductor"])
+def test_floor_division_and_remainder(name, device):
+    fused = only(name)(lambda x, y: (x // y, x % y, x // 0.1, x % math.inf))
+    winner = name if name in ("jit", "stencil") else "eager"
+    check(fused, field(4, device=device), field(4, seed=1, device=device), winner=winner)
+    x = torch.tensor([0.5, 3.0, -3.0, 1.0], dtype=torch.float64, device=device)
+    y = torch.tensor([0.1, math.inf, math.inf, 0.1], dtype=torch.float64, device=device)
+    assert check(fused, x, y, winner=winner, ulps=0)[0][0] == 4
+    if winner == "eager":
+        assert "differently from eager" in trial(fused, name).reason
+
+
+def test_values_that_tracers_bake_in():
+    def with_try(u):
+        try:
+            return u if u.sum() > 0 else -u
+        except RuntimeError:
+            return u
+
+    for function in [
+        lambda u: u * (0.5 / u.abs().max().item()),
+        lambda u: u * u.numpy().max(),
+        lambda u: u * SCALE.item(),
+        lambda u: u * getattr(u, "dx"),  # noqa: B009
+        lambda u: u * u.dx,
+        lambda u: u + u.storage_offset(),
+        with_try,
+    ]:
+        fused = only("jit")(function)
+        for offset in range(3):
+            u = field(8, seed=offset)[offset : offset + 5]
+            u.dx = 0.1 * offset
+            SCALE.add_(1)
+            assert_same(fused(u), function(u), ulps=0)
+            assert fused.report().source == "fallback"
+
+
+def test_a_ninth_shape_is_still_fused():
+    fused = only("jit")(lambda u: u * u + 1)
+    for size in range(1, 13):
+        check(fused, field(size), winner="jit")
+
+
+def test_graphs_that_take_other_compilers_minutes(device):
+    def differences(u):
+        for _ in range(20):
+            u = torch.diff(u)
+        return u
+
+    def unrolled(u):
+        for _ in range(14):
+            u = u + 0.1 * (u.roll(1) - 2 * u + u.roll(-1))
+        return u
+
+    check(only("stencil")(differences), torch.ones(64, device=device), winner="stencil")
+    check(only("stencil")(unrolled), field(64, device=device), winner="stencil")
+
+
+def test_a_truncated_library_in_inductors_cache(tmp_path, monkeypatch):
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    def step(u):
+        return (u * 1.2345).sin()
+
+    libraries = set(Path(cache_dir()).rglob("*.so"))
+    check(only("inductor")(step), field(7), winner="inductor")
+    damaged = 0
+    for path in tmp_path.rglob("*.artifact"):
+        damaged += path.write_bytes(path.read_bytes()[:1000])
+    # Nothing of this function is left in Inductor's own cache to be damaged.
+    kept = set(Path(cache_dir()).rglob("*.so")) - libraries
+    assert damaged and not [
+        path for path in kept if b"1.2345" in path.with_suffix(".cpp").read_bytes()
+    ]
+    fused = only("inductor")(step)
+    check(fused, field(7), winner="inductor")
+    assert fused.report().source == "tuned"
+
+
+def test_a_second_derivative():
+    u = field(4).requires_grad_()
+    (slope,) = torch.autograd.grad(autofuse(lambda u: u.sin().sum())(u), u, create_graph=True)
+    assert_same(torch.autograd.grad(slope.sum(), u)[0], -u.detach().sin())

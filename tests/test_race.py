@@ -1,0 +1,222 @@
+"""The race as users get it: in a worker, with real timing."""
+
+import os
+import pty
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from helpers import assert_same, check, field, run_script, start_script, trial
+
+from autofuse import autofuse
+from autofuse._dispatch import winners
+from autofuse._tuning import arena, process, race
+from kernels.weno5 import make_inputs, weno5
+
+pytestmark = pytest.mark.usefixtures("fake_candidates")
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(pid):
+    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_candidates_that_raise_crash_or_lie_lose_and_the_race_goes_on(device):
+    vices = {
+        "build_raises": ("failed", "RuntimeError: no good"),
+        "run_raises": ("failed", "RuntimeError: no good"),
+        "segfaults": ("failed", "Segmentation fault"),
+        "exits": ("failed", "exit code 3"),
+        "zeros": ("wrong", "is off by"),
+    }
+    fused = autofuse(weno5, candidates=[*vices, "stencil"], budget=300)
+    check(fused, *make_inputs(16, device=device), winner="stencil")
+    for name, (status, words) in vices.items():
+        assert (trial(fused, name).status, trial(fused, name).seconds) == (status, None)
+        assert words in trial(fused, name).reason
+    assert 0 < trial(fused, "stencil").seconds < trial(fused, "eager").seconds
+
+
+@pytest.mark.gpu
+def test_a_device_side_assertion_stays_in_the_worker():
+    fused = autofuse(weno5, candidates=["spoils_gpu", "stencil"])
+    check(fused, *make_inputs(16, device="cuda"), winner="stencil")
+    assert trial(fused, "spoils_gpu").status == "failed"
+
+
+def test_a_hang_loses_and_its_process_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setenv("HANG_MARKER", str(tmp_path / "pid"))
+    fused = autofuse(lambda u: u * 2, candidates=["hangs"], budget=4)
+    check(fused, field(3), winner="eager")
+    assert trial(fused, "hangs").status == "failed"
+    assert "did not finish" in trial(fused, "hangs").reason
+    assert is_gone(int((tmp_path / "pid").read_text()))
+
+
+def test_a_spent_budget_skips_the_rest_and_a_larger_one_races_again(races):
+    inputs = make_inputs(16)
+    for _ in range(2):
+        hurried = autofuse(weno5, candidates=["stencil"], budget=1e-6)
+        check(hurried, *inputs, winner="eager")
+        assert (trial(hurried, "stencil").status, len(races)) == ("skipped", 1)
+    check(autofuse(weno5, candidates=["stencil"], budget=300), *inputs, winner="stencil")
+    assert len(races) == 2
+
+
+def test_the_race_ends_at_the_floor(rigged, monkeypatch):
+    monkeypatch.setattr(arena.Arena, "floor", lambda self: 1.0 / race.NEAR_FLOOR * 1.01)
+    fused = autofuse(lambda u: u * 2)
+    check(fused, field(3), winner="eager")
+    assert {trial.status for trial in fused.report().trials[1:]} == {"skipped"}
+    assert "as fast as a copy" in trial(fused, "inductor").reason
+
+
+def test_the_worker_is_reused_and_replaced_once_it_has_left():
+    def tune(size):
+        autofuse(weno5, candidates=["jit"])(*make_inputs(size))
+        return process._kept[0]._process.pid
+
+    first = tune(4)
+    assert tune(5) == first
+    os.kill(first, signal.SIGKILL)
+    assert tune(6) != first
+
+
+def test_without_a_worker_the_race_runs_in_process(monkeypatch):
+    process.stop_kept()
+    monkeypatch.delenv("_AUTOFUSE_STRICT")
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    check(autofuse(weno5, candidates=["stencil"]), *make_inputs(16), winner="stencil")
+    assert not process._kept
+
+
+def test_the_winner_is_checked_again_in_the_users_process(rigged, monkeypatch):
+    load = winners.load
+
+    def spoilt(name, job, artifact):
+        runner = load(name, job, artifact)
+        return (lambda *inputs: [runner(*inputs)[0] + 1]) if name == "jit" else runner
+
+    monkeypatch.setattr(winners, "load", spoilt)
+    fused = autofuse(lambda u: u * 2, candidates=["pure", "jit"])
+    check(fused, field(3), winner="pure")
+    assert trial(fused, "jit").status == "wrong"
+    assert "in your process" in trial(fused, "jit").reason
+
+
+def test_a_winner_that_starts_to_raise_gives_way_to_eager(fuse, monkeypatch):
+    monkeypatch.delenv("_AUTOFUSE_STRICT")
+    fused = fuse(lambda u: u.mul_(2))
+    check(fused, field(3), winner="pure")
+    (plan,) = fused._dispatcher._plans
+    plan.routes[0].runner = lambda *inputs: 1 / 0
+    fused._dispatcher._install(plan)
+    with pytest.warns(RuntimeWarning, match="pure raised ZeroDivisionError") as caught:
+        for _ in range(3):
+            check(fused, field(3), winner="eager")
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_internal_error_falls_back_except_in_tests(fuse, monkeypatch, strict):
+    monkeypatch.setattr(race._Race, "run", lambda *args: [][0])
+    fused = fuse(lambda u: u * 2)
+    if strict:
+        with pytest.raises(IndexError):
+            fused(field(3))
+    else:
+        monkeypatch.delenv("_AUTOFUSE_STRICT")
+        with pytest.warns(RuntimeWarning, match="internal error"):
+            check(fused, field(3), winner="eager")
+        assert "IndexError" in fused.report().reason
+
+
+def test_tuning_leaves_the_users_state_alone():
+    inputs = make_inputs(16)
+    random_state, versions = torch.get_rng_state(), [tensor._version for tensor in inputs]
+    fused = autofuse(weno5, candidates=["stencil", "jit"])
+    assert_same(fused(*inputs), weno5(*make_inputs(16)))
+    assert fused.report().winner == "stencil"
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert [tensor._version for tensor in inputs] == versions and torch.is_grad_enabled()
+
+
+HANGING_SCRIPT = """
+    import signal
+    import torch
+    from autofuse import autofuse
+    from autofuse._backends import REGISTRY, Candidate
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    REGISTRY["hangs"] = Candidate("fakes:hangs")
+    autofuse(lambda u: u * 2, candidates=["hangs"], budget=600)(torch.ones(3))
+"""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_the_program_leaves_no_worker_and_no_entry(tmp_path, cache_folder, stop):
+    marker, scratch = tmp_path / "pid", tmp_path / "scratch"
+    scratch.mkdir()
+    program = start_script(
+        tmp_path / "run.py", HANGING_SCRIPT, HANG_MARKER=str(marker), TMPDIR=str(scratch)
+    )
+    wait_until(marker.exists)
+    program.send_signal(stop)
+    _, errors = program.communicate(timeout=60)
+    assert ("KeyboardInterrupt" in errors) == (stop == signal.SIGINT)
+    wait_until(lambda: is_gone(int(marker.read_text())))
+    assert not cache_folder.exists() and not list(scratch.glob("autofuse*"))
+
+
+def test_a_log_gets_one_line_unless_silenced(fuse, capfd, monkeypatch):
+    fused = fuse(lambda u: u * 2)
+    fused(field(3)), fused(field(3))
+    output, errors = capfd.readouterr()
+    assert output == "" and errors.count("\n") == 1
+    assert (
+        errors.startswith("autofuse: tuned <lambda>(float64[3] on cpu) in")
+        and "pure wins" in errors
+    )
+    monkeypatch.setenv("AUTOFUSE_QUIET", "1")
+    fused(field(4))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_terminal_shows_progress(rigged, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = pty.openpty()
+    with open(terminal, "w") as stream, open(screen, "rb", buffering=0) as shown:
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stderr", stream)
+            autofuse(lambda u: u * 2, candidates=["jit"])(field(3))
+        text = b""
+        while b"jit wins" not in text:
+            text += shown.read(1 << 16)
+    assert b"tuning <lambda>(float64[3] on cpu): jit" in text
+
+
+def test_a_script_without_a_main_guard_runs_once_and_quietly(tmp_path):
+    output, errors = run_script(
+        tmp_path / "run.py",
+        """
+        import warnings
+        from autofuse import autofuse
+        from kernels.weno5 import make_inputs, weno5
+
+        warnings.simplefilter("error")
+        fused = autofuse(weno5, candidates=["jit", "legacy", "nnc", "nvfuser", "onednn"])
+        fused(*make_inputs(16))
+        print(fused.report().winner)
+        """,
+        AUTOFUSE_QUIET="1",
+    )
+    assert (output, errors) == ("legacy\n", "")

@@ -1,0 +1,255 @@
+"""What cannot be proven safe runs eagerly, exactly once a call, and the report says where."""
+
+import dis
+import inspect
+import random
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, check, check_fallback, field
+
+from autofuse._capture import bytecode, recorder
+
+CALLS = 0
+HISTORY = []
+ARRAY = np.ones(4)
+SCALE = torch.tensor(2.0)
+
+
+class Settings:
+    dx = 0.5
+
+
+def item(u):
+    return u * (0.5 / u.abs().max().item())  # here
+
+
+def branch(u):
+    if u.sum() > 0:  # here
+        return u
+    return -u
+
+
+def to_float(u):
+    return u * float(u[0])  # here
+
+
+def to_numpy(u):
+    return u * u.numpy().sum()  # here
+
+
+def global_item(u):
+    return u * SCALE.item()  # here
+
+
+def tensor_of_tensors(u):
+    return u * torch.tensor([u.max()])  # here
+
+
+def list_of_indices(u):
+    return u[None, [u.argmax(), u.argmin()]]  # here
+
+
+def split_points(u):
+    return torch.tensor_split(u, u.argmax()[None])[0] + 1  # here
+
+
+def formatted(u):
+    return u * len(f"{u[0]}")  # here
+
+
+def masked(u):
+    return u[u > 0]  # here
+
+
+def offset(u):
+    return u + u.storage_offset()  # here
+
+
+def strided(u):
+    return u.as_strided((2,), (2,)) + 1  # here
+
+
+def by_name(u):
+    return u * getattr(u, "dx", 1.0)  # here
+
+
+def guarded(u):
+    try:
+        return u * 2
+    except RuntimeError:  # here
+        return u
+
+
+def imports(u):
+    import math  # here
+
+    return u * math.pi
+
+
+def numpy_array(u):
+    return u * torch.as_tensor(ARRAY)  # here
+
+
+def unknown_class(u):
+    return u * Settings.dx  # here
+
+
+def clock(u):
+    return u * (time.time() > 0)  # here
+
+
+def python_random(u):
+    return u * (random.random() < 2)  # here
+
+
+def torch_state(u):
+    return u * torch.get_num_threads()  # here
+
+
+def makes_a_leaf(u):
+    return u * torch.ones(4, requires_grad=True).detach()  # here
+
+
+def in_a_helper(u):
+    return item(u) + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "because"),
+    [
+        (item, "`.item`"),
+        (branch, "reads a tensor's value"),
+        (to_float, "reads a tensor's value"),
+        (to_numpy, "`.numpy`"),
+        (global_item, "`.item`"),
+        (tensor_of_tensors, "`tensor` reads a tensor"),
+        (list_of_indices, "reads a tensor"),
+        (split_points, "reads a tensor"),
+        (formatted, "reads a tensor"),
+        (masked, "depends on the data"),
+        (offset, "`.storage_offset`"),
+        (strided, "as_strided"),
+        (by_name, "`getattr`"),
+        (guarded, "`try`"),
+        (imports, "imports"),
+        (numpy_array, "ndarray"),
+        (unknown_class, "`Settings`"),
+        (clock, "`time.time`"),
+        (python_random, "`random.random`"),
+        (torch_state, "`torch.get_num_threads`"),
+        (makes_a_leaf, "gradients"),
+        (in_a_helper, "`.item`"),
+    ],
+)
+def test_the_reason_and_the_line(fuse, races, function, because):
+    fused = fuse(function)
+    for seed in range(3):
+        check_fallback(fused, field(6, seed=seed)[seed : seed + 4], because=because)
+    lines, first = inspect.getsourcelines(item if function is in_a_helper else function)
+    marked = next(number for number, line in enumerate(lines, first) if "# here" in line)
+    if function is guarded and sys.version_info < (3, 11):
+        marked -= 2
+    assert f"{__file__}:{marked}:" in fused.report().reason
+    assert not races and fused.report().graphs == ()
+
+
+def test_side_effects_happen_once_a_call(fuse, capsys):
+    count = 0
+
+    def counts(u):
+        global CALLS
+        CALLS += 1
+
+    def counts_nearby(u):
+        nonlocal count
+        count += 1
+
+    def rebinds(state):
+        state["u"] = state["u"] + 1
+
+    before, state = CALLS, {"u": torch.zeros(1)}
+    HISTORY.clear()
+    for function, argument, because in [
+        (counts, field(1), "changes the global `CALLS`"),
+        (counts_nearby, field(1), "changes the enclosing variable `count`"),
+        (lambda u: HISTORY.append(u + 1), field(1), "changes `HISTORY`"),
+        (lambda u: print("step"), field(1), "`print`"),
+        (rebinds, state, "changes `state`"),
+    ]:
+        fused = fuse(function)
+        fused(argument), fused(argument)
+        assert because in fused.report().reason
+    assert (CALLS - before, count, len(HISTORY), state["u"].item()) == (2, 2, 2, 2)
+    assert capsys.readouterr().out == "step\n" * 2
+
+
+def test_a_refusal_on_one_branch_leaves_the_other_fused(fuse, races):
+    fused = fuse(lambda u, step: u / float(u.max()) if step % 10 == 0 else u * 2)
+    for step in range(25):
+        check(fused, field(3), step, winner="pure" if step % 10 else "eager")
+    assert len(races) == 1
+
+
+def test_random_numbers_are_eagers_and_tuning_draws_none(fuse, device):
+    def kick(u, size):
+        first = torch.rand(3, device=u.device)
+        return u + size * torch.randn_like(u).mul_(2), first, torch.randn(2)
+
+    fused, u = fuse(kick), field(40, device=device)
+    torch.manual_seed(1)
+    expected = [kick(u, size) for size in (0.1, 0.2, 0.3)]
+    torch.manual_seed(1)
+    assert_same([fused(u, size) for size in (0.1, 0.2, 0.3)], expected)
+    assert fused.report().winner == "pure"
+
+
+def test_other_random_operators_run_eagerly(fuse):
+    fused = fuse(lambda u: torch.nn.functional.dropout(u, 0.5))
+    torch.manual_seed(1)
+    expected = fused.__wrapped__(field(40))
+    torch.manual_seed(1)
+    assert_same(fused(field(40)), expected)
+    assert "random" in fused.report().reason
+
+
+def test_limits_on_size(fuse, monkeypatch):
+    check_fallback(fuse(lambda u, table: u * table[0]), field(3), [1.0] * 5000, because="4096")
+    loop = [1.0]
+    loop.append(loop)
+    assert_same(fuse(lambda u, table: u * table[1][0])(field(3), loop), field(3))
+    monkeypatch.setattr(recorder, "MAX_OPERATORS", 50)
+    check_fallback(fuse(lambda u: sum(u for _ in range(99))), field(3), because="50 operators")
+
+
+def test_ordinary_python_is_accepted(fuse):
+    @fuse
+    def busy(u, *rest, scale=2, **named):
+        if u.ndim != 1:
+            raise ValueError(f"{u.ndim:d} axes")
+        first, *others = rest
+        terms = {name: value * scale for name, value in sorted(named.items())}
+        total = sum(a * b for a, b in zip(others, terms.values(), strict=False))
+
+        def shifted(k):
+            nonlocal total
+            total = total + first
+            return u.roll(k)
+
+        count = 0
+        while (count := count + 1) < 3:
+            if count in {1, 5} and not isinstance(scale, torch.Tensor):
+                continue
+            total = total + torch.stack([*map(shifted, range(count))]).sum(0)
+        return total[..., ::2] if 0 < count <= 3 else None
+
+    check(busy, field(4), field(4, seed=1), field(4, seed=2), gain=field(4, seed=3), winner="pure")
+
+
+def test_every_allowed_instruction_family_is_free_of_outside_effects():
+    allowed = [name for name in dis.opmap if name.startswith(bytecode._HARMLESS_FAMILIES)]
+    assert allowed
+    assert not [n for n in allowed if any(w in n for w in ("GLOBAL", "ATTR", "DEREF", "NAME"))]

@@ -1,0 +1,61 @@
+"""The decision rule, on made-up times."""
+
+import itertools
+import random
+
+import torch
+
+from autofuse._tuning import timing
+
+
+def noisy(seconds, generator):
+    """Times with 10% noise, and one batch in ten interrupted."""
+    return lambda: seconds * generator.lognormvariate(0, 0.1) * (1 + 3 * (generator.random() < 0.1))
+
+
+def wins(ratio, count=400):
+    generator = random.Random(0)
+    duels = (timing.duel(noisy(1, generator), noisy(ratio, generator)) for _ in range(count))
+    return sum(duel.challenger_wins for duel in duels) / count
+
+
+def test_an_identical_challenger_rarely_wins():
+    assert wins(1.0) <= 0.01
+
+
+def test_a_faster_challenger_wins_and_a_slower_one_does_not():
+    assert wins(0.8) >= 0.98
+    assert wins(1.2) == 0
+
+
+def test_a_gain_below_the_margin_is_a_tie():
+    assert not timing.duel(lambda: 1.0, lambda: 0.99).challenger_wins
+    assert timing.duel(lambda: 1.0, lambda: 0.95).challenger_wins
+
+
+def test_a_machine_that_speeds_up_favours_nobody():
+    clock = (0.97**tick for tick in itertools.count())
+    duel = timing.duel(clock.__next__, clock.__next__)
+    assert not duel.challenger_wins
+
+
+def test_a_hopeless_challenger_is_dropped_after_three_rounds():
+    batches = []
+    duel = timing.duel(lambda: 1.0, lambda: batches.append(1) or 50.0)
+    assert (len(batches), duel.ratio, duel.challenger_wins) == (3, 50.0, False)
+
+
+def test_the_stopwatch_waits_for_the_device(monkeypatch):
+    """Work is only queued by a call, and the clock moves when it is waited for."""
+    state = {"clock": 0.0, "queued": 0.0}
+
+    def call():
+        state["queued"] += 1e-4
+
+    def synchronize(device):
+        state.update(clock=state["clock"] + state["queued"], queued=0.0)
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: state["clock"])
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    measured = timing.Stopwatch(call, torch.device("cuda")).alone()
+    assert abs(measured.seconds - 1e-4) < 1e-12

@@ -1,0 +1,131 @@
+import math
+
+import pytest
+import torch
+from helpers import check, field, trial
+
+from autofuse import autofuse
+from autofuse._backends.protocol import Job
+from autofuse._capture.tracer import trace_graph
+from autofuse._tuning import probes
+from autofuse._tuning.verify import Verifier, Wrong
+from kernels.weno5 import make_inputs, weno5
+
+pytestmark = pytest.mark.usefixtures("rigged")
+
+
+def diffuse(u):
+    return u + 0.1 * (u.roll(1, 0) - 2 * u + u.roll(-1, 0))
+
+
+def verdict(candidate, function, *args, **options):
+    fused = autofuse(function, candidates=[candidate], **options)
+    fused(*args)
+    result = trial(fused, candidate)
+    assert fused.report().winner == (candidate if result.status == "ok" else "eager")
+    return result
+
+
+def deviation_of(candidate, function, *args):
+    graph, inputs = trace_graph(function, *args)
+    job = Job(graph, inputs, torch.device("cpu"))
+    return Verifier(job, None).check(lambda *inputs: [candidate(*inputs)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_zeros_do_not_pass_for_a_tiny_answer(device, dtype):
+    u = field(6, 5, dtype=dtype, device=device)
+    result = verdict("zeros", lambda u: 1e-11 * diffuse(u), u)
+    assert (result.status, result.deviation) == ("wrong", 1.0)
+    assert "the real inputs" in result.reason
+
+
+def test_being_right_on_an_all_zero_start_is_not_enough(device):
+    result = verdict("zeros", diffuse, torch.zeros(6, 5, device=device))
+    assert result.status == "wrong" and "perturbed inputs" in result.reason
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool, torch.complex64])
+def test_zero_starts_of_other_dtypes(dtype):
+    assert verdict("zeros", lambda u: u.roll(1), torch.zeros(30, dtype=dtype)).status == "wrong"
+    assert verdict("pure", lambda u: u.roll(1), torch.zeros(30, dtype=dtype)).status == "ok"
+
+
+def test_each_output_is_judged_at_its_own_scale():
+    result = verdict("second_output_zero", lambda u: (5 * u, 1e-20 * u), field(6, 5))
+    assert result.status == "wrong" and "output 1" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("candidate", "words"),
+    [
+        ("single_precision", "is off by"),
+        ("drops_nan", "NaN or inf in other places"),
+        ("drops_negative_zero", "zeros of the other sign"),
+        ("transposes", "stride"),
+        ("reuses_its_output", "shares memory"),
+        ("scribbles", "eager leaves alone"),
+    ],
+)
+def test_each_vice_is_caught(device, candidate, words):
+    result = verdict(candidate, lambda u: u * u.roll(1, 0), field(6, 5, device=device))
+    assert result.status == "wrong" and words in result.reason
+
+
+def test_a_tolerance_replaces_the_rounding_level():
+    u = field(6, 5)
+    loose = verdict("single_precision", diffuse, u, tolerance=1e-6)
+    assert loose.status == "ok" and 1e-9 < loose.deviation < 1e-7
+    assert verdict("single_precision", diffuse, u, tolerance=1e-9).status == "wrong"
+    assert verdict("drops_nan", diffuse, u, tolerance=0.5).status == "wrong"
+
+
+def test_cancellation_widens_the_allowance_by_what_it_costs_eager():
+    def cancels(u):
+        return (u + 1e6) - 1e6
+
+    assert deviation_of(lambda u: (u + 2e6) - 2e6, cancels, field(50)) > 1e-12
+    with pytest.raises(Wrong, match="is off by"):
+        deviation_of(lambda u: u * (1 + 1e-7), cancels, field(50))
+
+
+def test_a_threshold_does_not_excuse_an_error():
+    def gated(u):
+        return torch.where(u / u == 1, u, 1e6 * u)
+
+    with pytest.raises(Wrong, match="is off by"):
+        deviation_of(lambda u: gated(u) * (1 + 1e-10), gated, field(50))
+
+
+def test_a_flipped_integer_result_is_wrong():
+    with pytest.raises(Wrong, match="other values"):
+        deviation_of(lambda u: u >= 0, lambda u: u > 0, field(50))
+
+
+def test_an_error_in_a_region_that_is_written():
+    def boundary(u):
+        u[0] = 1e-12 * u[1]
+
+    graph, inputs = trace_graph(boundary, field(4, 5))
+    verifier = Verifier(Job(graph, inputs, torch.device("cpu")), None)
+    assert verifier.check(lambda u: boundary(u) or ()) == 0
+    with pytest.raises(Wrong, match="the write to input 0"):
+        verifier.check(lambda u: (u[0].mul_(0), ())[1])
+
+
+def test_indices_are_never_made_up():
+    graph, inputs = trace_graph(lambda u, x: u[(x * 4).long()], field(4), torch.rand(9))
+    for probe in probes.probes_for(graph)[1:]:
+        u, x = probes.probe_inputs(graph, inputs, probe)
+        assert torch.equal(x, inputs[1]) and not torch.equal(u, inputs[0])
+
+
+def test_a_real_nan_is_no_obstacle():
+    u = field(6, 5)
+    u[2, 2], u[4, 0] = math.nan, math.inf
+    check(autofuse(diffuse, candidates=["pure"]), u, winner="pure")
+
+
+def test_onednn_in_float64_is_wrong():
+    result = verdict("onednn", weno5, *make_inputs(32, torch.float64))
+    assert result.status == "wrong" and 1e-10 < result.deviation < 1e-5
