@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import torch
 
 from autofuse._stencil.domain import Domain
-from autofuse._stencil.expression import Expr, Field, constant, dense_strides
+from autofuse._stencil.expression import Expr, Field, constant, dense_strides, postorder
 from autofuse._stencil.index import Point, dot
 
 #: How a field is read at a point: as the load to keep, or None to inline its body.
@@ -70,6 +70,20 @@ class Evaluator:
         if key not in self._unique:
             self._unique[key] = Expr(op, dtype, args, detail)
         return self._unique[key]
+
+
+def reachable(roots: Iterable[Expr], domain: Domain, point: Point | None = None) -> list[Expr]:
+    """In postorder, without the arms that no point of the domain takes."""
+
+    def arms(expr: Expr) -> tuple[Expr, ...]:
+        if expr.op != "branch":
+            return expr.args
+        outcome = domain.decide(
+            expr.detail if point is None else domain.move_test(expr.detail, point)
+        )
+        return expr.args if outcome is None else (expr.args[0 if outcome else 1],)
+
+    return postorder(roots, arms)
 
 
 def _known_element(field: Field, point: Point) -> Expr | None:

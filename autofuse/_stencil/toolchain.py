@@ -19,6 +19,8 @@ _CXX_FLAGS = (
     *("-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp", "-shared", "-fPIC", "-w"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-builtin"),
 )
+# GCC would turn selects back into jumps, and then fail to vectorise the loop.
+_GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink")
 
 
 class MissingTool(Exception):
@@ -52,11 +54,18 @@ def vectorised(functions: Collection[str]) -> set[str]:
     return {name for name in functions if any(hasattr(library, shape + name) for shape in shapes)}
 
 
+@functools.cache
+def _is_gcc(command: tuple[str, ...]) -> bool:
+    version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False)
+    return "Free Software Foundation" in version.stdout
+
+
 def compile_cxx(code: str, with_libmvec: bool) -> bytes:
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
         Path(folder, "kernels.cpp").write_text(code)
         command = [*cxx(), *_CXX_FLAGS, native, "kernels.cpp", "-o", "kernels.so"]
+        command += _GCC_FLAGS if _is_gcc(tuple(cxx())) else ()
         command += ["-lmvec"] * with_libmvec + ["-lm"]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if result.returncode:

@@ -33,7 +33,7 @@ def emulate(job, translation):
         texts += [
             header.replace('extern "C"', "static").replace("kernel", "block"),
             *lines[:start],
-            *(f"EACH_THREAD {{ {phase} }}" for phase in phases),
+            *(f"EACH_THREAD {{\n{phase}\n}}" for phase in phases),
             f'}} extern "C" void kernel{number}(const Argument* a) {{',
             f"blockDim.x = {launch['threads']};",
             f"for (blockIdx.x = {launch['blocks']}; blockIdx.x--;)",

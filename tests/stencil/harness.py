@@ -26,8 +26,8 @@ def extreme_schedules(target):
 
 def job_for(function, *args, runtime_floats=False, lossy=False):
     graph, inputs = trace_graph(function, *args, runtime_floats=runtime_floats)
-    on_gpu = graph.device == "cuda"
-    return Job(graph, inputs, torch.device("cuda", 0) if on_gpu else torch.device("cpu"), lossy)
+    devices = (value.device for value in inputs if torch.is_tensor(value) and value.is_cuda)
+    return Job(graph, inputs, next(devices, torch.device("cpu")), lossy)
 
 
 def load(job, artifact):
@@ -66,9 +66,12 @@ def assert_same(ours, eager, ulps, label=""):
         )
 
 
-def check(function, *args, aten_calls=(), ulps=ULPS, schedules=None, **options):
+def check(function, *args, runtime_floats=False, **expectations):
+    return check_job(job_for(function, *args, runtime_floats=runtime_floats), **expectations)
+
+
+def check_job(job, aten_calls=(), ulps=ULPS, schedules=None):
     """Every schedule agrees with eager, and leaves just these to ATen. Returns their details."""
-    job = job_for(function, *args, **options)
     expected = outcome(replay_tape(job.graph, job.device), job.inputs)
     built = []
     for artifact in BACKEND.build(job, schedules):

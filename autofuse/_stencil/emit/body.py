@@ -150,7 +150,5 @@ class _Printer:
             return f"fused({sign}{a}, {b}, {c})" if fused else f"fused({a}, {b}, {sign}{c})"
         args = [names[arg] for arg in expr.args]
         if expr.op == "branch":
-            # One condition and not a chain of them, which would be a jump in a vector loop.
-            holds = " & ".join(f"({part})" for part in symbols.test(expr.detail, domain))
-            return f"{holds or 'true'} ? {args[0]} : {args[1]}"
+            return f"{symbols.condition(expr.detail, domain)} ? {args[0]} : {args[1]}"
         return scalars.spell(expr, args)

@@ -215,10 +215,12 @@ def _strip(nest: Nest, phase: int, row: _Row, symbols: Symbols) -> _Strip:
 
     def vector_loop(assignments: list[Assignment], domain: Domain) -> list[str]:
         i = f"i{len(outer)}"
-        limits = f"const Index start = maximum<Index>(first, {span[0]}), stop = minimum<Index>(last, {span[1]});"
-        body = statements(assignments, domain, symbols, jumps=False)
+        with symbols.hoisting() as invariants:
+            body = statements(assignments, domain, symbols, jumps=False)
         return [
-            limits,
+            *(f"const Index {name} = {text};" for text, name in invariants.items()),
+            f"const Index start = maximum<Index>(first, {span[0]});",
+            f"const Index stop = minimum<Index>(last, {span[1]});",
             "#pragma omp simd",
             *block(f"for (Index {i} = start; {i} <= stop; ++{i})", body),
         ]

@@ -21,6 +21,8 @@ from autofuse._stencil.planning.schedule import Schedule
 
 _THREADS = 256
 _WARP = 32
+#: What every GPU lets a block declare.
+_SHARED_BYTES = 48 << 10
 #: About as many threads as a large GPU runs at once. Below this, each takes one point.
 _ENOUGH_THREADS = 1 << 17
 _ENOUGH_BLOCKS = 512
@@ -66,16 +68,22 @@ def emit(nest: Nest, layouts: Layouts, schedule: Schedule) -> KernelCode:
     extents = nest.kernel.extents
     interiors = {phase: nest.body(phase, interior_of(nest.box(phase))) for phase in nest.phases}
     rows = {phase: _rows(nest, body, schedule) for phase, body in interiors.items()}
-    shape = _block_shape(nest, interiors[0], rows[0], schedule)
+    spare = [
+        max((run.reach for phase, run in rows.items() if phase and run.axis == n), default=0)
+        for n in range(len(extents))
+    ]
+    shape = _block_shape(nest, interiors[0], rows[0], spare, schedule)
     counts = blocks.block_counts(extents, shape)
-    threads = min(_THREADS, -(-math.prod(shape) // rows[0].length // _WARP) * _WARP)
+    if nest.tiles:
+        rows = {phase: _keeping_threads_busy(run, shape) for phase, run in rows.items()}
+    most_runs = max(math.prod(_runs(shape, nest.halos[phase], rows[phase])) for phase in rows)
+    threads = min(_THREADS, -(-most_runs // _WARP) * _WARP)
     symbols = Symbols(nest, layouts, shape)
 
     lines = block_origins("(Index)blockIdx.x", counts, shape)
     for phase in nest.phases:
         lines += _loop(nest, phase, rows[phase], shape, threads, symbols)
         lines += ["__syncthreads();"] * (phase > 0)
-    spare = [max(r.reach * (r.axis == n) for r in rows.values()) for n in range(len(extents))]
     arrays = [*symbols.tables(), *(f"__shared__ {array}" for array in symbols.tile_arrays(spare))]
     is_small = max(symbols.largest, 2 * max(extents)) < 2**31 - 1
     index_type = f"typedef {'int' if is_small else 'long long'} Index;"
@@ -115,7 +123,7 @@ def _rows(nest: Nest, body: Sequence[Assignment], schedule: Schedule) -> _Rows:
 
 
 def _block_shape(
-    nest: Nest, body: Sequence[Assignment], rows: _Rows, schedule: Schedule
+    nest: Nest, body: Sequence[Assignment], rows: _Rows, spare: Sequence[int], schedule: Schedule
 ) -> list[int]:
     extents, machine = nest.kernel.extents, MACHINES["cuda"]
     if len(extents) == 1 and not nest.tiles:
@@ -131,7 +139,24 @@ def _block_shape(
         return blocks.grown(shape, limits, read, _THREADS * rows.length, math.inf)
     shape[-1] = min(extents[-1], _WARP)
     most = max(_THREADS, min(machine.block_points, nest.kernel.points // _ENOUGH_BLOCKS))
-    return blocks.grown(shape, limits, nest.footprint(), most, machine.tile_bytes)
+    footprint = [
+        (tuple((low, high + more) for (low, high), more in zip(halo, spare, strict=True)), size)
+        for halo, size in nest.footprint()
+    ]
+    return blocks.grown(shape, limits, footprint, most, _SHARED_BYTES)
+
+
+def _keeping_threads_busy(rows: _Rows, shape: Sequence[int]) -> _Rows:
+    while rows.length > 1 and rows.length * _THREADS > math.prod(shape):
+        rows = rows._replace(length=rows.length // 2)
+    return rows
+
+
+def _runs(shape: Sequence[int], halo: blocks.Halo, rows: _Rows) -> list[int]:
+    """How many runs of rows cover a block and its halo, along each axis."""
+    runs = blocks.padded(shape, halo)
+    runs[rows.axis] = -(-runs[rows.axis] // rows.length)
+    return runs
 
 
 def _read_halo(body: Sequence[Assignment], rank: int) -> blocks.Halo:
@@ -146,9 +171,7 @@ def _loop(
     nest: Nest, phase: int, rows: _Rows, shape: Sequence[int], threads: int, symbols: Symbols
 ) -> list[str]:
     """The threads of a block share out the runs of rows in the block and its halo."""
-    box, halo = nest.box(phase), nest.halos[phase]
-    runs = blocks.padded(shape, halo)
-    runs[rows.axis] = -(-runs[rows.axis] // rows.length)
+    box, runs = nest.box(phase), _runs(shape, nest.halos[phase], rows)
     lines, starts, in_range = [], [], []
     for n, (digit, (first, last)) in enumerate(zip(split("run", runs), box, strict=True)):
         stride = rows.length if n == rows.axis and rows.step == 1 else 1

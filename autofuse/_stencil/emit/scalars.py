@@ -58,7 +58,7 @@ template <class T> INLINE T floor_divide(T a, T b) { return a / b - (a % b != 0 
     if (b == 0) return a / b; \\
     T r = fmod##f(a, b), q = (a - r) / b; \\
     if (r != 0 && (r < 0) != (b < 0)) q -= 1; \\
-    if (q == 0) return copysign##f(0, a / b); \\
+    if (q == 0) return copysign##f(T(0), a / b); \\
     T whole = floor##f(q); \\
     return q - whole > T(0.5) ? whole + 1 : whole; \\
   }
@@ -81,7 +81,7 @@ def literal(number: float, dtype: torch.dtype) -> str:
             f"({TYPES[dtype]})({number + 1}LL - 1)" if number < 0 else f"({TYPES[dtype]}){number}LL"
         )
     if math.isfinite(number):
-        text = f"{abs(number)!r}{_suffix(dtype)}"
+        text = f"{abs(float(number))!r}{_suffix(dtype)}"
     else:
         text = f"({TYPES[dtype]}){'NOT_A_NUMBER' if math.isnan(number) else 'INF'}"
     return f"(-{text})" if math.copysign(1, number) < 0 else text

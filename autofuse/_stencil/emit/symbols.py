@@ -5,8 +5,9 @@ Axis n of the loop is `i<n>`, and its block starts at `b<n>`.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,7 @@ class Symbols:
         self._tiles = {tile: f"tile{number}" for number, tile in enumerate(nest.tiles)}
         #: No index or address that has been printed is larger, nor is any part of one.
         self.largest = 0
+        self._invariants: dict[str, str] | None = None
 
     def code(self, lines: Sequence[str], launch: dict[str, Any]) -> KernelCode:
         text = "\n".join(lines)
@@ -78,6 +80,27 @@ class Symbols:
             arrays.append(f"{TYPES[tile.field.dtype]} {name}[{math.prod(shape) + extra}];")
         return arrays
 
+    @contextlib.contextmanager
+    def hoisting(self) -> Iterator[dict[str, str]]:
+        """Collects names for what does not vary along the fastest axis, by their expressions.
+
+        A compiler that meets a wrap or a test inside a loop may give up on vectorising it.
+        """
+        self._invariants = {}
+        yield self._invariants
+        self._invariants = None
+
+    def _hoisted(self, text: str, index: Index) -> str:
+        if self._invariants is None or len(self._block) - 1 in index.axes():
+            return text
+        return self._invariants.setdefault(text, f"r{len(self._invariants)}")
+
+    def condition(self, test: Test, domain: Domain) -> str:
+        """One expression and not a chain of them, which would be a jump in a vector loop."""
+        sides = self.test(test, domain)
+        text = " & ".join(f"({side})" for side in sides) if len(sides) > 1 else "".join(sides)
+        return self._hoisted(text or "true", test.subject)
+
     def scalar(self, value: int) -> str:
         return self._scalars.setdefault(value, f"s{len(self._scalars)}")
 
@@ -106,6 +129,10 @@ class Symbols:
         kind, operand, parameters, _ = atom
         if kind == "axis":
             return f"i{parameters[0]}"
+        return self._hoisted(self._function(atom, domain), operand)
+
+    def _function(self, atom: Atom, domain: Domain) -> str:
+        kind, operand, parameters, _ = atom
         self.largest = max(self.largest, *map(abs, parameters), 0)
         text = self.index(operand, domain)
         if kind == "table":

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from autofuse._stencil.domain import Interior, middle, whole
+from autofuse._stencil.evaluate import reachable
 from autofuse._stencil.expression import Expr, Field, postorder
 from autofuse._stencil.index import Point
 
@@ -36,13 +38,13 @@ class Machine:
 
 
 MACHINES = {
-    "cpu": Machine(3.0, 0.5, 1 << 20, 40_000, 1, 192 << 10, 1 << 15, 512),
+    "cpu": Machine(3.0, 0.5, 1 << 20, 40_000, 1, 256 << 10, 1 << 15, 256),
     "cuda": Machine(9.0, 4.0, 32 << 20, 80_000_000, 50_000, 40 << 10, 1 << 11, 32),
 }
 
 LOAD = 1.5
 _FREE = ("constant", "scalar", "neg", "abs")
-_PRICES = {"div": 9.0, "sqrt": 9.0, "min": 2.0, "max": 2.0, "branch": 0.5, "pow": 60.0}
+_PRICES = {"branch": 0.1, "div": 9.0, "sqrt": 9.0, "min": 2.0, "max": 2.0, "pow": 60.0}
 _PRICES |= dict.fromkeys(("load", "tile"), LOAD)
 _PRICES |= dict.fromkeys(("loose_add", "loose_sub"), 0.6)
 _PRICES |= dict.fromkeys(("add", "sub", "mul", "where", "cast", "index", "floor", "ceil"), 1.0)
@@ -75,21 +77,24 @@ class Estimate:
     sources: tuple[Field, ...]
 
 
-def estimate(fields: Sequence[Field]) -> dict[Field, Estimate]:
+def estimate(fields: Sequence[Field], components: Collection[int]) -> dict[Field, Estimate]:
     """The work of a field with several readers is shared out among them, so none counts twice."""
-    bodies = {field: postorder([field.body]) for field in fields if field.body}
+    bodies = {field: _typical_body(field, components) for field in fields}
     reads = {field: _reads(field, body) for field, body in bodies.items()}
+    everything = {field: postorder(body[-1:]) for field, body in bodies.items()}
     demand: dict[Field, float] = defaultdict(float)
     shifts: dict[Field, set[tuple[int, ...]]] = defaultdict(set)
-    for source, point, count in (read for field in fields for read in reads[field]):
-        demand[source] += count
-        shifts[source].add(_shift(point))
+    for field in fields:
+        for source, count in reads[field]:
+            demand[source] += count
+        for source, point in (expr.detail for expr in everything[field] if expr.op == "load"):
+            shifts[source].add(_shift(point))
 
     estimates: dict[Field, Estimate] = {}
     for field, body in bodies.items():
         work, behind = sum(price(expr) for expr in body if expr.op != "load"), 0.0
         streams: set[Field] = set()
-        for source, _, count in reads[field]:
+        for source, count in reads[field]:
             frequency = count / max(field.numel, 1)
             share = frequency * min(1.0, source.numel / max(demand[source], 1))
             is_large = 2 * source.numel >= field.numel
@@ -103,18 +108,26 @@ def estimate(fields: Sequence[Field]) -> dict[Field, Estimate]:
                 behind += share * known.behind
                 streams.update(known.streams if is_large else [])
         few = frozenset(sorted(streams, key=lambda stream: stream.value)[-4:])
-        sources = tuple(source for source, _, _ in reads[field])
+        sources = tuple(expr.detail[0] for expr in everything[field] if expr.op == "load")
         estimates[field] = Estimate(operation_count(body[-1:]), work, behind, few, sources)
     return estimates
 
 
-def _reads(field: Field, body: list[Expr]) -> list[tuple[Field, Point, int]]:
+def _typical_body(field: Field, components: Collection[int]) -> list[Expr]:
+    """What every component computes away from the boundary."""
+    assert field.body is not None
+    box = whole(field.shape)
+    core = [span if span[1] + 1 in components else middle(span) for span in box]
+    return reachable([field.body], Interior(box, core))
+
+
+def _reads(field: Field, body: list[Expr]) -> list[tuple[Field, int]]:
     """Each distinct load, and how often it happens. The parts of a `cat` are each read once."""
     is_piecewise = body[-1].op == "branch"
     distinct = dict.fromkeys(expr.detail for expr in body if expr.op == "load")
     return [
-        (source, point, min(field.numel, source.numel) if is_piecewise else field.numel)
-        for source, point in distinct
+        (source, min(field.numel, source.numel) if is_piecewise else field.numel)
+        for source, _ in distinct
     ]
 
 

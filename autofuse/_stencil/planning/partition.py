@@ -12,11 +12,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from autofuse._stencil.domain import Domain, interior_of, whole
-from autofuse._stencil.expression import Expr, Field, postorder
+from autofuse._stencil.evaluate import reachable
+from autofuse._stencil.expression import Field
 from autofuse._stencil.index import LARGEST_INDEX, Point, axes
 from autofuse._stencil.lowering.program import Call, Program
 from autofuse._stencil.planning import blocks
-from autofuse._stencil.planning.costs import LOAD, MACHINES, estimate
+from autofuse._stencil.planning.costs import LOAD, MACHINES, estimate, price
 from autofuse._stencil.planning.kernel import (
     LONGEST_SHIFT,
     Kernel,
@@ -34,7 +35,9 @@ from autofuse._stencil.planning.stores import (
 )
 
 #: Operations in one loop. Compilers slow down on more, and registers run out.
-_LARGEST_LOOP = 1500
+_LARGEST_LOOP = 2000
+#: A loop with more takes on no further field, which might bring as many again.
+_LARGEST_HOST = 800
 #: The work that inlining one field may add for the boundary's sake alone.
 _MOST_BOUNDARY_WORK = 2000
 _MOST_PHASES = 8
@@ -91,8 +94,8 @@ class _Planner:
         self.program, self.schedule = program, schedule
         self.machine = MACHINES[schedule.target]
         fields = [item for item in program.items if isinstance(item, Field)]
-        self.estimates = estimate(fields)
         self.components = component_extents(fields)
+        self.estimates = estimate(fields, self.components)
         self.written = {program.tensors.get(write.value.index) for write in program.graph.writes}
         #: The lowest level at which a field that must be in memory may be stored.
         self.needed = dict.fromkeys(program.tensors.values(), 0)
@@ -168,7 +171,7 @@ class _Planner:
     def _host(self, field: Field, level: int) -> Kernel | None:
         extents = loop_extents(field, loop_axes(field, self.components))
         for kernel in reversed(self.kernels[level]):
-            if kernel.fits(extents) and self.loops[kernel][0].size < _LARGEST_LOOP:
+            if kernel.fits(extents) and self.loops[kernel][0].size < _LARGEST_HOST:
                 return kernel
         return None
 
@@ -182,7 +185,7 @@ class _Planner:
         """What one more evaluation costs, beyond the load that it stands in for."""
         if field.numel == 1:
             return 0.0  # It is hoisted out of every loop.
-        return max(self.estimates[field].work - LOAD, 0) * self.schedule.recompute
+        return max(self.estimates[field].work - price(field.load(())), 0) * self.schedule.recompute
 
     def _is_too_large(self, field: Field, demands: _Demands) -> bool:
         work = self.estimates[field].work
@@ -227,6 +230,8 @@ class _Planner:
         ).kernel
         ours = {loop: demand for loop, demand in demands.items() if loop.kernel is kernel}
         phase, loops = 1 + max(loop.phase for loop in ours), self.loops[kernel]
+        while phase < len(loops) and loops[phase].size >= _LARGEST_HOST:
+            phase += 1
         if phase > _MOST_PHASES or sum(loop.size for loop in loops) > 2 * _LARGEST_LOOP:
             return None
 
@@ -303,23 +308,14 @@ class _Planner:
         for loop, demand in demands.items():
             loop.size += len(demand.everywhere) * self.estimates[field].size
             for name in ("everywhere", "interior"):
+                domain = getattr(loop, name)
                 for point in getattr(demand, name):
-                    for source, at in _reachable_loads(field.body, point, getattr(loop, name)):
-                        if source.body is not None:
+                    for expr in reachable([field.body], domain, point):
+                        if expr.op == "load" and expr.detail[0].body is not None:
+                            source, at = expr.detail
                             passed = self.demands[source].setdefault(loop, _Demand())
-                            getattr(passed, name)[at] = None
+                            getattr(passed, name)[domain.move(at, point)] = None
 
 
 def _component_count(points: dict[Point, None]) -> int:
     return len({tuple(None if index.terms else index.offset for index in p) for p in points})
-
-
-def _reachable_loads(body: Expr, point: Point, domain: Domain) -> list[tuple[Field, Point]]:
-    def arms(expr: Expr) -> tuple[Expr, ...]:
-        outcome = (
-            domain.decide(domain.move_test(expr.detail, point)) if expr.op == "branch" else None
-        )
-        return expr.args if outcome is None else (expr.args[0 if outcome else 1],)
-
-    found = (expr.detail for expr in postorder([body], arms) if expr.op == "load")
-    return [(source, domain.move(at, point)) for source, at in found]

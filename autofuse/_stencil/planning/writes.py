@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from autofuse._graph.graph import Write
 from autofuse._stencil.domain import Domain
-from autofuse._stencil.expression import Expr, Field, loads, postorder
+from autofuse._stencil.evaluate import reachable
+from autofuse._stencil.expression import Field, loads
 from autofuse._stencil.index import FAR, Index, Point, axes
 from autofuse._stencil.lowering.program import Call
 from autofuse._stencil.planning.kernel import Kernel, Plan
@@ -143,10 +144,5 @@ class _Assuming(Domain):
 
 def _used(assignments: Sequence[Assignment], domain: Domain) -> Iterator[tuple[Field, Point]]:
     """The loads whose value may reach a store."""
-
-    def arms(expr: Expr) -> tuple[Expr, ...]:
-        outcome = domain.decide(expr.detail) if expr.op == "branch" else None
-        return expr.args if outcome is None else (expr.args[0 if outcome else 1],)
-
     live = (value for _, value, guards in assignments if False not in map(domain.decide, guards))
-    return (expr.detail for expr in postorder(live, arms) if expr.op == "load")
+    return (expr.detail for expr in reachable(live, domain) if expr.op == "load")
