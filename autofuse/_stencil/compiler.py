@@ -12,6 +12,7 @@ import torch
 from autofuse._graph.graph import CONSTANT, GETITEM, Graph
 from autofuse._stencil import toolchain
 from autofuse._stencil.emit import cpu, cuda
+from autofuse._stencil.emit.cpu_loops import vector_bytes
 from autofuse._stencil.emit.host import HostStep, host_plan
 from autofuse._stencil.emit.scalars import LIBRARY
 from autofuse._stencil.emit.symbols import NAME
@@ -80,7 +81,7 @@ def build_for_cpu(translation: Translation) -> tuple[str, bytes]:
     used = set(re.findall(rf"\b((?:{'|'.join(LIBRARY)})f?)\(", translation.kernels))
     vectorised = toolchain.vectorised(used)
     code = f"{cpu.prelude(used, vectorised)}\n{translation.kernels}\n"
-    return code, toolchain.compile_cxx(code, with_libmvec=bool(vectorised))
+    return code, toolchain.compile_cxx(code, bool(vectorised), vector_bytes())
 
 
 def build_for_cuda(

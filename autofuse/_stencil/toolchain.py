@@ -60,12 +60,13 @@ def _is_gcc(command: tuple[str, ...]) -> bool:
     return "Free Software Foundation" in version.stdout
 
 
-def compile_cxx(code: str, with_libmvec: bool) -> bytes:
+def compile_cxx(code: str, with_libmvec: bool, vector_bytes: int) -> bytes:
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
         Path(folder, "kernels.cpp").write_text(code)
         command = [*cxx(), *_CXX_FLAGS, native, "kernels.cpp", "-o", "kernels.so"]
         command += _GCC_FLAGS if _is_gcc(tuple(cxx())) else ()
+        command += ["-mprefer-vector-width=512"] * (vector_bytes == 64)
         command += ["-lmvec"] * with_libmvec + ["-lm"]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if result.returncode:

@@ -8,7 +8,7 @@ from autofuse._stencil.runtime import runner
 _CUDA = """
 #define __global__
 #define __shared__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __activemask() 0
 // A real warp takes the general path whenever any one of its threads has to.
 #define __all_sync(mask, condition) ((condition) && threadIdx.x % 7)

@@ -72,7 +72,7 @@ def test_transcendentals(device, dtype):
 def test_floored_division_follows_eager(device, dtype):
     def divisions(x, y):
         truncated = torch.div(x, y, rounding_mode="trunc")
-        return x // y, x % y, x % 0.1, torch.fmod(x, y), truncated, (x / 0.1).floor()
+        return x // y, x % y, x % 0.1, x // 0.1, torch.fmod(x, y), truncated, (x / 0.1).floor()
 
     x, y = every_pair(device, dtype)
     check(divisions, x, y, ulps=0)

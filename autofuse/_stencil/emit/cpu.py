@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
 
-from autofuse._stencil.domain import Domain, Interior, Range, middle
 from autofuse._stencil.emit import scalars
-from autofuse._stencil.emit.body import block, if_else, only_if, statements
+from autofuse._stencil.emit.body import block, if_else
+from autofuse._stencil.emit.cpu_loops import LoopNest
 from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, block_origins
-from autofuse._stencil.expression import postorder
+from autofuse._stencil.expression import Expr, postorder
+from autofuse._stencil.index import dot
 from autofuse._stencil.planning import blocks
-from autofuse._stencil.planning.costs import MACHINES, operation_count, price
+from autofuse._stencil.planning.costs import MACHINES, price
 from autofuse._stencil.planning.layout import Layouts
-from autofuse._stencil.planning.nest import Assignment, Nest
+from autofuse._stencil.planning.nest import Nest
 
 #: Less work than this takes about as long as waking the other threads.
 _WORTH_THREADS = 300_000
-#: Narrower stretches of a row are left to the scalar loop.
-_NARROWEST_STRIP = 12
-_MOST_STRIPS = 4
 _HUGE_PAGES_FROM = 4 << 20
 
 _PRELUDE = """\
@@ -81,10 +78,10 @@ def prelude(functions: Collection[str], vectorised: Collection[str]) -> str:
 def emit(nest: Nest, layouts: Layouts, threads: int) -> KernelCode:
     everything = postorder(a.value for body in nest.meaning.values() for a in body)
     work = nest.kernel.points * (sum(map(price, everything)) + 4 * len(nest.kernel.stores))
-    shape = _block_shape(nest, threads if work > _WORTH_THREADS else 1)
+    shape = _block_shape(nest, _is_transposing(nest, everything, layouts), threads if work > _WORTH_THREADS else 1)
     counts = blocks.block_counts(nest.kernel.extents, shape)
     symbols = Symbols(nest, layouts, shape)
-    loops = [line for phase in nest.phases for line in _loop(nest, phase, shape, symbols)]
+    loops = [line for phase in nest.phases for line in LoopNest(nest, phase, shape, symbols).lines()]
 
     parameters = symbols.parameters()
     signature = ", ".join(
@@ -125,7 +122,17 @@ def emit(nest: Nest, layouts: Layouts, threads: int) -> KernelCode:
     )
 
 
-def _block_shape(nest: Nest, threads: int) -> list[int]:
+def _is_transposing(nest: Nest, everything: Iterable[Expr], layouts: Layouts) -> bool:
+    """Whether something is read along columns, a cache line for each element of a row."""
+    *outer, (inner, _) = (index.terms[0] for index in nest.own_point)
+    for field, point in (expr.detail for expr in everything if expr.op == "load"):
+        steps = dict(dot(point, layouts[field].stride).terms)
+        if abs(steps.get(inner, 0)) >= 64 and any(abs(steps.get(atom, 0)) == 1 for atom, _ in outer):
+            return True
+    return False
+
+
+def _block_shape(nest: Nest, is_transposing: bool, threads: int) -> list[int]:
     extents, machine = nest.kernel.extents, MACHINES["cpu"]
     wanted = 1 if threads == 1 else (4 if nest.tiles else 8) * threads
     if nest.tiles:
@@ -134,7 +141,7 @@ def _block_shape(nest: Nest, threads: int) -> list[int]:
         shape = blocks.grown(shape, extents, nest.footprint(), most, machine.tile_bytes)
     else:
         # Short enough that the rows and planes around a point stay in the cache.
-        shape = [*extents[:-1], min(extents[-1], 8192)]
+        shape = [*extents[:-1], min(extents[-1], 32 if is_transposing else 8192)]
         if len(extents) > 2:
             shape[-2] = min(extents[-2], max(8, 8192 // shape[-1]))
         for number in range(len(shape)):
@@ -142,96 +149,3 @@ def _block_shape(nest: Nest, threads: int) -> list[int]:
             shape[number] = -(-shape[number] // pieces)
     # As many blocks again, but of equal size.
     return blocks.block_counts(extents, blocks.block_counts(extents, shape))
-
-
-class _Strip(NamedTuple):
-    """A stretch of the fastest axis that has no tests, and so a vector loop."""
-
-    span: Range
-    lines: list[str]
-    #: The rows in which it is used.
-    conditions: list[str]
-
-
-def _loop(nest: Nest, phase: int, shape: list[int], symbols: Symbols) -> list[str]:
-    box = nest.box(phase)
-    inner = len(box) - 1
-    limits = []
-    for n, (size, (first, last), (low, high)) in enumerate(
-        zip(shape, box, nest.halos[phase], strict=True)
-    ):
-        if size >= nest.kernel.extents[n]:
-            limits.append((str(first), str(last)))
-        else:
-            limits.append((f"b{n} + {low}", f"minimum<Index>(b{n} + {size - 1 + high}, {last})"))
-    lines = [f"const Index first = {limits[inner][0]}, last = {limits[inner][1]};"]
-
-    strips = list(_strips(nest, phase, symbols))
-    skips = []
-    for (start, stop), vector_loop, conditions in strips:
-        lines += vector_loop
-        covered = " && ".join([f"i{inner} >= {start}", f"i{inner} <= {stop}", *conditions])
-        skips.append(f"if ({covered}) {{ i{inner} = {stop}; continue; }}")
-    if not (strips and strips[0].span == box[inner] and not strips[0].conditions):
-        domain = Domain(box)
-        general = statements(nest.body(phase, domain), domain, symbols, jumps=True)
-        lines += block(
-            f"for (Index i{inner} = first; i{inner} <= last; ++i{inner})", skips + general
-        )
-    for n in reversed(range(inner)):
-        lines = block(f"for (Index i{n} = {limits[n][0]}; i{n} <= {limits[n][1]}; ++i{n})", lines)
-    return lines if inner else block("", lines)
-
-
-def _strips(nest: Nest, phase: int, symbols: Symbols) -> Iterator[_Strip]:
-    """The interior of a row first, then wide borders such as absorbing layers."""
-    *outer, row = nest.box(phase)
-    uncovered = [row]
-    for _ in range(_MOST_STRIPS):
-        if not uncovered:
-            return
-        first, last = uncovered.pop(0)
-        # Off centre, since a domain that is cut at all is often cut in half.
-        width = last - first + 1
-        core = first + width * 5 // 16, first + width * 7 // 16
-        strip = _strip(nest, phase, _Row([*outer, (first, last)], [*outer, core]), symbols)
-        yield strip
-        sides = (first, strip.span[0] - 1), (strip.span[1] + 1, last)
-        uncovered += [side for side in sides if side[1] - side[0] + 1 >= _NARROWEST_STRIP]
-
-
-class _Row(Interior):
-    """An interior without holes, which a vector loop could not step over."""
-
-    decide = Domain.decide
-
-
-def _strip(nest: Nest, phase: int, row: _Row, symbols: Symbols) -> _Strip:
-    any_row = nest.body(phase, row)
-    *outer, span = row.box
-    interior = Interior(row.box, [*map(middle, outer), span])
-    inner_row = nest.body(phase, interior)
-    conditions = symbols.inside(interior.box[:-1], interior.holes, row)
-
-    def vector_loop(assignments: list[Assignment], domain: Domain) -> list[str]:
-        i = f"i{len(outer)}"
-        with symbols.hoisting() as invariants:
-            body = statements(assignments, domain, symbols, jumps=False)
-        return [
-            *(f"const Index {name} = {text};" for text, name in invariants.items()),
-            f"const Index start = maximum<Index>(first, {span[0]});",
-            f"const Index stop = minimum<Index>(last, {span[1]});",
-            "#pragma omp simd",
-            *block(f"for (Index {i} = start; {i} <= stop; ++{i})", body),
-        ]
-
-    general, special = (operation_count(a.value for a in body) for body in (any_row, inner_row))
-    if general == special and not any(assignment.guards for assignment in any_row):
-        # Rows at the boundary differ only in addresses, which are worked out once a row.
-        return _Strip(span, block("", vector_loop(any_row, row)), [])
-    fast = vector_loop(inner_row, interior)
-    if not conditions:
-        return _Strip(span, block("", fast), [])
-    if general > 4 * special + 40:
-        return _Strip(span, only_if(conditions, fast), conditions)
-    return _Strip(span, if_else(conditions, fast, vector_loop(any_row, row)), [])

@@ -14,7 +14,7 @@ from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import Expr, postorder
 from autofuse._stencil.index import Point, Test, axes, replaced
 from autofuse._stencil.planning import blocks
-from autofuse._stencil.planning.costs import MACHINES, operation_count
+from autofuse._stencil.planning.costs import MACHINES, is_slow, operation_count, price
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Assignment, Nest
 from autofuse._stencil.planning.schedule import Schedule
@@ -26,8 +26,10 @@ _SHARED_BYTES = 48 << 10
 #: About as many threads as a large GPU runs at once. Below this, each takes one point.
 _ENOUGH_THREADS = 1 << 17
 _ENOUGH_BLOCKS = 512
-#: The operations of one point, times the points that a thread computes together.
-_MOST_PER_THREAD = 150
+#: A point that costs more than this is computed with fewer others than the schedule allows.
+_MOST_PER_THREAD = 130
+#: A body of more operations is costly to compile twice.
+_LARGE_BODY = 300
 
 PRELUDE = (
     """\
@@ -88,7 +90,7 @@ def emit(nest: Nest, layouts: Layouts, schedule: Schedule) -> KernelCode:
     is_small = max(symbols.largest, 2 * max(extents)) < 2**31 - 1
     index_type = f"typedef {'int' if is_small else 'long long'} Index;"
     signature = ", ".join(f"{kind} {name}" for kind, name in symbols.parameters())
-    header = f'extern "C" __global__ void __launch_bounds__({threads}) {NAME}({signature})'
+    header = f'extern "C" __global__ void __launch_bounds__({threads}, {schedule.occupancy}) {NAME}({signature})'
     launch = {"blocks": math.prod(counts), "threads": threads}
     return symbols.code(block(header, [index_type, *arrays, *lines]), launch)
 
@@ -101,10 +103,12 @@ def _reads(body: Sequence[Assignment]) -> list[Expr]:
 def _rows(nest: Nest, body: Sequence[Assignment], schedule: Schedule) -> _Rows:
     """Several points a thread keep more loads in flight, and neighbours share theirs."""
     extents = nest.kernel.extents
-    size = operation_count(assignment.value for assignment in body)
+    values = postorder(assignment.value for assignment in body)
+    # Slow routines are bound by arithmetic and take many registers, so they gain nothing.
+    work = sum(price(expr) * (3 if is_slow(expr) else 1) for expr in values)
     length = schedule.rows
     while length > 1 and (
-        size * length > _MOST_PER_THREAD * schedule.rows
+        work * length > _MOST_PER_THREAD * schedule.rows
         or len(body) * length > 4 * schedule.rows
         or nest.kernel.points < _ENOUGH_THREADS * length
     ):
@@ -138,7 +142,7 @@ def _block_shape(
         read = [(_read_halo(body, len(extents)), 1)]
         return blocks.grown(shape, limits, read, _THREADS * rows.length, math.inf)
     shape[-1] = min(extents[-1], _WARP)
-    most = max(_THREADS, min(machine.block_points, nest.kernel.points // _ENOUGH_BLOCKS))
+    most = max(2 * _WARP, min(machine.block_points, nest.kernel.points // _ENOUGH_BLOCKS))
     footprint = [
         (tuple((low, high + more) for (low, high), more in zip(halo, spare, strict=True)), size)
         for halo, size in nest.footprint()
@@ -206,7 +210,8 @@ def _run(nest: Nest, phase: int, rows: _Rows, starts: Domain, symbols: Symbols) 
         [(a, b + rows.reach * (n == rows.axis)) for n, (a, b) in enumerate(starts.box)]
     )
     general = nest.body(phase, reached)
-    if operation_count(a.value for a in general) <= 2 * _MOST_PER_THREAD or rows.length == 1:
+    size = operation_count(assignment.value for assignment in general)
+    if size <= _LARGE_BODY or rows.length == 1:
         edge = statements(_together(general, rows, starts), starts, symbols, jumps=True)
     else:
         i = f"i{rows.axis}"
@@ -217,6 +222,8 @@ def _run(nest: Nest, phase: int, rows: _Rows, starts: Domain, symbols: Symbols) 
     is_narrow = last - first + 1 < 2 * _WARP and clear.box[-1] != starts.box[-1]
     if is_narrow or any(low > high for low, high in clear.box):
         return edge  # Hardly a warp would be clear of the boundary.
+    if rows.length == 1 and _LARGE_BODY < size == operation_count(a.value for a in special):
+        return edge  # The boundary differs only in addresses, which are little beside the rest.
     fast = statements(_together(special, rows, clear), clear, symbols, jumps=True)
     # A warp decides as one, or it would run both versions.
     return if_else([f"__all_sync(__activemask(), {' && '.join(conditions)})"], fast, edge)

@@ -65,6 +65,9 @@ class Symbols:
         """Those that were allocated for this kernel to fill."""
         return [(f, name) for f, name in self._buffers.items() if f in self._written and f.body]
 
+    def is_in_place(self, target: Expr) -> bool:
+        return target.op == "load" and self._layouts[target.detail[0]].owner.body is None
+
     def tables(self) -> list[str]:
         return [
             f"static const long long {name}[] = {{{', '.join(map(str, entries))}}};"

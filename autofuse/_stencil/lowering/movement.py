@@ -21,6 +21,8 @@ from autofuse._stencil.lowering.operation import Operation, lowers
 
 #: With more parts than this, a kernel would spend its time finding the part.
 _MOST_PARTS = 128
+#: A shorter axis may be one of components, or a column that a loop in Python walks.
+_SHORTEST_GRID = 128
 
 
 def piecewise(index: Index, parts: Sequence[tuple[int, Expr]]) -> Expr:
@@ -78,11 +80,29 @@ def _slice_scatter(op: Operation) -> Expr:
     distance = op.point[dim].shifted(-written.start)
     point = replaced(op.point, dim, op.domain.div(distance, written.step))
     value = cast(op.read(source, point), op.dtype)
+    region = Test(op.point[dim], written[0], written[-1])
     if written.step > 1:
         value = branch(Test(op.domain.mod(distance, written.step), 0, 0), value, base)
     if len(written) == op.shape[dim]:
         return value
-    return branch(Test(op.point[dim], written[0], written[-1]), value, base)
+    return branch(region, value, _outside(op, region, base))
+
+
+def _outside(op: Operation, region: Test, base: Expr) -> Expr:
+    """`base` without the earlier writes that this one hides, which would keep their values alive."""
+    while base.op == "load":
+        field, point = base.detail
+        if field.body is None or field.body.op != "branch":
+            break
+        test = op.domain.move_test(field.body.detail, point)
+        is_hidden = test.subject == region.subject and (
+            region.lowest <= test.lowest and test.highest <= region.highest
+        )
+        outcome = False if is_hidden else op.domain.decide(test)
+        if outcome is None or (arm := field.body.args[0 if outcome else 1]).args:
+            break
+        base = Evaluator(op.domain).value(arm, point)
+    return base
 
 
 @lowers("select_scatter", "select_backward")
@@ -91,7 +111,18 @@ def _select_scatter(op: Operation) -> Expr:
     dim = op["dim"] % len(op.shape)
     position = op["index"] % op.shape[dim]
     value = cast(op.read(source, op.point[:dim] + op.point[dim + 1 :]), op.dtype)
-    return branch(Test(op.point[dim], position, position), value, base)
+    if value.op == "load" and op.shape[dim] > _SHORTEST_GRID:
+        value = _as_neighbour(op, value, dim, position)
+    region = Test(op.point[dim], position, position)
+    return branch(region, value, _outside(op, region, base))
+
+
+def _as_neighbour(op: Operation, load: Expr, dim: int, position: int) -> Expr:
+    """In `u[0] = u[1]`, row 1 is the next row. Said that way, it can be found in a tile."""
+    field, point = load.detail
+    if field.shape != op.shape or point[dim].terms or abs(point[dim].offset - position) > 4:
+        return load
+    return field.load(replaced(point, dim, op.point[dim].shifted(point[dim].offset - position)))
 
 
 @lowers("permute")

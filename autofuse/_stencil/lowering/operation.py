@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from autofuse._graph.graph import Graph, Ref, TensorSpec
+from autofuse._graph.graph import SCALAR, Graph, Ref, TensorSpec
 from autofuse._graph.operators import base_name, named_arguments
 from autofuse._stencil.domain import Domain, whole
 from autofuse._stencil.evaluate import Evaluator
@@ -113,6 +113,13 @@ class Operation:
 
     def is_uniform(self, name: str) -> bool:
         return not isinstance(self[name], Ref) or self.spec(name).numel == 1
+
+    def is_host_number(self, name: str) -> bool:
+        """Whether eager was given a Python number or a CPU tensor."""
+        if not isinstance(self[name], Ref) or self.spec(name).device == "cpu":
+            return True
+        position = self[name].index - len(self._graph.inputs)
+        return position >= 0 and self._graph.nodes[position].op == SCALAR
 
     def factor(self, name: str) -> Expr:
         """Like `operand`, but a lone number is not rounded to half precision on the way."""

@@ -126,17 +126,18 @@ def _divide(op: Operation) -> Expr:
     if not op.dtype.is_floating_point:
         return apply("floor_div" if mode == "floor" else "div", *_integer_division(op))
     x, y = op.operand("self"), op.factor("other")
-    if mode is None:
-        return _divide_by_uniform(op, x, y) if op.is_uniform("other") else x / y
-    if x.dtype != op.dtype or (op.device == "cuda" and op.is_uniform("other")):
-        raise NotLowered  # Eager has kernels of its own for these, which round differently.
-    return apply("floor_div", x, y) if mode == "floor" else apply("trunc", x / y)
+    if mode and x.dtype != op.dtype:
+        raise NotLowered  # Eager rounds to half precision part of the way through.
+    if mode == "floor":
+        return apply("floor_div", x, y)
+    if op.device == "cuda" and op.is_host_number("other"):
+        quotient = x * _inverse(y)  # As eager does.
+    else:
+        quotient = _divide_by_uniform(op, x, y) if op.is_uniform("other") and not mode else x / y
+    return apply("trunc", quotient) if mode else quotient
 
 
 def _divide_by_uniform(op: Operation, x: Expr, y: Expr) -> Expr:
-    on_host = not isinstance(op["other"], Ref) or op.spec("other").device == "cpu"
-    if op.device == "cuda" and on_host:
-        return x * _inverse(y)  # As eager does.
     limits = torch.finfo(y.dtype)
     if y.op == "constant":
         is_harmless = not op.exact or abs(math.frexp(y.detail)[0]) == 0.5

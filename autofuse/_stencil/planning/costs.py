@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 
 from autofuse._stencil.domain import Interior, middle, whole
 from autofuse._stencil.evaluate import reachable
-from autofuse._stencil.expression import Expr, Field, postorder
-from autofuse._stencil.index import Point
+from autofuse._stencil.expression import Expr, Field, loads, postorder
+from autofuse._stencil.planning.structure import Structure
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Machine:
     cached_byte: float
     cache_bytes: int
     launch: float
+    #: Writing or reading four bytes of a tile.
+    tile_access: float
     #: A loop of fewer points takes no less time than one of this many.
     fewest_points: int
     #: What the tiles of one block may take up, and the most points that the block may have.
@@ -38,8 +40,28 @@ class Machine:
 
 
 MACHINES = {
-    "cpu": Machine(3.0, 0.5, 1 << 20, 40_000, 1, 256 << 10, 1 << 15, 256),
-    "cuda": Machine(9.0, 4.0, 32 << 20, 80_000_000, 50_000, 40 << 10, 1 << 11, 32),
+    "cpu": Machine(
+        memory_byte=3.0,
+        cached_byte=0.5,
+        cache_bytes=1 << 20,
+        launch=40_000,
+        tile_access=1.5,
+        fewest_points=1,
+        tile_bytes=256 << 10,
+        block_points=1 << 15,
+        block_width=256,
+    ),
+    "cuda": Machine(
+        memory_byte=9.0,
+        cached_byte=4.0,
+        cache_bytes=32 << 20,
+        launch=80_000_000,
+        tile_access=6.0,
+        fewest_points=50_000,
+        tile_bytes=40 << 10,
+        block_points=1 << 11,
+        block_width=32,
+    ),
 }
 
 LOAD = 1.5
@@ -57,6 +79,11 @@ def price(expr: Expr) -> float:
     if expr.op in _FREE:
         return 0.0
     return _PRICES.get(expr.op, _LIBRARY_FUNCTION) * (2 if expr.dtype == torch.float64 else 1)
+
+
+def is_slow(expr: Expr) -> bool:
+    """Whether it is a routine of many instructions, such as a division."""
+    return expr.op not in _FREE and _PRICES.get(expr.op, _LIBRARY_FUNCTION) > 2
 
 
 def operation_count(roots: Iterable[Expr]) -> int:
@@ -77,18 +104,13 @@ class Estimate:
     sources: tuple[Field, ...]
 
 
-def estimate(fields: Sequence[Field], components: Collection[int]) -> dict[Field, Estimate]:
+def estimate(structures: Mapping[Field, Structure]) -> dict[Field, Estimate]:
     """The work of a field with several readers is shared out among them, so none counts twice."""
-    bodies = {field: _typical_body(field, components) for field in fields}
+    bodies = {field: _typical_body(field, its.components) for field, its in structures.items()}
     reads = {field: _reads(field, body) for field, body in bodies.items()}
-    everything = {field: postorder(body[-1:]) for field, body in bodies.items()}
     demand: dict[Field, float] = defaultdict(float)
-    shifts: dict[Field, set[tuple[int, ...]]] = defaultdict(set)
-    for field in fields:
-        for source, count in reads[field]:
-            demand[source] += count
-        for source, point in (expr.detail for expr in everything[field] if expr.op == "load"):
-            shifts[source].add(_shift(point))
+    for source, count in (read for field in bodies for read in reads[field]):
+        demand[source] += count
 
     estimates: dict[Field, Estimate] = {}
     for field, body in bodies.items():
@@ -99,7 +121,7 @@ def estimate(fields: Sequence[Field], components: Collection[int]) -> dict[Field
             share = frequency * min(1.0, source.numel / max(demand[source], 1))
             is_large = 2 * source.numel >= field.numel
             known = estimates.get(source)
-            if known is None or len(shifts[source]) > 1:
+            if known is None or structures[source].is_stencil_operand:
                 work += frequency * price(source.load(()))
                 behind += share * known.work if known else 0
                 streams.update([source] if is_large else [])
@@ -108,7 +130,7 @@ def estimate(fields: Sequence[Field], components: Collection[int]) -> dict[Field
                 behind += share * known.behind
                 streams.update(known.streams if is_large else [])
         few = frozenset(sorted(streams, key=lambda stream: stream.value)[-4:])
-        sources = tuple(expr.detail[0] for expr in everything[field] if expr.op == "load")
+        sources = tuple(source for source, _ in loads(body[-1:]))
         estimates[field] = Estimate(operation_count(body[-1:]), work, behind, few, sources)
     return estimates
 
@@ -117,7 +139,7 @@ def _typical_body(field: Field, components: Collection[int]) -> list[Expr]:
     """What every component computes away from the boundary."""
     assert field.body is not None
     box = whole(field.shape)
-    core = [span if span[1] + 1 in components else middle(span) for span in box]
+    core = [span if number in components else middle(span) for number, span in enumerate(box)]
     return reachable([field.body], Interior(box, core))
 
 
@@ -129,10 +151,3 @@ def _reads(field: Field, body: list[Expr]) -> list[tuple[Field, int]]:
         (source, min(field.numel, source.numel) if is_piecewise else field.numel)
         for source, _ in distinct
     ]
-
-
-def _shift(point: Point) -> tuple[int, ...]:
-    return tuple(
-        index.offset + sum(atom.operand.offset for atom in index.atoms()) if index.terms else 0
-        for index in point
-    )

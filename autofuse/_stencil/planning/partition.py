@@ -7,6 +7,7 @@ is needed is known. Those demands are capped, which keeps both the code and the 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -27,20 +28,18 @@ from autofuse._stencil.planning.kernel import (
     local_access,
 )
 from autofuse._stencil.planning.schedule import Schedule
-from autofuse._stencil.planning.stores import (
-    component_extents,
-    loop_axes,
-    loop_extents,
-    stores_of,
-)
+from autofuse._stencil.planning.stores import stores_of
+from autofuse._stencil.planning.structure import analyse
 
 #: Operations in one loop. Compilers slow down on more, and registers run out.
 _LARGEST_LOOP = 2000
 #: A loop with more takes on no further field, which might bring as many again.
 _LARGEST_HOST = 800
 #: The work that inlining one field may add for the boundary's sake alone.
-_MOST_BOUNDARY_WORK = 2000
+_MOST_BOUNDARY_WORK = 1200
 _MOST_PHASES = 8
+#: Choosing a formula by the parity of the index, which neither vectors nor warps do well.
+_ALTERNATING = 30
 
 
 @dataclass(eq=False)
@@ -93,9 +92,11 @@ class _Planner:
     def __init__(self, program: Program, schedule: Schedule) -> None:
         self.program, self.schedule = program, schedule
         self.machine = MACHINES[schedule.target]
-        fields = [item for item in program.items if isinstance(item, Field)]
-        self.components = component_extents(fields)
-        self.estimates = estimate(fields, self.components)
+        self.structures = analyse([item for item in program.items if isinstance(item, Field)])
+        self.estimates = estimate(self.structures)
+        self.stores = functools.cache(
+            lambda field: stores_of(field, self.structures[field], self.estimates[field].work)
+        )
         self.written = {program.tensors.get(write.value.index) for write in program.graph.writes}
         #: The lowest level at which a field that must be in memory may be stored.
         self.needed = dict.fromkeys(program.tensors.values(), 0)
@@ -139,12 +140,15 @@ class _Planner:
         """Serve the first kernels that read a field, and see whether later ones should load it."""
         first = {loop: d for loop, d in demands.items() if loop.kernel.level == level}
         later = {loop: d for loop, d in demands.items() if loop.kernel.level < level}
+        inline = self._cost_of_inlining(field, first)
+        if inline <= 0 and not later and field not in self.needed:
+            self.demands[field] = demands  # Most fields end here.
+            return
         traffic = field.numel * self.machine.traffic(field)
         store_here = traffic + self._launch_cost(field, level)
         later_cost = 0.0 if field in self.needed else self._cost_of_recomputing(field, later)
         is_kept = field in self.needed or later_cost > store_here
 
-        inline = self._cost_of_inlining(field, first)
         # A pass of its own writes it and reads it back.
         store_earlier = 2 * traffic + self._launch_cost(field, level + 1)
         store_earlier -= store_here if is_kept else later_cost
@@ -165,11 +169,11 @@ class _Planner:
         """Computing a neighbour's new value reads its old one, which may be gone by then."""
         if field not in self.written:
             return False
-        own = {store.point for store in stores_of(field, self.components)}
+        own = {store.point for store in self.stores(field)}
         return any(loop.phase or not own >= d.everywhere.keys() for loop, d in demands.items())
 
     def _host(self, field: Field, level: int) -> Kernel | None:
-        extents = loop_extents(field, loop_axes(field, self.components))
+        extents = self.stores(field)[0].extents
         for kernel in reversed(self.kernels[level]):
             if kernel.fits(extents) and self.loops[kernel][0].size < _LARGEST_HOST:
                 return kernel
@@ -214,16 +218,21 @@ class _Planner:
         """The work beyond computing each element once."""
         if self._is_too_large(field, demands):
             return math.inf
-        evaluations = once = 0.0
+        evaluations = once = alternating = 0.0
+        periods = self.structures[field].periods.items()
         for loop, demand in demands.items():
             points = loop.kernel.points
             idle = self._points(loop) / points
             evaluations += idle * points * len(demand.interior)
             once = max(once, idle * min(field.numel, points * _component_count(demand.interior)))
-        return (evaluations - once) * self._work(field)
+            alternating += points * sum(
+                any(weight % period for n, period in periods for _, weight in point[n].terms)
+                for point in demand.interior
+            )
+        return (evaluations - once) * self._work(field) + alternating * _ALTERNATING
 
     def _tile_option(self, field: Field, demands: _Demands, to_beat: float) -> _TileOption | None:
-        if not self.schedule.tiles or not demands or to_beat <= 0:
+        if not self.schedule.tiles or not demands or to_beat <= 0 or self.structures[field].periods:
             return None
         kernel = max(
             demands, key=lambda loop: self._points(loop) * len(demands[loop].interior)
@@ -265,7 +274,7 @@ class _Planner:
         )
         redundancy = blocks.redundancy(block, halo)
         wasted = (redundancy - 1) * (self._work(field) + self.estimates[field].behind)
-        accessing = (redundancy + 1) * LOAD * max(field.dtype.itemsize / 4, 1)
+        accessing = (redundancy + 1) * machine.tile_access * max(field.dtype.itemsize / 4, 1)
         cost = self._points(loops[0]) * len(tiles) * (wasted + accessing)
         cost += self._cost_of_inlining(field, remaining)
         if cost >= to_beat:
@@ -283,7 +292,7 @@ class _Planner:
             self._demand(field, loops[phase], tile.point)
 
     def _store(self, field: Field, level: int) -> None:
-        stores = stores_of(field, self.components)
+        stores = self.stores(field)
         kernel = self._host(field, level)
         if kernel is None:
             kernel = Kernel(level, stores[0].extents)

@@ -18,6 +18,7 @@ class Schedule:
     rows: int = 4
     #: CUDA only: the fewest points that a block spans along the fastest axis.
     width: int = 64
+    occupancy: int = 1
 
 
 #: The best guess comes first.
@@ -29,8 +30,8 @@ SCHEDULES = {
     ),
     "cuda": (
         Schedule("cuda", "tiled"),
-        Schedule("cuda", "inlined", tiles=False, recompute=0.3),
-        Schedule("cuda", "tall", rows=8, width=32),
-        Schedule("cuda", "flat", recompute=3.0, rows=2, width=128),
+        Schedule("cuda", "inlined", tiles=False, recompute=0.25),
+        Schedule("cuda", "wide", recompute=0.25, rows=8, width=128),
+        Schedule("cuda", "stored", tiles=False, recompute=3.0, rows=2, width=128),
     ),
 }

@@ -3,63 +3,61 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from autofuse._stencil.domain import Domain, interior_of, whole
-from autofuse._stencil.expression import Field, postorder
-from autofuse._stencil.index import LARGEST_INDEX, Point, axes, axis, fixed
-from autofuse._stencil.lowering.contraction import SHORT
+from autofuse._stencil.expression import Field
+from autofuse._stencil.index import LARGEST_INDEX, Index, Point, axes, axis, fixed
 from autofuse._stencil.planning.kernel import Store
+from autofuse._stencil.planning.structure import MOST_COMPONENTS, TINY, Structure
 
-#: An axis this short is unrolled whatever it stands for: it is too short for a vector or a warp.
-_TINY = 4
-
-
-def component_extents(fields: Iterable[Field]) -> set[int]:
-    """The lengths of the short axes that the program takes apart or puts together."""
-    singled_out: dict[int, set[int]] = defaultdict(set)
-    for field in fields:
-        for expr in postorder([field.body] if field.body else []):
-            if expr.op == "branch" and expr.detail.subject.axis is not None:
-                singled_out[field.shape[expr.detail.subject.axis]].add(expr.detail.highest)
-            elif expr.op == "load":
-                source, point = expr.detail
-                for index, extent in zip(point, source.shape, strict=True):
-                    if not index.terms:
-                        singled_out[extent].add(index.offset)
-                    elif index.atom and index.atom.kind == "table":
-                        singled_out[extent].update(index.atom.parameters)
-    return {n for n, seen in singled_out.items() if n <= SHORT and len(seen) >= n - 1}
+#: The work of all the stores of one field at one point, where there is a choice.
+_MOST_UNROLLED_WORK = 3000
+_PLAIN = Structure(frozenset(), {}, is_stencil_operand=False)
 
 
-def loop_axes(field: Field, components: Collection[int]) -> list[int]:
-    """The field's axes that become loops, from the slowest in memory to the fastest."""
-    looped = sorted(
-        (n for n, size in enumerate(field.shape) if size > 1), key=field.shape.__getitem__
-    )
-    unrolled = 1
-    for number in looped[:-1]:
+def stores_of(field: Field, structure: Structure = _PLAIN, work: float = 0) -> list[Store]:
+    """The first has the largest extents. `work` is the price of one element."""
+    looped, periods = _loops(field, structure, work)
+
+    def choices(number: int) -> Iterable[tuple[Index, int]]:
+        """Each index that the axis takes, and how far its loop then runs."""
+        extent, period = field.shape[number], periods.get(number, 1)
+        if number not in looped:
+            return ((fixed(position), 1) for position in range(extent))
+        counter = axis(looped.index(number)).scaled(period)
+        return ((counter.shifted(k), len(range(k, extent, period))) for k in range(period))
+
+    stores = []
+    for chosen in itertools.product(*map(choices, range(len(field.shape)))):
+        point = tuple(index for index, _ in chosen)
+        stores.append(_pushed(Store(field, point, tuple(chosen[n][1] for n in looped) or (1,))))
+    return stores
+
+
+def _loops(field: Field, structure: Structure, work: float) -> tuple[list[int], dict[int, int]]:
+    """The axes that become loops, slowest first, and the steps of those that skip."""
+    looped = [number for number, extent in enumerate(field.shape) if extent > 1]
+    looped.sort(key=lambda number: -field.stride[number])
+    longest, count = max(field.shape, default=1), 1
+
+    def is_affordable(times: int) -> bool:
+        is_cheap = count * times <= TINY or count * times * work <= _MOST_UNROLLED_WORK
+        return is_cheap and count * times <= MOST_COMPONENTS
+
+    for number in reversed(looped.copy()):
         extent = field.shape[number]
-        is_short = extent <= _TINY or extent in components
-        if is_short and extent < field.shape[looped[-1]] and unrolled * extent <= SHORT:
-            unrolled *= extent
+        is_too_short_to_vectorise = number == looped[-1] and extent <= TINY
+        is_wanted = number in structure.components or is_too_short_to_vectorise
+        if is_wanted and extent < longest and is_affordable(extent):
+            count *= extent
             looped.remove(number)
-    return sorted(looped, key=lambda number: -field.stride[number])
-
-
-def loop_extents(field: Field, looped: Iterable[int]) -> tuple[int, ...]:
-    return tuple(field.shape[number] for number in looped) or (1,)
-
-
-def stores_of(field: Field, components: Collection[int]) -> list[Store]:
-    looped = loop_axes(field, components)
-    extents = loop_extents(field, looped)
-    choices = [
-        [axis(looped.index(number))] if number in looped else map(fixed, range(extent))
-        for number, extent in enumerate(field.shape)
-    ]
-    return [_pushed(Store(field, point, extents)) for point in itertools.product(*choices)]
+    periods = {}
+    for number in reversed(looped):
+        if (period := structure.periods.get(number)) and is_affordable(period):
+            count *= period
+            periods[number] = period
+    return looped, periods
 
 
 def _pushed(store: Store) -> Store:

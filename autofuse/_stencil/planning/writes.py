@@ -52,7 +52,7 @@ def land_writes(plan: Plan, steps: Sequence[Step]) -> Landing:
         body = field.load(axes(len(field.shape)))
         copied = Field(field.value, field.shape, field.dtype, field.stride, body)
         landing.in_place[copied] = write
-        stores = stores_of(copied, ())
+        stores = stores_of(copied)
         first = 1 + max((copy for _, copy in overlapped), default=-1)
         fitting = (n for n in range(first, len(copies)) if copies[n].fits(stores[0].extents))
         if (position := next(fitting, len(copies))) == len(copies):
@@ -69,7 +69,7 @@ def _meet(first: Write, second: Write) -> bool:
 
 
 def _is_plain(point: Point) -> bool:
-    return all(index.axis is not None or not index.terms for index in point)
+    return all(atom.kind == "axis" for index in point for atom in index.atoms())
 
 
 def _in_input(write: Write, point: Point) -> Point:
