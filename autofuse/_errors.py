@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import textwrap
 import warnings
-from pathlib import Path
+from collections.abc import Hashable
 
 _LONGEST_SUMMARY = 300
-_PACKAGE = str(Path(__file__).parent)
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def summarise(error: BaseException) -> str:
@@ -19,9 +20,17 @@ def summarise(error: BaseException) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {' '.join(lines)}", _LONGEST_SUMMARY)
 
 
-def warn(message: str) -> None:
-    """A warning at the user's own line."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE + "/", "<autofuse>")):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(f"autofuse: {message}", RuntimeWarning, stacklevel=level)
+class WarnOnce:
+    """Gives one warning a topic, at the user's own line."""
+
+    def __init__(self) -> None:
+        self._topics: set[Hashable] = set()
+
+    def warn(self, topic: Hashable, message: str) -> None:
+        if topic in self._topics:
+            return
+        self._topics.add(topic)
+        frame, level = sys._getframe(), 1
+        while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, "<autofuse>")):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(f"autofuse: {message}", RuntimeWarning, stacklevel=level)

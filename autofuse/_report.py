@@ -119,6 +119,10 @@ class Report:
         ]
 
 
+def fallback(reason: str, call: str) -> Report:
+    return Report("eager", "fallback", reason, _call=call)
+
+
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return ""

@@ -34,7 +34,7 @@ def test_torchscript_fuses_or_says_why_not(device, capfd, monkeypatch, name):
     }.get(name)
     inputs = make_inputs(16, torch.float32, device)
     # The user's own choice of flags, which must neither change nor get in the way.
-    with torchscript._flags({"nnc": False, "on_gpu": False, "optimise": False}):
+    with torchscript._flags({"nnc": False, "on_gpu": False}):
         before = flags()
         with warnings.catch_warnings():
             warnings.simplefilter("error")
@@ -84,7 +84,8 @@ def test_inductor_autotune_from_the_cache_and_at_any_alignment(device):
 
 
 def test_inductor_without_the_cuda_toolkit(device, monkeypatch):
-    monkeypatch.setattr(inductor_build, "_package", inductor_build._source)
+    monkeypatch.setattr(inductor_build, "_has_cuda_toolkit", lambda: False)
+    monkeypatch.setattr(inductor_build, "_package", inductor_build._source)  # for the CPU
     fused = autofuse(weno5_step.CASE.function, candidates=["inductor"], budget=600)
     for offset in (0, 1):
         check(

@@ -10,7 +10,7 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 from helpers import assert_same, check, check_fallback, field
 
-from autofuse._dispatch import dispatcher
+from autofuse._dispatch import dispatcher, routing
 
 SOURCE = """
 import math
@@ -231,7 +231,7 @@ def test_unusual_tensors_run_eagerly(fuse):
 
 
 def test_endless_shapes_meet_the_limits(fuse, races, monkeypatch):
-    monkeypatch.setattr(dispatcher, "MAX_RACES", 3)
+    monkeypatch.setattr(routing, "MAX_RACES", 3)
     monkeypatch.setattr(dispatcher, "MAX_SIGNATURES", 6)
     fused = fuse(lambda u: u * math.e)
     with pytest.warns(RuntimeWarning, match="3 races") as caught:

@@ -1,7 +1,6 @@
 """Inputs on which some compiler or tracer is known to differ from eager."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -118,25 +117,17 @@ def test_graphs_that_take_other_compilers_minutes(device):
     check(only("stencil")(unrolled), field(64, device=device), winner="stencil")
 
 
-def test_a_truncated_library_in_inductors_cache(tmp_path, monkeypatch):
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    def step(u):
-        return (u * 1.2345).sin()
-
-    libraries = set(Path(cache_dir()).rglob("*.so"))
-    check(only("inductor")(step), field(7), winner="inductor")
-    damaged = 0
-    for path in tmp_path.rglob("*.artifact"):
-        damaged += path.write_bytes(path.read_bytes()[:1000])
-    # Nothing of this function is left in Inductor's own cache to be damaged.
-    kept = set(Path(cache_dir()).rglob("*.so")) - libraries
-    assert damaged and not [
-        path for path in kept if b"1.2345" in path.with_suffix(".cpp").read_bytes()
-    ]
-    fused = only("inductor")(step)
-    check(fused, field(7), winner="inductor")
-    assert fused.report().source == "tuned"
+def test_truncated_libraries_in_inductors_cache_and_in_ours(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    for _ in range(2):
+        fused = only("inductor")(lambda u: (u * 1.5).sin())
+        check(fused, field(7), winner="inductor")
+        assert fused.report().source == "tuned"
+        for path in [*tmp_path.rglob("*.so"), *tmp_path.rglob("*.artifact")]:
+            # A new file, since cutting short a library that is loaded would crash this process.
+            start = path.read_bytes()[:1000]
+            path.unlink()
+            path.write_bytes(start)
 
 
 def test_a_second_derivative():

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, check, check_fallback, field
+from helpers import assert_same, check, check_fallback, field, run_script
 
 from autofuse._capture import bytecode, recorder
 
@@ -253,3 +253,14 @@ def test_every_allowed_instruction_family_is_free_of_outside_effects():
     allowed = [name for name in dis.opmap if name.startswith(bytecode._HARMLESS_FAMILIES)]
     assert allowed
     assert not [n for n in allowed if any(w in n for w in ("GLOBAL", "ATTR", "DEREF", "NAME"))]
+
+
+def test_a_first_operator_that_imports_a_module_from_c(tmp_path):
+    script = """
+        import torch
+        from autofuse._capture.tracer import trace_graph
+
+        graph, _ = trace_graph(lambda x: torch.where(x > 0, x, 0.5), torch.ones(3))
+        print(graph.nodes[-1].op)
+    """
+    assert run_script(tmp_path / "run.py", script)[0] == "aten.where.self\n"

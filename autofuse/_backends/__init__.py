@@ -15,6 +15,8 @@ class Candidate(NamedTuple):
     location: str
     #: It may take all that is left of the budget. The others count as hung after half of it.
     slow_to_build: bool = False
+    #: A candidate that this one only fine-tunes, so that it is hopeless where that one is.
+    refines: str | None = None
 
 
 #: In the order of the race: the quickest to build and load first.
@@ -27,7 +29,9 @@ REGISTRY = {
     "nvfuser": Candidate("autofuse._backends.torchscript:NVFUSER"),
     "onednn": Candidate("autofuse._backends.torchscript:ONEDNN"),
     "inductor": Candidate("autofuse._backends.inductor:DEFAULT", slow_to_build=True),
-    "inductor-autotune": Candidate("autofuse._backends.inductor:AUTOTUNE", slow_to_build=True),
+    "inductor-autotune": Candidate(
+        "autofuse._backends.inductor:AUTOTUNE", slow_to_build=True, refines="inductor"
+    ),
 }
 
 

@@ -31,7 +31,7 @@ class Inductor:
             raise Unavailable("a bad index or a zero divisor would abort it, where eager raises")
         from autofuse._backends import inductor_build  # it imports Dynamo, which takes seconds
 
-        yield inductor_build.build(job, self.autotune)
+        yield from inductor_build.builds(job, self.autotune)
 
     def load(self, job: Job, artifact: Artifact) -> Runner:
         load = _load_package if artifact.details["form"] == "package" else _load_source
@@ -61,9 +61,8 @@ def _load_source(job: Job, artifact: Artifact) -> Callable[..., Any]:
         name: constant_tensor(codec.decode(node), job.device)
         for name, node in artifact.details["constants"].items()
     }
-    # The source names the GPU that it was built on.
-    if artifact.details["device"] != str(job.device):
-        raise Unavailable(f"it was built for {artifact.details['device']}")
+    if set(artifact.details["gpus"]) - {job.device.index}:
+        raise Unavailable("its source names another GPU of this machine")
     key, path = PyCodeCache.write(artifact.payload.decode())
     call = PyCodeCache.load_by_key_path(key, path, attrs=constants).call
     call(PureFunction(job).example_arguments())  # the first call compiles and tunes its kernels

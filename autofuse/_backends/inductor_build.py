@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,8 @@ from torch._inductor.package import package_aoti
 
 from autofuse._backends.inductor import ALIGNMENT
 from autofuse._backends.outside import PureFunction
-from autofuse._backends.protocol import Artifact, Job, Unavailable
+from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job, Unavailable
 from autofuse._graph import codec
-from autofuse._graph.analysis import has_inexact_result
 from autofuse._graph.graph import CONSTANT, Node, TensorSpec, map_refs
 from autofuse._graph.operators import bind, constant_tensor
 
@@ -29,7 +29,7 @@ _EXACT = {
 }
 
 
-def build(job: Job, autotune: bool) -> Artifact:
+def builds(job: Job, autotune: bool) -> Iterator[Artifact]:
     on_gpu = job.device.type == "cuda"
     has_compiler = shutil.which(os.environ.get("CXX", "g++")) or shutil.which("c++")
     if not on_gpu and not has_compiler:
@@ -42,11 +42,15 @@ def build(job: Job, autotune: bool) -> Artifact:
         torch._inductor.list_mode_options("max-autotune-no-cudagraphs") if autotune else {}
     )
     aligned = [i for i, t in enumerate(arguments) if t.is_cuda and t.data_ptr() % ALIGNMENT == 0]
-    packageable = not on_gpu or (has_compiler and _has_cuda_toolkit())
-    compile_to = _package if packageable else _source
-    with torch.no_grad():
-        payload, details = compile_to(_module(pure, job.device), arguments, options)
-    return Artifact(payload, {**details, "aligned": aligned, "device": str(job.device)})
+    # A GPU's package takes several times as long to build as its source. So the source goes first,
+    # and the race asks for the package only if Inductor stands a chance.
+    forms = [_source] if on_gpu else []
+    if not on_gpu or (has_compiler and _has_cuda_toolkit()):
+        forms.append(_package)
+    for compile_to in forms:
+        with torch.no_grad():
+            payload, details = compile_to(_module(pure, job.device), arguments, options)
+        yield Artifact(payload, {**details, "aligned": aligned})
 
 
 def _has_cuda_toolkit() -> bool:
@@ -59,24 +63,32 @@ def _module(pure: PureFunction, device: torch.device) -> torch.fx.GraphModule:
     graph, constants = torch.fx.Graph(), {}
     values = [graph.placeholder(f"x{index}") for index in range(len(pure.parameters))]
     for node in pure.nodes:
+        node = _reworded(node)
         if node.op == CONSTANT:
             name = f"constant{len(values)}"
             constants[name] = constant_tensor(node, device)
             values.append(graph.get_attr(name))
             continue
         function, args, kwargs = bind(node, device)
-        if node.op == "aten.neg.default" and has_inexact_result(node):
-            # Triton negates by subtracting from zero, which loses the sign of -0.0.
-            function, args = torch.ops.aten.mul.Tensor, (*args, -1.0)
         args, kwargs = map_refs((args, kwargs), lambda ref: values[ref.index])
         args = tuple(list(item) if isinstance(item, tuple) else item for item in args)
         values.append(graph.call_function(function, args, kwargs))
     graph.output(tuple(values[ref.index] for ref in pure.results))
-    module = torch.fx.GraphModule(constants, graph)
-    # As buffers they would become inputs, and Inductor would not know their values.
-    module._buffers.clear()
-    vars(module).update(constants)
-    return module
+    return torch.fx.GraphModule(constants, graph)
+
+
+def _reworded(node: Node) -> Node:
+    """The same value, in a form that Inductor gets right."""
+    spec = node.spec
+    if not isinstance(spec, TensorSpec):
+        return node
+    if node.op == "aten.neg.default" and spec.dtype.is_floating_point:
+        # Triton negates by subtracting from zero, which loses the sign of -0.0.
+        return Node("aten.mul.Tensor", (*node.args, -1.0), {}, spec)
+    if node.op == CONSTANT and not spec.shape:  # it fails to scatter a 0-d constant
+        options = {"dtype": spec.dtype, "device": torch.device(spec.device)}
+        return Node("aten.full.default", ((), *node.args[0]), options, spec)
+    return node
 
 
 def _package(
@@ -88,13 +100,16 @@ def _package(
         files: Any = torch._inductor.aot_compile(module, tuple(arguments), options=options)
         path = Path(folder, "model.pt2")
         package_aoti(str(path), files)
-        return path.read_bytes(), {"form": "package"}
+        return path.read_bytes(), {"form": "package", LOADS_FASTER: True}
 
 
 def _source(
     module: torch.fx.GraphModule, arguments: list[torch.Tensor], options: dict[str, Any]
 ) -> tuple[bytes, dict[str, Any]]:
-    """Inductor's Python wrapper, for a GPU without the CUDA toolkit that a package needs."""
+    """Inductor's Python wrapper, which needs no CUDA toolkit but compiles again when loaded."""
+    # As buffers, the constants would become inputs here.
+    vars(module).update(module._buffers)
+    module._buffers.clear()
     compiled: list[Any] = []
 
     def keep(*args: Any, **kwargs: Any) -> Any:
@@ -108,4 +123,5 @@ def _source(
         name: codec.encode(Node(CONSTANT, (tuple(t.flatten().tolist()),), {}, TensorSpec.of(t)))
         for name, t in graph.constants.items()
     }
-    return graph.source_code.encode(), {"form": "source", "constants": constants}
+    details = {"form": "source", "constants": constants, "gpus": sorted(graph.device_idxs)}
+    return graph.source_code.encode(), details

@@ -17,6 +17,8 @@ Runner = Callable[..., Sequence[torch.Tensor]]
 #: In an Artifact's details: why the build is not what its name promises. The race checks it all the
 #: same, because a fuser can corrupt a graph without fusing it, but never times it.
 UNFUSED = "unfused"
+#: In an Artifact's details: it loads faster than the backend's earlier builds, so it wins a tie.
+LOADS_FASTER = "loads_faster"
 
 
 class Unavailable(Exception):

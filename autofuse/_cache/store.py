@@ -19,11 +19,11 @@ from typing import Any
 import platformdirs
 
 from autofuse._cache.keys import Key, digest
-from autofuse._errors import warn
+from autofuse._errors import WarnOnce
 
 FORMAT = 1
 
-_warned: set[Path] = set()
+_warnings = WarnOnce()
 
 
 class Damaged(Exception):
@@ -64,7 +64,7 @@ def find(key: Key) -> list[Entry]:
             if paths and _is_safe(root, [*_levels(root, folder), *paths]):
                 entries += [entry for path in paths if (entry := _read(path, key))]
         except OSError as error:
-            _warn_once(root, f"cannot read the cache {root}: {error}")
+            _warnings.warn(root, f"cannot read the cache {root}: {error}")
     return entries
 
 
@@ -86,7 +86,9 @@ def publish(key: Key, name: str, content: dict[str, Any], parts: dict[str, bytes
         # Last, so that whoever sees the entry also finds its parts.
         _write(folder / f"{name}.json", json.dumps(document, indent=1, allow_nan=False).encode())
     except OSError as error:
-        _warn_once(root, f"cannot write to the cache {root}, so the next run tunes again: {error}")
+        _warnings.warn(
+            root, f"cannot write to the cache {root}, so the next run tunes again: {error}"
+        )
 
 
 def _folder(root: Path, key: Key) -> Path:
@@ -128,17 +130,13 @@ def _is_safe(root: Path, paths: list[Path]) -> bool:
         return True
     exposed = [path for path in paths if path.stat().st_mode & stat.S_IWOTH]
     if exposed:
-        _warn_once(root, f"ignoring the cache {root}: anyone can write {exposed[0]} (chmod o-w)")
+        _warnings.warn(
+            root, f"ignoring the cache {root}: anyone can write {exposed[0]} (chmod o-w)"
+        )
         return False
     owner = root.stat()
     is_ours = owner.st_uid in (0, os.getuid()) or owner.st_gid in (os.getgid(), *os.getgroups())
     if not is_ours and root.parent.stat().st_mode & stat.S_IWOTH:
-        _warn_once(root, f"ignoring the cache {root}: another user made it, in a public folder")
+        _warnings.warn(root, f"ignoring the cache {root}: another user made it, in a public folder")
         return False
     return True
-
-
-def _warn_once(root: Path, message: str) -> None:
-    if root not in _warned:
-        _warned.add(root)
-        warn(message)

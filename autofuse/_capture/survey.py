@@ -6,6 +6,7 @@ its description for the cache key, and a way to rebuild the call around stand-in
 
 from __future__ import annotations
 
+import builtins
 import functools
 import json
 from collections.abc import Callable
@@ -243,7 +244,8 @@ class Survey:
         def build(stand_ins: StandIns) -> FunctionType:
             if id(function) not in stand_ins.functions:
                 cells = tuple(CellType() for _ in code.co_freevars)
-                namespace = {"__name__": function.__globals__.get("__name__")}
+                # Warnings want the name, and C code that imports a module wants the builtins.
+                namespace = {"__name__": function.__module__, "__builtins__": builtins}
                 rebuilt = FunctionType(code, namespace, closure=cells)
                 stand_ins.functions[id(function)] = rebuilt
                 for fill in fillers:

@@ -10,26 +10,17 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._backends import EAGER
-from autofuse._backends.protocol import Unavailable
-from autofuse._cache import store
 from autofuse._capture.refusal import Location, Refusal
-from autofuse._capture.scalars import ScalarProgram, same_number
 from autofuse._capture.survey import MISS, Survey
-from autofuse._dispatch import signature, winners
-from autofuse._dispatch.plan import Hazards, Plan, Route, Serve
-from autofuse._errors import summarise, warn
-from autofuse._graph import settings
-from autofuse._graph.memory import device_of
+from autofuse._dispatch import signature
+from autofuse._dispatch.plan import Plan, Route, Serve
+from autofuse._dispatch.routing import Router
+from autofuse._errors import WarnOnce, summarise
 from autofuse._options import Options, mode, strict
-from autofuse._report import Report
+from autofuse._report import Report, fallback
 
 #: For one decorated function in one process.
-MAX_RACES = 32
 MAX_SIGNATURES = 128
-#: For one signature: the cases that its numbers select, by branches or by pinned values.
-MAX_ROUTES = 8
-MAX_VALUES_OF_A_FLOAT = 3
 
 # One race at a time, since two would spoil each other's timings.
 _lock = threading.RLock()
@@ -51,23 +42,17 @@ _MODE_VARIABLE = os.environ.encodekey("AUTOFUSE_MODE")
 class Dispatcher:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self._function = function
-        self._options = options
         self._name = getattr(function, "__name__", type(function).__name__)
         self._plans: list[Plan] = []
-        self._races = 0
-        self._warned: set[str] = set()
+        self._warnings = WarnOnce()
+        self._router = Router(options, self._warnings)
         self._mode: Any = None
         #: What the hot path tries, in order. It is replaced, never changed, as threads read it.
         self.serving: tuple[Serve, ...] = ()
         self.latest = self._fallback("it has not been called yet")
 
     def _fallback(self, reason: object, call: str | None = None) -> Report:
-        return Report(EAGER, "fallback", str(reason), _call=call or self._name)
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warn(message)
+        return fallback(str(reason), call or self._name)
 
     def run_eagerly(self, report: Report, args: Any, kwargs: Any) -> Any:
         self.latest = report
@@ -85,7 +70,7 @@ class Dispatcher:
             with _lock:
                 route.runner, route.report = None, report
                 self._install(plan)
-            self._warn_once("raised", str(report))
+            self._warnings.warn("raised", str(report))
         return result
 
     def miss(self, args: Any, kwargs: Any) -> Any:
@@ -136,7 +121,7 @@ class Dispatcher:
         overlapping = self._fallback("an argument that it writes to overlaps another", call)
         plan = found or Plan(self, survey, call, overlapping)
         try:
-            self._add_route(plan, survey, current_mode)
+            self._router.add_route(plan, survey, current_mode)
         except Refusal as refusal:
             report = self._fallback(self._explain(refusal), call)
             if refusal.scalars is None:
@@ -170,7 +155,7 @@ class Dispatcher:
             raise error
         else:
             reason = f"autofuse met an internal error, {summarise(error)}"
-        self._warn_once("error", f"{self._name} runs eagerly: {reason}")
+        self._warnings.warn("error", f"{self._name} runs eagerly: {reason}")
         return reason
 
     def _install(self, plan: Plan) -> None:
@@ -180,94 +165,3 @@ class Dispatcher:
         # A refusal's guard stops at its cause, so it may match calls that have a better plan.
         ordered = sorted(self._plans, key=lambda plan: not plan.routes)
         self.serving = tuple(plan.serve for plan in ordered)
-
-    def _add_route(self, plan: Plan, survey: Survey, current_mode: str) -> None:
-        numbers = survey.numbers.values
-        if any(_serves(route, numbers) for route in plan.routes):
-            return  # another thread added it while this one waited
-        _check_route_limits(plan, survey)
-        key = signature.key_of(survey, self._options)
-        stored = [(entry, _scalars_of(entry)) for entry in store.find(key)]
-        for entry, scalars in sorted(stored, key=lambda pair: -len(pair[1].pinned)):
-            exhausted = entry.content["exhausted_budget"]
-            outgrown = current_mode == "tune" and exhausted and exhausted < self._options.budget
-            applies = not outgrown and scalars.evaluate(numbers) is not None
-            if applies and (route := self._load(entry, survey, plan.call)):
-                plan.routes.append(route)
-                return
-
-        if current_mode == "frozen":
-            reason = "AUTOFUSE_MODE is frozen, and the cache has no entry for this call"
-            self._warn_once("frozen", f"{plan.call} runs eagerly: {reason}")
-            pinned = ScalarProgram(dict(enumerate(numbers)))
-            if stored and len(plan.routes) < MAX_VALUES_OF_A_FLOAT - 1:  # other numbers may hit
-                plan.routes.append(Route(pinned, self._fallback(reason, plan.call)))
-            else:
-                plan.otherwise = self._fallback(reason, plan.call)
-            return
-        if self._races >= MAX_RACES:
-            reason = f"it has had {MAX_RACES} races in this process, which is the limit"
-            self._warn_once("races", f"{self._name} runs new shapes eagerly: {reason}")
-            raise Refusal(reason)
-
-        # These two take a while to import, and a warm start needs neither.
-        from autofuse._capture.tracer import trace
-        from autofuse._dispatch.tune import tune
-
-        earlier = [*(scalars for _, scalars in stored), *(route.scalars for route in plan.routes)]
-        tensors = survey.tensors.values
-        graph, binding = trace(survey, _changing(numbers, earlier), device_of(tensors))
-        hazards = Hazards.of(graph, len(tensors))
-        if hazards.occur_in(tensors):
-            plan.routes.append(Route(binding.scalars, None, hazards=hazards))
-            return
-        self._races += 1
-        winner, runner = tune(graph, binding, survey, self._options, plan.call)
-        winner.publish(key, plan.call)
-        plan.routes.append(winner.route(runner, winner.report("tuned", plan.call), len(tensors)))
-
-    def _load(self, entry: store.Entry, survey: Survey, call: str) -> Route | None:
-        """None if the entry is damaged or does not load here. Tuning then replaces it."""
-        try:
-            winner = winners.Winner.read(entry)
-            with _torch.tuning_state():
-                job = winners.job_for(winner.graph, winner.binding, survey, self._options.lossy)
-                runner = winners.load(winner.name, job, winner.artifact)
-        except Exception as error:
-            if strict() and not isinstance(error, (store.Damaged, Unavailable)):
-                raise
-            return None
-        return winner.route(runner, winner.report("cache", call), len(survey.tensors.values))
-
-
-def _scalars_of(entry: store.Entry) -> ScalarProgram:
-    return ScalarProgram.from_json(entry.content["binding"]["scalars"])
-
-
-def _serves(route: Route, numbers: list[Any]) -> bool:
-    return (
-        route.report is not None
-        and route.settings in (None, settings.current())
-        and route.scalars.evaluate(numbers) is not None
-    )
-
-
-def _changing(numbers: list[Any], earlier: list[ScalarProgram]) -> list[int]:
-    """A number starts as a constant, which compilers can fold, until it is seen to change."""
-    return [
-        index
-        for index, number in enumerate(numbers)
-        if any(not same_number(program.pinned.get(index), number) for program in earlier)
-    ]
-
-
-def _check_route_limits(plan: Plan, survey: Survey) -> None:
-    for index, (number, label) in enumerate(
-        zip(survey.numbers.values, survey.numbers.labels, strict=True)
-    ):
-        seen = {repr(r.scalars.pinned[index]) for r in plan.routes if index in r.scalars.pinned}
-        limit = MAX_VALUES_OF_A_FLOAT if isinstance(number, float) else MAX_ROUTES
-        if len(seen) >= limit and repr(number) not in seen:
-            raise Refusal(f"`{label}` keeps changing, and is used in a way that needs it constant")
-    if len(plan.routes) >= MAX_ROUTES:
-        raise Refusal(f"its numbers have led to over {MAX_ROUTES} different graphs")

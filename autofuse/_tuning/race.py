@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from autofuse._backends import EAGER, REGISTRY
-from autofuse._backends.protocol import Artifact, Job
+from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job
 from autofuse._options import Options
 from autofuse._report import Trial
 from autofuse._tuning.arena import saved_artifact
-from autofuse._tuning.timing import Timing
+from autofuse._tuning.timing import MARGIN, Timing
 from autofuse._tuning.venue import Lost, Venue
 
 #: The race ends when the leader takes no more than this many times a copy of the same bytes.
 NEAR_FLOOR = 1.15
+#: A compiler that is this many times slower than the leader gets no more of the budget.
+HOPELESS = 1.5
 #: Eager is the reference, so the budget does not cut it short.
 _EAGER_SECONDS = 3600
 _OUT_OF_BUDGET = "the budget ran out"
@@ -106,20 +108,25 @@ class _Race:
 
     def _enter(self, name: str) -> None:
         """Race each of a candidate's builds against the leader."""
-        near_floor = self._leader.relative * self._eager_seconds <= NEAR_FLOOR * self._floor
-        if near_floor and self._options.candidates is None:
-            raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
+        candidate = REGISTRY[name]
+        if self._options.candidates is None:  # whoever names candidates wants to see them all
+            if self._leader.relative * self._eager_seconds <= NEAR_FLOOR * self._floor:
+                raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
+            if self._is_hopeless(candidate.refines):
+                raise Lost("skipped", f"{candidate.refines} is far behind")
         if time.monotonic() >= self._deadline:
             self._cut_short = True
             raise Lost("skipped", _OUT_OF_BUDGET)
         self._venue.open()
-        candidate, start = REGISTRY[name], time.monotonic()
+        start = time.monotonic()
         left = self._deadline - start
         self._limit = self._deadline if candidate.slow_to_build else start + left / 2
         try:
             while self._ask("build", number := next(self._numbers), candidate.location):
                 self._ask("load", number, candidate.location)
                 self._challenge(_Build(name, number, self._ask("verify", number)))
+                if candidate.slow_to_build and self._is_hopeless(name):
+                    break
         except TimeoutError:
             self._cut_short = True
             if candidate.slow_to_build:
@@ -127,6 +134,9 @@ class _Race:
             raise Lost(
                 "failed", f"it did not finish in {left / 2:.1f} s, half the budget left"
             ) from None
+
+    def _is_hopeless(self, name: str | None) -> bool:
+        return name in self._best and self._best[name].relative > HOPELESS * self._leader.relative
 
     def _challenge(self, build: _Build) -> None:
         leader = self._leader
@@ -137,6 +147,8 @@ class _Race:
         build = dataclasses.replace(
             build, relative=leader.relative * ratio, spread=challenging.spread
         )
+        if build.name == leader.name and ratio <= 1 + MARGIN:
+            wins |= saved_artifact(self._folder, build.number).details.get(LOADS_FASTER, False)
         if wins:
             self._leader = self._best[build.name] = build
         elif build.name != leader.name:
