@@ -87,7 +87,7 @@ def publish(key: Key, name: str, content: dict[str, Any], parts: dict[str, bytes
         _write(folder / f"{name}.json", json.dumps(document, indent=1, allow_nan=False).encode())
     except OSError as error:
         _warnings.warn(
-            root, f"cannot write to the cache {root}, so the next run tunes again: {error}"
+            root, f"cannot write to the cache {root}, so later runs tune too: {error}"
         )
 
 
