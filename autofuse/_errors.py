@@ -12,6 +12,10 @@ _LONGEST_SUMMARY = 300
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
+class Fatal(RuntimeError):
+    """The user asked for an error here, so it must not become a fallback to eager."""
+
+
 def summarise(error: BaseException) -> str:
     """One line, however long the compiler's message was."""
     lines = [line for line in str(error).splitlines() if line.strip()]

@@ -15,7 +15,7 @@ from autofuse._capture.survey import MISS, Survey
 from autofuse._dispatch import signature
 from autofuse._dispatch.plan import Plan, Route, Serve
 from autofuse._dispatch.routing import Router
-from autofuse._errors import WarnOnce, summarise
+from autofuse._errors import Fatal, WarnOnce, summarise
 from autofuse._options import Options, mode, strict
 from autofuse._report import Report, fallback
 
@@ -151,7 +151,7 @@ class Dispatcher:
             return str(error.at(code and Location(code.co_filename, code.co_firstlineno)))
         if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
             reason = "there was not enough memory to tune it"
-        elif strict() or isinstance(error, Warning):
+        elif strict() or isinstance(error, (Fatal, Warning)):
             raise error
         else:
             reason = f"autofuse met an internal error, {summarise(error)}"
