@@ -62,6 +62,7 @@ class Domain:
 
     def __init__(self, box: Sequence[Range]) -> None:
         self.box = list(box)
+        self._moved: dict[tuple[Point, Point], Point] = {}
 
     def within(self, index: Index, lowest: int, highest: int) -> bool:
         return _holds(Test(index, lowest, highest), self.box)
@@ -145,7 +146,11 @@ class Domain:
         return total(parts)
 
     def move(self, indices: Point, point: Point) -> Point:
-        return tuple([self.substitute(index, point) for index in indices])
+        moved = self._moved.get((indices, point))
+        if moved is None:
+            moved = tuple(self.substitute(index, point) for index in indices)
+            self._moved[indices, point] = moved
+        return moved
 
     def move_test(self, test: Test, point: Point) -> Test:
         terms, offset = self.substitute(test.subject, point)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -90,6 +91,7 @@ def atomic(kind: str, operand: Index, *parameters: int) -> Index:
     return Index(((Atom(kind, operand, parameters, 1 + operand.size), 1),), 0)
 
 
+@functools.cache
 def axis(number: int) -> Index:
     return atomic("axis", ZERO, number)
 
@@ -116,6 +118,7 @@ def replaced(point: Point, number: int, index: Index) -> Point:
     return (*point[:number], index, *point[number + 1 :])
 
 
+@functools.lru_cache(maxsize=4096)
 def congruent(index: Index, modulus: int) -> Index:
     """The simplest index that leaves the same remainder, with the offset nearest to zero."""
     parts = [fixed(index.offset)]

@@ -138,7 +138,8 @@ class LoopNest:
             return []
         domain = Domain(self._box)
         general = self._nest.body(self._phase, domain)
-        if not is_conditional and count * _size(general) <= _MOST_UNROLLED:
+        is_short_row = 64 * count > last - first
+        if is_short_row and not is_conditional and count * _size(general) <= _MOST_UNROLLED:
             return [line for gap in gaps for column in gap for line in self._column(column)]
         skips = []
         for (start, stop), conditions in self._strips:

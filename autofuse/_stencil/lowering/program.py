@@ -23,6 +23,7 @@ from autofuse._stencil.index import axes
 from autofuse._stencil.lowering import contraction, indexing, movement, pointwise  # noqa: F401
 from autofuse._stencil.lowering.known import KnownValues
 from autofuse._stencil.lowering.operation import Operation, rule_for
+from autofuse._stencil.lowering.periodic import as_wrapped_load
 from autofuse._stencil.lowering.rounding import exact_values
 
 
@@ -121,6 +122,8 @@ class _Lowering:
 
     def _define(self, value: int, spec: TensorSpec, body: Expr) -> None:
         body = cast(body, spec.dtype)
+        if body.op == "branch":
+            body = as_wrapped_load(body, spec.shape)
         if body.op == "load" and _is_whole_field(body, spec):
             self.fields[value] = body.detail[0]
             return

@@ -23,6 +23,8 @@ class Machine:
     launch: float
     #: Writing or reading four bytes of a tile.
     tile_access: float
+    #: The ends of a row are not vectorised, and cost as much as this many points within it.
+    row_ends: float
     #: A loop of fewer points takes no less time than one of this many.
     fewest_points: int
     #: What the tiles of one block may take up, and the most points that the block may have.
@@ -46,6 +48,7 @@ MACHINES = {
         cache_bytes=1 << 20,
         launch=40_000,
         tile_access=1.5,
+        row_ends=32,
         fewest_points=1,
         tile_bytes=256 << 10,
         block_points=1 << 15,
@@ -57,6 +60,7 @@ MACHINES = {
         cache_bytes=32 << 20,
         launch=80_000_000,
         tile_access=6.0,
+        row_ends=32,
         fewest_points=50_000,
         tile_bytes=40 << 10,
         block_points=1 << 11,
@@ -100,6 +104,8 @@ class Estimate:
     behind: float
     #: A few of the full-sized operands at which the counting stopped.
     streams: frozenset[Field]
+    #: The most stencils, one after another, between memory and this field.
+    depth: int
     #: Every field that its own body reads.
     sources: tuple[Field, ...]
 
@@ -131,7 +137,11 @@ def estimate(structures: Mapping[Field, Structure]) -> dict[Field, Estimate]:
                 streams.update(known.streams if is_large else [])
         few = frozenset(sorted(streams, key=lambda stream: stream.value)[-4:])
         sources = tuple(source for source, _ in loads(body[-1:]))
-        estimates[field] = Estimate(operation_count(body[-1:]), work, behind, few, sources)
+        depth = max(
+            (estimates[s].depth + structures[s].is_stencil_operand for s in sources if s.body),
+            default=0,
+        )
+        estimates[field] = Estimate(operation_count(body[-1:]), work, behind, few, depth, sources)
     return estimates
 
 

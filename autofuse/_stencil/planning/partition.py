@@ -37,7 +37,7 @@ _LARGEST_LOOP = 2000
 _LARGEST_HOST = 800
 #: The work that inlining one field may add for the boundary's sake alone.
 _MOST_BOUNDARY_WORK = 1200
-_MOST_PHASES = 8
+_MOST_PHASES = 6
 #: Choosing a formula by the parity of the index, which neither vectors nor warps do well.
 _ALTERNATING = 30
 
@@ -68,6 +68,8 @@ class _Demand:
 
     everywhere: dict[Point, None] = dataclasses.field(default_factory=dict)
     interior: dict[Point, None] = dataclasses.field(default_factory=dict)
+    #: The most stencils that the kernel applies to it, one after another.
+    depth: int = 0
 
 
 _Demands = dict[_Loop, _Demand]
@@ -224,12 +226,17 @@ class _Planner:
             points = loop.kernel.points
             idle = self._points(loop) / points
             evaluations += idle * points * len(demand.interior)
+            at_ends = min(self.machine.row_ends / loop.kernel.extents[-1], 1)
+            evaluations += at_ends * points * max(len(demand.everywhere) - len(demand.interior), 0)
             once = max(once, idle * min(field.numel, points * _component_count(demand.interior)))
             alternating += points * sum(
                 any(weight % period for n, period in periods for _, weight in point[n].terms)
                 for point in demand.interior
             )
-        return (evaluations - once) * self._work(field) + alternating * _ALTERNATING
+        # Deep in a long chain, one more stencil saves only its share of a pass through memory.
+        fused = max((demand.depth for demand in demands.values()), default=1)
+        shares = max(min(fused, self.estimates[field].depth + 1), 1)
+        return (evaluations - once) * self._work(field) * shares + alternating * _ALTERNATING
 
     def _tile_option(self, field: Field, demands: _Demands, to_beat: float) -> _TileOption | None:
         if not self.schedule.tiles or not demands or to_beat <= 0 or self.structures[field].periods:
@@ -324,6 +331,8 @@ class _Planner:
                             source, at = expr.detail
                             passed = self.demands[source].setdefault(loop, _Demand())
                             getattr(passed, name)[domain.move(at, point)] = None
+                            is_operand = self.structures[source].is_stencil_operand
+                            passed.depth = max(passed.depth, demand.depth + is_operand)
 
 
 def _component_count(points: dict[Point, None]) -> int:
