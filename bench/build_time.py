@@ -48,7 +48,9 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, nargs="+", default=[1000, 3000, 10000])
     options = parser.parse_args()
     u = torch.rand(512, 512)
-    print(f"{'program':12} {'nodes':>6} {'kernels':>8} {'translate':>10} {'compile':>8} {'total':>7}")
+    print(
+        f"{'program':12} {'nodes':>6} {'kernels':>8} {'translate':>10} {'compile':>8} {'total':>7}"
+    )
     for step in (pointwise, differences, jacobi, burgers):
         per_step = len(trace_graph(repeated, step, u, 1)[0].nodes)
         for nodes in options.nodes:

@@ -30,7 +30,7 @@ class Translation:
 
     schedule: Schedule
     #: Each distinct kernel once: the steps of an unrolled loop mostly share theirs.
-    kernels: str
+    kernels: list[str]
     host: dict[str, Any]
     launches: int
     aten_calls: list[str]
@@ -57,7 +57,7 @@ def translate(program: Program, schedule: Schedule) -> Translation:
     calls = [step.node.op for step in steps if isinstance(step, Call)]
     return Translation(
         schedule,
-        kernels="\n\n".join(text.replace(NAME, f"kernel{n}") for text, n in texts.items()),
+        kernels=[text.replace(NAME, f"kernel{n}") for text, n in texts.items()],
         host=host_plan(program, host_steps, layouts, landing.by_aten),
         launches=len(host_steps) - len(calls),
         aten_calls=[op for op in calls if op not in (CONSTANT, GETITEM)],
@@ -78,15 +78,17 @@ def translations(
 
 def build_for_cpu(translation: Translation) -> tuple[str, bytes]:
     """The whole source, and a shared library."""
-    used = set(re.findall(rf"\b((?:{'|'.join(LIBRARY)})f?)\(", translation.kernels))
+    code = "\n\n".join(translation.kernels)
+    used = set(re.findall(rf"\b((?:{'|'.join(LIBRARY)})f?)\(", code))
     vectorised = toolchain.vectorised(used)
-    code = f"{cpu.prelude(used, vectorised)}\n{translation.kernels}\n"
-    return code, toolchain.compile_cxx(code, bool(vectorised), vector_bytes())
+    prelude = cpu.prelude(used, vectorised)
+    library = toolchain.compile_cxx(prelude, translation.kernels, bool(vectorised), vector_bytes())
+    return f"{prelude}\n{code}", library
 
 
 def build_for_cuda(
     translation: Translation, capability: tuple[int, int], lossy: bool
 ) -> tuple[str, bytes]:
     """The whole source, and a cubin."""
-    code = f"{cuda.PRELUDE}\n{translation.kernels}\n"
+    code = "\n\n".join([cuda.PRELUDE, *translation.kernels])
     return code, toolchain.compile_cuda(code, capability, lossy)

@@ -29,7 +29,7 @@ class Expr:
 
     op        value                                   detail
     constant  a number                                the number
-    scalar    a float64 that is passed by value       the number of its Graph value
+    scalar    a number that is passed by value        the number of its Graph value
     index     a position, as an int64                 the Index
     load      an element of a field                   the Field and a Point
     tile      an element of a tile                    the Tile and a Point of the loop
@@ -75,6 +75,8 @@ class Field:
     body: Expr | None = None
     #: The elements of a table, if they are known now.
     elements: Sequence[float] | None = None
+    #: Whether it is one number in a CPU tensor, which a GPU kernel takes by value.
+    by_value: bool = False
 
     @property
     def numel(self) -> int:

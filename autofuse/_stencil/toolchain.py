@@ -10,17 +10,21 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+
 # None of these changes a result. `scalars.fused_product` says why contraction is off.
 _CXX_FLAGS = (
-    *("-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp", "-shared", "-fPIC", "-w"),
+    *("-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp", "-fPIC", "-w"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-builtin"),
 )
 # GCC would turn selects back into jumps, and then fail to vectorise the loop.
 _GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink")
+_CHARACTERS_A_PROCESS = 20_000
 
 
 class MissingTool(Exception):
@@ -39,8 +43,8 @@ def cxx() -> list[str]:
         if shutil.which(name):
             return [name]
     raise MissingTool(
-        "no C++ compiler was found: install g++ (`apt install g++` or `conda install cxx-compiler`),"
-        " or set CXX"
+        "no C++ compiler was found: install g++ (`apt install g++` or"
+        " `conda install cxx-compiler`), or set CXX"
     )
 
 
@@ -60,17 +64,36 @@ def _is_gcc(command: tuple[str, ...]) -> bool:
     return "Free Software Foundation" in version.stdout
 
 
-def compile_cxx(code: str, with_libmvec: bool, vector_bytes: int) -> bytes:
-    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+def compile_cxx(
+    prelude: str, kernels: Sequence[str], with_libmvec: bool, vector_bytes: int
+) -> bytes:
+    """A shared library. Long sources are shared out among the cores."""
+    command = [*cxx(), *_CXX_FLAGS, *(_GCC_FLAGS if _is_gcc(tuple(cxx())) else ())]
+    command += ["-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"]
+    command += ["-mprefer-vector-width=512"] * (vector_bytes == 64)
+    worthwhile = 1 + sum(map(len, kernels)) // _CHARACTERS_A_PROCESS
+    parts = [prelude] * max(min(worthwhile, len(kernels), torch.get_num_threads()), 1)
+    for kernel in sorted(kernels, key=len, reverse=True):
+        parts[parts.index(min(parts, key=len))] += f"\n{kernel}\n"
+
     with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
-        Path(folder, "kernels.cpp").write_text(code)
-        command = [*cxx(), *_CXX_FLAGS, native, "kernels.cpp", "-o", "kernels.so"]
-        command += _GCC_FLAGS if _is_gcc(tuple(cxx())) else ()
-        command += ["-mprefer-vector-width=512"] * (vector_bytes == 64)
-        command += ["-lmvec"] * with_libmvec + ["-lm"]
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-        if result.returncode:
-            raise RuntimeError(f"{shlex.join(command)} failed:\n{result.stderr[:2000]}")
+
+        def run(*arguments: str, text: str = "") -> None:
+            line = [*command, *arguments]
+            done = subprocess.run(line, cwd=folder, input=text, capture_output=True, text=True)
+            if done.returncode:
+                raise RuntimeError(f"{shlex.join(line)} failed:\n{done.stderr[:2000]}")
+
+        objects = [f"part{number}.o" for number in range(len(parts))]
+        with ThreadPoolExecutor(len(parts)) as pool:
+            list(
+                pool.map(
+                    lambda name, part: run("-c", "-xc++", "-", "-o", name, text=part),
+                    objects,
+                    parts,
+                )
+            )
+        run("-shared", *objects, "-o", "kernels.so", *["-lmvec"] * with_libmvec, "-lm")
         return Path(folder, "kernels.so").read_bytes()
 
 

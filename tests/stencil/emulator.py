@@ -20,7 +20,7 @@ static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 def emulate(job, translation):
     launches = {a[1]: a[2] for a in translation.host["actions"] if a[0] == "launch"}
     texts = [_CUDA]
-    for number, text in enumerate(filter(None, translation.kernels.split("\n\n"))):
+    for number, text in enumerate(translation.kernels):
         header, *lines, _ = text.splitlines()
         start = 1 + max(n for n, line in enumerate(lines) if line.startswith("  const Index b"))
         phases = "\n".join(lines[start:]).split("__syncthreads();")
@@ -30,6 +30,11 @@ def emulate(job, translation):
             for n, kind in enumerate(parameters, 1)
         ]
         launch = launches[number]
+        tiles = re.findall(r"__shared__ (.*) tile\d+\[(\d+)\]", text)
+        assert (
+            sum(int(n) * (8 if kind in ("double", "long long") else 4) for kind, n in tiles)
+            <= 48 << 10
+        )
         texts += [
             header.replace('extern "C"', "static").replace("kernel", "block"),
             *lines[:start],
@@ -39,5 +44,5 @@ def emulate(job, translation):
             f"for (blockIdx.x = {launch['blocks']}; blockIdx.x--;)",
             f"block{number}({', '.join(arguments)}); }}",
         ]
-    on_cpu = compiler.Translation(translation.schedule, "\n".join(texts), translation.host, 0, [])
+    on_cpu = compiler.Translation(translation.schedule, ["\n".join(texts)], translation.host, 0, [])
     return runner.load(job.graph, job.device, compiler.build_for_cpu(on_cpu)[1], translation.host)

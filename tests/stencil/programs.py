@@ -4,10 +4,10 @@ import math
 
 import torch
 import torch.nn.functional as F
-
 from stencil.harness import whole_numbers
 
-SHAPES = [(70,), (700,), (13, 41), (37, 75), (3, 19, 70), (20, 35, 2), (9, 10, 21), (2, 5, 6, 18)]
+SHAPES = [(70,), (700,), (13, 41), (37, 140), (131, 24), (3, 19, 70), (20, 35, 2), (9, 10, 21)]
+SHAPES += [(2, 5, 6, 18)]
 
 
 class Program:
@@ -142,7 +142,7 @@ class Program:
         ]
         if math.prod(self.shape(x)) < 4000:
             views += [f"{x}.repeat_interleave(2, {dim})", f"torch.cat([{x}, -{x}], {dim})"]
-        self.define(f"{random.choice(views)} + 1")
+        self.define(f"{random.choice(views)}{random.choice([' + 1', '.clone()'])}")
 
     def write_components(self, x):
         dim, rank = self.axis(x)[0], len(self.shape(x))
@@ -176,6 +176,12 @@ class Program:
                 )
                 self.run(low)
                 self.run(high)
+
+    def write_coarse_grid(self, x):
+        coarse = self.define(f"{x}[{', '.join(['::2'] * len(self.shape(x)))}] * 3")
+        fine = self.define(f"{x}.clone()")
+        self.run(f"{fine}[{', '.join(['::2'] * len(self.shape(x)))}] += {coarse}.roll(1, -1)")
+        self.shrink(fine)
 
     def write_region(self, x):
         x = self.random.choice([x, *self.inputs])

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from stencil.harness import check, noise, whole_numbers
 
 
@@ -161,6 +160,6 @@ def test_an_index_from_data_stays_an_aten_call(device):
 def test_cpu_tensors_in_a_cuda_graph():
     def mixed(u, dt, table):
         table += 1
-        return u * dt + (2 * table).to(u.device), u[:2].cpu(), dt * 2
+        return u * dt + (2 * table).to(u.device), u[:2].cpu(), dt * 2, u * table.float().sum()
 
     check(mixed, noise(30, device="cuda"), noise(), noise(30), aten_calls=None)

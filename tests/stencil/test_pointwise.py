@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from stencil.harness import check, check_job, first_build, noise, whole_numbers
 
 from autofuse._backends.protocol import Job
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec, map_refs
-from stencil.harness import check, check_job, first_build, noise, whole_numbers
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
@@ -24,7 +24,12 @@ def single_operations(x, y):
     return (
         *(x + y, x - y, x * y, x / y, 2 - x, -x, x.abs(), x.sign(), x.reciprocal(), 0 * x, x + 0),
         *(x**2, x**1, x**0, x.floor(), x.ceil(), x.round(), x.trunc(), x.frac(), x / 4, x / 0),
-        *(torch.copysign(x, y), torch.where(x > y, x, y), x.masked_fill(y < 0, 2), x.nan_to_num()),
+        *(
+            torch.copysign(x, y),
+            torch.where(x > y, x, 0.5),
+            x.masked_fill(y < 0, 2),
+            x.nan_to_num(),
+        ),
         *(x == y, x != y, x < y, x <= 0.1, x >= y, x.isnan(), x.isinf(), x.isfinite(), x.signbit()),
         *(x.isposinf(), x.isneginf(), torch.heaviside(x, y), torch.logical_xor(x, y)),
     )

@@ -1,13 +1,13 @@
 import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
+from stencil.emulator import emulate
+from stencil.harness import assert_same, check, extreme_schedules, job_for, outcome
+from stencil.programs import Program
 
 from autofuse._graph.replay import replay_tape
 from autofuse._stencil import compiler
 from autofuse._stencil.planning.schedule import SCHEDULES
-from stencil.emulator import emulate
-from stencil.harness import assert_same, check, extreme_schedules, job_for, outcome
-from stencil.programs import Program
 
 pytestmark = pytest.mark.usefixtures("small_machines")
 randoms = st.randoms(use_true_random=True)

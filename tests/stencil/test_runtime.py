@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from stencil.harness import first_build, job_for, load, whole_numbers
 
 from autofuse._backends.protocol import Job, Unavailable
 from autofuse._backends.stencil import BACKEND
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec
 from autofuse._stencil import toolchain
-from stencil.harness import first_build, job_for, load, whole_numbers
+from autofuse._stencil.runtime import private
 
 
 def smooth(u):
@@ -142,6 +143,15 @@ def test_a_thread_that_has_never_used_cuda_can_launch():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(run, u).result()
     assert torch.equal(u, expected)
+
+
+@pytest.mark.gpu
+def test_it_switches_device_when_another_seems_current(monkeypatch):
+    answers = [0, 1]
+    monkeypatch.setattr(private, "current_device_getter", lambda: answers.pop)
+    u = whole_numbers(64, 64, device="cuda:0")
+    run, _ = first_build(smooth, u)
+    assert torch.equal(run(u)[0], smooth(u)) and not answers
 
 
 @pytest.mark.gpu

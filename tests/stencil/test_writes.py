@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from stencil.harness import check, extreme_schedules, first_build, whole_numbers
 
 pytestmark = pytest.mark.usefixtures("small_machines")
@@ -79,6 +78,10 @@ def transposed(u, v):
     u[:, :40] = u[:, :40].T.clone()
 
 
+def read_through_an_aten_view(u, v):
+    u += (u.view(torch.int64).roll(1, 0) > 0) * v
+
+
 def streamed(u, v):
     u[:] = (u * v + 1).roll((1, -1), (0, 1))
 
@@ -87,7 +90,7 @@ def streamed(u, v):
     "update",
     [
         *(shift, diffusion, old_value_read_later, old_value_returned, overlapping_regions),
-        *(source_then_diffusion, transposed, streamed, red_from_black),
+        *(source_then_diffusion, transposed, streamed, red_from_black, read_through_an_aten_view),
     ],
 )
 def test_a_write_never_spoils_a_read(device, update):

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from autofuse._stencil.domain import Domain
 from autofuse._stencil.emit import scalars
 from autofuse._stencil.emit.symbols import Symbols
@@ -119,7 +121,8 @@ class _Printer:
             if expr.op == "constant":
                 self._names[expr] = scalars.literal(expr.detail, expr.dtype)
             elif expr.op == "scalar":
-                self._names[expr] = self._symbols.scalar(expr.detail)
+                conversion = f"({scalars.TYPES[expr.dtype]})" * (expr.dtype != torch.float64)
+                self._names[expr] = conversion + self._symbols.scalar(expr.detail)
             elif expr in self._named:
                 name = self._names[expr] = f"v{len(self._names)}"
                 declaration = f"{scalars.TYPES[expr.dtype]} {name}"

@@ -56,13 +56,14 @@ INLINE unsigned short to_half(float x) {
   const unsigned normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
   const unsigned subnormal = bits_of_float(float_of_bits(size) + 0.5f) - 0x3f000000;
   const unsigned special = size > 0x7f800000 ? 0x7e00 : 0x7c00;
-  return (size >= 0x47800000 ? special : size < 0x38800000 ? subnormal : normal) | (bits >> 16 & 0x8000);
+  const unsigned finite = size < 0x38800000 ? subnormal : normal;
+  return (size >= 0x47800000 ? special : finite) | (bits >> 16 & 0x8000);
 }
 """
 
 
 def prelude(functions: Collection[str], vectorised: Collection[str]) -> str:
-    """`functions` are those of the C library that are used; `vectorised`, those with a SIMD form."""
+    """Declares these functions of the C library. Some have a SIMD form."""
     lines = [
         f"#define {name}{f} __builtin_{name}{f}" for name in scalars.INTRINSICS for f in ("f", "")
     ]
@@ -78,10 +79,17 @@ def prelude(functions: Collection[str], vectorised: Collection[str]) -> str:
 def emit(nest: Nest, layouts: Layouts, threads: int) -> KernelCode:
     everything = postorder(a.value for body in nest.meaning.values() for a in body)
     work = nest.kernel.points * (sum(map(price, everything)) + 4 * len(nest.kernel.stores))
-    shape = _block_shape(nest, _is_transposing(nest, everything, layouts), threads if work > _WORTH_THREADS else 1)
+    shape = _block_shape(
+        nest, _is_transposing(nest, everything, layouts), threads if work > _WORTH_THREADS else 1
+    )
     counts = blocks.block_counts(nest.kernel.extents, shape)
-    symbols = Symbols(nest, layouts, shape)
-    loops = [line for phase in nest.phases for line in LoopNest(nest, phase, shape, symbols).lines()]
+    symbols = Symbols(nest, layouts, shape, slides=bool(nest.tiles) and len(shape) > 1)
+    loops = [
+        line for phase in nest.phases for line in LoopNest(nest, phase, shape, symbols).lines()
+    ]
+    if symbols.slides:
+        lead = max(halo[0][1] - halo[0][0] for halo in nest.halos.values())
+        loops = block(f"for (Index step = b0 - {lead}; step < b0 + {shape[0]}; ++step)", loops)
 
     parameters = symbols.parameters()
     signature = ", ".join(
@@ -127,25 +135,38 @@ def _is_transposing(nest: Nest, everything: Iterable[Expr], layouts: Layouts) ->
     *outer, (inner, _) = (index.terms[0] for index in nest.own_point)
     for field, point in (expr.detail for expr in everything if expr.op == "load"):
         steps = dict(dot(point, layouts[field].stride).terms)
-        if abs(steps.get(inner, 0)) >= 64 and any(abs(steps.get(atom, 0)) == 1 for atom, _ in outer):
+        if abs(steps.get(inner, 0)) >= 64 and any(
+            abs(steps.get(atom, 0)) == 1 for atom, _ in outer
+        ):
             return True
     return False
 
 
 def _block_shape(nest: Nest, is_transposing: bool, threads: int) -> list[int]:
     extents, machine = nest.kernel.extents, MACHINES["cpu"]
-    wanted = 1 if threads == 1 else (4 if nest.tiles else 8) * threads
-    if nest.tiles:
-        shape = [1] * (len(extents) - 1) + [min(extents[-1], machine.block_width)]
-        most = min(machine.block_points, nest.kernel.points // wanted)
-        shape = blocks.grown(shape, extents, nest.footprint(), most, machine.tile_bytes)
-    else:
+    if not nest.tiles:
         # Short enough that the rows and planes around a point stay in the cache.
         shape = [*extents[:-1], min(extents[-1], 32 if is_transposing else 8192)]
         if len(extents) > 2:
             shape[-2] = min(extents[-2], max(8, 8192 // shape[-1]))
-        for number in range(len(shape)):
-            pieces = -(-wanted // math.prod(blocks.block_counts(extents, shape)))
-            shape[number] = -(-shape[number] // pieces)
+    elif len(extents) == 1:
+        shape = blocks.grown(
+            [1], extents, nest.footprint(), 4 * machine.block_width, machine.tile_bytes
+        )
+    else:
+        rings = [
+            (((1, nest.slices(tile)), *halo[1:]), size)
+            for tile, (halo, size) in zip(nest.tiles, nest.footprint(), strict=True)
+        ]
+        shape = [1] * (len(extents) - 1) + [min(extents[-1], machine.block_width)]
+        shape = blocks.grown(
+            shape, (1, *extents[1:]), rings, machine.block_points, machine.tile_bytes
+        )
+        shape[0] = extents[0]
+    # Several blocks a thread even out the load, but each starts its tiles afresh.
+    wanted = 1 if threads == 1 else (2 if nest.tiles else 8) * threads
+    for number in range(len(shape)):
+        pieces = -(-wanted // math.prod(blocks.block_counts(extents, shape)))
+        shape[number] = -(-shape[number] // pieces)
     # As many blocks again, but of equal size.
     return blocks.block_counts(extents, blocks.block_counts(extents, shape))

@@ -1,4 +1,4 @@
-"""Prints one phase of a block for a CPU: vector loops where a row has no tests, and scalar edges."""
+"""Prints one phase of a block for a CPU: vector loops within a row, and scalar edges."""
 
 from __future__ import annotations
 
@@ -52,7 +52,11 @@ class LoopNest:
         lines += self._edges()
         for n in reversed(outer):
             low, high = self._limits(n)
-            lines = block(f"for (Index i{n} = {low}; i{n} <= {high}; ++i{n})", lines)
+            if n == 0 and self._symbols.slides:
+                own = f"const Index i0 = step + {self._nest.halos[self._phase][0][1]};"
+                lines = block("", [own, *only_if([f"i0 >= {low}", f"i0 <= {high}"], lines)])
+            else:
+                lines = block(f"for (Index i{n} = {low}; i{n} <= {high}; ++i{n})", lines)
         return lines if outer else block("", lines)
 
     def _limits(self, n: int) -> tuple[str, str]:
@@ -97,13 +101,20 @@ class LoopNest:
         ]
         lanes = self._lanes(assignments, (first, last))
         if lanes is None:
-            return [*lines, "#pragma omp simd", *block(f"for (Index {i} = start; {i} <= stop; ++{i})", body)]
+            return [
+                *lines,
+                "#pragma omp simd",
+                *block(f"for (Index {i} = start; {i} <= stop; ++{i})", body),
+            ]
         # The last vector steps back to end on the last point. That spares a remainder loop, which
         # is slow on short rows, and for which the compiler would copy the body twice more.
         vector = [
             f"const Index at = minimum<Index>(next, stop - {lanes - 1});",
             "#pragma omp simd",
-            *block(f"for (Index lane = 0; lane < {lanes}; ++lane)", [f"const Index {i} = at + lane;", *body]),
+            *block(
+                f"for (Index lane = 0; lane < {lanes}; ++lane)",
+                [f"const Index {i} = at + lane;", *body],
+            ),
         ]
         return [*lines, *block(f"for (Index next = start; next <= stop; next += {lanes})", vector)]
 
@@ -131,7 +142,9 @@ class LoopNest:
         spans = sorted(span for span, _ in self._strips)
         gaps = [
             range(after + 1, before)
-            for (_, after), (before, _) in zip([(0, first - 1), *spans], [*spans, (last + 1, 0)], strict=True)
+            for (_, after), (before, _) in zip(
+                [(0, first - 1), *spans], [*spans, (last + 1, 0)], strict=True
+            )
         ]
         count, is_conditional = sum(map(len, gaps)), any(when for _, when in self._strips)
         if not count and not is_conditional:

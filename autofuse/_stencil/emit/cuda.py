@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -40,7 +41,11 @@ INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }
 INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
 INLINE float float_of_bits(unsigned bits) { return __uint_as_float(bits); }
 INLINE unsigned bits_of_float(float x) { return __float_as_uint(x); }
-INLINE float from_half(unsigned short h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
+INLINE float from_half(unsigned short h) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h));
+  return x;
+}
 INLINE unsigned short to_half(float x) {
   unsigned short h;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x));
@@ -74,7 +79,11 @@ def emit(nest: Nest, layouts: Layouts, schedule: Schedule) -> KernelCode:
         max((run.reach for phase, run in rows.items() if phase and run.axis == n), default=0)
         for n in range(len(extents))
     ]
-    shape = _block_shape(nest, interiors[0], rows[0], spare, schedule)
+    shape: list[int] | None
+    if not nest.tiles:
+        shape = _plain_block(extents, interiors[0], rows[0], schedule.width)
+    elif (shape := _tiled_block(nest, rows[0], spare)) is None:
+        return emit(nest, layouts, dataclasses.replace(schedule, rows=schedule.rows // 2))
     counts = blocks.block_counts(extents, shape)
     if nest.tiles:
         rows = {phase: _keeping_threads_busy(run, shape) for phase, run in rows.items()}
@@ -90,7 +99,8 @@ def emit(nest: Nest, layouts: Layouts, schedule: Schedule) -> KernelCode:
     is_small = max(symbols.largest, 2 * max(extents)) < 2**31 - 1
     index_type = f"typedef {'int' if is_small else 'long long'} Index;"
     signature = ", ".join(f"{kind} {name}" for kind, name in symbols.parameters())
-    header = f'extern "C" __global__ void __launch_bounds__({threads}, {schedule.occupancy}) {NAME}({signature})'
+    limits = f"__launch_bounds__({threads}, {schedule.occupancy})"
+    header = f'extern "C" __global__ void {limits} {NAME}({signature})'
     launch = {"blocks": math.prod(counts), "threads": threads}
     return symbols.code(block(header, [index_type, *arrays, *lines]), launch)
 
@@ -126,27 +136,37 @@ def _rows(nest: Nest, body: Sequence[Assignment], schedule: Schedule) -> _Rows:
     return _Rows(max(long_enough, key=shared), length, 1) if long_enough else _Rows(0, 1, 1)
 
 
-def _block_shape(
-    nest: Nest, body: Sequence[Assignment], rows: _Rows, spare: Sequence[int], schedule: Schedule
+def _first_block(extents: Sequence[int], rows: _Rows, width: int) -> tuple[list[int], list[int]]:
+    """The block to grow from, and its limits. It holds whole runs, so no two blocks share one."""
+    shape, limits = [1] * len(extents), list(extents)
+    shape[rows.axis], shape[-1] = rows.length, min(extents[-1], width)
+    limits[rows.axis] += -limits[rows.axis] % rows.length
+    return shape, limits
+
+
+def _plain_block(
+    extents: Sequence[int], body: Sequence[Assignment], rows: _Rows, width: int
 ) -> list[int]:
-    extents, machine = nest.kernel.extents, MACHINES["cuda"]
-    if len(extents) == 1 and not nest.tiles:
+    """One run for each thread, arranged so that they share their loads in the cache."""
+    if len(extents) == 1:
         return [_THREADS * rows.length]
-    # Whole runs of rows, so that no two blocks store the same point.
-    limits = [
-        -(-n // rows.length) * rows.length if a == rows.axis else n for a, n in enumerate(extents)
-    ]
-    shape = [rows.length if number == rows.axis else 1 for number in range(len(extents))]
-    if not nest.tiles:
-        shape[-1] = min(extents[-1], schedule.width)
-        read = [(_read_halo(body, len(extents)), 1)]
-        return blocks.grown(shape, limits, read, _THREADS * rows.length, math.inf)
-    shape[-1] = min(extents[-1], _WARP)
-    most = max(2 * _WARP, min(machine.block_points, nest.kernel.points // _ENOUGH_BLOCKS))
+    read = [(_read_halo(body, len(extents)), 1)]
+    return blocks.grown(*_first_block(extents, rows, width), read, _THREADS * rows.length, math.inf)
+
+
+def _tiled_block(nest: Nest, rows: _Rows, spare: Sequence[int]) -> list[int] | None:
+    """None if runs this long leave the tiles no room."""
     footprint = [
         (tuple((low, high + more) for (low, high), more in zip(halo, spare, strict=True)), size)
         for halo, size in nest.footprint()
     ]
+    shape, limits = _first_block(nest.kernel.extents, rows, _WARP)
+    if blocks.tile_bytes(shape, footprint) > _SHARED_BYTES:
+        if rows.length > 1 or any(spare):
+            return None
+        shape[-1] = 1
+    share = nest.kernel.points // _ENOUGH_BLOCKS
+    most = max(2 * _WARP, min(MACHINES["cuda"].block_points, share))
     return blocks.grown(shape, limits, footprint, most, _SHARED_BYTES)
 
 

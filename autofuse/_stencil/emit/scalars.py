@@ -42,22 +42,26 @@ _HELPERS = {"min": "minimum", "max": "maximum", "remainder": "modulo", "floor_di
 #: Each target defines INLINE, INF, NOT_A_NUMBER, `fused`, the C library and float16 before this.
 PRELUDE = """
 // As in torch, NaN wins.
-template <class T> INLINE T minimum(T a, T b) { T least = a < b ? a : b; return a != a ? a : least; }
-template <class T> INLINE T maximum(T a, T b) { T most = a > b ? a : b; return a != a ? a : most; }
+template <class T> INLINE T minimum(T a, T b) { T m = a < b ? a : b; return a != a ? a : m; }
+template <class T> INLINE T maximum(T a, T b) { T m = a > b ? a : b; return a != a ? a : m; }
 template <class T> INLINE T clamp(T i, long long first, long long last) {
   return i < T(first) ? T(first) : i > T(last) ? T(last) : i;
 }
 template <class T> INLINE T magnitude(T i) { return i < 0 ? -i : i; }
 // For an index that is less than one period out of range.
-template <class T> INLINE T wrap(T i, long long n) { return i < 0 ? i + T(n) : i >= T(n) ? i - T(n) : i; }
-template <class T> INLINE T modulo(T a, T b) { T r = a % b; return r != 0 && (r < 0) != (b < 0) ? r + b : r; }
-template <class T> INLINE T floor_divide(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> INLINE T wrap(T i, long long n) {
+  return i < 0 ? i + T(n) : i >= T(n) ? i - T(n) : i;
+}
+// C rounds a quotient towards zero, and torch rounds it down.
+template <class T> INLINE bool rounded_up(T r, T b) { return r != 0 && (r < 0) != (b < 0); }
+template <class T> INLINE T modulo(T a, T b) { T r = a % b; return rounded_up(r, b) ? r + b : r; }
+template <class T> INLINE T floor_divide(T a, T b) { return a / b - rounded_up<T>(a % b, b); }
 #define FLOORED(T, f) \\
-  INLINE T modulo(T a, T b) { T r = fmod##f(a, b); return r != 0 && (r < 0) != (b < 0) ? r + b : r; } \\
+  INLINE T modulo(T a, T b) { T r = fmod##f(a, b); return rounded_up(r, b) ? r + b : r; } \\
   INLINE T floor_divide(T a, T b) { \\
     if (b == 0) return a / b; \\
     T r = fmod##f(a, b), q = (a - r) / b; \\
-    if (r != 0 && (r < 0) != (b < 0)) q -= 1; \\
+    if (rounded_up(r, b)) q -= 1; \\
     if (q == 0) return copysign##f(T(0), a / b); \\
     T whole = floor##f(q); \\
     return q - whole > T(0.5) ? whole + 1 : whole; \\
@@ -140,7 +144,7 @@ def fused_product(expr: Expr) -> int | None:
     """Which argument of a loose sum is fused with it.
 
     Compilers choose by context, so one formula could round two ways at neighbouring points, and
-    `a*b - a*b` could differ from zero. So theirs is turned off, and this looks at the formula alone.
+    `a*b - a*b` could differ from zero. So theirs is off, and this looks at the formula alone.
     """
     if expr.op not in ("loose_add", "loose_sub"):
         return None

@@ -14,8 +14,9 @@ from typing import Any
 from autofuse._stencil.domain import Domain, Range, bounds
 from autofuse._stencil.emit.scalars import STORED_TYPES, TYPES
 from autofuse._stencil.expression import Expr, Field, dense_strides
-from autofuse._stencil.index import Atom, Index, Test, axis, dot
+from autofuse._stencil.index import Atom, Index, Point, Test, axis
 from autofuse._stencil.planning.blocks import padded
+from autofuse._stencil.planning.kernel import Tile
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Nest
 
@@ -35,8 +36,12 @@ class KernelCode:
 
 
 class Symbols:
-    def __init__(self, nest: Nest, layouts: Layouts, block: Sequence[int]) -> None:
+    def __init__(
+        self, nest: Nest, layouts: Layouts, block: Sequence[int], slides: bool = False
+    ) -> None:
         self._nest, self._layouts, self._block = nest, layouts, block
+        #: Whether each tile is a ring of a few slices, and not the whole block.
+        self.slides = slides
         self._buffers: dict[Field, str] = {}
         self._written: set[Field] = set()
         self._scalars: dict[int, str] = {}
@@ -52,13 +57,10 @@ class Symbols:
 
     def parameters(self) -> list[tuple[str, str]]:
         """The type and the name of each."""
-        pointers = [
-            (
-                f"{'const ' * (field not in self._written)}{STORED_TYPES[field.dtype]}* __restrict__",
-                name,
-            )
-            for field, name in self._buffers.items()
-        ]
+        pointers = []
+        for field, name in self._buffers.items():
+            qualifier = "" if field in self._written else "const "
+            pointers.append((f"{qualifier}{STORED_TYPES[field.dtype]}* __restrict__", name))
         return pointers + [("double", name) for name in self._scalars.values()]
 
     def fresh_buffers(self) -> list[tuple[Field, str]]:
@@ -78,10 +80,25 @@ class Symbols:
         """Declarations. `spare` is a step along each axis by which a loop may overshoot."""
         arrays = []
         for tile, name in self._tiles.items():
-            shape = padded(self._block, self._nest.halos[self._nest.tiles[tile]])
+            shape = self._tile_shape(tile)
             extra = sum(map(math.prod, zip(spare, dense_strides(shape), strict=False)))
             arrays.append(f"{TYPES[tile.field.dtype]} {name}[{math.prod(shape) + extra}];")
         return arrays
+
+    def _tile_shape(self, tile: Tile) -> list[int]:
+        shape = padded(self._block, self._nest.halos[self._nest.tiles[tile]])
+        return [self._nest.slices(tile), *shape[1:]] if self.slides else shape
+
+    def _tile_element(self, tile: Tile, point: Point) -> str:
+        shape, halo = self._tile_shape(tile), self._nest.halos[self._nest.tiles[tile]]
+        offsets = [index.offset - low for index, (low, _) in zip(point, halo, strict=True)]
+        counters = [f"(i{n} - b{n})" for n in range(len(shape))]
+        if self.slides:
+            counters[0] = self._hoisted(f"(i0 - b0 + {offsets[0]}) % {shape[0]}", point[0])
+            offsets[0] = 0
+        strides = dense_strides(shape)
+        offset = sum(distance * stride for distance, stride in zip(offsets, strides, strict=True))
+        return f"{self._tiles[tile]}[{_sum(list(zip(counters, strides, strict=True)), offset)}]"
 
     @contextlib.contextmanager
     def hoisting(self) -> Iterator[dict[str, str]]:
@@ -111,11 +128,7 @@ class Symbols:
         """The array element that a load or a tile stands for."""
         source, point = expr.detail
         if expr.op == "tile":
-            halo = self._nest.halos[self._nest.tiles[source]]
-            strides = dense_strides(padded(self._block, halo))
-            inside = [index.shifted(-low) for index, (low, _) in zip(point, halo, strict=True)]
-            terms = [(f"(i{n} - b{n})", stride) for n, stride in enumerate(strides)]
-            return f"{self._tiles[source]}[{_sum(terms, dot(inside, strides).offset)}]"
+            return self._tile_element(source, point)
         owner, offset, strides = self._layouts[source]
         name = self._buffers.setdefault(owner, f"p{len(self._buffers)}")
         self._written.update([owner] if is_written else [])

@@ -73,7 +73,7 @@ def _quantifier(op: Operation) -> Expr:
 @lowers("linalg_vector_norm")
 def _norm(op: Operation) -> Expr:
     terms = _reduced_terms(op)
-    if op["ord"] == 1 or len(terms) == 1 and op["ord"] == 2:
+    if op["ord"] == 1 or (len(terms) == 1 and op["ord"] == 2):
         return _sum(op, (apply("abs", term) for term in terms))
     if op["ord"] != 2:
         raise NotLowered

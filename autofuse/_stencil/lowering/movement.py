@@ -89,7 +89,7 @@ def _slice_scatter(op: Operation) -> Expr:
 
 
 def _outside(op: Operation, region: Test, base: Expr) -> Expr:
-    """`base` without the earlier writes that this one hides, which would keep their values alive."""
+    """`base` without the earlier writes that this one hides, whose values could then be freed."""
     while base.op == "load":
         field, point = base.detail
         if field.body is None or field.body.op != "branch":
@@ -171,7 +171,7 @@ def _matching_axes(new: Sequence[int], old: Sequence[int]) -> list[tuple[list[in
 
 
 def _unflattened(op: Operation, load: Expr) -> Expr:
-    """`einsum` flattens the grid, contracts and restores it. Moved here, the two reshapes cancel."""
+    """`einsum` flattens the grid, contracts and restores it. Moved here, its reshapes cancel."""
     field, point = load.detail
     if field.body is None or not any(len(index.terms) > 1 for index in point):
         return load

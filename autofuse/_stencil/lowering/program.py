@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
-
 from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import overlaps_itself
 from autofuse._graph.operators import base_name, is_view
@@ -89,7 +87,7 @@ class _Lowering:
             self.fields[value] = self.sources[value] = field
             self.varying.add(field)
         elif spec.numel == 1 and spec.dtype.is_floating_point:
-            self._define(value, spec, Expr("scalar", torch.float64, detail=value))
+            self.fields[value] = Field(value, spec.shape, spec.dtype, spec.stride, by_value=True)
 
     def lower(self, ref: Ref, node: Node) -> None:
         try:
@@ -160,7 +158,9 @@ class _Lowering:
                     self._claim(ref, dense_strides(spec.shape, spec.stride), shared=True)
             if ref.index in self.called:
                 wanted.update(node.refs())
-                calls.append(Call(ref.index, node, [], self.sources.get(ref.index)))
+                field = self.fields.get(ref.index)
+                is_result = field and field.body is None and field.value == ref.index
+                calls.append(Call(ref.index, node, [], field if is_result else None))
         for call in calls:
             values = (ref.index for ref in call.node.refs() if ref.index not in self.called)
             call.operands = [self.tensors[value] for value in values if value in self.tensors]

@@ -43,7 +43,7 @@ def grown(
     most_points: int,
     most_bytes: float,
 ) -> list[int]:
-    """Doubles the block, along the axis where that wastes least on halos, for as long as it fits."""
+    """Doubles the block, along the axis where that wastes least on halos, while it fits."""
     block = list(block)
     while True:
         options = [

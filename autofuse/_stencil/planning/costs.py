@@ -23,8 +23,6 @@ class Machine:
     launch: float
     #: Writing or reading four bytes of a tile.
     tile_access: float
-    #: The ends of a row are not vectorised, and cost as much as this many points within it.
-    row_ends: float
     #: A loop of fewer points takes no less time than one of this many.
     fewest_points: int
     #: What the tiles of one block may take up, and the most points that the block may have.
@@ -32,6 +30,8 @@ class Machine:
     block_points: int
     #: The width along the fastest axis from which a block grows.
     block_width: int
+    #: Whether a block is walked along its slowest axis, so that a tile need hold only a few slices.
+    slides: bool
 
     def traffic(self, field: Field) -> float:
         """Reading or writing one element."""
@@ -48,11 +48,11 @@ MACHINES = {
         cache_bytes=1 << 20,
         launch=40_000,
         tile_access=1.5,
-        row_ends=32,
         fewest_points=1,
         tile_bytes=256 << 10,
-        block_points=1 << 15,
+        block_points=1 << 14,
         block_width=256,
+        slides=True,
     ),
     "cuda": Machine(
         memory_byte=9.0,
@@ -60,11 +60,11 @@ MACHINES = {
         cache_bytes=32 << 20,
         launch=80_000_000,
         tile_access=6.0,
-        row_ends=32,
         fewest_points=50_000,
         tile_bytes=40 << 10,
         block_points=1 << 11,
         block_width=32,
+        slides=False,
     ),
 }
 

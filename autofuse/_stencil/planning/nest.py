@@ -28,6 +28,8 @@ class Nest:
         self.own_point = axes(len(kernel.extents))
         self.halos: dict[int, blocks.Halo] = {0: ((0, 0),) * len(kernel.extents)}
         self.tiles: dict[Tile, int] = {}
+        #: For each tile, the earliest slice that a step reads, in the sense of `slices`.
+        self._oldest: dict[Tile, int] = {}
         #: Each phase at any point, with no load kept in bounds. It is for analysis only.
         self.meaning: dict[int, list[Assignment]] = {}
 
@@ -48,6 +50,13 @@ class Nest:
     def box(self, phase: int) -> list[Range]:
         spans = zip(whole(self.kernel.extents), self.halos[phase], strict=True)
         return [(first + low, last + high) for (first, last), (low, high) in spans]
+
+    def slices(self, tile: Tile) -> int:
+        """How many slices of a tile are in use at once, if the phases walk axis 0 together.
+
+        At step s, each phase computes the slice at s plus the far side of its halo.
+        """
+        return self.halos[self.tiles[tile]][0][1] - self._oldest[tile] + 1
 
     def footprint(self) -> list[tuple[blocks.Halo, int]]:
         return [
@@ -78,6 +87,8 @@ class Nest:
     def _read(self, field: Field, point: Point, phase: int, domain: Domain) -> Expr | None:
         if field.body is not None and self._levels.get(field, -FAR) <= self.kernel.level:
             return self._read_tile(field, point, phase)
+        if field.by_value:
+            return Expr("scalar", field.dtype, detail=field.value)
         if self._is_settled:
             point = tuple(
                 domain.clamp(i, 0, n - 1) for i, n in zip(point, field.shape, strict=True)
@@ -95,9 +106,11 @@ class Nest:
         tile = access.tile(field, point, tiling.periodic)
         needed = blocks.reach(self.halos[phase], access.shifts)
         halo = blocks.union([needed, self.halos.get(tiling.phase, needed)])
+        oldest = min(needed[0][1], self._oldest.get(tile, FAR))
         if not self._is_settled:
             self.tiles[tile], self.halos[tiling.phase] = tiling.phase, halo
-        elif tile not in self.tiles or halo != self.halos[tiling.phase]:
+            self._oldest[tile] = oldest
+        elif oldest != self._oldest.get(tile) or halo != self.halos[tiling.phase]:
             return None
         position = tuple(
             own.shifted(s) for own, s in zip(self.own_point, access.shifts, strict=True)

@@ -38,6 +38,8 @@ _LARGEST_HOST = 800
 #: The work that inlining one field may add for the boundary's sake alone.
 _MOST_BOUNDARY_WORK = 1200
 _MOST_PHASES = 6
+#: The ends of a row are not vectorised, and cost as much as this many points within it.
+_ROW_ENDS = 32
 #: Choosing a formula by the parity of the index, which neither vectors nor warps do well.
 _ALTERNATING = 30
 
@@ -210,11 +212,16 @@ class _Planner:
         if self._is_too_large(field, demands):
             return math.inf
         more_reads = max(len(self.estimates[field].streams) - 1, 0) * self.machine.traffic(field)
-        return sum(
-            self._points(loop) * len(demand.interior) * self._work(field)
-            + min(loop.kernel.points * len(demand.interior), field.numel) * more_reads
-            for loop, demand in demands.items()
-        )
+        cost = 0.0
+        for loop, demand in demands.items():
+            points, inside = loop.kernel.points, len(demand.interior)
+            cost += self._points(loop) * inside * self._work(field)
+            cost += min(points * inside, field.numel) * more_reads
+            # A boundary value can hang on a long chain of earlier ones.
+            at_ends = points * min(_ROW_ENDS / loop.kernel.extents[-1], 1)
+            chain = self._work(field) * self.estimates[field].depth
+            cost += at_ends * max(len(demand.everywhere) - inside, 0) * chain
+        return cost
 
     def _cost_of_inlining(self, field: Field, demands: _Demands) -> float:
         """The work beyond computing each element once."""
@@ -226,8 +233,6 @@ class _Planner:
             points = loop.kernel.points
             idle = self._points(loop) / points
             evaluations += idle * points * len(demand.interior)
-            at_ends = min(self.machine.row_ends / loop.kernel.extents[-1], 1)
-            evaluations += at_ends * points * max(len(demand.everywhere) - len(demand.interior), 0)
             once = max(once, idle * min(field.numel, points * _component_count(demand.interior)))
             alternating += points * sum(
                 any(weight % period for n, period in periods for _, weight in point[n].terms)
@@ -273,20 +278,25 @@ class _Planner:
         footprint = [(loop.halo, loop.tile_bytes) for loop in loops]
         footprint.append((halo, len(tiles) * max(field.dtype.itemsize, 4)))
         machine = self.machine
-        narrow = [1] * (len(halo) - 1) + [min(kernel.extents[-1], machine.block_width)]
-        if blocks.tile_bytes(narrow, footprint) > machine.tile_bytes:
-            return None
-        block = blocks.grown(
-            narrow, kernel.extents, footprint, machine.block_points, machine.tile_bytes
-        )
-        redundancy = blocks.redundancy(block, halo)
+        redundancy = self._redundancy(kernel, footprint)
         wasted = (redundancy - 1) * (self._work(field) + self.estimates[field].behind)
         accessing = (redundancy + 1) * machine.tile_access * max(field.dtype.itemsize / 4, 1)
         cost = self._points(loops[0]) * len(tiles) * (wasted + accessing)
         cost += self._cost_of_inlining(field, remaining)
-        if cost >= to_beat:
+        if not cost < to_beat:
             return None
         return _TileOption(cost, kernel, Tiling(phase, periodic), halo, tiles, remaining)
+
+    def _redundancy(self, kernel: Kernel, footprint: list[tuple[blocks.Halo, int]]) -> float:
+        """How many times over the last of these tiles is computed, with the best block."""
+        machine, extents, halo = self.machine, kernel.extents, footprint[-1][0]
+        if machine.slides and len(extents) > 1:
+            extents, halo = (1, *extents[1:]), ((0, 0), *halo[1:])
+        narrow = [1] * (len(extents) - 1) + [min(extents[-1], machine.block_width)]
+        if blocks.tile_bytes(narrow, footprint) > machine.tile_bytes:
+            return math.inf
+        block = blocks.grown(narrow, extents, footprint, machine.block_points, machine.tile_bytes)
+        return blocks.redundancy(block, halo)
 
     def _tile(self, field: Field, option: _TileOption) -> None:
         loops, phase = self.loops[option.kernel], option.tiling.phase

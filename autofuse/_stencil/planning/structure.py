@@ -93,7 +93,10 @@ def _own_periods(indices: Iterable[Index]) -> Iterable[tuple[int | None, int]]:
 
 def _add_periods(periods: dict[int, int], more: Iterable[tuple[int | None, int]]) -> None:
     for number, period in more:
-        if number is not None and (both := math.lcm(period, periods.get(number, 1))) <= _LONGEST_PERIOD:
+        if (
+            number is not None
+            and (both := math.lcm(period, periods.get(number, 1))) <= _LONGEST_PERIOD
+        ):
             periods[number] = both
 
 

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from autofuse._graph.graph import Write
+from autofuse._graph.graph import GETITEM, Write
+from autofuse._graph.operators import is_view
 from autofuse._stencil.domain import Domain
 from autofuse._stencil.evaluate import reachable
 from autofuse._stencil.expression import Field, loads
@@ -81,6 +82,14 @@ class _Hazards:
     def __init__(self, plan: Plan, steps: Sequence[Step]) -> None:
         self._program = plan.program
         self._last_call = max((n for n, s in enumerate(steps) if isinstance(s, Call)), default=-1)
+        # For each input or view of one that ATen makes, that input.
+        roots = {value: value for value in range(len(plan.program.graph.inputs))}
+        self._read_through_views: set[int] = set()
+        for call in (step for step in steps if isinstance(step, Call)):
+            base = next(call.node.refs(), None)
+            if base and base.index in roots and (call.node.op == GETITEM or is_view(call.node.op)):
+                roots[call.value] = roots[base.index]
+                self._read_through_views.update([roots[base.index]] if call.result else [])
         self._stored_by: dict[Field, int] = {}
         self._nests = {n: step for n, step in enumerate(steps) if isinstance(step, Nest)}
         #: For each field in memory, the step, phase and point of every load.
@@ -101,6 +110,8 @@ class _Hazards:
         position = self._stored_by[field]
         if position < self._last_call:
             return False  # The call may raise, or read the input.
+        if write.input in self._read_through_views:
+            return False  # Those loads cannot be told from loads of another tensor.
         kernel = self._nests[position].kernel
         own = {
             _in_input(write, store.point)
