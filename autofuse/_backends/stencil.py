@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from autofuse._backends.protocol import Artifact, Job, Runner, Unavailable
+from autofuse._stencil.pairs import in_pairs
 from autofuse._stencil.runtime import runner
 
 if TYPE_CHECKING:
@@ -36,11 +37,13 @@ class StencilBackend:
                 "aten_calls": translation.aten_calls,
                 "schedule": translation.schedule.name,
                 "host": translation.host,
+                "pairs": translation.in_pairs,
             }
             yield Artifact(payload, details)
 
     def load(self, job: Job, artifact: Artifact) -> Runner:
-        return runner.load(job.graph, job.device, artifact.payload, artifact.details["host"])
+        graph = in_pairs(job.graph) if artifact.details["pairs"] else job.graph
+        return runner.load(graph, job.device, artifact.payload, artifact.details["host"])
 
 
 BACKEND = StencilBackend()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from autofuse._stencil.emit.host import HostStep, host_plan
 from autofuse._stencil.emit.scalars import LIBRARY
 from autofuse._stencil.emit.symbols import NAME
 from autofuse._stencil.lowering.program import Call, Program, lower
+from autofuse._stencil.pairs import in_pairs
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Nest
 from autofuse._stencil.planning.partition import partition
@@ -34,6 +36,8 @@ class Translation:
     host: dict[str, Any]
     launches: int
     aten_calls: list[str]
+    #: Whether it is of `in_pairs(graph)`, whose values are numbered differently.
+    in_pairs: bool = False
 
 
 def translate(program: Program, schedule: Schedule) -> Translation:
@@ -68,12 +72,16 @@ def translations(
     graph: Graph, lossy: bool = False, schedules: Sequence[Schedule] | None = None
 ) -> Iterator[Translation]:
     """Those of the schedules that come out differently."""
-    program, seen = lower(graph, lossy), []
-    for schedule in schedules or SCHEDULES[graph.device]:
+    schedules, real = schedules or SCHEDULES[graph.device], in_pairs(graph)
+    program, seen = lower(real, lossy), []
+    for schedule in schedules:
         translation = translate(program, schedule)
         if (outcome := (translation.kernels, translation.host)) not in seen:
             seen.append(outcome)
-            yield translation
+            yield dataclasses.replace(translation, in_pairs=real is not graph)
+    if real is not graph:
+        # A lone complex operator between two calls may be better left to ATen.
+        yield translate(lower(graph, lossy), dataclasses.replace(schedules[0], name="unpaired"))
 
 
 def build_for_cpu(translation: Translation) -> tuple[str, bytes]:

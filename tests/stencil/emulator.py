@@ -42,7 +42,7 @@ def emulate(job, translation):
             f'}} extern "C" void kernel{number}(const Argument* a) {{',
             f"blockDim.x = {launch['threads']};",
             f"for (blockIdx.x = {launch['blocks']}; blockIdx.x--;)",
-            f"block{number}({', '.join(arguments)}); }}",
+            f"block{number}({number % 2}, {', '.join(arguments)}); }}",
         ]
     on_cpu = compiler.Translation(translation.schedule, ["\n".join(texts)], translation.host, 0, [])
     return runner.load(job.graph, job.device, compiler.build_for_cpu(on_cpu)[1], translation.host)

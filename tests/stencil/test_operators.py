@@ -122,12 +122,13 @@ def test_any_strides(device):
 
 def test_other_operators_run_between_kernels(device):
     def step(u, matrix):
-        smooth = torch.fft.irfft2(torch.fft.rfft2(u * 2) / 3)
+        smooth = torch.cummax(u * 2, 0)[0] / 4
         return (smooth.roll(1, 0) + 1) @ matrix - u.sum(), u.sort(0)[1] + 1
 
     u = noise(40, 40, device=device)
-    calls = ["_fft_r2c", "div", "_fft_c2r", "mm", "sum", "sort"]
-    check(step, u, torch.eye(40, device=device).double(), aten_calls=calls)
+    check(
+        step, u, torch.eye(40, device=device).double(), aten_calls=["cummax", "mm", "sum", "sort"]
+    )
 
 
 def test_a_lazily_negated_view_is_read_with_its_sign(device):

@@ -91,14 +91,17 @@ def emit(nest: Nest, layouts: Layouts, schedule: Schedule) -> KernelCode:
     threads = min(_THREADS, -(-most_runs // _WARP) * _WARP)
     symbols = Symbols(nest, layouts, shape)
 
-    lines = block_origins("(Index)blockIdx.x", counts, shape)
+    lines = [
+        f"const Index number = backwards ? {math.prod(counts) - 1} - blockIdx.x : blockIdx.x;",
+        *block_origins("number", counts, shape),
+    ]
     for phase in nest.phases:
         lines += _loop(nest, phase, rows[phase], shape, threads, symbols)
         lines += ["__syncthreads();"] * (phase > 0)
     arrays = [*symbols.tables(), *(f"__shared__ {array}" for array in symbols.tile_arrays(spare))]
     is_small = max(symbols.largest, 2 * max(extents)) < 2**31 - 1
     index_type = f"typedef {'int' if is_small else 'long long'} Index;"
-    signature = ", ".join(f"{kind} {name}" for kind, name in symbols.parameters())
+    signature = ", ".join(map(" ".join, [("int", "backwards"), *symbols.parameters()]))
     limits = f"__launch_bounds__({threads}, {schedule.occupancy})"
     header = f'extern "C" __global__ void {limits} {NAME}({signature})'
     launch = {"blocks": math.prod(counts), "threads": threads}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,7 @@ _GEOMETRY = struct.Struct("7I4x")
 _STREAM_AND_ATTRIBUTES = "Q16x"
 _CONFIG_BYTES = _GEOMETRY.size + struct.calcsize(_STREAM_AND_ATTRIBUTES)
 _INVALID_CONTEXT = 201
+_DIRECTIONS = (0, 1)
 
 
 @functools.cache
@@ -99,6 +101,8 @@ class Launcher:
         self, payload: bytes, device: torch.device, source: Source, parameters: str
     ) -> None:
         self._cubin, self._source = payload, source
+        # Each launch starts at the end where the last one finished, which is still in the cache.
+        self._direction = f"{source.name(itertools.cycle(_DIRECTIONS).__next__)}()"
         self._index = torch.cuda.current_device() if device.index is None else device.index
         source.lines += [
             f"if {source.name(private.current_device_getter())}() != {self._index}:",
@@ -113,9 +117,12 @@ class Launcher:
         self, name: str, settings: dict[str, Any], pointers: Sequence[str], numbers: Sequence[str]
     ) -> None:
         function, source = _function(self._cubin, self._index, name), self._source
-        kernel = _Kernel(function, self._index, settings, len(pointers) + len(numbers))
-        pack = struct.Struct(f"{_STREAM_AND_ATTRIBUTES}{len(pointers)}Q{len(numbers)}d").pack_into
-        idle, values = source.name(kernel.idle), ", ".join(["stream", *pointers, *numbers])
+        kernel = _Kernel(function, self._index, settings, 1 + len(pointers) + len(numbers))
+        pack = struct.Struct(f"{_STREAM_AND_ATTRIBUTES}q{len(pointers)}Q{len(numbers)}d").pack_into
+        idle, values = (
+            source.name(kernel.idle),
+            ", ".join(["stream", self._direction, *pointers, *numbers]),
+        )
         source.lines += [
             f"try: memory, arguments = borrowed = {idle}.pop()",
             f"except IndexError: memory, arguments = borrowed = {source.name(kernel.new_buffer)}()",

@@ -1,0 +1,197 @@
+"""Rewrites complex arithmetic and moves as real ones, on real and imaginary parts.
+
+The rest of the compiler then needs to know nothing of complex numbers. The formulas are eager's,
+zero terms included, so that NaN and infinity spread as they do there.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, map_refs
+from autofuse._graph.operators import base_name, is_view, named_arguments
+
+_Pair = tuple[Ref, Ref]
+_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+_MOVES = {"slice", "select", "permute", "transpose", "reshape", "expand", "squeeze", "unsqueeze"}
+_MOVES |= {"clone", "roll", "flip", "cat", "stack", "slice_scatter", "select_scatter"}
+
+
+def in_pairs(graph: Graph) -> Graph:
+    """The same object, if it has no complex numbers."""
+    specs = (*graph.inputs, *(node.spec for node in graph.nodes))
+    if not any(isinstance(spec, TensorSpec) and spec.dtype in _PARTS for spec in specs):
+        return graph
+    rewriter = _Rewriter(graph)
+    for ref, node in graph.numbered_nodes():
+        rewriter.rewrite(ref, node)
+    return rewriter.finished()
+
+
+class _Rewriter:
+    """Gives each complex value both forms, and in the end drops whichever is not used."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._nodes: list[Node] = []
+        self._wholes = {Ref(index): Ref(index) for index in range(len(graph.inputs))}
+        self._pairs: dict[Ref, _Pair] = {}
+        #: Nodes that stay even if unused, since they may raise or draw random numbers.
+        self._kept: list[Ref] = []
+        #: The spec of each part of the node in hand.
+        self._part = TensorSpec((), (), torch.float32, "cpu")
+
+    def rewrite(self, ref: Ref, node: Node) -> None:
+        spec, name = node.spec, base_name(node.op)
+        pair = None
+        if isinstance(spec, TensorSpec) and self._is_plain(node, spec):
+            self._part = dataclasses.replace(spec, dtype=_PARTS.get(spec.dtype, spec.dtype))
+            if spec.dtype in _PARTS:
+                pair = self._moved(node) if name in _MOVES else self._computed(name, node)
+            elif name in ("view_as_real", "abs") and self._is_complex(node.args[0]):
+                parts = self._parts_of(node.args[0])
+                real = ("hypot.default", *parts) if name == "abs" else ("stack.default", parts, -1)
+                self._wholes[ref] = self._add(*real)
+                return
+        if pair is None or is_view(node.op):
+            self._wholes[ref] = self._append(_mapped(node, self._wholes.__getitem__))
+            self._kept += [self._wholes[ref]] * (pair is None)
+        else:
+            both = self._add("stack.default", pair, -1, spec=_interleaved(self._graph.spec(ref)))
+            self._wholes[ref] = self._add("view_as_complex.default", both, spec=spec)
+        if pair is not None:
+            self._pairs[ref] = pair
+
+    def _is_plain(self, node: Node, spec: TensorSpec) -> bool:
+        if not node.op.startswith("aten.") or base_name(node.op) == "scalar_tensor":
+            return False
+        return spec.numel > 0 and all(
+            other.device == spec.device and (other.dtype in _PARTS or not other.dtype.is_complex)
+            for other in map(self._graph.spec, node.refs())
+        )
+
+    def _is_complex(self, operand: Any) -> bool:
+        if isinstance(operand, Ref):
+            return self._graph.spec(operand).dtype.is_complex
+        return isinstance(operand, complex)
+
+    def _append(self, node: Node) -> Ref:
+        self._nodes.append(node)
+        return Ref(len(self._graph.inputs) + len(self._nodes) - 1)
+
+    def _add(self, op: str, *args: Any, spec: Any = None, **kwargs: Any) -> Ref:
+        return self._append(Node(f"aten.{op}", args, kwargs, spec or self._part))
+
+    def _parts_of(self, ref: Ref) -> _Pair:
+        if ref not in self._pairs:
+            spec = self._graph.spec(ref)
+            resolved = self._add("resolve_conj.default", self._wholes[ref], spec=spec)
+            both = self._add("view_as_real.default", resolved, spec=_interleaved(spec))
+            part = dataclasses.replace(spec, dtype=_PARTS[spec.dtype])
+            real, imaginary = (self._add("select.int", both, -1, k, spec=part) for k in (0, 1))
+            self._pairs[ref] = real, imaginary
+        return self._pairs[ref]
+
+    def _moved(self, node: Node) -> _Pair | None:
+        if not all(map(self._is_complex, node.refs())):
+            return None
+
+        def part(k: int) -> Ref:
+            moved = _mapped(node, lambda ref: self._parts_of(ref)[k])
+            return self._append(dataclasses.replace(moved, spec=self._part))
+
+        return part(0), part(1)
+
+    def _filled(self, number: float) -> Ref:
+        part = self._part
+        return self._add(
+            "full.default", part.shape, number, dtype=part.dtype, device=torch.device(part.device)
+        )
+
+    def _promoted(self, operand: Any) -> _Pair:
+        """A tensor or a number, with the dtype and the shape of the result's parts."""
+        if not isinstance(operand, Ref):
+            return self._filled(complex(operand).real), self._filled(complex(operand).imag)
+        converted = dataclasses.replace(self._graph.spec(operand), dtype=self._part.dtype)
+
+        def widened(part: Ref) -> Ref:
+            part = self._add("_to_copy.default", part, dtype=converted.dtype, spec=converted)
+            return self._add("expand.default", part, self._part.shape)
+
+        if not self._is_complex(operand):
+            return widened(self._wholes[operand]), self._filled(0.0)
+        real, imaginary = self._parts_of(operand)
+        return widened(real), widened(imaginary)
+
+    def _computed(self, name: str, node: Node) -> _Pair | None:
+        def op(name: str, *args: Any) -> Ref:
+            return self._add(f"{name}.{'Tensor' if len(args) == 2 else 'default'}", *args)
+
+        if name == "full":
+            return self._promoted(node.args[1])
+        if name == "complex":
+            return self._promoted(node.args[0])[0], self._promoted(node.args[1])[0]
+        if name in ("_to_copy", "_conj", "neg"):
+            a, b = self._promoted(node.args[0])
+            return op("neg", a) if name == "neg" else a, b if name == "_to_copy" else op("neg", b)
+        if name not in ("add", "sub", "rsub", "mul", "div"):
+            return None
+        arguments = named_arguments(node)
+        if arguments.get("alpha", 1) != 1 or (name == "div" and self._is_complex(node.args[1])):
+            return None
+        left, right = self._promoted(node.args[0]), self._promoted(node.args[1])
+        (a, b), (c, d) = (right, left) if name == "rsub" else (left, right)
+        if name == "div":
+            inverse = op("reciprocal", c)
+            ratio, size = op("mul", inverse, 0.0), op("abs", inverse)
+            by_zero = self._add(
+                "eq.Scalar", c, 0, spec=dataclasses.replace(self._part, dtype=torch.bool)
+            )
+            sums = op("add", a, op("mul", b, ratio)), op("sub", b, op("mul", a, ratio))
+            real, imaginary = (
+                self._add("where.self", by_zero, op("mul", part, size), op("mul", total, inverse))
+                for part, total in zip((a, b), sums, strict=True)
+            )
+            return real, imaginary
+        if name != "mul":
+            # Eager adds the second operand times 1 + 0i, or times -1 + 0i.
+            c, d = op("sub", c, op("mul", d, 0.0)), op("add", d, op("mul", c, 0.0))
+            return op(name[-3:], a, c), op(name[-3:], b, d)
+        return op("sub", op("mul", a, c), op("mul", b, d)), op(
+            "add", op("mul", a, d), op("mul", b, c)
+        )
+
+    def finished(self) -> Graph:
+        graph, first = self._graph, len(self._graph.inputs)
+        used = {*self._kept, *(self._wholes[ref] for ref in graph.results)}
+        numbered = [(Ref(index), node) for index, node in enumerate(self._nodes, first)]
+        for ref, node in reversed(numbered):
+            used.update(node.refs() if ref in used else ())
+        live = [(ref, node) for ref, node in numbered if ref in used]
+        places = {ref: Ref(index) for index, (ref, _) in enumerate(live, first)}
+
+        def renumbered(ref: Ref) -> Ref:
+            return places.get(ref, ref)
+
+        return dataclasses.replace(
+            graph,
+            nodes=tuple(_mapped(node, renumbered) for _, node in live),
+            outputs=tuple(renumbered(self._wholes[ref]) for ref in graph.outputs),
+            writes=tuple(
+                dataclasses.replace(write, value=renumbered(self._wholes[write.value]))
+                for write in graph.writes
+            ),
+        )
+
+
+def _mapped(node: Node, replace: Callable[[Ref], Ref]) -> Node:
+    return Node(node.op, map_refs(node.args, replace), map_refs(node.kwargs, replace), node.spec)
+
+
+def _interleaved(spec: TensorSpec) -> TensorSpec:
+    stride = (*(2 * max(step, 1) for step in spec.stride), 1)
+    return TensorSpec((*spec.shape, 2), stride, _PARTS[spec.dtype], spec.device)

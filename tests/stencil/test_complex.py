@@ -1,0 +1,44 @@
+import math
+
+import pytest
+import torch
+from stencil.harness import check, noise, whole_numbers
+
+VIEWS = {"resolve_conj", "view_as_real", "view_as_complex"}
+
+
+def computed_by_aten(details):
+    return [name for op in details["aten_calls"] if (name := op.split(".")[1]) not in VIEWS]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_arithmetic_spreads_nan_and_infinity_as_eager_does(device, dtype):
+    def arithmetic(z, w, x):
+        results = z + w, z - w, 2 - z, z * w, z * x, 1j * x, z / x, z / 4, -z, z.conj() * w, z + x
+        return *map(torch.view_as_real, results), z.abs(), torch.complex(x, x).imag + 1
+
+    special = torch.tensor([0, -0.0, 1, -2, math.inf, -math.inf, math.nan], dtype=dtype)
+    a, b, c, d = torch.cartesian_prod(*[special] * 4).to(device).T
+    paired, *_ = check(arithmetic, torch.complex(a, b), torch.complex(c, d), c, aten_calls=None)
+    assert computed_by_aten(paired) == []
+
+
+def test_a_complex_stencil_is_one_kernel(device):
+    def schrodinger(psi, potential):
+        laplacian = psi.roll(1, 0) + psi.roll(-1, 0) - 2 * psi
+        result = torch.zeros_like(psi)
+        result[:, 1:] = (psi + 2j * (laplacian - potential * psi))[:, :-1]
+        return result.T, torch.cat([psi, psi.flip(0)]).to(torch.complex64)[:20] * (potential > 0)
+
+    psi = torch.complex(*whole_numbers(2, 20, 30, device=device))
+    paired, *_ = check(schrodinger, psi, whole_numbers(30, device=device), aten_calls=None, ulps=0)
+    assert paired["kernels"] == 1 and set(computed_by_aten(paired)) <= {"permute"}
+
+
+def test_arithmetic_between_transforms_is_fused(device):
+    def derivative(u, k):
+        return torch.fft.irfft2(1j * k * torch.fft.rfft2(u) / (1 + k * k))
+
+    u, k = noise(16, 16, device=device), noise(9, device=device)
+    paired, *_ = check(derivative, u, k, aten_calls=None, ulps=32)
+    assert paired["kernels"] == 1 and computed_by_aten(paired) == ["_fft_r2c", "_fft_c2r"]
