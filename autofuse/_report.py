@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import html
 import io
 import textwrap
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Status = Literal["ok", "wrong", "failed", "unavailable", "skipped"]
@@ -45,14 +47,24 @@ class Report:
     code: str | None = None
     kernels: int | None = None
     aten_calls: tuple[str, ...] = ()
+    #: For a call with several graphs: how much was fused, and what kept the rest in Python.
+    notes: tuple[str, ...] = ()
     _call: str = field(default="", compare=False)
+    _graphs: tuple[Report, ...] = ()
+    #: For a fallback: whether Dynamo may yet find graphs in the call.
+    _needs_python: bool = field(default=False, compare=False)
 
     @property
     def graphs(self) -> tuple[Report, ...]:
         """A report for each graph of the call."""
-        return () if self.source == "fallback" else (self,)
+        return self._graphs or (() if self.source == "fallback" else (self,))
 
     def __str__(self) -> str:
+        first = self._headline() if self._graphs else self._table()
+        notes = [f"- {note}" for note in self.notes]
+        return "\n".join([first, *notes, *(f"\n{graph}" for graph in self._graphs)])
+
+    def _table(self) -> str:
         if not self.trials:
             return self._headline()
         from rich import box, console, table, text
@@ -79,10 +91,19 @@ class Report:
             return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
 
         parts = [f"<p>{html.escape(self._headline())}</p>"]
-        if self.trials:
+        parts += [f"<li>{html.escape(note)}</li>" for note in self.notes]
+        parts += [graph._repr_html_() for graph in self._graphs]
+        if self.trials and not self._graphs:
             rows = [row(_COLUMNS, "th"), *(row(cells, "td") for cells in self._rows())]
             parts.append(f"<table>{''.join(rows)}</table><p>{html.escape(self._footnote())}</p>")
         return "".join(parts)
+
+    @functools.cached_property
+    def _seconds_saved(self) -> float:
+        if self._graphs:
+            return sum(graph._seconds_saved for graph in self._graphs)
+        seconds = {trial.name: trial.seconds or 0.0 for trial in self.trials}
+        return seconds["eager"] - seconds[self.winner] if seconds else 0.0
 
     def _speed_up(self, trial: Trial) -> str:
         eager = self.trials[0].seconds
@@ -96,6 +117,8 @@ class Report:
     def _headline(self) -> str:
         if self.source == "fallback":
             return f"{self._call} runs eagerly: {self.reason}"
+        if len(self._graphs) > 1:
+            return f"{self._call}: {len(self._graphs)} graphs. In the costliest, {self._outcome()}"
         origin = "just tuned" if self.source == "tuned" else "from the cache"
         return f"{self._call}: {self._outcome()} ({origin})"
 
@@ -121,6 +144,15 @@ class Report:
 
 def fallback(reason: str, call: str) -> Report:
     return Report("eager", "fallback", reason, _call=call)
+
+
+def combined(graphs: Sequence[Report], call: str, notes: Sequence[str] = ()) -> Report:
+    """One report for the graphs of a call, of which at least one was raced."""
+    parts = tuple(part for graph in graphs for part in graph._graphs or (graph,))
+    raced = [part for part in parts if part.trials]
+    costliest = max(raced, key=lambda part: part.trials[0].seconds or 0.0)
+    source: Origin = "tuned" if any(part.source == "tuned" for part in raced) else "cache"
+    return replace(costliest, source=source, notes=tuple(notes), _call=call, _graphs=parts)
 
 
 def _duration(seconds: float | None) -> str:

@@ -107,7 +107,7 @@ def test_partials_and_torch_functions(fuse):
     check(fuse(torch.sin), field(3), winner="pure")
 
 
-def test_methods_and_modules_run_eagerly(fuse):
+def test_methods_and_static_methods(fuse):
     class Solver:
         gain = 2.0
 
@@ -286,3 +286,22 @@ def test_an_exception_that_depends_on_data_does_not_end_fusing(fuse):
         with pytest.raises(IndexError, match="out of bounds"):
             fused(u, torch.tensor([1, 9]))
         check(fused, u, torch.tensor([1, 3]), winner="pure")
+
+
+def test_a_first_call_in_a_forked_child(tmp_path):
+    script = """
+        import os, signal
+        import torch
+        from autofuse import autofuse
+        from kernels.weno5 import make_inputs, weno5
+
+        torch.set_num_threads(2)
+        torch.rand(1000, 1000).exp()  # starts the threads that the child will lack
+        inputs, fused = make_inputs(100), autofuse(weno5, candidates=["stencil"])
+        expected = weno5(*inputs)
+        if os.fork():
+            raise SystemExit(os.wait()[1] != 0)
+        signal.alarm(200)
+        print(float((fused(*inputs) - expected).abs().max()) < 1e-14, fused.report().winner)
+    """
+    assert run_script(tmp_path / "run.py", script)[0] == "True stencil\n"

@@ -1,6 +1,8 @@
 """Whatever a function reads, a change to it must show in the next call."""
 
+import collections
 import contextlib
+import functools
 import math
 import types
 
@@ -147,6 +149,32 @@ def test_the_identity_of_arguments(fuse):
         check(lists, u, *pair, winner="pure")
 
 
+def test_objects_keep_their_identity(fuse):
+    def scaled(factor):
+        return lambda u: u * factor
+
+    first, second = (collections.namedtuple("Boundary", "value") for _ in range(2))
+    for chosen, other in [
+        (first(0.0), first(0.0)),
+        (first, second),
+        (functools.partial(torch.mul, other=2), functools.partial(torch.mul, other=2)),
+        (scaled(1.0), scaled(1.0)),
+        (math.sin, math.cos),
+    ]:
+        fused, u = fuse(lambda u, given: u + 1 if given is chosen else u - 1), field(3)  # noqa: B023
+        for given, sign in [(other, -1), (chosen, 1)] * 2:
+            assert_same(fused(u, given), u + sign)
+            assert fused.report().winner == "pure"
+
+
+def test_a_method_added_to_tensor_is_not_trusted(fuse, monkeypatch):
+    spacing = [1.0]
+    monkeypatch.setattr(torch.Tensor, "ddx", lambda u: u / spacing[0], raising=False)
+    fused = fuse(lambda u: u.ddx() * 2)
+    for spacing[0] in (1.0, 0.5):
+        check_fallback(fused, field(3), because="`.ddx`")
+
+
 def test_the_default_dtype(fuse):
     fused = fuse(lambda u: u + torch.ones(3) / 3)
     check(fused, torch.arange(3), winner="pure")
@@ -181,17 +209,17 @@ def test_inference_tensors_are_written_only_where_eager_allows(fuse):
     with torch.inference_mode():
         u = field(3) + 0
         check(fused, u, winner="pure")
+    twin = u.clone()
     with pytest.raises(RuntimeError, match="inference tensor"):
         fused(u)
+    assert_same(u.clone(), twin * 2)  # eager raises after it has written
 
 
-def test_gradients_come_from_eager(fuse):
+def test_no_grad_and_parameters(fuse):
     fused, u = fuse(lambda u: (u**3).sum()), torch.nn.Parameter(field(3))
     with torch.no_grad():
         assert not check(fused, u, winner="pure").requires_grad
-    (first,) = torch.autograd.grad(fused(u), u, create_graph=True)
-    assert "`u` needs gradients" in fused.report().reason
-    assert_same(torch.autograd.grad(first.sum(), u)[0], 6 * u.detach())
+    assert fused(u).requires_grad
 
 
 def test_transforms_and_tracers_see_the_plain_function(fuse):

@@ -264,3 +264,11 @@ def test_a_first_operator_that_imports_a_module_from_c(tmp_path):
         print(graph.nodes[-1].op)
     """
     assert run_script(tmp_path / "run.py", script)[0] == "aten.where.self\n"
+
+
+def test_a_growing_list_is_refused_once(fuse):
+    log = []
+    fused = fuse(lambda u: log.append(u + 1))
+    for _ in range(20):
+        fused(field(1))
+    assert len(log) == 20 and len(fused._dispatcher.serving) == 1

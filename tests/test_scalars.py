@@ -28,7 +28,7 @@ RUN_TIME = [
     "u * dt, dt * 2, dt",
     "u * (dt if isinstance(dt, float) else 0)",
     "u * min(dt, 5.0) * sum([dt, 1])",
-    "u * (dt * np.pi)",
+    "u * (dt * np.pi) + np.sqrt(dt) * np.sqrt(2)",
 ]
 PINNED = [
     "u.abs() ** dt",
@@ -38,6 +38,8 @@ PINNED = [
     "u * {dt: 2}[dt]",
     "u * dt.real",
     "u * (dt * 1j)",
+    "u * torch.tensor([math.cos(dt), math.sin(dt)])[1]",
+    "u * u.new_tensor([dt])",
     "u * torch.tensor([dt, 1.0])[0]",
     "F.pad(u, (1, 1), value=dt)",
     "u * math.frexp(dt)[0]",
@@ -93,9 +95,48 @@ def test_a_step_counter(fuse, races):
 
 def test_integers_that_shape_the_graph_are_pinned(fuse):
     fused = fuse(lambda u, k: (u.roll(k), u[:k] * 2, u[k] + sum(range(k)), u.long() + k, [0] * k))
-    for k in range(8):
-        check(fused, field(12), k, winner="pure")
-    check_fallback(fused, field(12), 9, because="`k` keeps changing")
+    for k in range(3):
+        check(fused, field(40), k, winner="pure")
+    # Further values are raced only once they recur.
+    for winner in ("eager", "eager", "eager", "pure", "pure"):
+        check(fused, field(40), 3, winner=winner)
+    for k in range(4, 40):
+        check_fallback(fused, field(40), k, because="`k` keeps changing")
+    check(fused, field(40), 1, winner="pure")
+
+
+def test_a_changing_index_into_a_table(fuse, races, device):
+    def inject(u, wavelet, step):
+        u[1, 2] += wavelet[step]
+
+    fused, wavelet = fuse(inject), field(9, device=device)
+    for step in range(9):
+        check(fused, field(3, 4, device=device), wavelet, step, winner="pure")
+    assert len(races) == 2
+    check(fused, field(3, 4, device=device), wavelet, -1, winner="pure")
+    with pytest.raises(IndexError):
+        fused(field(3, 4, device=device), wavelet, 9)
+
+
+@pytest.mark.parametrize("expression", ["u[dt]", "u[dt].mul_(2) * 1", "(u[dt], u.add_(1))[0] * 1"])
+def test_a_changing_index_still_gives_a_view(fuse, expression):
+    fused, u = fuse(function_of(expression)), field(3, 4)
+    for step in range(3):
+        result = check(fused, u, step, winner="pure")
+        assert (result.data_ptr() == u[step].data_ptr()) == (expression == "u[dt]")
+
+
+def test_a_changing_complex_number(fuse, races):
+    fused = fuse(lambda u, z: u * z)
+    for k in range(30):
+        check(fused, field(3), complex(k, 1), winner="pure" if k < 3 else "eager")
+    assert len(races) == 3
+
+
+def test_half_precision_with_the_number_first(fuse):
+    fused = fuse(lambda u, t: (torch.div(t, u), t - u))
+    for t in (0.1, 0.3, 1e5):
+        check(fused, field(64, dtype=torch.float16), t, winner="pure", ulps=0)
 
 
 def test_only_the_numbers_that_change_are_run_time(fuse, races):
@@ -112,10 +153,11 @@ def test_zeros_and_nan(fuse, races):
     assert len(races) == 3
 
 
-def test_numpy_scalars(fuse, races):
+@pytest.mark.parametrize("kind", [np.float64, np.float32])
+def test_numpy_scalars(fuse, races, kind):
     dx = np.float64(0.5)
     fused = fuse(lambda u, dt: (u * (dx / dt), dx * dt))
-    for dt in np.linspace(0.1, 1, 5):
+    for dt in np.linspace(0.1, 1, 5, dtype=kind):
         check(fused, field(3, dtype=torch.float32), dt, winner="pure")
     assert len(races) == 2
 

@@ -113,11 +113,33 @@ def test_an_error_in_a_region_that_is_written():
         verifier.check(lambda u: (u[0].mul_(0), ())[1])
 
 
-def test_indices_are_never_made_up():
-    graph, inputs = trace_graph(lambda u, x: u[(x * 4).long()], field(4), torch.rand(9))
+def test_no_probe_has_an_index_out_of_bounds(device):
+    def lookup(u, x, n):
+        return u[(x * 40).long()], u.gather(0, (x * 4).long()), 7 // n
+
+    x, n = torch.linspace(0, 0.09, 99, device=device), torch.ones(99, device=device).long()
+    graph, inputs = trace_graph(lookup, field(4, device=device), x, n)
     for probe in probes.probes_for(graph)[1:]:
-        u, x = probes.probe_inputs(graph, inputs, probe)
-        assert torch.equal(x, inputs[1]) and not torch.equal(u, inputs[0])
+        varied = probes.probe_inputs(graph, inputs, probe)
+        lookup(*(tensor.cpu() for tensor in varied))
+        assert not torch.equal(varied[0], inputs[0])
+
+
+def test_a_field_that_also_gives_indices_is_varied(device):
+    def advect(u):
+        x = torch.arange(len(u), device=u.device) - 0.5 * u
+        cell = x.floor().long()
+        return torch.lerp(u[cell % len(u)], u[(cell + 1) % len(u)], x - cell)
+
+    assert verdict("zeros", advect, torch.zeros(20, device=device)).status == "wrong"
+    assert verdict("pure", advect, torch.zeros(20, device=device)).status == "ok"
+
+
+def test_branches_far_from_the_start_are_reached(device):
+    def burn(t):
+        return torch.where((t > 900) & (t < 3000), torch.exp(-8000 / t), 0.0)
+
+    assert verdict("zeros", burn, torch.full((40,), 300.0, device=device)).status == "wrong"
 
 
 def test_a_real_nan_is_no_obstacle():

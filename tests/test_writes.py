@@ -162,3 +162,14 @@ def test_overlap_arithmetic_against_brute_force():
             specs = TensorSpec.of(first), TensorSpec.of(second)
             assert may_overlap(*specs, second.data_ptr() - first.data_ptr()) == bool(shared)
     assert overlaps_itself(TensorSpec.of(memory.unfold(1, 3, 1)))
+
+
+def test_memory_that_is_left_unwritten(fuse):
+    def interior(u):
+        result = torch.empty_like(u)
+        result[1:-1] = u[2:] - u[:-2]
+        return result
+
+    fused, u = fuse(interior), field(500)
+    assert_same(fused(u)[1:-1], interior(u)[1:-1])
+    assert fused.report().winner == "pure"

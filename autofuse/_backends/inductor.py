@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._backends.outside import PureFunction, require_same_arithmetic
 from autofuse._backends.protocol import Artifact, Job, Runner, Unavailable
 from autofuse._graph import codec
@@ -38,6 +39,8 @@ class Inductor:
         compiled = load(job, artifact)
         if aligned := artifact.details["aligned"]:
             compiled = _aligning(compiled, aligned)
+        if job.device.type == "cpu" and torch.get_num_threads() > 1:
+            compiled = _until_a_fork(compiled)
         return PureFunction(job).runner(compiled, boxed=True)
 
 
@@ -66,6 +69,17 @@ def _load_source(job: Job, artifact: Artifact) -> Callable[..., Any]:
     key, path = PyCodeCache.write(artifact.payload.decode())
     call = PyCodeCache.load_by_key_path(key, path, attrs=constants).call
     call(PureFunction(job).example_arguments())  # the first call compiles and tunes its kernels
+    return call
+
+
+def _until_a_fork(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    forks = len(_torch.forks)
+
+    def call(arguments: list[torch.Tensor]) -> Any:
+        if len(_torch.forks) != forks:
+            raise Unavailable("its threads did not survive the fork")
+        return compiled(arguments)
+
     return call
 
 

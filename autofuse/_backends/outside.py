@@ -12,6 +12,7 @@ import torch
 from autofuse._backends.protocol import Job, Runner, Unavailable
 from autofuse._graph.analysis import rounds_a_float_quotient
 from autofuse._graph.graph import SCALAR, Graph, Node, Ref, TensorSpec, map_refs
+from autofuse._graph.memory import restrided
 from autofuse._graph.operators import place
 from autofuse._graph.source import Source, tuple_of
 
@@ -68,7 +69,7 @@ class PureFunction:
         source.lines.append(f"{tuple_of(results)} = {call}")
         for result, ref in zip(results, graph.outputs, strict=False):
             stride = source.name(graph.spec(ref).stride)
-            restride = f"{result} = {source.name(_restrided)}({result}, {stride})"
+            restride = f"{result} = {source.name(restrided)}({result}, {stride})"
             source.lines.append(f"if {result}.stride() != {stride}: {restride}")
         for result, write in zip(results[len(graph.outputs) :], graph.writes, strict=True):
             source.lines.append(f"x{write.input}[{source.name(write.slices)}] = {result}")
@@ -86,10 +87,6 @@ class PureFunction:
 
     def _function(self, source: Source) -> Callable[..., Any]:
         return source.function(", ".join(f"x{i}" for i in range(len(self._job.graph.inputs))))
-
-
-def _restrided(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
 
 
 def _scalar(dtype: torch.dtype, device: torch.device, value: float) -> torch.Tensor:

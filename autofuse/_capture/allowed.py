@@ -5,11 +5,13 @@ from __future__ import annotations
 import builtins
 import collections
 import functools
+import inspect
 import math
 import operator
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from autofuse._graph.codec import TORCH_ENUMERATIONS
@@ -27,7 +29,14 @@ _BUILTINS = _words(
     NotImplementedError RuntimeError TypeError ValueError ZeroDivisionError
     """
 )
-_OPERATORS = _words("add mul neg sub truediv")
+_OPERATORS = _words(
+    """
+    abs add and_ eq floordiv ge getitem gt iadd iand ifloordiv imod imul invert ior ipow isub
+    itruediv ixor le lt matmul mod mul ne neg or_ pos pow setitem sub truediv xor
+    """
+)
+# For plain numbers only, as in `np.sqrt(2)`.
+_NUMPY_FUNCTIONS = _words("abs arctan ceil cos cosh exp floor log log10 sin sinh sqrt tan tanh")
 # They bring in data or state that no guard sees.
 _DENIED_FUNCTIONS = _words("from_file frombuffer from_numpy get_device")
 _NAMED_NUMBERS = _words("e inf nan newaxis pi tau")
@@ -47,9 +56,20 @@ _PLAIN_ATTRIBUTES = _words(
     bits eps resolution smallest_normal tiny  _asdict _fields _replace
     """
 )
-ATTRIBUTES = _PLAIN_ATTRIBUTES | {
-    name for name in dir(torch.Tensor) if name[0] != "_" and name not in _DENIED_ATTRIBUTES
-}
+
+
+def is_attribute(name: str) -> bool:
+    """Whether a tensor's or a plain value's attribute of this name is safe to trace through."""
+    member = inspect.getattr_static(torch.Tensor, name, None)
+    if member is None:
+        return name in _PLAIN_ATTRIBUTES
+    # Users and libraries add methods to Tensor, and what those read is not guarded.
+    function = getattr(member, "fget", member)
+    home = getattr(function, "__globals__", {}).get("__name__", "torch")
+    is_torchs = home.partition(".")[0] == "torch" and not isinstance(
+        member, functools.partialmethod
+    )
+    return is_torchs and name[0] != "_" and name not in _DENIED_ATTRIBUTES
 
 
 @functools.cache
@@ -57,6 +77,7 @@ def _known_callables() -> dict[int, tuple[str, Any]]:
     """By identity, since a value of the user's may be unhashable or have its own `==`."""
     known = {f"builtins.{name}": getattr(builtins, name) for name in _BUILTINS}
     known |= {f"operator.{name}": getattr(operator, name) for name in _OPERATORS}
+    known |= {f"numpy.{name}": getattr(np, name) for name in _NUMPY_FUNCTIONS}
     known["functools.reduce"] = functools.reduce
     known |= {f"math.{name}": item for name, item in vars(math).items() if name[0] != "_"}
     for name in _words(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import hashlib
+import itertools
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ _HARMLESS = frozenset(
     CACHE CALL CALL_FUNCTION CALL_FUNCTION_EX CALL_FUNCTION_KW CALL_INTRINSIC_1 CALL_KW CALL_METHOD
     COMPARE_OP CONTAINS_OP CONVERT_VALUE COPY COPY_FREE_VARS DELETE_FAST DELETE_SUBSCR DICT_MERGE
     DICT_UPDATE DUP_TOP DUP_TOP_TWO END_FOR EXTENDED_ARG FORMAT_SIMPLE FORMAT_VALUE
-    FORMAT_WITH_SPEC FOR_ITER GEN_START GET_ITER IS_OP KW_NAMES LIST_APPEND LIST_EXTEND
+    FORMAT_WITH_SPEC FOR_ITER GEN_START GET_ITER KW_NAMES LIST_APPEND LIST_EXTEND
     LIST_TO_TUPLE LOAD_ASSERTION_ERROR LOAD_CLOSURE LOAD_COMMON_CONSTANT LOAD_CONST LOAD_SMALL_INT
     MAKE_CELL MAKE_FUNCTION MAP_ADD NOP NOT_TAKEN POP_ITER POP_TOP PRECALL PUSH_NULL RAISE_VARARGS
     RERAISE RESUME RETURN_CONST RETURN_GENERATOR RETURN_VALUE SET_FUNCTION_ATTRIBUTE STORE_SLICE
@@ -52,6 +53,8 @@ class Scan:
     #: Attributes taken from anything else.
     attributes: dict[str, Location] = field(default_factory=dict)
     strings: set[str] = field(default_factory=set)
+    #: Whether it uses `is`, other than with a constant such as None.
+    tests_identity: bool = False
 
 
 def scan(code: CodeType) -> Scan:
@@ -73,6 +76,8 @@ def _scan_into(found: Scan, code: CodeType, enclosing: frozenset[str]) -> None:
                 attributes.append(instructions[position][0].argval)
                 position += 1
             found.reads.setdefault(Read(op == "LOAD_GLOBAL", argument, tuple(attributes)), location)
+        elif op == "IS_OP":
+            found.tests_identity |= instructions[position - 2][0].opname != "LOAD_CONST"
         elif op in _ATTRIBUTE_LOADS:
             found.attributes.setdefault(argument, location)
         elif op in ("LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF") and argument not in enclosing:
@@ -108,6 +113,13 @@ def _explain(op: str, argument: Any) -> str:
         if op in ops:
             return explanation.format(argument)
     return f"it uses the Python instruction {op}"
+
+
+def catches_exceptions(code: CodeType) -> bool:
+    """Whether it has an `except` clause, as opposed to only `with` or `finally`."""
+    ops = [instruction.opname for instruction in dis.get_instructions(code)]
+    is_bare = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(ops)
+    return is_bare or "CHECK_EXC_MATCH" in ops or "JUMP_IF_NOT_EXC_MATCH" in ops
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,12 +5,14 @@ The tensor gets the dtype that eager would convert the number to, so promotion d
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from autofuse._capture.recorder import Recorder
 from autofuse._capture.scalars import Proxy, peek, pin
 
 #: Makes the 0-d tensor of a proxy, with this dtype on this device.
@@ -19,6 +21,8 @@ Lift = Callable[[Proxy, torch.dtype, torch.device], torch.Tensor]
 _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide"}
 _ARITHMETIC |= {"truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
 _ARITHMETIC |= {"iadd", "isub", "imul", "idiv", "itruediv"}
+# With the tensor first, eager does not round the number to half precision in these.
+_IN_FLOAT32 = {"add", "sub", "mul", "div"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _BOUNDS = {"clamp", "clip", "clamp_min", "clamp_max", "lerp"}
 #: The keyword that scales the second operand.
@@ -26,6 +30,7 @@ _SCALED = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value
 #: The position of the fill value.
 _FILLS = {"setitem": 2, "fill": 1, "masked_fill": 2}
 _FACTORIES = {"full": 1, "full_like": 1, "new_full": 2, "tensor": 0, "as_tensor": 0}
+_FACTORIES["scalar_tensor"] = 0
 _WIDE = (torch.float32, torch.float64)
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -36,7 +41,7 @@ def call_with_proxies(
     """Call a torch function. Proxies enter as tensors where a rule allows, and else are pinned."""
     if any(type(argument) is Proxy for argument in (*args, *kwargs.values())):
         call = _Call(function, args, kwargs, lift)
-        for rule in (_binary, _scaled, _bounded, _where, _fill, _factory):
+        for rule in (_binary, _scaled, _bounded, _where, _fill, _factory, _element):
             if (result := rule(call)) is not NotImplemented:
                 return result
     return function(*pin(args), **pin(kwargs))
@@ -63,7 +68,7 @@ class _Call:
             is_number = isinstance(value, (int, float))
             return torch.full((), value, dtype=dtype, device=device) if is_number else value
         if dtype != torch.float64 and abs(value) > torch.finfo(dtype).max:
-            return self.converted(pin(value), dtype, device)
+            raise OverflowError  # the call is then traced with the number itself
         return self.lift(value, dtype, device)
 
     def like(self, tensor: torch.Tensor, value: Any) -> Any:
@@ -84,8 +89,13 @@ def _binary(call: _Call) -> Any:
     dtype = torch.result_type(*map(peek, call.args)).to_real()
     if dtype in _WIDE:
         return apply(tensor, dtype)
-    if dtype in _NARROW and tensor.dtype == dtype and call.name in _ARITHMETIC:
-        wide = tensor.float()  # eager does not round the number to half precision
+    if (
+        dtype in _NARROW
+        and tensor.dtype == dtype
+        and call.name in _IN_FLOAT32
+        and tensor is call.args[0]
+    ):
+        wide = tensor.float()
         result = apply(wide, wide.dtype)
         return tensor.copy_(result) if result is wide else result.to(dtype)
     return NotImplemented
@@ -136,6 +146,22 @@ def _factory(call: _Call) -> Any:
     *others, value = call.args
     result = call.function(*pin(others), type(peek(value))(0), **pin(call.kwargs))
     return result.fill_(call.like(result, value)) if result.is_floating_point() else NotImplemented
+
+
+def _element(call: _Call) -> Any:
+    """`wavelet[step]`, as a copy. The call is traced again if it has to be the view that it is."""
+    if call.name != "getitem" or len(call.tensors) != 1:
+        return NotImplemented
+    table, index = call.args
+    if not isinstance(peek(index), numbers.Integral) or not table.ndim or not table.is_contiguous():
+        return NotImplemented
+    if not 0 <= index < len(table):
+        return NotImplemented
+    position = call.lift(index, torch.float64, table.device).long()
+    element = table.index_select(0, position[None])[0]
+    for tensor in (table, element):
+        Recorder.view(tensor).buffer.was_copied_for_a_view = True
+    return element
 
 
 def _ends_with_proxy(call: _Call, positions: dict[str, int]) -> bool:

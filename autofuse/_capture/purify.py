@@ -18,8 +18,11 @@ RESHAPE = "aten.reshape.default"
 PARENT = Ref(0)
 
 Region = tuple[tuple[int, int, int], ...]
-_ALIASES = ("alias", "detach")
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
+
+
+class NeedsConstants(Exception):
+    """The call can be traced only with all its numbers as constants."""
 
 
 @dataclass(eq=False)
@@ -31,6 +34,8 @@ class Buffer:
     #: Its position among the call's tensors, if the caller owns it.
     input: int | None = None
     writes: list[tuple[Region, Ref]] = field(default_factory=list)
+    #: Eager would share its memory with another buffer, so it must not be written or returned.
+    was_copied_for_a_view: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,9 @@ class View:
 class Purifier:
     """Inputs have negative Refs here, since their number is known only at the end."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_detach: bool) -> None:
+        """`detach` changes no value, but a Graph that will be differentiated must keep it."""
+        self._aliases = ("alias",) if keeps_detach else ("alias", "detach")
         self.nodes: list[Node] = []
         self._input_specs: dict[Ref, TensorSpec] = {}
         self._views: dict[tuple[Any, ...], Ref] = {}
@@ -91,7 +98,7 @@ class Purifier:
     def _apply(self, step: Node, parent: Ref) -> Ref:
         name, spec, producer = base_name(step.op), _spec(step), self.producer(parent)
         keeps_shape = spec.shape == self.spec(parent).shape
-        if name in _ALIASES or (name in ("slice", "expand") and keeps_shape):
+        if name in self._aliases or (name in ("slice", "expand") and keeps_shape):
             return parent
         if step.op != "aten.view.dtype" and name in ("view", "_unsafe_view", "_reshape_alias"):
             # A pure value may be laid out differently from the tensor that eager viewed.
@@ -117,13 +124,15 @@ class Purifier:
 
     def write(self, view: View, value: Ref) -> None:
         """`view.copy_(value)`."""
+        if view.buffer.was_copied_for_a_view:
+            raise NeedsConstants
         spec, values = view.spec, self._values_along(view)
         if spec.numel == 0 or value == values[-1]:
             return
         value = self.converted(value, spec.dtype, spec.device)
         if self.spec(value).shape != spec.shape:
             value = self.add("aten.expand.default", (value, spec.shape), _dense(spec))
-        region, region_depth = _region(view)
+        region, region_depth = _region(view, self._aliases)
         for depth in reversed(range(len(view.chain) + 1)):
             if depth == region_depth and view.buffer.input is not None:
                 shape = tuple(len(range(*axis)) for axis in region)
@@ -138,7 +147,7 @@ class Purifier:
         """The parent, after the view `step` of it has been overwritten with `child`."""
         name, spec = base_name(step.op), _dense(self.spec(parent))
         covers_all = _spec(step).numel == spec.numel and _spec(step).dtype == spec.dtype
-        if covers_all and name in (*_ALIASES, *_RESHAPES, "expand", "slice", "select"):
+        if covers_all and name in (*self._aliases, *_RESHAPES, "expand", "slice", "select"):
             return self._reshaped(child, spec.shape)
         if name in ("slice", "select", "diagonal"):
             arguments = (parent, child, *list(named_arguments(step).values())[1:])
@@ -154,6 +163,8 @@ class Purifier:
         self, outputs: Sequence[Buffer], inputs: Sequence[Buffer]
     ) -> tuple[list[Ref], list[Write]]:
         """Give each output and each surviving write a node of its own that is not a view."""
+        if any(buffer.was_copied_for_a_view for buffer in outputs):
+            raise NeedsConstants
         taken: set[Ref] = set()
 
         def own(value: Ref, spec: TensorSpec | None) -> Ref:
@@ -197,7 +208,7 @@ def _view_key(step: Node, parent: Ref) -> tuple[Any, ...]:
     return (parent, step.op, step.args, tuple(step.kwargs.items()))
 
 
-def _region(view: View) -> tuple[Region, int]:
+def _region(view: View, aliases: Sequence[str]) -> tuple[Region, int]:
     """The box of the buffer that the view's leading slices select, and how many steps those are."""
     ranges = [range(size) for size in view.buffer.spec.shape]
     axes = list(range(len(ranges)))
@@ -211,7 +222,7 @@ def _region(view: View) -> tuple[Region, int]:
             axis = axes.pop(step.args[1])
             index = ranges[axis][step.args[2]]
             ranges[axis] = range(index, index + 1)
-        elif name not in _ALIASES:
+        elif name not in aliases:
             break
         depth += 1
     return tuple((r[0], r[-1] + 1, r.step if len(r) > 1 else 1) for r in ranges), depth

@@ -20,10 +20,17 @@ class StandIns:
         self.functions: dict[int, FunctionType] = {}
         #: Copies of lists and dicts, by their place among the survey's objects.
         self.containers: dict[int, Any] = {}
+        self._shared: dict[int, Any] = {}
         self._contents: dict[int, list[Any]] = {}
 
     def library_callable(self, name: str, value: Any) -> Any:
-        return traceable_math(name, value) if name.startswith("math.") else value
+        return traceable_math(name, value) if name.startswith(("math.", "numpy.")) else value
+
+    def once(self, original: Any, build: Builder) -> Any:
+        """The same stand-in for every mention of one object."""
+        if id(original) not in self._shared:
+            self._shared[id(original)] = build(self)
+        return self._shared[id(original)]
 
     def container(self, index: int, kind: type, contents: Builder) -> Any:
         if index not in self.containers:

@@ -22,10 +22,16 @@ from autofuse._graph.graph import (
     Ref,
     Tape,
     TensorSpec,
-    map_refs,
 )
 from autofuse._graph.memory import overlaps_itself, storage_id
-from autofuse._graph.operators import base_name, is_view, named_arguments, overload
+from autofuse._graph.operators import (
+    base_name,
+    is_uninitialised,
+    is_view,
+    named_arguments,
+    overload,
+)
+from autofuse._graph.rewrite import renumbered
 
 #: Operators in one call, views included.
 MAX_OPERATORS = 100_000
@@ -48,8 +54,8 @@ class _Record:
 
 
 class Recorder:
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._pure = Purifier()
+    def __init__(self, tensors: Sequence[torch.Tensor], keeps_detach: bool = False) -> None:
+        self._pure = Purifier(keeps_detach)
         self._tape: list[Node] = []
         self._buffers_on_tape: dict[Buffer, Ref] = {}
         self._scalars: dict[int, Ref] = {}
@@ -96,12 +102,15 @@ class Recorder:
     def gpus(self) -> set[torch.device]:
         return {device for device in self._devices if device.type == "cuda"}
 
+    def declare_scalar(self, position: int) -> None:
+        if position not in self._scalars:
+            self._scalars[position] = self._new_input()
+
     def scalar(
         self, position: int, value: float, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
         """A 0-d tensor that holds the run-time scalar at `position`."""
-        if position not in self._scalars:
-            self._scalars[position] = self._new_input()
+        self.declare_scalar(position)
         tensor = torch.scalar_tensor(value, dtype=dtype, device=device)
         args, spec = (self._scalars[position],), TensorSpec.of(tensor)
         kwargs = {"dtype": dtype, "device": torch.device(device.type)}
@@ -131,6 +140,8 @@ class Recorder:
             self._viewed(op, args, kwargs, result)
         else:
             self._computed(op, args, kwargs, result)
+            if is_uninitialised(op):  # what is left unwritten must still compare equal
+                self._on_tape("aten.zero_.default", (result.zero_(),), {}, TensorSpec.of(result))
         return result
 
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -208,6 +219,10 @@ class Recorder:
         name = base_name(op).removeprefix("new_").removesuffix("_like")
         if name in _FILLED:
             return self._pure.full(spec, args[-1] if name == "full" else _FILLED[name])
+        if name in ("slice_backward", "select_backward"):
+            zeros, part = self._pure.full(spec, 0), self._pure.read(self.view(args[0]))
+            scatter = op.replace("_backward", "_scatter")
+            return self._pure.add(scatter, (zeros, part, *args[2:]), spec)
         if op == SCALAR:
             return self._pure.full(spec, args[0])
 
@@ -254,8 +269,8 @@ class Recorder:
         scalars = [ref for _, ref in sorted(self._scalars.items())]
         inputs = [*(ref for ref, _ in self._arguments), *scalars, *self._drawn]
         live = _needed(self._pure.nodes, [*refs, *(write.value for write in writes)])
-        nodes, number = _renumbered(self._pure.nodes, inputs, live)
-        tape, tape_number = _renumbered(self._tape, inputs, range(len(self._tape)))
+        nodes, number = renumbered({Ref(i): self._pure.nodes[i] for i in live}, inputs)
+        tape, tape_number = renumbered({Ref(i): node for i, node in enumerate(self._tape)}, inputs)
         return Graph(
             inputs=tuple(None if ref in scalars else self._pure.spec(ref) for ref in inputs),
             nodes=nodes,
@@ -347,15 +362,3 @@ def _needed(nodes: Sequence[Node], results: Sequence[Ref]) -> list[int]:
         if index in live:
             live.update(ref.index for ref in nodes[index].refs())
     return sorted(index for index in live if index >= 0)
-
-
-def _renumbered(
-    nodes: Sequence[Node], inputs: Sequence[Ref], kept: Sequence[int]
-) -> tuple[tuple[Node, ...], dict[Ref, Ref]]:
-    number = {old: Ref(new) for new, old in enumerate((*inputs, *map(Ref, kept)))}
-
-    def rewritten(node: Node) -> Node:
-        args, kwargs = map_refs((node.args, node.kwargs), number.__getitem__)
-        return Node(node.op, args, kwargs, node.spec)
-
-    return tuple(rewritten(nodes[index]) for index in kept), number

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from autofuse._graph import codec
-from autofuse._graph.graph import Ref
+from autofuse._graph.graph import Ref, refs_in
 from autofuse._graph.source import Source
 
 _INFIX = {
@@ -20,7 +20,8 @@ _INFIX = {
     "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 _UNARY = ("neg", "pos", "abs", "truth")
-_REAL = (float, int, np.float64, np.int64)
+#: The numbers that a proxy can stand for.
+REAL_TYPES = (float, int, np.float64, np.float32, np.int64, np.int32)
 
 
 @dataclass
@@ -73,6 +74,15 @@ class ScalarProgram:
             source.lines.append(f"except (ArithmeticError, ValueError): {on_failure}")
         return variables
 
+    def ruled_out_by_value(self, numbers: Sequence[Any]) -> set[int]:
+        """The numbers that fail this program, or may, because it needs an exact value."""
+        behind = {i for i, value in self.conditions.items() if not isinstance(value, (bool, str))}
+        for index, (_, arguments) in reversed(list(enumerate(self.steps, len(numbers)))):
+            if index in behind:
+                behind.update(ref.index for ref in refs_in(arguments))
+        other = {i for i, value in self.pinned.items() if not same_number(value, numbers[i])}
+        return other | {index for index in behind if index < len(numbers)}
+
     def evaluate(self, numbers: Sequence[Any]) -> list[Any] | None:
         """Every value of the program, or None if it does not hold for these numbers."""
         source = Source()
@@ -88,17 +98,20 @@ def same_number(first: Any, second: Any) -> bool:
 
 
 def _equals(source: Source, variable: str, value: Any) -> str:
-    if isinstance(value, float) and math.isnan(value):
+    if isinstance(value, complex):
+        return f"repr({variable}) == {source.name(repr(value))}"
+    if value != value:
         return f"{variable} != {variable}"
     test = f"{variable} == {source.name(value)}"
-    if isinstance(value, float) and value == 0:
+    if isinstance(value, (float, np.floating)) and value == 0:
         test += f" and {source.name(math.copysign)}(1, {variable}) == {math.copysign(1, value)}"
     return test
 
 
 def _function(name: str) -> Callable[..., Any]:
-    if name.startswith("math."):
-        return getattr(math, name.removeprefix("math."))
+    module, _, member = name.partition(".")
+    if member:
+        return getattr({"math": math, "numpy": np}[module], member)
     if name in _INFIX or name in _UNARY:
         return getattr(operator, name)
     return {"type": _type_name, "float": float}[name]  # type: ignore[return-value]
@@ -110,6 +123,7 @@ def _type_name(value: Any) -> str:
 
 class ScalarRecorder:
     def __init__(self, numbers: Sequence[Any], changing: Collection[int]) -> None:
+        changing = {index for index in changing if type(numbers[index]) in REAL_TYPES}
         self.program = ScalarProgram({i: n for i, n in enumerate(numbers) if i not in changing})
         self._count = len(numbers)
         self.stand_ins = [
@@ -118,13 +132,13 @@ class ScalarRecorder:
         ]
 
     def apply(self, name: str, *operands: Any) -> Any:
-        if not all(type(operand) in (Proxy, bool, *_REAL) for operand in operands):
+        if not all(type(operand) in (Proxy, bool, *REAL_TYPES) for operand in operands):
             return _function(name)(*map(pin, operands))
         result = _function(name)(*map(peek, operands))
         arguments = tuple(Ref(o.index) if type(o) is Proxy else o for o in operands)
         proxy = Proxy(self, self._count + len(self.program.steps), result)
         self.program.steps.append((name, arguments))
-        if type(result) in _REAL:
+        if type(result) in REAL_TYPES:
             if name == "pow":  # the only operator whose type depends on values: 2 ** -1, (-1) ** .5
                 self.apply("type", proxy)
             return proxy
@@ -196,8 +210,12 @@ def pin(value: Any) -> Any:
     return value
 
 
+@functools.cache  # so that `f is math.sin` holds in a trace too
 def traceable_math(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
+        is_plain = not kwargs and all(type(argument) in (Proxy, *REAL_TYPES) for argument in args)
+        if name.startswith("numpy.") and not is_plain:
+            raise TypeError(f"`{name}` is traced for plain numbers only")
         proxies = [argument for argument in args if type(argument) is Proxy]
         if proxies and not kwargs:
             return proxies[0].recorder.apply(name, *args)

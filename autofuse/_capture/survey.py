@@ -9,23 +9,24 @@ from __future__ import annotations
 import builtins
 import functools
 import json
+from collections import Counter
 from collections.abc import Callable
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 
 from autofuse._capture import allowed, bytecode
+from autofuse._capture.ready import Ready
 from autofuse._capture.rebuild import Builder, ModuleView, StandIns
 from autofuse._capture.refusal import Location, Refusal
+from autofuse._capture.scalars import REAL_TYPES
 from autofuse._graph import codec
 from autofuse._graph.source import Source, tuple_of
 
 #: Values of any kind that one call may read. Each is checked again on every call.
 MAX_VALUES = 4096
 MAX_DEPTH = 64
-NUMBER_TYPES = (float, int, np.float64, np.int64)
 #: What a guard returns when it does not hold.
 MISS = object()
 
@@ -68,10 +69,17 @@ class Survey:
         #: Devices that the code names, and whether it may look at a GPU's index.
         self.devices: list[torch.device | str] = []
         self.reads_index = False
+        #: Numbers that are known to change, and a Graph that needs no tracing.
+        self.changing: set[int] = set()
+        self.ready: Ready | None = None
         self._attributes: dict[str, Location] = {}
         self._fields: set[str] = set()
         self._seen: dict[int, tuple[str, Builder, int]] = {}
         self._members: dict[tuple[int, str], Builder] = {}
+        self._callables: list[tuple[Any, str]] = []
+        self._tuples: list[tuple[Any, str]] = []
+        self._tests_identity = False
+        self._guard_lengths: dict[int, int] = {}
         self._depth = 0
 
     def walk(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -79,19 +87,46 @@ class Survey:
         code = getattr(function, "__code__", None)
         names = code.co_varnames[: code.co_argcount] if code else ()
         labels = [names[i] if i < len(names) else f"args[{i}]" for i in range(len(args))]
+        outside = len(self.numbers.values)
         build_args = self._items(args, "args", labels)
         build_kwargs = self._entries(kwargs, "kwargs", str)
+        self.numbers_among_arguments = set(range(outside, len(self.numbers.values)))
         for name, location in self._attributes.items():
-            if name not in allowed.ATTRIBUTES and name not in self._fields:
+            if not allowed.is_attribute(name) and name not in self._fields:
                 raise Refusal(f"it uses the attribute `.{name}`", location)
         self.reads_index = "index" in self._attributes
         if "cuda" in self._attributes:
             self.devices.append("cuda")
-        if len(self.objects.values) > 1:
-            identities = ", ".join(f"id({variable})" for variable in self.objects.variables)
-            self.require(f"len({{{identities}}}) == {len(self.objects.values)}")
+        self._guard_identities()
         #: Gives the function, its arguments and its keywords, made of the stand-ins.
         self.rebuild: Builder = lambda s: (build_function(s), build_args(s), build_kwargs(s))
+
+    def _guard_identities(self) -> None:
+        """Which objects are the same one, where the code could tell."""
+        codes = Counter(getattr(value, "__code__", None) for value, _ in self._callables)
+        named = [
+            *zip(self.objects.values, self.objects.variables, strict=True),
+            *(pair for pair in self._callables if codes[getattr(pair[0], "__code__", None)] > 1),
+            *(self._tuples if self._tests_identity else ()),
+        ]
+        first: dict[int, str] = {}
+        for value, variable in named:
+            if first.setdefault(id(value), variable) != variable:
+                self.require(f"{variable} is {first[id(value)]}")
+        self.description.append([list(first).index(id(value)) for value, _ in named])
+        if len(first) > 1:
+            identities = ", ".join(f"id({variable})" for variable in first.values())
+            self.require(f"len({{{identities}}}) == {len(first)}")
+
+    def forget_contents(self, index: int) -> None:
+        """Cut the guard short at a list or dict, so that it holds whatever that contains."""
+        del self.guard.lines[self._guard_lengths[index] :]
+
+    @property
+    def differentiable(self) -> list[int]:
+        """The tensors that need gradients."""
+        needs = [i for i, tensor in enumerate(self.tensors.values) if tensor.requires_grad]
+        return needs if torch.is_grad_enabled() else []
 
     def require(self, condition: str) -> None:
         self.guard.lines.append(f"if not ({condition}): return {self.miss}")
@@ -127,13 +162,13 @@ class Survey:
         if kind in (torch.Tensor, torch.nn.Parameter):
             index = self.tensors.add(value, variable, label)
             return self._remember(value, variable, lambda s: s.tensors[index])
-        if kind in NUMBER_TYPES:
+        if kind in REAL_TYPES or kind is complex:
             index = self.numbers.add(value, variable, label)
             return lambda s: s.numbers[index]
         if kind in _CONSTANT_TYPES or kind is torch.device:
             self.require(f"{variable} == {self.guard.name(value)}")
             return self._constant(value)
-        if kind in (complex, slice, range):  # equal ones can differ, as 0j and -0j do
+        if kind in (slice, range):  # equal ones can differ, as range(0) and range(1, 1) do
             return self._printable(value, variable, label)
         if kind in (tuple, list, torch.Size, dict) or allowed.is_plain_namedtuple(kind):
             return self._container(value, variable, label)
@@ -148,7 +183,17 @@ class Survey:
                 self._visit(getattr(value, part), f"{variable}.{part}", f"{label}.{part}")
                 for part in ("func", "args", "keywords")
             ]
-            return lambda s: functools.partial(parts[0](s), *parts[1](s), **parts[2](s))
+            self._callables.append((value, variable))
+
+            def build(s: StandIns) -> Any:
+                return functools.partial(parts[0](s), *parts[1](s), **parts[2](s))
+
+            return self._remember(value, variable, lambda s: s.once(value, build))
+        if kind is Ready:
+            self._require_same(variable, value)
+            self.description.append(value.digest)
+            self.ready = value
+            return lambda s: value
         if issubclass(kind, Transparent):
             return self._visit(value.__wrapped__, f"{variable}.__wrapped__", label)
         raise Refusal(f"{_quoted(label)} is {_describe_unknown(value)}")
@@ -189,11 +234,13 @@ class Survey:
             raise Refusal(f"a default of `{kind.__name__}` is not a plain constant")
         if not any(kind is known for known in self.objects.values):
             self.objects.add(kind, self.guard.name(kind), kind.__name__)
+        self.description.append([kind is known for known in self.objects.values].index(True))
 
     def _container(self, value: Any, variable: str, label: str) -> Builder:
         kind = type(value)
         if kind in (list, dict):
             index = self.objects.add(value, variable, label)
+            self._guard_lengths[index] = len(self.guard.lines)
             builder = self._remember(value, variable, lambda s: s.container(index, kind, contents))
             if kind is dict:
                 contents = self._entries(value, variable, lambda key: f"{label}[{key!r}]")
@@ -203,7 +250,12 @@ class Survey:
         if hasattr(kind, "_fields"):
             self._namedtuple_class(kind)
         items = self._items(value, variable, _indexed(label, value))
-        return lambda s: getattr(kind, "_make", kind)(items(s))
+        self._tuples.append((value, variable))
+
+        def build(stand_ins: StandIns) -> Any:
+            return getattr(kind, "_make", kind)(items(stand_ins))
+
+        return lambda s: s.once(value, build) if self._tests_identity else build(s)
 
     def _items(self, values: Any, expression: str, labels: list[str]) -> Builder:
         self.require(f"len({expression}) == {len(values)}" if values else f"not {expression}")
@@ -253,7 +305,9 @@ class Survey:
             return stand_ins.functions[id(function)]
 
         self._remember(function, variable, build)
+        self._callables.append((function, variable))
         found = bytecode.scan(code)
+        self._tests_identity |= found.tests_identity
         self._attributes = found.attributes | self._attributes
         self.devices.extend(sorted(filter(_names_a_gpu, found.strings)))
         for part in ("__defaults__", "__kwdefaults__"):
@@ -377,6 +431,6 @@ def _describe_unknown(value: Any) -> str:
         return "a method, and object state is not captured"
     if issubclass(kind, torch.Tensor):
         return f"a tensor subclass, {kind.__name__}"
-    if callable(value):
+    if callable(value) and not isinstance(value, torch.nn.Module):
         return f"a callable that cannot be inspected ({kind.__name__})"
     return f"of type {kind.__name__}, which cannot be checked for changes"

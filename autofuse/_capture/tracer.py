@@ -18,9 +18,10 @@ from torch.overrides import TorchFunctionMode
 from autofuse import _torch
 from autofuse._capture.binding import Binding
 from autofuse._capture.lifting import call_with_proxies
+from autofuse._capture.purify import NeedsConstants
 from autofuse._capture.rebuild import StandIns
 from autofuse._capture.recorder import Recorder, tensors_in
-from autofuse._capture.refusal import Location, Refusal
+from autofuse._capture.refusal import Location, Raised, Refusal, about_python
 from autofuse._capture.results import ResultReader
 from autofuse._capture.scalars import Proxy, ScalarRecorder
 from autofuse._capture.survey import Survey
@@ -39,17 +40,14 @@ _METADATA = frozenset(
 _LIKE_ANOTHER = frozenset(("expand_as", "reshape_as", "to", "type_as", "view_as"))
 
 
-class Raised(Refusal):
-    """The function raised while it was traced. Run eagerly, it will most likely raise again."""
-
-    may_depend_on_data = True
-
-
 def trace(survey: Survey, changing: Collection[int], device: torch.device) -> tuple[Graph, Binding]:
     """`changing` holds the positions of the numbers that should be run-time inputs if they can."""
+    if survey.ready:
+        return survey.ready.captured(survey.tensors.values)
+    changing = {*changing, *survey.changing}
     try:
         return _Trace(survey, changing, device).run()
-    except Raised:
+    except (Raised, NeedsConstants):
         if not changing:
             raise
     # Something may have choked on a proxy.
@@ -85,7 +83,7 @@ class _Trace:
         self._device = device
         self._scalars = ScalarRecorder(survey.numbers.values, changing)
         self._stand_ins = StandIns(stand_in_tensors(survey), self._scalars.stand_ins)
-        self._recorder = Recorder(self._stand_ins.tensors)
+        self._recorder = Recorder(self._stand_ins.tensors, bool(survey.differentiable))
         self._computed_on: set[int] = set()
         self._recording = True
         # Kept as well as raised, because torch's C++ swallows some exceptions.
@@ -93,7 +91,8 @@ class _Trace:
 
     def run(self) -> tuple[Graph, Binding]:
         try:
-            return self._capture()
+            with about_python():
+                return self._capture()
         except Refusal as refusal:
             refusal.scalars = self._scalars.program
             raise
@@ -117,14 +116,20 @@ class _Trace:
         if self._refusal:
             raise self._refusal
         for index in self._stand_ins.changed_containers():
-            raise Refusal(f"it changes `{self._survey.objects.labels[index]}`, a list or dict")
+            refusal = Refusal(f"it changes `{self._survey.objects.labels[index]}`, a list or dict")
+            refusal.changed_container = index
+            raise refusal
         if self._recorder.gpus - {self._device}:
             raise Refusal("it uses a GPU other than that of its arguments")
         reader = ResultReader(self._survey, self._stand_ins)
         template = reader.template(result)
         draws = tuple(self._recorder.draws)
         binding = Binding(self._scalars.program, draws, tuple(reader.tensors), template)
-        return self._recorder.finish(reader.outputs), binding
+        graph = self._recorder.finish(reader.outputs)
+        written = [self._survey.tensors.values[index] for index in graph.written_inputs]
+        if not torch.is_inference_mode_enabled() and any(t.is_inference() for t in written):
+            raise Raised("it writes to an inference tensor outside inference mode")
+        return graph, binding
 
     def _user_line(self, frames: Iterable[tuple[FrameType, int]], last: bool) -> Location | None:
         namespaces = [function.__globals__ for function in self._stand_ins.functions.values()]
@@ -162,13 +167,18 @@ class _Trace:
             if name in _METADATA:
                 return result
             returned = list(tensors_in(result))
-            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in returned):
+            if any(map(self._is_new_leaf, returned)):
                 raise Refusal("it makes a tensor that needs gradients")
             accounted_for = self._computed_on | set(map(id, returned))
-            for tensor in tensors_in(args[0] if name in _LIKE_ANOTHER else (args, kwargs)):
+            read = args[:1] if name in _LIKE_ANOTHER else (args[name == "new_tensor" :], kwargs)
+            for tensor in tensors_in(read):
                 if id(tensor) not in accounted_for and tensor.numel():
                     raise Refusal(f"`{name}` reads a tensor in a way that cannot be traced")
         return result
+
+    def _is_new_leaf(self, tensor: torch.Tensor) -> bool:
+        is_leaf = tensor.requires_grad and tensor.is_leaf
+        return is_leaf and self._recorder.view(tensor).buffer.input is None
 
     def _lift(self, proxy: Proxy, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         position = self._scalars.graph_input(proxy)

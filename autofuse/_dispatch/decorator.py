@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
+from autofuse import _torch
 from autofuse._capture.survey import MISS, Transparent
 from autofuse._dispatch.dispatcher import Dispatcher
 from autofuse._options import DEFAULT_BUDGET, Options
@@ -36,15 +40,11 @@ class Fused(Transparent, Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():  # torch.compile traces the plain function
             return self.__wrapped__(*args, **kwargs)
-        for serve in self._dispatcher.serving:
-            result = serve(args, kwargs)
-            if result is not MISS:
-                return result
-        return self._dispatcher.miss(args, kwargs)
+        return self._dispatcher.call(args, kwargs)
 
     def report(self) -> Report:
         """What served the latest call, and how every candidate did."""
-        return self._dispatcher.latest
+        return self._dispatcher.report()
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Fused[P, R]: ...
@@ -77,6 +77,33 @@ class Fused(Transparent, Generic[P, R]):
             return operator.attrgetter(self.__qualname__)(sys.modules[self.__module__]) is self
         except (AttributeError, KeyError):
             return False
+
+
+_torch.hide_from_dynamo(Fused.__call__)
+
+
+def _fused_module(module: torch.nn.Module, options: Options) -> torch.nn.Module:
+    """A module that shares all its state with this one, and whose `forward` is fused."""
+    forward = Fused(type(module).forward, options)
+    rebuild = functools.partial(autofuse, **dataclasses.asdict(options))
+    members = {
+        "forward": forward,
+        "report": staticmethod(forward.report),
+        "__wrapped__": property(lambda _: module),
+        "__reduce_ex__": lambda *_: (rebuild, (module,)),
+        "__module__": type(module).__module__,
+        "__doc__": module.__doc__,
+    }
+    twin: Any = object.__new__(type(type(module).__name__, (type(module),), members))
+    object.__setattr__(twin, "__dict__", vars(module))
+    return twin
+
+
+def _has_plain_forward(module: torch.nn.Module) -> bool:
+    """False for scripted, compiled and other modules that are more than a class and its state."""
+    forward = inspect.getattr_static(module, "forward")
+    is_method = isinstance(forward, FunctionType) and "forward" not in vars(module)
+    return is_method and type(type(module)) in (type, abc.ABCMeta)
 
 
 @overload
@@ -129,6 +156,12 @@ def autofuse(
                 f"autofuse: expected a function, not {function!r}. Options go by keyword, "
                 "as in @autofuse(candidates=[...])"
             )
+        if isinstance(function, torch.nn.Module):
+            module: Any = function
+            if isinstance(vars(type(module)).get("forward"), Fused):
+                module = getattr(module, "__wrapped__", module)
+            if _has_plain_forward(module):
+                return _fused_module(module, options)
         return Fused(function.__wrapped__ if isinstance(function, Fused) else function, options)
 
     return decorate if function is MISS else decorate(function)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from autofuse import _torch
-from autofuse._capture.refusal import Location, Refusal
+from autofuse._capture.refusal import Location, Refusal, about_python
 from autofuse._capture.survey import MISS, Survey
 from autofuse._dispatch import signature
 from autofuse._dispatch.plan import Plan, Route, Serve
@@ -18,6 +21,9 @@ from autofuse._dispatch.routing import Router
 from autofuse._errors import Fatal, WarnOnce, summarise
 from autofuse._options import Options, mode, strict
 from autofuse._report import Report, fallback
+
+if TYPE_CHECKING:
+    from autofuse._dispatch.door import Door
 
 #: For one decorated function in one process.
 MAX_SIGNATURES = 128
@@ -40,8 +46,12 @@ _MODE_VARIABLE = os.environ.encodekey("AUTOFUSE_MODE")
 
 
 class Dispatcher:
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        self._function = function
+    def __init__(
+        self, function: Callable[..., Any], options: Options, piece_of: Door | None = None
+    ) -> None:
+        """`piece_of` is the door that cut this function out of a larger one."""
+        self._function, self._options, self._piece_of = function, options, piece_of
+        self._door: Door | None = None
         self._name = getattr(function, "__name__", type(function).__name__)
         self._plans: list[Plan] = []
         self._warnings = WarnOnce()
@@ -49,14 +59,38 @@ class Dispatcher:
         self._mode: Any = None
         #: What the hot path tries, in order. It is replaced, never changed, as threads read it.
         self.serving: tuple[Serve, ...] = ()
-        self.latest = self._fallback("it has not been called yet")
+        #: A Report, or a way to make one where that would slow down every call.
+        self.latest: Any = self._fallback("it has not been called yet")
 
-    def _fallback(self, reason: object, call: str | None = None) -> Report:
-        return fallback(str(reason), call or self._name)
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for serve in self.serving:
+            result = serve(args, kwargs)
+            if result is not MISS:
+                return result
+        return self._miss(args, kwargs)
+
+    def report(self) -> Report:
+        latest = self.latest
+        return latest if isinstance(latest, Report) else latest()
+
+    def _fallback(self, reason: str, call: str | None = None) -> Report:
+        return fallback(reason, call or self._name)
+
+    def _refused(self, error: Exception, call: str | None = None) -> Report:
+        needs_python = isinstance(error, Refusal) and error.needs_python and not self._piece_of
+        return replace(self._fallback(self._explain(error), call), _needs_python=needs_python)
 
     def run_eagerly(self, report: Report, args: Any, kwargs: Any) -> Any:
         self.latest = report
         return self._function(*args, **kwargs)
+
+    def run_in_pieces(self, report: Report, args: Any, kwargs: Any) -> Any:
+        """The function is not closed, so let Dynamo cut it into functions that are."""
+        if self._door is None:
+            from autofuse._dispatch.door import Door
+
+            self._door = Door(self._function, self._options, self, Dispatcher)
+        return self._door.call(report, args, kwargs)
 
     def recover(self, plan: Plan, route: Route, error: Exception, args: Any, kwargs: Any) -> Any:
         """A winner raised, and has changed nothing. Eager decides whether the call is at fault."""
@@ -73,10 +107,10 @@ class Dispatcher:
             self._warnings.warn("raised", str(report))
         return result
 
-    def miss(self, args: Any, kwargs: Any) -> Any:
+    def _miss(self, args: Any, kwargs: Any) -> Any:
         if transform := _torch.active_transform():
             return self.run_eagerly(self._fallback(f"it is called under {transform}"), args, kwargs)
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if _torch.is_capturing():
             reason = "its first call is inside a CUDA graph capture; call it once before that"
             return self.run_eagerly(self._fallback(reason), args, kwargs)
         with _lock:
@@ -86,7 +120,7 @@ class Dispatcher:
     def _prepare(self, current_mode: str, args: Any, kwargs: Any) -> Callable[[], Any]:
         """Make a Plan serve this call. What is returned does the call, outside the lock."""
 
-        def eagerly(reason: object) -> Callable[[], Any]:
+        def eagerly(reason: str) -> Callable[[], Any]:
             return lambda: self.run_eagerly(self._fallback(reason), args, kwargs)
 
         def serve() -> Any:
@@ -109,11 +143,12 @@ class Dispatcher:
         try:
             if current_mode == "off":
                 raise Refusal("AUTOFUSE_MODE is off")
-            survey.walk(self._function, args, kwargs)
+            with about_python():
+                survey.walk(self._function, args, kwargs)
             signature.guard_signature(survey)
         except Exception as error:
             plan = Plan(self, survey, self._name, None)
-            plan.otherwise = self._fallback(self._explain(error))
+            plan.otherwise = self._refused(error)
             self._install(plan)
             return serve
 
@@ -121,10 +156,18 @@ class Dispatcher:
         overlapping = self._fallback("an argument that it writes to overlaps another", call)
         plan = found or Plan(self, survey, call, overlapping)
         try:
-            self._router.add_route(plan, survey, current_mode)
+            programs = [route.scalars for route in plan.routes]
+            if reason := plan.patience.reason_to_wait(programs, survey.numbers):
+                return eagerly(reason)
+            with _torch.safe_after_fork():
+                self._add_route(plan, survey, current_mode)
         except Refusal as refusal:
-            report = self._fallback(self._explain(refusal), call)
-            if refusal.scalars is None:
+            report = self._refused(refusal, call)
+            if refusal.changed_container is not None:  # a growing list must not make new plans
+                survey.forget_contents(refusal.changed_container)
+                plan = Plan(self, survey, call, None)
+                plan.otherwise = report
+            elif refusal.scalars is None:
                 plan.otherwise = report
             elif refusal.may_depend_on_data:
                 route = Route(refusal.scalars, report)
@@ -132,9 +175,24 @@ class Dispatcher:
             else:
                 plan.routes.append(Route(refusal.scalars, report))
         except Exception as error:
-            plan.otherwise = self._fallback(self._explain(error), call)
+            plan.otherwise = self._refused(error, call)
         self._install(plan)
         return serve
+
+    def _add_route(self, plan: Plan, survey: Survey, current_mode: str) -> None:
+        if self._piece_of:
+            # Dynamo passes a number only once it has seen it change.
+            survey.changing = survey.numbers_among_arguments
+            if current_mode == "tune" and self._piece_of.budget_is_spent():
+                current_mode = "spent"
+        if not survey.differentiable:
+            self._router.add_route(plan, survey, current_mode)
+        elif not plan.admits(survey.numbers.values):  # or another thread has just added it
+            from autofuse._dispatch.gradients import route_with_gradients
+
+            shared = replace(self._options, budget=self._options.budget / 2)
+            part = functools.partial(Dispatcher, options=shared, piece_of=self._piece_of)
+            plan.routes.append(route_with_gradients(plan, survey, part))
 
     def _run_then_add(self, plan: Plan, route: Route, args: Any, kwargs: Any) -> Any:
         """If eager raises too, only this call was at fault, and the next may yet be fused."""
@@ -147,7 +205,9 @@ class Dispatcher:
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, Refusal):
-            code = getattr(self._function, "__code__", None)
+            code = getattr(inspect.unwrap(self._function), "__code__", None)
+            if self._piece_of:  # its lines are generated, and the door knows the user's
+                return error.reason
             return str(error.at(code and Location(code.co_filename, code.co_firstlineno)))
         if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
             reason = "there was not enough memory to tune it"

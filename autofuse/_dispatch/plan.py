@@ -14,6 +14,7 @@ from autofuse._backends.protocol import Runner
 from autofuse._capture.binding import Binding
 from autofuse._capture.scalars import ScalarProgram
 from autofuse._capture.survey import MISS, Survey
+from autofuse._dispatch.limits import Patience
 from autofuse._graph import settings
 from autofuse._graph.graph import Graph, TensorSpec
 from autofuse._graph.memory import byte_span, device_of, may_overlap
@@ -27,9 +28,11 @@ Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 class Owner(Protocol):
     """What the generated code needs of the dispatcher."""
 
-    latest: Report
+    latest: Any
 
     def run_eagerly(self, report: Report, args: Any, kwargs: Any) -> Any: ...
+
+    def run_in_pieces(self, report: Report, args: Any, kwargs: Any) -> Any: ...
 
     def recover(
         self, plan: Plan, route: Route, error: Exception, args: Any, kwargs: Any
@@ -93,6 +96,8 @@ class Route:
     hazards: Hazards = Hazards()
     #: For a Graph that depends on switches which torch's own guard does not watch.
     settings: dict[str, Any] | None = None
+    #: Whether the runner sees to autocast and the default device itself.
+    manages_modes: bool = False
 
 
 class Plan:
@@ -100,7 +105,7 @@ class Plan:
 
     def __init__(self, owner: Owner, survey: Survey, call: str, overlapping: Report | None) -> None:
         self._owner = owner
-        self._guard = survey.guard
+        self._guard = survey.guard.copy()
         self._miss = survey.miss
         self._tensors = survey.tensors.variables
         self._numbers = survey.numbers.variables
@@ -111,6 +116,7 @@ class Plan:
         self._needs_plain_operators = autocast or _torch.function_mode_count() > 0
         self.call = call
         self.routes: list[Route] = []
+        self.patience = Patience()
         #: Once set, the numbers that no route admits run eagerly with this report.
         self.otherwise: Report | None = None
         self.serve: Serve = lambda args, kwargs: MISS
@@ -120,6 +126,9 @@ class Plan:
 
     def recognises(self, args: Any, kwargs: Any) -> bool:
         return self._recognise(args, kwargs) is True
+
+    def admits(self, numbers: list[Any]) -> bool:
+        return any(route.scalars.evaluate(numbers) is not None for route in self.routes)
 
     def _guarded(self) -> Source:
         source = self._guard.copy()
@@ -141,7 +150,8 @@ class Plan:
         self.serve = source.function("args, kwargs")
 
     def _eagerly(self, source: Source, report: Report) -> str:
-        return f"return {source.name(self._owner.run_eagerly)}({source.name(report)}, args, kwargs)"
+        run = self._owner.run_in_pieces if report._needs_python else self._owner.run_eagerly
+        return f"return {source.name(run)}({source.name(report)}, args, kwargs)"
 
     def _emit_route(self, source: Source, route: Route) -> None:
         values = route.scalars.emit(source, self._numbers, "break")
@@ -163,7 +173,7 @@ class Plan:
         source.lines.append(
             f"{tuple_of(outputs)} = {source.name(route.runner)}({', '.join(inputs)})"
         )
-        if self._needs_plain_operators:
+        if self._needs_plain_operators and not route.manages_modes:
             source.indent_from(start, f"with {source.name(_torch.plain_operators)}():")
         source.indent_from(start, "try:")
         failure = source.variable()

@@ -12,9 +12,12 @@ from autofuse import _torch
 from autofuse._backends.protocol import Job, Runner
 from autofuse._capture.binding import Binding
 from autofuse._capture.rebuild import StandIns
+from autofuse._capture.refusal import Raised
 from autofuse._capture.survey import Survey
+from autofuse._errors import summarise
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.memory import storage_id
+from autofuse._graph.operators import is_uninitialised
 from autofuse._graph.replay import replay_tape
 from autofuse._graph.source import Source, tuple_of
 from autofuse._tuning import probes, timing
@@ -36,11 +39,13 @@ class Rehearsal:
         for probe in (probes.REAL, probes.PERTURBED):
             theirs, ours = self._stand_ins(probe), self._stand_ins(probe)
             try:
-                with self._same_random_numbers():
+                with self._same_random_numbers(), self._zeros_for_empty():
                     expected = self._function(theirs)()
-            except Exception:
+            except Exception as error:
                 if probe == probes.REAL:
-                    raise
+                    raise Raised(
+                        f"it raised {summarise(error)}", scalars=self._binding.scalars
+                    ) from None
                 continue
             with self._same_random_numbers(), _torch.plain_operators():
                 actual = self._through(tape, ours)()
@@ -99,6 +104,14 @@ class Rehearsal:
         )
         source.lines.append(f"return {binding.emit_result(source, device, names)}")
         return source.function("")
+
+    def _zeros_for_empty(self) -> contextlib.AbstractContextManager[Any]:
+        def run(operator: Any, args: Any, kwargs: Any) -> Any:
+            result = operator(*args, **kwargs)
+            return result.zero_() if is_uninitialised(str(operator)) else result
+
+        needed = any(is_uninitialised(node.op) for node in self._job.graph.tape.nodes)
+        return _torch.dispatch_mode(run) if needed else contextlib.nullcontext()
 
     def _same_random_numbers(self) -> contextlib.AbstractContextManager[Any]:
         """Afterwards the generators are as they were."""

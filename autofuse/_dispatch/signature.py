@@ -45,11 +45,14 @@ def guard_signature(survey: Survey) -> None:
             f"{guard.name(torch.cuda.current_device)}() == {torch.cuda.current_device()}"
         )
 
+    if survey.differentiable:
+        hooked = _torch.saves_through_hooks()
+        survey.require(f"{guard.name(_torch.saves_through_hooks)}() is {hooked}")
+        if hooked:
+            raise Refusal("it is called under checkpointing, or other hooks on saved tensors")
+
     if len({tensor.device for tensor in tensors.values if tensor.is_cuda}) > 1:
         raise Refusal("its tensors are on several GPUs")
-    for tensor, label in zip(tensors.values, tensors.labels, strict=True):
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise Refusal(f"`{label}` needs gradients, which only eager computes")
 
 
 def _oddity(tensor: torch.Tensor) -> str | None:
@@ -57,6 +60,8 @@ def _oddity(tensor: torch.Tensor) -> str | None:
         return f"on the device {tensor.device.type}"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "a sparse, nested or quantised tensor"
+    if not _torch.has_storage(tensor) or tensor._is_zerotensor():
+        return "a tensor without memory of its own"
     if tensor.is_conj() or tensor.is_neg():
         return "a lazily conjugated view; pass `.resolve_conj().resolve_neg()` of it"
     if any(getattr(tensor, "names", ())):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
-from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, refs_in
-from autofuse._graph.operators import base_name, named_arguments
+from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, map_refs, refs_in
+from autofuse._graph.memory import device_of
+from autofuse._graph.operators import base_name, evaluate, named_arguments
+from autofuse._graph.replay import last_uses
 
 _DIVISIONS = ("floor_divide", "remainder", "fmod", "div")
+_COMPARISONS = ("lt", "le", "gt", "ge", "clamp", "clamp_min", "clamp_max")
 _INDEX_PARAMETERS = ("index", "indices", "target")
 
 
@@ -40,6 +44,51 @@ def checked_operands(node: Node) -> Iterator[Ref]:
 def checked_inputs(graph: Graph) -> set[int]:
     """The inputs whose values decide whether eager raises."""
     return inputs_behind(graph, (ref for node in graph.nodes for ref in checked_operands(node)))
+
+
+def passes_checks(graph: Graph, inputs: Sequence[Any]) -> bool:
+    """Whether every index and divisor is surely valid. On a GPU, trying a bad one is fatal."""
+    values, device = list(inputs), device_of(inputs)
+    dying = last_uses(graph.nodes, len(inputs), ())
+    for node, dead in zip(graph.nodes, dying, strict=True):
+        if any(checked_operands(node)):
+            arguments = map_refs(named_arguments(node), lambda ref: values[ref.index])
+            if not _is_valid(base_name(node.op), arguments):
+                return False
+        values.append(evaluate(node, values, device))
+        for ref in dead:
+            values[ref.index] = None
+    return True
+
+
+def _is_valid(name: str, arguments: dict[str, Any]) -> bool:
+    def within(index: torch.Tensor, low: int, high: int) -> bool:
+        return not index.is_floating_point() and bool(((index >= low) & (index < high)).all())
+
+    if name in _DIVISIONS:
+        return bool(arguments["other"].all())
+    if "dim" in arguments and "index" in arguments:
+        return within(
+            arguments["index"], 0, torch.atleast_1d(arguments["self"]).shape[arguments["dim"]]
+        )
+    if name not in ("index", "index_put"):
+        return False
+    indices = zip(arguments["indices"], arguments["self"].shape, strict=False)
+    given = [(index, size) for index, size in indices if index is not None]
+    if any(index.dtype in (torch.bool, torch.uint8) for index, _ in given):
+        return len(given) == 1 and name == "index_put" and arguments["values"].numel() == 1
+    return all(within(index, -size, size) for index, size in given)
+
+
+def thresholds(graph: Graph) -> list[float]:
+    """The constants that the Graph compares values with."""
+    constants = (
+        argument
+        for node in graph.nodes
+        if base_name(node.op) in _COMPARISONS
+        for argument in node.args
+    )
+    return sorted({float(c) for c in constants if type(c) in (int, float) and abs(c) < 1e30})
 
 
 def rounds_a_float_quotient(node: Node) -> bool:

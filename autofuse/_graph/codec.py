@@ -11,7 +11,9 @@ import torch
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec, Write
 
 TORCH_ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
-_NUMPY_SCALARS: dict[str, Any] = {"float64": np.float64, "int64": np.int64}
+_NUMPY_SCALARS: dict[str, Any] = {
+    kind.__name__: kind for kind in (np.float64, np.float32, np.int64, np.int32)
+}
 
 
 class NotPlain(TypeError):

@@ -74,6 +74,12 @@ def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
     return unpack(*pack(inputs), device_of(inputs))
 
 
+def restrided(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
+    if tensor.stride() == stride:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
+
+
 def _stretches(inputs: Sequence[Any]) -> list[tuple[list[int], int, int]]:
     """Groups of tensors whose bytes touch, each with the range of its storage that it covers."""
     ranges = []

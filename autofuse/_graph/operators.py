@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from autofuse._graph.graph import CONSTANT, GETITEM, Node, TensorSpec
+from autofuse._graph.graph import CONSTANT, GETITEM, Node, TensorSpec, map_refs
 
 
 @functools.cache
@@ -49,6 +49,15 @@ def bind(
     return function, tuple(map(placed, node.args)), kwargs
 
 
+def evaluate(node: Node, values: Sequence[Any], device: torch.device) -> Any:
+    """A node's value, given all the values before it."""
+    if node.op == CONSTANT:
+        return constant_tensor(node, device)
+    function, *arguments = bind(node, device)
+    args, kwargs = map_refs(tuple(arguments), lambda ref: values[ref.index])
+    return function(*args, **kwargs)
+
+
 def named_arguments(node: Node) -> dict[str, Any]:
     """Every argument of an ATen node by its name in the schema, with the defaults filled in."""
     named = {}
@@ -68,3 +77,7 @@ def is_view(op: str) -> bool:
         return False
     aliases = [result.alias_info for result in overload(op)._schema.returns]
     return any(alias is not None and not alias.is_write for alias in aliases)
+
+
+def is_uninitialised(op: str) -> bool:
+    return base_name(op).removeprefix("new_") in ("empty", "empty_like", "empty_strided")

@@ -64,8 +64,3 @@ def replay(
 def replay_tape(graph: Graph, device: torch.device) -> Callable[..., tuple[torch.Tensor, ...]]:
     """Eager's own sequence of operators. It changes its inputs as the user's function does."""
     return replay(graph.tape.nodes, len(graph.inputs), graph.tape.outputs, device)
-
-
-def replay_pure(graph: Graph, device: torch.device) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """A function that returns `graph.results` and changes nothing."""
-    return replay(graph.nodes, len(graph.inputs), graph.results, device)

@@ -10,6 +10,9 @@ from autofuse._graph.memory import storage_id
 from autofuse._graph.operators import is_view, overload
 from autofuse._tuning.timing import Stopwatch
 
+#: Of an output, and of handing it to Python.
+_ALLOCATION_SECONDS = 1.5e-6
+
 
 def floor_seconds(job: Job) -> float:
     """The time of a copy. It errs low, because too high a floor would end the race early."""
@@ -27,7 +30,8 @@ def floor_seconds(job: Job) -> float:
     source = torch.ones(elements, dtype=torch.float32, device=job.device)
     target = torch.zeros_like(source)
     stopwatch = Stopwatch(lambda: target.copy_(source), job.device)
-    return min(stopwatch.batch() for _ in range(5))
+    copy = min(stopwatch.batch() for _ in range(5))
+    return copy + _ALLOCATION_SECONDS * max(1, len(graph.outputs))
 
 
 def _bytes(graph: Graph, ref: Ref) -> int:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autofuse._graph.analysis import checked_inputs, is_inexact
+from autofuse._graph.analysis import checked_inputs, is_inexact, passes_checks, thresholds
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, overlaps_itself, storage_id
 from autofuse._graph.operators import base_name
@@ -34,23 +34,32 @@ PERTURBED = Probe("perturbed")
 RANDOM = Probe("random")
 SIGNED_ZEROS = Probe("partly zero")
 NON_FINITE = Probe("partly NaN and inf")
+THRESHOLDS = Probe("large")
 
 
 def probes_for(graph: Graph) -> list[Probe]:
     varied = [PERTURBED, RANDOM, SIGNED_ZEROS]
     if not _casts_floats_to_integers(graph):  # which is undefined for NaN, in eager too
         varied.append(NON_FINITE)
+    if any(abs(value) > 1 for value in thresholds(graph)):  # beyond the random inputs' reach
+        varied.append(THRESHOLDS)
     seeds = range(3 if _largest_input(graph) < _SMALL else 1)
     return [REAL, *(Probe(probe.kind, seed) for seed in seeds for probe in varied)]
 
 
 def probe_inputs(graph: Graph, real: Sequence[Any], probe: Probe) -> list[Any]:
     """New tensors, laid out like the real ones. The same probe always gives the same values."""
-    inputs = copy_inputs(real)
     if probe == REAL:
-        return inputs
-    # Other indices or divisors could raise, and on a GPU that ends the process's use of it.
-    fixed = checked_inputs(graph)
+        return copy_inputs(real)
+    inputs = _varied(graph, real, probe, fixed=set())
+    checked = checked_inputs(graph)
+    if checked and not passes_checks(graph, inputs):
+        return _varied(graph, real, probe, fixed=checked)
+    return inputs
+
+
+def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) -> list[Any]:
+    inputs = copy_inputs(real)
     fixed_storages = {storage_id(inputs[i]) for i in fixed if graph.inputs[i] is not None}
     for index, spec in enumerate(graph.inputs):
         seed = (index * 16 + probe.seed) * 8 + list(_CHANGES).index(probe.kind)
@@ -66,6 +75,8 @@ def probe_inputs(graph: Graph, real: Sequence[Any], probe: Probe) -> list[Any]:
             # A NaN in a coefficient would hide every other element of the result.
             is_field = spec.numel >= min(16, _largest_input(graph))
             _vary(tensor, probe if is_field else PERTURBED, generator)
+            if probe.kind == THRESHOLDS.kind and is_field and is_inexact(spec.dtype):
+                _scale_to(thresholds(graph), tensor, generator)
     return inputs
 
 
@@ -116,11 +127,18 @@ def _add_non_finite(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
     torch.atleast_1d(tensor)[places] = tensor.new_tensor(values)
 
 
+def _scale_to(levels: list[float], tensor: torch.Tensor, generator: torch.Generator) -> None:
+    """Spread values from -1 to 1 to both sides of each level that the Graph compares with."""
+    choice = torch.randint(len(levels), tensor.shape, generator=generator, device=tensor.device)
+    tensor.div_(2).add_(1).mul_(torch.tensor(levels, device=tensor.device).to(tensor.dtype)[choice])
+
+
 _CHANGES = {
     PERTURBED.kind: _perturb,
     RANDOM.kind: _randomise,
     SIGNED_ZEROS.kind: _add_zeros,
     NON_FINITE.kind: _add_non_finite,
+    THRESHOLDS.kind: _randomise,
 }
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from autofuse._graph.analysis import is_inexact
-from autofuse._graph.graph import CONSTANT, GETITEM, Graph, Node, map_refs
-from autofuse._graph.operators import base_name, bind, constant_tensor, is_view
+from autofuse._graph.graph import GETITEM, Graph
+from autofuse._graph.operators import base_name, evaluate, is_view
 from autofuse._graph.replay import last_uses
 
 #: Operators that select or move values, and so add no rounding error.
@@ -43,11 +43,11 @@ def with_and_without_noise(
     noisy: list[Any] = [noise.added(value) for value in inputs]
     dying = last_uses(graph.nodes, len(inputs), graph.results)
     for node, dead in zip(graph.nodes, dying, strict=True):
-        exact = _evaluate(node, plain, device)
+        exact = evaluate(node, plain, device)
         if isinstance(exact, torch.Tensor) and not is_inexact(exact.dtype):
             result = exact
         else:
-            result = _evaluate(node, noisy, device)
+            result = evaluate(node, noisy, device)
             if base_name(node.op) in _JUMPS or node.kwargs.get("rounding_mode"):
                 result = _without_jumps(result, exact)
             if node.op == GETITEM or not (is_view(node.op) or base_name(node.op) in MOVES):
@@ -57,14 +57,6 @@ def with_and_without_noise(
         for ref in dead:
             plain[ref.index] = noisy[ref.index] = None
     return [noisy[ref.index] for ref in graph.results], [plain[ref.index] for ref in graph.results]
-
-
-def _evaluate(node: Node, values: Sequence[Any], device: torch.device) -> Any:
-    if node.op == CONSTANT:
-        return constant_tensor(node, device)
-    function, *arguments = bind(node, device)
-    args, kwargs = map_refs(tuple(arguments), lambda ref: values[ref.index])
-    return function(*args, **kwargs)
 
 
 def _without_jumps(noisy: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:

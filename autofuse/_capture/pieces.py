@@ -1,0 +1,139 @@
+"""Cut one of Dynamo's graphs into closed functions, with plain Python between them."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from autofuse._capture import allowed, dynamo
+from autofuse._capture.refusal import Location, Refusal
+from autofuse._errors import summarise
+from autofuse._graph.memory import copy_inputs
+
+#: A piece with fewer operators cannot save what dispatching to it costs.
+FEWEST_OPERATORS = 4
+
+
+class Piece(NamedTuple):
+    #: Takes and returns a flat tuple. Equal pieces have equal `text`.
+    function: Callable[..., Any]
+    text: str
+    operators: int
+    location: Location | None
+
+
+def dry_run(module: GraphModule, inputs: Sequence[Any]) -> None:
+    """A graph that raises halfway through a call cannot be undone, so try it on copies first."""
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    for tensor in tensors:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        if not is_plain or tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+            raise Refusal("tensor subclasses, sparse tensors and other devices run eagerly")
+    gpus = list({tensor.device for tensor in tensors if tensor.is_cuda})
+    with torch.no_grad():
+        copies = copy_inputs(inputs)
+    for position, value in enumerate(inputs):
+        if getattr(value, "requires_grad", False):
+            copies[position].requires_grad_()
+            copies[position] = copies[position] if value.is_leaf else copies[position].clone()
+    try:
+        with (
+            torch.random.fork_rng(gpus),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+        ):
+            module.forward(*copies)
+    except Exception as error:
+        raise Refusal(f"Dynamo's graph raises {summarise(error)}") from None
+
+
+def split(module: GraphModule, wrap: Callable[[Piece], Callable[..., Any]]) -> tuple[Any, int]:
+    """A function that does what the module does, calling `wrap(piece)` in each piece's place,
+    and the number of operators in the module.
+    """
+    outer = Graph()
+    outside: dict[Node, Node] = {}
+    pending: list[Node] = []
+    wrapped_floats = dynamo.scalar_inputs(module)
+    total = 0
+
+    def flush() -> None:
+        nonlocal total
+        total += _operators(pending)
+        if _operators(pending) < FEWEST_OPERATORS:
+            outside.update((node, outer.node_copy(node, outside.__getitem__)) for node in pending)
+        else:
+            piece, arguments, results = _extract(pending)
+            call = outer.call_function(wrap(piece), tuple(outside[node] for node in arguments))
+            for position, node in enumerate(results):
+                outside[node] = outer.call_function(operator.getitem, (call, position))
+        pending.clear()
+
+    for node in module.graph.nodes:
+        # Python's own arithmetic touches no tensor, so it can run ahead of the pending piece.
+        runs_ahead = node.op in ("placeholder", "get_attr") or (
+            all(operand in outside for operand in node.all_input_nodes)
+            and _is_python_arithmetic(node, wrapped_floats)
+        )
+        if not runs_ahead and _is_closed(node):
+            pending.append(node)
+            continue
+        if not runs_ahead:
+            flush()
+        outside[node] = outer.node_copy(node, outside.__getitem__)
+    return _function(outer, module)[0], total
+
+
+def _is_python_arithmetic(node: Node, wrapped_floats: set[Node]) -> bool:
+    numbers_only = all(dynamo.is_number(n) or n in wrapped_floats for n in node.all_input_nodes)
+    # How Dynamo hands a float back to Python.
+    returned = node.target is torch.scalar_tensor and all(u.op == "output" for u in node.users)
+    return numbers_only and (dynamo.is_number(node) or returned)
+
+
+def _is_closed(node: Node) -> bool:
+    if node.op == "call_method":
+        return allowed.is_attribute(str(node.target))
+    if node.target is getattr:
+        return allowed.is_attribute(str(node.args[1]))
+    return node.op == "call_function" and allowed.callable_name(node.target) is not None
+
+
+def _operators(nodes: Sequence[Node]) -> int:
+    """Those that compute. Indexing only makes a view."""
+    return sum(
+        not dynamo.is_number(node) and node.target not in (operator.getitem, getattr, "size")
+        for node in nodes
+    )
+
+
+def _extract(nodes: Sequence[Node]) -> tuple[Piece, list[Node], list[Node]]:
+    """The piece, the nodes that are its arguments, and those that are its results."""
+    members = set(nodes)
+    arguments = list(
+        dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in members)
+    )
+    results = [node for node in nodes if not members.issuperset(node.users)]
+    graph = Graph()
+    # Names by position, so that the text does not depend on what the user called things.
+    inner = {node: graph.placeholder(f"x{index}") for index, node in enumerate(arguments)}
+    for node in nodes:
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), inner.__getitem__)
+        inner[node] = graph.create_node(node.op, node.target, args, kwargs, f"x{len(inner)}")
+    graph.output(tuple(inner[node] for node in results))
+    function, text = _function(graph, None)
+    location = next(filter(None, map(dynamo.user_line, nodes)), None)
+    return Piece(function, text, _operators(nodes), location), arguments, results
+
+
+def _function(graph: Graph, root: GraphModule | None) -> tuple[Callable[..., Any], str]:
+    code = graph.python_code(root_module="self")
+    namespace = {**code.globals, "self": root}
+    text = re.sub(r"def forward\(self(, )?", "def forward(", code.src, count=1)
+    exec(compile(text, "<autofuse>", "exec"), namespace)
+    return namespace["forward"], text

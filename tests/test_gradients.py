@@ -1,0 +1,201 @@
+"""Gradients through fused forward and backward passes."""
+
+import pytest
+import torch
+from helpers import assert_same, field
+from torch.utils.checkpoint import checkpoint
+
+from autofuse import autofuse
+from kernels import GALLERY
+
+
+def leaves(count, device="cpu"):
+    return [field(5, 6, seed=seed, device=device).requires_grad_() for seed in range(count)]
+
+
+def diffuse(u, k):
+    return u + k * k * torch.sin(u.roll(1, 0) - 2 * u + u.roll(-1, 1))
+
+
+def compare(fused, scenario, winner="pure", count=2, device="cpu"):
+    """A scenario takes a function and leaves, and returns what is to be compared."""
+    expected = scenario(fused.__wrapped__, *leaves(count, device))
+    for _ in range(2):
+        assert_same(scenario(fused, *leaves(count, device)), expected, ulps=64)
+        assert fused.report().winner == winner, fused.report()
+        assert {graph.winner for graph in fused.report().graphs} <= {winner}
+
+
+def backward(function, *inputs):
+    results = function(*inputs)
+    results = results if isinstance(results, tuple) else (results,)
+    sum((r * r).sum() for r in results if r.requires_grad).backward()
+    return (
+        [r.requires_grad for r in results],
+        [r.detach() for r in results],
+        [x.grad for x in inputs],
+    )
+
+
+def ghosts(u, k):
+    w = (u * k).clone()
+    w[0], w[1:, 1:] = 0, w[1:, 1:] + u[1:, 1:] * k[:-1, 1:]
+    return w
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        diffuse,
+        ghosts,
+        lambda u, k: (u * k, u > 0, k.detach() * 2, u, (u * u)[1:].t()),
+        lambda u, k: u * (u * k).detach(),
+        lambda u, k: (u * u, k.argmax()),
+        lambda u, k: (torch.fft.ifft(torch.fft.fft(u) * k).real * k,),
+        lambda u, k: (u @ k.t()).tanh().sum(0),
+    ],
+)
+def test_values_and_gradients(fuse, device, function):
+    compare(fuse(function), backward, device=device)
+
+
+def test_a_time_loop_with_a_changing_step(fuse, races, device):
+    def loop(step, u, k):
+        state = u
+        for dt in (0.1, 0.2, 0.3, 0.4, 0.5):
+            state = step(state, k, dt)
+        state.sum().backward()
+        return u.grad, k.grad
+
+    compare(fuse(lambda u, k, dt: u + dt * diffuse(u, k)), loop, device=device)
+    assert len(races) == 4
+
+
+def test_an_input_may_change_before_the_backward_pass_where_eager_allows(fuse):
+    def scenario(function, u, k):
+        source = u * 1
+        result = function(source, k)
+        with torch.no_grad():
+            source.zero_()
+        result.sum().backward()
+        return u.grad, k.grad
+
+    compare(fuse(diffuse), scenario)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        scenario(fuse(lambda u, k: u * u * k), *leaves(2))
+
+
+def test_outputs_can_be_changed_in_place(fuse):
+    def scenario(function, u, k):
+        return backward(lambda u, k: function(u, k).mul_(3), u, k)
+
+    compare(fuse(diffuse), scenario)
+
+
+def test_one_backward_pass_for_each_independent_output(fuse):
+    def scenario(function, u, k):
+        for result in function(u.exp(), k.exp()):
+            result.sum().backward()
+        return u.grad, k.grad
+
+    compare(
+        fuse(lambda a, b: (a * a, a.sin(), b * b)),
+        lambda f, u, k: scenario(lambda a, b: f(a, b)[1:], u, k),
+    )
+    compare(fuse(lambda a, b: (a * a, a.sin())), lambda f, u, k: scenario(lambda *_: f(u, k), u, k))
+
+
+def test_the_gradient_of_one_output_by_another(fuse):
+    def with_energy(u, k):
+        state = diffuse(u, k)
+        return state, (state * state * u).sum()
+
+    def scenario(function, u, k):
+        state, energy = function(u, k)
+        return torch.autograd.grad(energy, [state, u, k])
+
+    compare(fuse(with_energy), scenario)
+
+
+def test_an_unused_output_adds_no_nan(fuse):
+    def scenario(function, u, k):
+        function(u, k)[0].sum().backward()
+        return u.grad, k.grad
+
+    compare(fuse(lambda u, k: (u * k, (u * k * 0).sqrt())), scenario)
+
+
+def test_second_derivatives(fuse, device):
+    def scenario(function, u, k):
+        (slope,) = torch.autograd.grad(function(u, u * k).square().sum(), u, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [u, k])
+
+    compare(fuse(diffuse), scenario, device=device)
+
+
+def test_batched_gradients(fuse):
+    def scenario(function, u, k):
+        return torch.autograd.grad(function(u, k), u, field(3, 5, 6), is_grads_batched=True)
+
+    compare(fuse(diffuse), scenario)
+
+
+@pytest.mark.parametrize(("reentrant", "winner"), [(True, "pure"), (False, "eager")])
+def test_checkpointing(fuse, reentrant, winner):
+    def scenario(function, *inputs):
+        return backward(lambda *x: checkpoint(function, *x, use_reentrant=reentrant), *inputs)
+
+    compare(fuse(diffuse), scenario, winner)
+
+
+def test_autocast(fuse, device):
+    def scenario(function, u, k):
+        with torch.autocast(device, torch.bfloat16):
+            result = function(u.float(), k.float())
+        result.float().sum().backward()
+        return result.detach(), u.grad.bfloat16()
+
+    compare(fuse(lambda u, k: (u * u) @ (k * k).t()), scenario, device=device)
+
+
+def test_a_custom_function_keeps_its_own_backward(fuse):
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda context, u: u.clone())
+        backward = staticmethod(lambda context, gradient: -gradient)
+
+    compare(fuse(lambda u, k: diffuse(Reverse.apply(u), k)), backward)
+
+
+@pytest.mark.parametrize(
+    ("function", "because"),
+    [
+        (lambda u, k: (u + k).exp(), "more memory"),
+        (lambda u, k: u * k.detach().add_(1), "detach"),
+    ],
+)
+def test_what_is_left_to_eager(fuse, function, because):
+    fused = fuse(function)
+    compare(fused, backward, winner="eager")
+    assert because in fused.report().reason
+
+
+def test_a_linear_stencil_saves_nothing(fuse):
+    fused = fuse(lambda u: u + 0.1 * u.roll(1, 0))
+    assert fused(*leaves(1)).grad_fn.saved_tensors == () and fused.report().winner == "pure"
+
+
+@pytest.mark.parametrize("name", ["wave", "shallow_water", "gray_scott"])
+def test_generated_backward_kernels(rigged, races, device, name):
+    case = GALLERY[name]
+
+    def gradients(function):
+        arguments = case.make_inputs(12, torch.float64, device)
+        tensors = [x.clone().requires_grad_() for x in arguments if isinstance(x, torch.Tensor)]
+        return backward(lambda *xs: function(*xs, *arguments[len(xs) :]), *tensors)
+
+    for source in ("tuned", "cache"):
+        fused = autofuse(case.function, candidates=["stencil"], budget=600)
+        assert_same(gradients(fused), gradients(case.function), ulps=256)
+        graphs = fused.report().graphs
+        assert len(graphs) >= 2
+        assert {(g.winner, g.source, g.aten_calls) for g in graphs} == {("stencil", source, ())}

@@ -1,0 +1,267 @@
+"""Methods, modules and other Python that has to run, which Dynamo cuts into graphs."""
+
+import copy
+import dataclasses
+import functools
+import gc
+import math
+import pickle
+import threading
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, check, field
+
+from autofuse import autofuse
+from autofuse._dispatch import door
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    yield
+    torch.compiler.reset()
+
+
+def laplacian(u):
+    return u.roll(1, 0) + u.roll(-1, 0) + u.roll(1, 1) + u.roll(-1, 1) - 4 * u
+
+
+class Solver:
+    def __init__(self, device="cpu", size=6):
+        self.q, self.f = (field(size, size, seed=seed, device=device) for seed in range(2))
+        self.dt, self.time, self.steps = 0.01, 0.0, 0
+        self.nu = np.float64(0.5)
+        self.damped = False
+        self.log = []
+
+    def step(self):
+        self.q += self.dt * (self.nu * laplacian(self.q) + self.f)
+        self.f = self.f.roll(1, 0) * math.cos(self.time) + 0.1 * laplacian(self.f)
+        if self.damped:
+            self.q *= 0.9
+        self.time += self.dt
+        self.steps += 1
+
+    def logged_step(self):
+        self.step()
+        if (self.q.abs() > 1e3).any():
+            self.q.zero_()
+        self.log.append(self.q[0, 0].clone())
+
+    @torch.no_grad()
+    def clipped_step(self):
+        new = self.q + self.dt * laplacian(self.q)
+        torch.where(new > 1, self.f, new, out=self.q)
+        self.dt = (self.dt * 1.01 + 1e8) - 1e8
+
+
+@pytest.mark.parametrize("method", ["step", "logged_step", "clipped_step"])
+def test_a_solver_follows_its_eager_twin(fuse, device, method, capfd, monkeypatch):
+    monkeypatch.setenv("AUTOFUSE_QUIET", "1")
+    ours, theirs = Solver(device), Solver(device)
+    step = fuse(getattr(ours, method))
+    changes = {
+        20: lambda solver: setattr(solver, "dt", 0.02),
+        40: lambda solver: setattr(solver, "q", solver.q * 1e4),
+        60: lambda solver: setattr(solver, "damped", True),
+    }
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for count in range(100):
+            for solver in (ours, theirs):
+                changes.get(count, id)(solver)
+            field_before = ours.q
+            step(), getattr(theirs, method)()
+            assert ours.q is field_before
+            assert_same(vars(ours), vars(theirs), ulps=64)
+            assert step.report().winner == "pure", step.report()
+    assert not caught and capfd.readouterr() == ("", "")
+
+
+def test_a_new_dt_on_every_call_costs_two_races(fuse, races):
+    def step(self):
+        self.q = self.q + self.dt * laplacian(self.q)
+
+    fused, solver = fuse(step), Solver()
+    for count in range(300):
+        solver.dt = 1e-3 + count * 1e-6
+        fused(solver)
+    assert len(races) == 2 and fused.report().winner == "pure"
+
+
+def test_instances_share_a_race_and_none_is_kept_alive(fuse, races):
+    class Decorated(Solver):
+        @fuse
+        def relax(self):
+            self.q = self.q + 0.1 * laplacian(self.q)
+
+    solvers = [Decorated() for _ in range(12)]
+    for solver in solvers:
+        expected = solver.q + 0.1 * laplacian(solver.q)
+        solver.relax()
+        assert_same(solver.q, expected)
+        assert solver.relax.report().winner == "pure"
+    watchers = [weakref.ref(item) for solver in solvers for item in (solver, solver.q)]
+    del solvers, solver
+    gc.collect()
+    assert len(races) == 1 and not any(watcher() is not None for watcher in watchers)
+
+
+def test_dataclass_arguments(fuse):
+    @dataclasses.dataclass
+    class State:
+        u: torch.Tensor
+        dx: float
+
+    fused = fuse(lambda state: State(state.u + laplacian(state.u) / state.dx**2, state.dx))
+    for dx in (1.0, 2.0, 3.0):
+        state = State(field(4, 4), dx)
+        assert_same(vars(fused(state)), vars(fused.__wrapped__(state)))
+        assert fused.report().winner == "pure"
+
+
+class Closure(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(field(6, 6, seed=3))
+        self.register_buffer("mask", field(6, 6, seed=4))
+
+    def forward(self, u):
+        result = u + self.gain * self.mask * torch.sin(laplacian(u))
+        return result if self.training else -result
+
+
+def test_a_module_stays_a_module(fuse):
+    plain = Closure()
+    fused, twin = fuse(plain), copy.deepcopy(plain)
+    parent = torch.nn.Sequential(fused)
+    assert isinstance(fused, Closure) and fused.__wrapped__ is plain and fused.gain is plain.gain
+    assert list(parent.state_dict()) == ["0.gain", "0.mask"]
+    for switch in (torch.nn.Module.train, torch.nn.Module.eval):
+        for module in (parent, twin):
+            switch(module)(field(6, 6)).square().sum().backward()
+        assert plain.training == twin.training and fused.report().winner == "pure"
+        assert_same(plain.gain.grad, twin.gain.grad)
+    for clone in (pickle.loads(pickle.dumps(fused)), copy.deepcopy(fused)):
+        assert_same(clone(field(6, 6)), twin(field(6, 6)))
+        assert clone.gain is not plain.gain and clone.report().winner == "pure"
+
+
+def test_a_hook_that_is_added_later_runs(fuse):
+    inner = Closure().requires_grad_(False)
+    fused = fuse(torch.nn.Sequential(inner))
+    before = fused(field(6, 6))
+    inner.register_forward_hook(lambda module, inputs, output: output + 1)
+    assert_same(fused(field(6, 6)), before + 1)
+    assert fused.report().winner == "pure"
+
+
+def test_the_report_names_what_splits_the_call(fuse):
+    def step(u):
+        u = u + laplacian(u)
+        largest = u.abs().max().item()
+        return laplacian(u) / largest
+
+    fused = fuse(step)
+    for seed in range(3):
+        check(fused, field(5, 5, seed=seed), winner="pure")
+    report = fused.report()
+    assert len(report.graphs) == 2 and report.reason is None
+    assert report.notes[0] == "22 of the 22 operators that were captured run fused"
+    assert "`.item()` splits the graph" in report.notes[1]
+    assert f"{__file__}:{step.__code__.co_firstlineno + 2}" in report.notes[1]
+    assert report.notes[1] in str(report) and "splits the graph" in report._repr_html_()
+
+
+def test_nothing_recompiles_for_ever(fuse):
+    def step(solver):
+        solver.q = solver.q + laplacian(solver.q) / len(solver.log + [0])  # noqa: RUF005
+        solver.log.append(None)
+
+    fused, ours, theirs = fuse(step), Solver(), Solver()
+    for _ in range(30):
+        fused(ours), step(theirs)
+    assert_same(vars(ours), vars(theirs), ulps=64)
+    assert max(fused._dispatcher._door._tracer._compilations.values()) <= 4
+    assert any("keeps recompiling" in note and "log" in note for note in fused.report().notes)
+
+
+def test_a_call_that_dynamo_slows_goes_back_to_eager(fuse, monkeypatch):
+    monkeypatch.setattr(door, "OVERHEAD_SECONDS", 10.0)
+    monkeypatch.setattr(door, "FIRST_REST", 2)
+    fused, solver = fuse(Solver.clipped_step), Solver()
+    winners = [fused(solver) or fused.report().winner for _ in range(5)]
+    assert winners == ["pure", "eager", "eager", "pure", "eager"]
+    assert "would not pay" in fused.report().reason
+
+
+def test_the_budget_covers_all_the_graphs(rigged, races):
+    def step(u):
+        u = u + laplacian(u)
+        return laplacian(u * float(u.max())) + 1
+
+    fused = autofuse(step, candidates=["pure"], budget=1e-6)
+    check(fused, field(5, 5), winner="eager")
+    assert len(races) == 1 and any("budget" in note for note in fused.report().notes)
+
+
+@functools.cache
+def frozen_noise():
+    return torch.rand(5, 5, dtype=torch.float64)
+
+
+def with_except(solver):
+    try:
+        return torch.linalg.cholesky(solver.q + laplacian(solver.f) * 0)
+    except RuntimeError:
+        return solver.f
+
+
+def test_python_that_dynamo_would_change(fuse):
+    solver, noisy = Solver(size=5), fuse(lambda s: laplacian(s.q) + frozen_noise())
+    guarded, offset = fuse(with_except), fuse(lambda s: laplacian(s.q) + s.q.storage_offset())
+    for q in (torch.eye(5).double(), -torch.eye(5).double(), field(6, 5)[1:]):
+        solver.q = q
+        for fused in (noisy, guarded, offset):
+            assert_same(fused(solver), fused.__wrapped__(solver))
+
+
+def test_an_assertion_stays_one(fuse):
+    namespace = {"laplacian": laplacian}
+    exec("def step(s):\n    assert s.q.max() < 50, 'blew up'\n    return laplacian(s.q)", namespace)
+    fused, solver = fuse(namespace["step"]), Solver()
+    fused(solver)
+    assert fused.report().winner == "pure"
+    solver.q += 100
+    with pytest.raises(AssertionError, match="blew up"):
+        fused(solver)
+
+
+def test_decorated_compiled_and_scripted_helpers(fuse):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        scripted = torch.jit.script(laplacian)
+    for helper in (fuse(laplacian), torch.compile(laplacian, backend="eager"), scripted):
+        fused, solver = fuse(lambda s: laplacian(helper(s.q)) * s.dt), Solver()  # noqa: B023
+        assert_same(fused(solver), laplacian(laplacian(solver.q)) * solver.dt)
+        assert fused.report().winner == "pure"
+        torch.compiler.reset()
+
+
+def test_threads_with_a_solver_each(fuse):
+    fused, solvers, twin = fuse(Solver.clipped_step), [Solver() for _ in range(3)], Solver()
+    threads = [
+        threading.Thread(target=lambda s=solver: [fused(s) for _ in range(10)])
+        for solver in solvers
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for _ in range(10):
+        twin.clipped_step()
+    assert_same([vars(solver) for solver in solvers], [vars(twin)] * 3)
+    assert fused.report().winner == "pure"
