@@ -13,12 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from autofuse._backends.protocol import Artifact, Job
+from autofuse._backends.protocol import Artifact, Job, Runner
 from autofuse._backends.stencil import BACKEND
 from autofuse._capture.tracer import trace_graph
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
-from autofuse._stencil.planning.schedule import Schedule
 from bench.timer import BATCH_SECONDS, time_interleaved, torch_loop
 from kernels.gallery import GALLERY
 
@@ -30,9 +29,9 @@ def job_for(name: str, size: str, device: str) -> Job:
     return Job(graph, inputs, arguments[0].device)
 
 
-def build(job: Job, schedules: Sequence[Schedule] | None) -> list[tuple[Artifact, float]]:
+def build(job: Job) -> list[tuple[Artifact, float]]:
     builds, began = [], time.perf_counter()
-    for artifact in BACKEND.build(job, schedules):
+    for artifact in BACKEND.build(job):
         builds.append((artifact, time.perf_counter() - began))
         began = time.perf_counter()
     return builds
@@ -41,8 +40,7 @@ def build(job: Job, schedules: Sequence[Schedule] | None) -> list[tuple[Artifact
 def compare(title: str, job: Job, builds: Sequence[tuple[Artifact, float]]) -> None:
     graph, device = job.graph, job.device.type
 
-    def results(runner: object) -> list[torch.Tensor]:
-        assert callable(runner)
+    def results(runner: Runner) -> list[torch.Tensor]:
         inputs = copy_inputs(job.inputs)
         return [*runner(*inputs), *(inputs[number] for number in graph.written_inputs)]
 
@@ -79,7 +77,7 @@ def main() -> None:
         if size in GALLERY[name].sizes[options.device]
     }
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        builds = list(pool.map(lambda job: build(job, None), jobs.values()))
+        builds = list(pool.map(build, jobs.values()))
     for (title, job), built in zip(jobs.items(), builds, strict=True):
         compare(title, job, built)
 

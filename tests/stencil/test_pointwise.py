@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from stencil.harness import check, check_job, first_build, noise, whole_numbers
+from stencil.harness import check, check_job, first_build, job_for, noise, whole_numbers
 
 from autofuse._backends.protocol import Job
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec, map_refs
@@ -155,6 +155,15 @@ def test_equal_products_cancel_exactly(device):
 
     a = torch.full((100,), 0.7, device=device)
     check(differences, a, a * 0.3, ulps=0)
+
+
+def test_lossy_admits_fusion_before_a_comparison(device):
+    def upwind(u, v):
+        return torch.where(u * v + 1 > 0, u / v, v.abs().sqrt())
+
+    u, v = noise(2, 100, device=device, dtype=torch.float32)
+    strict, lossy = (check_job(job_for(upwind, u, v, lossy=flag))[0] for flag in (False, True))
+    assert "= fused(" not in strict["code"] and "= fused(" in lossy["code"]
 
 
 def test_integer_division_by_a_tensor_is_left_to_raise():

@@ -27,6 +27,8 @@ _SHARED_BYTES = 48 << 10
 #: About as many threads as a large GPU runs at once. Below this, each takes one point.
 _ENOUGH_THREADS = 1 << 17
 _ENOUGH_BLOCKS = 512
+#: A multiprocessor has 64 registers for each of this many threads.
+_RESIDENT_THREADS = 1024
 #: A point that costs more than this is computed with fewer others than the schedule allows.
 _MOST_PER_THREAD = 130
 #: A body of more operations is costly to compile twice.
@@ -102,7 +104,9 @@ def emit(nest: Nest, layouts: Layouts, schedule: Schedule) -> KernelCode:
     is_small = max(symbols.largest, 2 * max(extents)) < 2**31 - 1
     index_type = f"typedef {'int' if is_small else 'long long'} Index;"
     signature = ", ".join(map(" ".join, [("int", "backwards"), *symbols.parameters()]))
-    limits = f"__launch_bounds__({threads}, {schedule.occupancy})"
+    # The boundary's code would otherwise claim registers that the interior has no use for.
+    is_held = schedule.few_registers and nest.kernel.points >= _ENOUGH_THREADS
+    limits = f"__launch_bounds__({threads}{f', {_RESIDENT_THREADS // threads}' * is_held})"
     header = f'extern "C" __global__ void {limits} {NAME}({signature})'
     launch = {"blocks": math.prod(counts), "threads": threads}
     return symbols.code(block(header, [index_type, *arrays, *lines]), launch)

@@ -18,7 +18,8 @@ class Schedule:
     rows: int = 4
     #: CUDA only: the fewest points that a block spans along the fastest axis.
     width: int = 64
-    occupancy: int = 1
+    #: CUDA only: whether to hold a thread to 64 registers, so that more run at once.
+    few_registers: bool = True
 
 
 #: The best guess comes first.
@@ -32,6 +33,8 @@ SCHEDULES = {
         Schedule("cuda", "tiled"),
         Schedule("cuda", "inlined", tiles=False, recompute=0.25),
         Schedule("cuda", "wide", recompute=0.25, rows=8, width=128),
-        Schedule("cuda", "stored", tiles=False, recompute=3.0, rows=2, width=128),
+        Schedule(
+            "cuda", "stored", tiles=False, recompute=3.0, rows=2, width=128, few_registers=False
+        ),
     ),
 }
