@@ -87,3 +87,9 @@ def races(monkeypatch):
 def fuse(rigged):
     """A decorator under which the pure Graph itself serves, as the candidate "pure"."""
     return autofuse(candidates=["pure"])
+
+
+@pytest.fixture
+def without_cuda_toolkit(monkeypatch):
+    """On a GPU, Inductor then builds only its source form, which is several times quicker."""
+    monkeypatch.setattr("autofuse._backends.inductor_build._has_cuda_toolkit", lambda: False)

@@ -83,8 +83,7 @@ def test_inductor_autotune_from_the_cache_and_at_any_alignment(device):
         assert fused.report().source == source
 
 
-def test_inductor_without_the_cuda_toolkit(device, monkeypatch):
-    monkeypatch.setattr(inductor_build, "_has_cuda_toolkit", lambda: False)
+def test_inductor_without_the_cuda_toolkit(device, monkeypatch, without_cuda_toolkit):
     monkeypatch.setattr(inductor_build, "_package", inductor_build._source)  # for the CPU
     fused = autofuse(weno5_step.CASE.function, candidates=["inductor"], budget=600)
     for offset in (0, 1):

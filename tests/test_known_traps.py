@@ -8,7 +8,7 @@ from helpers import assert_same, check, check_fallback, field, trial
 
 from autofuse import autofuse
 
-pytestmark = pytest.mark.usefixtures("rigged")
+pytestmark = pytest.mark.usefixtures("rigged", "without_cuda_toolkit")
 SCALE = torch.tensor(2.0)
 
 
