@@ -1,4 +1,4 @@
-"""How autofuse speaks of trouble that does not stop the user's program."""
+"""How autofuse speaks of trouble."""
 
 from __future__ import annotations
 
@@ -16,6 +16,14 @@ class Fatal(RuntimeError):
     """The user asked for an error here, so it must not become a fallback to eager."""
 
 
+class CacheMiss(Fatal):
+    """AUTOFUSE_MODE is require, and no entry serves a call."""
+
+
+class BadRequest(ValueError):
+    """A command, or `autofuse.tune`, cannot do what was asked. The message says what to change."""
+
+
 def summarise(error: BaseException) -> str:
     """One line, however long the compiler's message was."""
     lines = [line for line in str(error).splitlines() if line.strip()]
@@ -29,6 +37,9 @@ class WarnOnce:
 
     def __init__(self) -> None:
         self._topics: set[Hashable] = set()
+
+    def forget(self) -> None:
+        self._topics.clear()
 
     def warn(self, topic: Hashable, message: str) -> None:
         if topic in self._topics:

@@ -11,7 +11,7 @@ from typing import Any
 
 from autofuse._backends import EAGER, REGISTRY
 
-MODES = ("tune", "frozen", "off")
+MODES = ("tune", "frozen", "require", "record", "off")
 DEFAULT_BUDGET = 60.0
 _OPTIONS = ("candidates", "tolerance", "lossy", "budget")
 
@@ -27,7 +27,7 @@ class Options:
     @staticmethod
     def parse(candidates: Any, tolerance: Any, lossy: Any, budget: Any, unknown: Any) -> Options:
         for name in unknown:
-            raise TypeError(_not_one_of("option", name, _OPTIONS))
+            raise TypeError(not_one_of("option", name, _OPTIONS))
         if not isinstance(lossy, bool):
             raise TypeError(f"autofuse: lossy must be True or False, not {lossy!r}")
         if tolerance is not None and not 0 <= _number("tolerance", tolerance) < 1:
@@ -58,11 +58,11 @@ def _candidates(names: Any) -> tuple[str, ...] | None:
     wanted = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     for name in wanted:
         if not isinstance(name, str) or name not in REGISTRY:
-            raise ValueError(_not_one_of("candidate", name, REGISTRY))
+            raise ValueError(not_one_of("candidate", name, REGISTRY))
     return tuple(name for name in REGISTRY if name == EAGER or name in wanted)
 
 
-def _not_one_of(kind: str, given: Any, valid: Iterable[str]) -> str:
+def not_one_of(kind: str, given: Any, valid: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(given).lower(), valid, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return f"autofuse: unknown {kind} {given!r}.{hint} The valid ones are: {', '.join(valid)}."
@@ -72,7 +72,7 @@ def mode() -> str:
     given = os.environ.get("AUTOFUSE_MODE", "")
     name = given.strip().lower() or "tune"
     if name not in MODES:
-        raise ValueError(_not_one_of("AUTOFUSE_MODE", given, MODES))
+        raise ValueError(not_one_of("AUTOFUSE_MODE", given, MODES))
     return name
 
 

@@ -1,7 +1,9 @@
+import errno
 import json
 import os
 import platform
 import shutil
+import sys
 import textwrap
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 from helpers import check, field, run_script
 
 from autofuse import autofuse
-from autofuse._cache import keys, store
+from autofuse._cache import folders, keys, sources
 
 SOLVER = """
 GAIN = {gain}
@@ -73,7 +75,7 @@ def test_a_sweep_over_a_parameter_tunes_twice(fuse):
         (torch, "__version__", "9.0.0"),
         (torch, "get_num_threads", lambda: 77),
         (keys, "_processor", lambda: {"cpu": "another"}),
-        (keys, "_source_digest", lambda: "another release"),
+        (keys, "source_digest", lambda: "another release"),
         (torch.backends.cudnn, "benchmark", True),
     ],
 )
@@ -93,7 +95,7 @@ def test_options_are_in_the_key_but_the_budget_is_not(fuse):
 
 def test_an_entry_is_versioned_json_that_names_no_host_or_path(fuse, cache_folder, device):
     source_of(fuse, solver(file="/home/somebody/solver.py"), field(4, device=device))
-    (entry,) = cache_folder.glob("v1/*/*/*.json")
+    (entry,) = cache_folder.glob("v1/winners/*/*/*.json")
     document = json.loads(entry.read_text(), parse_constant=pytest.fail)
     assert document["format"] == 1 and document["content"]["winner"] == "pure"
     assert document["key"]["environment"]["torch"].startswith(torch.__version__)
@@ -133,7 +135,7 @@ def test_folders_are_searched_in_order_and_the_first_is_written(fuse, tmp_path, 
 def test_the_default_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOFUSE_CACHE", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert store.folders() == [tmp_path / "autofuse"]
+    assert folders.roots() == [tmp_path / "autofuse"]
 
 
 def test_a_cache_that_cannot_be_written_warns_once_and_serves_from_memory(
@@ -148,15 +150,11 @@ def test_a_cache_that_cannot_be_written_warns_once_and_serves_from_memory(
 
 
 def test_an_interrupted_write_leaves_no_entry(fuse, cache_folder, monkeypatch):
-    replace = os.replace
-
     def interrupted(source, target):
-        if str(target).endswith(".json"):
-            raise KeyboardInterrupt
-        replace(source, target)
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(os, "replace", interrupted)
+        patch.setattr(os, "link", interrupted)
         source_of(fuse)
     assert {path.suffix for path in files(cache_folder)} == {".graph", ".details", ".artifact"}
     assert source_of(fuse) == "tuned"
@@ -169,6 +167,110 @@ def test_a_folder_that_anyone_can_write_is_not_loaded_from(fuse, cache_folder):
     cache_folder.chmod(0o777)
     with pytest.warns(RuntimeWarning, match="anyone can write"):
         assert source_of(fuse) == "tuned"
+
+
+def test_a_strangers_folder_in_a_public_place_is_refused(fuse, cache_folder, monkeypatch):
+    source_of(fuse)
+    cache_folder.parent.chmod(0o1777)
+    if os.getuid() == 0:
+        os.chown(cache_folder, 4321, 4321)
+    monkeypatch.setattr(os, "getuid", lambda: 1234)
+    monkeypatch.setattr(os, "getgid", lambda: 1234)
+    monkeypatch.setattr(os, "getgroups", lambda: [cache_folder.stat().st_gid])
+    assert source_of(fuse) == "cache"
+    monkeypatch.setattr(os, "getgroups", list)
+    with pytest.warns(RuntimeWarning, match="outside your groups"):
+        assert source_of(fuse) == "tuned"
+
+
+def test_a_groups_cache_stays_the_groups_whatever_the_umask(fuse, cache_folder):
+    cache_folder.mkdir()
+    cache_folder.chmod(0o770)
+    umask = os.umask(0o077)
+    try:
+        source_of(fuse)
+    finally:
+        os.umask(umask)
+    modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in cache_folder.rglob("*")}
+    assert modes == {(True, 0o770), (False, 0o660)}
+
+
+@pytest.mark.parametrize(
+    ("call", "code"), [("fsync", errno.ENOSPC), ("fsync", errno.EDQUOT), ("mkdir", errno.EROFS)]
+)
+def test_a_full_or_read_only_disk_warns_once(fuse, cache_folder, monkeypatch, call, code):
+    real = getattr(os, call)
+
+    def failing(target, *args):
+        if isinstance(target, int) or str(cache_folder) in str(target):
+            raise OSError(code, os.strerror(code))
+        real(target, *args)
+
+    monkeypatch.setattr(os, call, failing)
+    with pytest.warns(RuntimeWarning, match=os.strerror(code)) as caught:
+        assert [source_of(fuse), source_of(fuse, u=field(5))] == ["tuned", "tuned"]
+    assert len(caught) == 1 and not files(cache_folder)
+
+
+def test_a_missing_site_cache_warns_once(fuse, cache_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOFUSE_CACHE", f"{cache_folder}{os.pathsep}{tmp_path / 'typo'}")
+    with pytest.warns(RuntimeWarning, match="typo: there is no such folder") as caught:
+        assert [source_of(fuse), source_of(fuse)] == ["tuned", "cache"]
+    assert len(caught) == 1
+
+
+def test_a_filesystem_without_hard_links_works(fuse, monkeypatch):
+    def unsupported(*paths):
+        raise OSError(errno.EPERM, "no links")
+
+    monkeypatch.setattr(os, "link", unsupported)
+    assert [source_of(fuse), source_of(fuse)] == ["tuned", "cache"]
+
+
+def test_an_entry_of_a_newer_format_is_skipped_and_left_intact(fuse, cache_folder):
+    source_of(fuse)
+    (path,) = cache_folder.rglob("*.json")
+    path.write_text(newer := '{"format": 2, "anything": "else"}')
+    assert [source_of(fuse), source_of(fuse)] == ["tuned", "cache"]
+    assert path.read_text() == newer
+
+
+def test_an_entry_that_was_moved_under_another_machines_key_is_not_loaded(
+    fuse, cache_folder, monkeypatch
+):
+    source_of(fuse)
+    (theirs,) = cache_folder.glob("v1/winners/*/*")
+    monkeypatch.setattr(keys, "_processor", lambda: {"cpu_features": "fewer"})
+    source_of(fuse)
+    (ours,) = set(cache_folder.glob("v1/winners/*/*")) - {theirs}
+    shutil.rmtree(ours)
+    theirs.rename(ours)
+    assert [source_of(fuse), source_of(fuse)] == ["tuned", "cache"]
+
+
+def test_the_source_digest_follows_edits_and_reads_no_source_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    digest, package = sources.source_digest.__wrapped__, tmp_path / "autofuse"
+    (package / "__pycache__").mkdir(parents=True)
+    (package / "a.py").write_text("one")
+    first = digest(package)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(package), "read_bytes", pytest.fail)
+        assert digest(package) == first
+    (package / "a.py").write_text("three")
+    assert digest(package) != first
+
+
+def test_an_installed_copy_has_the_checkouts_digest_from_one_file(tmp_path):
+    digest, checkout = sources.source_digest.__wrapped__, tmp_path / "checkout"
+    (checkout / "autofuse").mkdir(parents=True)
+    (checkout / "autofuse" / "a.py").write_text("pass\n")
+    record = tmp_path / "torch_autofuse-1.0.dist-info" / "RECORD"
+    record.parent.mkdir()
+    record.write_text(
+        "autofuse/a.py,sha256=n1bnYdeb_bNDBKASWGywTRa0Ne9hMAkal3AuVZJgovI,5\nautofuse/__pycache__/a.cpython-311.pyc,,\n"
+    )
+    assert digest(tmp_path / "autofuse") == digest(checkout / "autofuse")
 
 
 def test_a_copied_cache_serves(fuse, cache_folder, tmp_path, monkeypatch):
@@ -189,6 +291,7 @@ def test_a_second_process_starts_without_tracing_timing_or_compiling(tmp_path, d
         fused = autofuse(weno5, candidates=["stencil"])
         torch.testing.assert_close(fused(*inputs), weno5(*inputs), rtol=0, atol=1e-14)
         heavy = ("autofuse._tuning", "autofuse._capture.tracer", "networkx", "torch._dynamo")
+        heavy += ("typer", "submitit", "autofuse._cluster.campaign")
         print(fused.report().winner, fused.report().source, any(m in sys.modules for m in heavy))
     """
     output, errors = run_script(tmp_path / "first.py", script, PYTHONHASHSEED="1")

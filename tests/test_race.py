@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 import torch
+from fakes import FAKES
 from helpers import assert_same, check, field, run_script, start_script, trial
 
 from autofuse import autofuse
@@ -89,6 +90,32 @@ def test_the_worker_is_reused_and_replaced_once_it_has_left():
     assert tune(5) == first
     os.kill(first, signal.SIGKILL)
     assert tune(6) != first
+
+
+def test_writing_to_a_worker_that_has_left_raises_no_signal():
+    signals, worker = [], process.Worker()
+    worker._process.kill()
+    worker._process.wait()
+    handler = signal.signal(signal.SIGPIPE, lambda *details: signals.append(details))
+    try:
+        with pytest.raises(process.WorkerDied):
+            worker.ask({"step": "close"}, 5)
+    finally:
+        signal.signal(signal.SIGPIPE, handler)
+        worker.stop()
+    assert not signals
+
+
+def test_a_candidate_that_ran_out_of_memory_is_tried_again_with_a_larger_budget(
+    rigged, monkeypatch
+):
+    def exhausted():
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FAKES["pure"], "on_build", exhausted)
+        check(autofuse(weno5, candidates=["pure"]), *make_inputs(4), winner="eager")
+    check(autofuse(weno5, candidates=["pure"], budget=61), *make_inputs(4), winner="pure")
 
 
 def test_without_a_worker_the_race_runs_in_process(monkeypatch):
@@ -174,7 +201,7 @@ def test_stopping_the_program_leaves_no_worker_and_no_entry(tmp_path, cache_fold
     _, errors = program.communicate(timeout=60)
     assert ("KeyboardInterrupt" in errors) == (stop == signal.SIGINT)
     wait_until(lambda: is_gone(int(marker.read_text())))
-    assert not cache_folder.exists() and not list(scratch.glob("autofuse*"))
+    assert not list(cache_folder.rglob("*.json")) and not list(scratch.glob("autofuse*"))
 
 
 def test_a_log_gets_one_line_unless_silenced(fuse, capfd, monkeypatch):

@@ -7,12 +7,23 @@ import hashlib
 import itertools
 import json
 import platform
+import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from autofuse._cache.sources import source_digest
+
+#: Flags that come and go with microcode, firmware and the kernel. No compiler looks at them, and
+#: with them two nodes of one kind would not share entries.
+_NO_INSTRUCTIONS = re.compile(
+    r"(amd_)?(ibrs|ibpb|stibp|ssbd).*|intel_stibp|virt_ssbd|spec_ctrl|md_clear|flush_l1d|pti|ssbs"
+    r"|arch_capabilities|hwp.*|epb|ida|ht|vmx|svm|ept.*|vpid|vnmi|tpr_shadow|flexpriority|x2apic"
+    r"|tsc_known_freq|invpcid_single|cpuid_fault|split_lock_detect|user_shstk|hypervisor"
+)
 
 
 def digest(value: Any) -> str:
@@ -21,7 +32,7 @@ def digest(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Key:
-    """All but the values of a call's numbers. Entries under one key differ in those."""
+    """All but a call's numbers and thread count. Entries under one key differ in those."""
 
     #: A digest of the function, its helpers, and the structure of all that they read.
     code: str
@@ -33,32 +44,40 @@ class Key:
     def folder(self) -> Path:
         return Path(self.code[:32], digest([self.signature, self.options, self.environment])[:32])
 
+    def for_any_machine(self) -> Key:
+        """A recording's key. A trace depends on the software, but not on the hardware."""
+        return replace(self, environment={name: self.environment[name] for name in software()})
+
+    def other_software(self) -> list[str]:
+        """Which of autofuse, Python and torch are not the ones that run now."""
+        return [name for name, ours in software().items() if self.environment.get(name) != ours]
+
+
+def software() -> dict[str, Any]:
+    return {
+        "autofuse": source_digest(),
+        "python": sys.implementation.cache_tag,
+        "torch": f"{torch.__version__} {torch.version.git_version}",
+    }
+
 
 def environment(device: torch.device) -> dict[str, Any]:
     found = {
-        "autofuse": _source_digest(),
-        "python": sys.implementation.cache_tag,
-        "torch": f"{torch.__version__} {torch.version.git_version}",
+        **software(),
         "system": f"{sys.platform} {platform.machine()} {' '.join(platform.libc_ver())}",
         # On a GPU too, since host code may have been compiled for this processor.
         **_processor(),
     }
     if device.type == "cpu":
-        return {**found, "threads": torch.get_num_threads()}
+        return found
     gpu = torch.cuda.get_device_properties(device)
     model = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors"
     return {**found, "gpu": model, "cuda": torch.version.cuda or torch.version.hip}
 
 
-@functools.cache
-def _source_digest() -> str:
-    """A correction to the tracer or the code generator must not leave old results in use."""
-    package = Path(__file__).parents[1]
-    summary = hashlib.sha256()
-    for path in sorted(package.rglob("*")):
-        if path.suffix in (".py", ".h"):
-            summary.update(path.read_bytes())
-    return summary.hexdigest()[:16]
+def thread_count(device: torch.device) -> int | None:
+    """None on a GPU, where it decides nothing."""
+    return torch.get_num_threads() if device.type == "cpu" else None
 
 
 @functools.cache
@@ -69,9 +88,10 @@ def _processor() -> dict[str, str]:
     except OSError:
         first_core = []
     fields = {name.strip(): value.strip() for name, _, value in first_core}
-    features = fields.get("flags") or fields.get("Features") or ""
+    flags = (fields.get("flags") or fields.get("Features") or "").split()
+    features = sorted(flag for flag in flags if not _NO_INSTRUCTIONS.fullmatch(flag))
     return {
         "cpu": fields.get("model name") or fields.get("CPU part") or platform.processor(),
-        "cpu_features": digest(sorted(features.split()))[:16],
+        "cpu_features": digest(features)[:16],
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
     }

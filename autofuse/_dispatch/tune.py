@@ -1,17 +1,20 @@
-"""From a traced call to a winner that has been checked in the user's own process."""
+"""From a traced call to a winner that has been checked in the process that asked for it."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from autofuse import _torch
 from autofuse._backends import EAGER
-from autofuse._backends.protocol import Job, Runner
+from autofuse._backends.protocol import Artifact, Job, Runner
+from autofuse._cache import keys
 from autofuse._capture.binding import Binding
 from autofuse._capture.refusal import Refusal
 from autofuse._capture.survey import Survey
 from autofuse._dispatch import winners
 from autofuse._dispatch.rehearsal import Rehearsal
+from autofuse._dispatch.winners import Winner
 from autofuse._errors import summarise
 from autofuse._graph.graph import Graph
 from autofuse._options import Options, strict
@@ -25,42 +28,72 @@ from autofuse._tuning.verify import Verifier, Wrong
 #: Above this time an operator, replaying the operators costs what the user's function does.
 _SLOW_OPERATOR_SECONDS = 1e-4
 
+#: From a runner, eager's trial and the runner's, to eager's trial as the user's own function would
+#: have done, and whether the runner beats that.
+Rematch = Callable[[Runner, Trial, Trial], tuple[Trial, bool]]
+
 
 def tune(
-    graph: Graph, binding: Binding, survey: Survey, options: Options, call: str
-) -> tuple[winners.Winner, Runner | None]:
+    graph: Graph,
+    binding: Binding,
+    survey: Survey,
+    options: Options,
+    call: str,
+    earlier: Winner | None,
+) -> tuple[Winner, Runner | None]:
+    def rematch(runner: Runner, eager: Trial, challenger: Trial) -> tuple[Trial, bool]:
+        duel = rehearsal.duel(runner)
+        seconds = (challenger.seconds or 0.0) / duel.ratio
+        retimed = dataclasses.replace(eager, seconds=seconds, spread=duel.leader.spread)
+        return retimed, duel.challenger_wins
+
     progress = Progress(call)
     with progress.shown():
         progress.announce("checking the trace")
-        with _torch.tuning_state():
-            job = winners.job_for(graph, binding, survey, options.lossy)
-        rehearsal = Rehearsal(survey, binding, job)
+        job, rehearsal = checked_job(graph, binding, survey, options)
         try:
-            rehearsal.check_trace()
-        except Wrong as error:
-            if strict():
-                raise
-            raise Refusal(f"its trace does not reproduce it: {error}") from None
-        try:
-            with _torch.tuning_state():
-                outcome = race(job, options, progress.announce)
+            winner, runner = choose(job, binding, options, rematch, progress.announce, earlier)
         except Lost as loss:
             if strict():
                 raise
             raise Refusal(f"the race could not run eager: {loss}") from None
-        progress.announce("checking the winner")
-        winner, runner = _confirm(outcome, rehearsal, job, binding, options)
     progress.finish(winner.report("tuned", call)._outcome())
     return winner, runner
 
 
-def _confirm(
-    outcome: Outcome, rehearsal: Rehearsal, job: Job, binding: Binding, options: Options
-) -> tuple[winners.Winner, Runner | None]:
+def checked_job(
+    graph: Graph, binding: Binding, survey: Survey, options: Options
+) -> tuple[Job, Rehearsal]:
+    """It raises Refusal unless the trace gives what the user's function gives."""
+    with _torch.tuning_state():
+        job = winners.job_for(graph, binding, survey, options.lossy)
+    rehearsal = Rehearsal(survey, binding, job)
+    try:
+        rehearsal.check_trace()
+    except Wrong as error:
+        if strict():
+            raise
+        raise Refusal(f"its trace does not reproduce it: {error}") from None
+    return job, rehearsal
+
+
+def choose(
+    job: Job,
+    binding: Binding,
+    options: Options,
+    rematch: Rematch,
+    announce: Callable[[str], None],
+    earlier: Winner | None,
+) -> tuple[Winner, Runner | None]:
     """The best candidate that loads here, is right here, and beats the function itself."""
+    with _torch.tuning_state():
+        outcome = race(job, options, announce, _to_resume(earlier) if earlier else None)
+    announce("checking the winner")
     trials = {trial.name: trial for trial in outcome.trials}
+    ranking = list(outcome.ranking)
     verifier = Verifier(job, options.tolerance)
-    for name, artifact in outcome.ranking:
+    while True:  # eager ends it
+        name, artifact = ranking.pop(0)
         try:
             with _torch.tuning_state():
                 runner = winners.load(name, job, artifact)
@@ -73,17 +106,35 @@ def _confirm(
         else:
             break
     if runner is not None and _eager_needs_timing(trials[EAGER], trials[name], job.graph):
-        duel = rehearsal.duel(runner)
-        seconds = (trials[name].seconds or 0.0) / duel.ratio
-        trials[EAGER] = dataclasses.replace(
-            trials[EAGER], seconds=seconds, spread=duel.leader.spread
-        )
-        if not duel.challenger_wins:
+        trials[EAGER], wins = rematch(runner, trials[EAGER], trials[name])
+        if not wins:
             name, artifact, runner = EAGER, dict(outcome.ranking)[EAGER], None
-    budget = options.budget if outcome.cut_short else None
-    return winners.Winner(
-        name, job.graph, binding, artifact, tuple(trials.values()), budget
-    ), runner
+    spare = None
+    if not winners.is_portable(name, artifact, job.graph):
+        portable = [build for build in ranking if winners.is_portable(*build, job.graph)]
+        spare = min(portable, key=lambda build: trials[build[0]].seconds or 0.0)
+    some_unavailable = any(trial.status == "unavailable" for trial in trials.values())
+    winner = Winner(
+        name,
+        job.graph,
+        binding,
+        artifact,
+        tuple(trials.values()),
+        keys.thread_count(job.device),
+        exhausted_budget=options.budget if outcome.unfinished else None,
+        unfinished=outcome.unfinished,
+        lacked_compiler=some_unavailable and not winners.has_compiler(),
+        spare=spare,
+    )
+    return winner, runner
+
+
+def _to_resume(earlier: Winner) -> Outcome:
+    unfinished = earlier.unfinished
+    if earlier.lacked_compiler:
+        unfinished += tuple(trial.name for trial in earlier.trials if trial.status != "ok")
+    builds: list[tuple[str, Artifact]] = [earlier.spare] if earlier.spare else []
+    return Outcome(list(earlier.trials), [(earlier.name, earlier.artifact), *builds], unfinished)
 
 
 def _eager_needs_timing(eager: Trial, winner: Trial, graph: Graph) -> bool:

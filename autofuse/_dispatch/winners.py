@@ -11,8 +11,10 @@ import torch
 
 from autofuse._backends import EAGER, REGISTRY, backend_at
 from autofuse._backends.protocol import Artifact, Job, Runner
-from autofuse._cache import keys, store
+from autofuse._cache import keys
+from autofuse._cache.entry import WINNER, Entry
 from autofuse._capture.binding import Binding
+from autofuse._capture.scalars import ScalarProgram
 from autofuse._capture.survey import Survey
 from autofuse._dispatch.plan import Hazards, Route
 from autofuse._graph import codec, settings
@@ -20,6 +22,8 @@ from autofuse._graph.graph import Graph
 from autofuse._graph.memory import device_of
 from autofuse._graph.operators import base_name
 from autofuse._report import Origin, Report, Trial
+
+_COMPILING_FUSERS = ("legacy", "nnc", "nvfuser", "onednn")
 
 
 @dataclass(frozen=True)
@@ -29,41 +33,65 @@ class Winner:
     binding: Binding
     artifact: Artifact
     trials: tuple[Trial, ...]
-    #: The budget, if it cut the race short. A larger one then races again.
-    exhausted_budget: float | None
+    #: The thread count that it was timed with. None on a GPU.
+    threads: int | None
+    #: The budget, if it cut the race short, and the candidates that it cut.
+    exhausted_budget: float | None = None
+    unfinished: tuple[str, ...] = ()
+    lacked_compiler: bool = False
+    #: If the winner is not portable, the fastest build that is.
+    spare: tuple[str, Artifact] | None = None
 
-    def publish(self, key: keys.Key, call: str) -> None:
+    def to_entry(self, key: keys.Key, call: str) -> tuple[Entry, dict[str, bytes]]:
         content = {
             "call": call,
             "winner": self.name,
+            "spare": self.spare[0] if self.spare else None,
+            "compiles_on_load": compiles_on_load(self.name, self.artifact),
+            "threads": self.threads,
             "trials": [
                 {field: codec.encode(value) for field, value in dataclasses.asdict(trial).items()}
                 for trial in self.trials
             ],
             "exhausted_budget": self.exhausted_budget,
+            "unfinished": list(self.unfinished),
+            "lacked_compiler": self.lacked_compiler,
             "binding": self.binding.to_json(),
         }
-        parts = {
-            "graph": json.dumps(codec.encode_graph(self.graph)).encode(),
-            "details": json.dumps(self.artifact.details).encode(),
-            "artifact": self.artifact.payload,
-        }
-        store.publish(key, keys.digest(self.binding.scalars.to_json())[:32], content, parts)
+        parts = {"graph": json.dumps(codec.encode_graph(self.graph)).encode()}
+        builds = {"": self.artifact} | ({"spare_": self.spare[1]} if self.spare else {})
+        for prefix, artifact in builds.items():
+            parts[f"{prefix}details"] = json.dumps(artifact.details).encode()
+            parts[f"{prefix}artifact"] = artifact.payload
+        variant = [self.binding.scalars.to_json(), self.threads]
+        return Entry.new(WINNER, key, variant, content, parts), parts
 
     @staticmethod
-    def read(entry: store.Entry) -> Winner:
+    def read(entry: Entry) -> Winner:
+        def artifact(prefix: str) -> Artifact:
+            details = json.loads(entry.part(f"{prefix}details"))
+            return Artifact(entry.part(f"{prefix}artifact"), details)
+
         content = entry.content
         return Winner(
             name=content["winner"],
             graph=codec.decode_graph(json.loads(entry.part("graph"))),
             binding=Binding.from_json(content["binding"]),
-            artifact=Artifact(entry.part("artifact"), json.loads(entry.part("details"))),
+            artifact=artifact(""),
             trials=tuple(
                 Trial(**{field: codec.decode(value) for field, value in trial.items()})
                 for trial in content["trials"]
             ),
+            threads=content["threads"],
             exhausted_budget=content["exhausted_budget"],
+            unfinished=tuple(content["unfinished"]),
+            lacked_compiler=content["lacked_compiler"],
+            spare=(content["spare"], artifact("spare_")) if content["spare"] else None,
         )
+
+    def with_spare_serving(self) -> Winner:
+        assert self.spare is not None
+        return dataclasses.replace(self, name=self.spare[0], artifact=self.spare[1], spare=None)
 
     def report(self, source: Origin, call: str) -> Report:
         details = self.artifact.details
@@ -86,6 +114,41 @@ class Winner:
             Hazards.of(self.graph, tensor_count),
             settings.current() if uses_cudnn and self.graph.device == "cuda" else None,
         )
+
+
+def scalars_of(entry: Entry) -> ScalarProgram:
+    return ScalarProgram.from_json(entry.content["binding"]["scalars"])
+
+
+def is_outgrown(entry: Entry, budget: float) -> bool:
+    """Whether a race here and now would try more than the entry's did."""
+    exhausted = entry.content["exhausted_budget"]
+    if exhausted is not None and exhausted < budget:
+        return True
+    return entry.content["lacked_compiler"] and has_compiler()
+
+
+def has_compiler() -> bool:
+    from autofuse._stencil import toolchain
+
+    try:
+        return bool(toolchain.cxx())
+    except toolchain.MissingTool:
+        return False
+
+
+def compiles_on_load(name: str, artifact: Artifact) -> bool:
+    return name in _COMPILING_FUSERS or artifact.details.get("form") == "source"
+
+
+def fixes_thread_count(name: str, graph: Graph) -> bool:
+    """Inductor writes the count into its C++, and sizes the buffers of reductions by it."""
+    return graph.device == "cpu" and name.startswith("inductor")
+
+
+def is_portable(name: str, artifact: Artifact, graph: Graph) -> bool:
+    """Whether a build serves without a compiler, and with any thread count."""
+    return not (compiles_on_load(name, artifact) or fixes_thread_count(name, graph))
 
 
 def job_for(graph: Graph, binding: Binding, survey: Survey, lossy: bool) -> Job:

@@ -44,8 +44,7 @@ class Arena:
             self._builds[location] = iter(backend_at(location).build(self._job))
         artifact = next(self._builds[location], None)
         if artifact is not None:
-            (self._folder / f"{number}.bin").write_bytes(artifact.payload)
-            (self._folder / f"{number}.json").write_text(json.dumps(artifact.details))
+            save_artifact(self._folder, number, artifact)
         return artifact is not None
 
     def load(self, number: int, location: str) -> None:
@@ -77,6 +76,11 @@ class Arena:
                 inputs[index].copy_(self._job.inputs[index])
 
         return timing.Stopwatch(lambda: runner(*inputs), self._job.device, reset)
+
+
+def save_artifact(folder: Path, number: int, artifact: Artifact) -> None:
+    (folder / f"{number}.bin").write_bytes(artifact.payload)
+    (folder / f"{number}.json").write_text(json.dumps(artifact.details))
 
 
 def saved_artifact(folder: Path, number: int) -> Artifact:

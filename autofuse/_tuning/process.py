@@ -9,6 +9,7 @@ import os
 import selectors
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -29,7 +30,11 @@ class Worker:
         if os.name != "posix" or getattr(sys, "frozen", False) or not sys.executable:
             raise OSError("a worker needs a POSIX system and a Python executable")
         self._scratch = Path(tempfile.mkdtemp(prefix="autofuse-worker-"))
-        their_input, self._requests = os.pipe()
+        # Not a pipe: writing to one whose reader has left kills a program that has reset SIGPIPE.
+        their_socket, self._requests = socket.socketpair()
+        self._requests.setblocking(True)
+        their_socket.setblocking(True)  # whatever default time-out the program has set
+        their_input = their_socket.detach()
         self._answers, their_output = os.pipe()
         arguments = [str(their_input), str(their_output), str(self._scratch)]
         try:
@@ -58,9 +63,9 @@ class Worker:
         """The answer, or TimeoutError or WorkerDied. After either, the worker must be stopped."""
         deadline = time.monotonic() + seconds
         try:
-            with open(self._requests, "w", closefd=False) as channel:
-                channel.write(json.dumps(request) + "\n")
-        except BrokenPipeError:
+            line = json.dumps(request).encode() + b"\n"
+            self._requests.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
+        except ConnectionError:
             raise WorkerDied(self._cause_of_death()) from None
         received = b""
         with selectors.DefaultSelector() as selector:
@@ -95,7 +100,7 @@ class Worker:
         self._release()
 
     def disown(self) -> None:
-        os.close(self._requests)
+        self._requests.close()
         os.close(self._answers)
 
     def _release(self) -> None:

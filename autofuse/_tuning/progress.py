@@ -46,9 +46,11 @@ class Progress:
             self._status.refresh()
 
     def finish(self, outcome: str) -> None:
-        if not quiet() and sys.stderr is not None:
-            line = (
-                f"autofuse: tuned {self._call} in {time.monotonic() - self._start:.0f} s: {outcome}"
-            )
-            with contextlib.suppress(OSError, ValueError):  # a closed stream is not worth a crash
-                print(line, file=sys.stderr, flush=True)
+        say(f"tuned {self._call} in {time.monotonic() - self._start:.0f} s: {outcome}")
+
+
+def say(message: str) -> None:
+    if not quiet() and sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):  # a closed stream is not worth a crash
+            # One write, so that the lines of several ranks do not mix.
+            print(f"autofuse: {message}\n", end="", file=sys.stderr, flush=True)

@@ -15,7 +15,7 @@ from autofuse._backends import EAGER, REGISTRY
 from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job
 from autofuse._options import Options
 from autofuse._report import Trial
-from autofuse._tuning.arena import saved_artifact
+from autofuse._tuning.arena import save_artifact, saved_artifact
 from autofuse._tuning.timing import MARGIN, Timing
 from autofuse._tuning.venue import Lost, Venue
 
@@ -26,6 +26,8 @@ HOPELESS = 1.5
 #: Eager is the reference, so the budget does not cut it short.
 _EAGER_SECONDS = 3600
 _OUT_OF_BUDGET = "the budget ran out"
+#: These say more about the moment than about the candidate, so a larger budget tries it again.
+_PASSING_TROUBLE = ("out of memory", "signal 9,", "No space left")
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,8 @@ class Outcome:
     trials: list[Trial]
     #: The candidates that are right, each with its best build: the winner, then the rest by time.
     ranking: list[tuple[str, Artifact]]
-    #: Whether a larger budget would have tried more.
-    cut_short: bool
+    #: The candidates of which a larger budget would have tried more.
+    unfinished: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,17 @@ class _Build:
 
 
 def race(
-    job: Job, options: Options, announce: Callable[[str], None] = lambda name: None
+    job: Job,
+    options: Options,
+    announce: Callable[[str], None] = lambda name: None,
+    earlier: Outcome | None = None,
 ) -> Outcome:
+    """After an `earlier` race, only its unfinished candidates are built, to meet its best."""
     with (
         tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder,
         Venue(job, options.tolerance, Path(folder)) as venue,
     ):
-        return _Race(venue, options, Path(folder)).run(announce)
+        return _Race(venue, options, Path(folder)).run(announce, earlier)
 
 
 class _Race:
@@ -67,9 +73,9 @@ class _Race:
         self._losses: dict[str, Lost] = {}
         self._eager_seconds = self._floor = 0.0
         self._deadline = self._limit = 0.0
-        self._cut_short = False
+        self._unfinished: list[str] = []
 
-    def run(self, announce: Callable[[str], None]) -> Outcome:
+    def run(self, announce: Callable[[str], None], earlier: Outcome | None) -> Outcome:
         names = self._options.candidates or tuple(REGISTRY)
         announce(EAGER)
         self._venue.open()
@@ -81,18 +87,26 @@ class _Race:
             if "out of memory" not in loss.reason or not self._venue.move_in_process():
                 raise
             self._time_eager()
+        settled = self._resume(earlier) if earlier else {}
         for name in names[1:]:
+            if name in settled:
+                continue
             announce(name)
             try:
                 self._enter(name)
             except Lost as loss:
                 self._losses[name] = loss
+                if any(words in loss.reason for words in _PASSING_TROUBLE):
+                    self._unfinished.append(name)
         others = sorted(self._best.values(), key=lambda build: build.relative)
         ranking = [self._leader, *(build for build in others if build.name != self._leader.name)]
         return Outcome(
-            trials=[self._trial(name) for name in names],
+            trials=[
+                settled[name] if name in settled and name not in self._best else self._trial(name)
+                for name in names
+            ],
             ranking=[(b.name, saved_artifact(self._folder, b.number)) for b in ranking],
-            cut_short=self._cut_short,
+            unfinished=tuple(self._unfinished),
         )
 
     def _ask(self, step: str, *arguments: Any) -> Any:
@@ -106,6 +120,21 @@ class _Race:
         self._leader = self._best[EAGER] = dataclasses.replace(self._leader, spread=spread)
         self._floor = self._ask("floor")
 
+    def _resume(self, earlier: Outcome) -> dict[str, Trial]:
+        """Enter the earlier race's best builds, and return the trials that need no repeating."""
+        settled = {t.name: t for t in earlier.trials if t.name not in earlier.unfinished}
+        for name, artifact in earlier.ranking:
+            if name == EAGER:
+                continue
+            save_artifact(self._folder, number := next(self._numbers), artifact)
+            try:
+                self._venue.open()
+                self._ask("load", number, REGISTRY[name].location)
+                self._challenge(_Build(name, number, self._ask("verify", number)))
+            except Lost:
+                settled.pop(name, None)
+        return settled
+
     def _enter(self, name: str) -> None:
         """Race each of a candidate's builds against the leader."""
         candidate = REGISTRY[name]
@@ -115,7 +144,7 @@ class _Race:
             if self._is_hopeless(candidate.refines):
                 raise Lost("skipped", f"{candidate.refines} is far behind")
         if time.monotonic() >= self._deadline:
-            self._cut_short = True
+            self._unfinished.append(name)
             raise Lost("skipped", _OUT_OF_BUDGET)
         self._venue.open()
         start = time.monotonic()
@@ -128,7 +157,7 @@ class _Race:
                 if candidate.slow_to_build and self._is_hopeless(name):
                     break
         except TimeoutError:
-            self._cut_short = True
+            self._unfinished.append(name)
             if candidate.slow_to_build:
                 raise Lost("skipped", _OUT_OF_BUDGET) from None
             raise Lost(

@@ -1,0 +1,146 @@
+"""Move entries between caches as one zip file."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import secrets
+import zipfile
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from autofuse._cache import folders, store
+from autofuse._cache.entry import MAX_JSON_BYTES, MAX_PART_BYTES, Damaged, Entry, Newer
+from autofuse._errors import BadRequest
+
+#: Of an archive once it is unpacked.
+MAX_BYTES = 8 << 30
+MAX_FILES = 1_000_000
+# What zipfile raises for a corrupt or encrypted member.
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+
+
+@dataclass
+class Merge:
+    added: int = 0
+    replaced: int = 0
+    kept: int = 0
+    #: Each file of the archive that was left out, and why.
+    newer: dict[str, str] = field(default_factory=dict)
+    damaged: dict[str, str] = field(default_factory=dict)
+
+
+def write(entries: Iterable[Entry], target: Path) -> int:
+    """The number of entries written. Of two for one place, the first is taken, as in a lookup."""
+    if target.exists() and not zipfile.is_zipfile(target):
+        raise BadRequest(f"{target} exists and is not an archive, so it is left as it is")
+    if not target.parent.is_dir():
+        raise BadRequest(f"there is no folder {target.parent}")
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    written: set[Path] = set()
+    try:
+        with zipfile.ZipFile(partial, "x", zipfile.ZIP_DEFLATED) as archive:
+            for entry in entries:
+                if entry.place in written:
+                    continue
+                files = {entry.place.with_name(entry.file_of(n)): n for n in entry.parts}
+                for path in sorted(files.keys() - written):
+                    archive.writestr(path.as_posix(), entry.part(files[path]))
+                archive.writestr(entry.place.as_posix(), entry.to_bytes())
+                written.update([entry.place, *files])
+            _check_limits(archive, target)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    return sum(path.suffix == ".json" for path in written)
+
+
+def merge(source: Path) -> Merge:
+    """Add an archive's entries to the first cache.
+
+    Nothing is extracted. Each entry is checked, and then published where its own key says.
+    """
+    try:
+        archive = zipfile.ZipFile(source)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        raise BadRequest(
+            f"{source} is cut short, or is not a zip file made by `autofuse cache export`"
+        ) from None
+    result, room = Merge(), MAX_BYTES
+    with archive:
+        _check_limits(archive, source)
+        names = [PurePosixPath(name) for name in archive.namelist()]
+        for name in names:
+            if name.is_absolute() or ".." in name.parts:
+                raise BadRequest(f"{source} holds the path {str(name)!r}, which leads outside")
+        documents = [n for n in names if n.suffix == ".json" and not n.name.startswith(".")]
+        if not documents:
+            raise BadRequest(f"{source} holds no entries")
+        for name in documents:
+            try:
+                entry = Entry.parse(_member(archive, name, MAX_JSON_BYTES), Path(name))
+                parts = {}
+                for part in entry.parts:
+                    data = _member(archive, name.with_name(entry.file_of(part)), MAX_PART_BYTES)
+                    parts[part] = entry.checked(part, data)
+                    room -= len(data)  # many entries can name one large part
+                    if room < 0:
+                        raise BadRequest(_too_large(source))
+            except Newer as error:
+                result.newer[str(name)] = str(error)
+            except Damaged as error:
+                result.damaged[str(name)] = str(error)
+            else:
+                _add(entry, parts, result)
+    return result
+
+
+def _add(entry: Entry, parts: dict[str, bytes], result: Merge) -> None:
+    """Ours stays, so that results keep their bits, unless the other's race went further."""
+    ours = None
+    with contextlib.suppress(Damaged, Newer, FileNotFoundError, NotADirectoryError):
+        standing = Entry.read(folders.roots()[0] / entry.place)
+        standing.all_parts()
+        ours = standing
+    if ours is None:
+        store.publish(entry, parts)
+        result.added += 1
+    elif _thoroughness(entry) > _thoroughness(ours):
+        store.publish(entry, parts, replacing=[ours.checksum])
+        result.replaced += 1
+    else:
+        result.kept += 1
+
+
+def _thoroughness(entry: Entry) -> tuple[bool, float]:
+    content = entry.content
+    return not content.get("lacked_compiler"), content.get("exhausted_budget") or math.inf
+
+
+def _member(archive: zipfile.ZipFile, name: PurePosixPath, limit: int) -> bytes:
+    try:
+        member = archive.getinfo(str(name))
+        if member.file_size > limit:
+            raise Damaged(f"{name.name} is larger than {limit >> 20} MiB")
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise Damaged(f"{name.name} is compressed by another method than deflate")
+        with archive.open(member) as file:
+            return file.read(member.file_size)  # which bounds the memory, whatever it inflates to
+    except KeyError:
+        raise Damaged(f"{name.name} is missing") from None
+    except (*_UNREADABLE, OSError, ValueError) as error:
+        raise Damaged(f"{name.name} cannot be unpacked: {error}") from None
+
+
+def _check_limits(archive: zipfile.ZipFile, path: Path) -> None:
+    members = archive.infolist()
+    if len(members) > MAX_FILES or sum(member.file_size for member in members) > MAX_BYTES:
+        raise BadRequest(_too_large(path))
+
+
+def _too_large(path: Path) -> str:
+    return (
+        f"{path} unpacks to over {MAX_BYTES >> 30} GiB or {MAX_FILES:,} files, which is the limit"
+    )

@@ -1,0 +1,86 @@
+"""For a miss, the entry that comes closest, and how it differs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from autofuse._cache import folders
+from autofuse._cache.entry import WINNER, Damaged, Entry, Newer, top_folder
+from autofuse._cache.keys import Key
+from autofuse._graph import codec
+
+#: Every rank of a job may be searching at once.
+MAX_ENTRIES_READ = 2000
+_MISSING = "absent"
+_NAMES = {"cpu": "CPU", "cpu_features": "CPU features", "gpu": "GPU", "cuda": "CUDA"}
+
+
+def closest(key: Key, function: str, labels: Sequence[str]) -> tuple[Entry, list[str]] | None:
+    """Among entries for the same code or the same name. `labels` name the call's tensors."""
+    same_code = _entries(f"{key.folder.parent}/*/*.json", lambda entry: True)
+    same_name = _entries("*/*/*.json", lambda entry: entry.function == function)
+    compared = [(entry, list(differences(key, entry.key, labels))) for entry in same_code]
+    compared = compared or [(e, list(differences(key, e.key, labels))) for e in same_name]
+    return min(compared, key=lambda pair: (len(pair[1]), pair[0].id), default=None)
+
+
+def differences(ours: Key, theirs: Key, labels: Sequence[str]) -> Iterator[str]:
+    if ours.code != theirs.code:
+        yield "code: the function, a helper, or a value that they read is not the same"
+    here, there = ours.signature["tensors"], theirs.signature["tensors"]
+    if len(here) != len(there):
+        yield contrast("number of tensors", len(here), len(there))
+    else:
+        yield from _tensor_differences(here, there, labels)
+    for part in ("signature", "options", "environment"):
+        mine, other = getattr(ours, part), getattr(theirs, part)
+        for name in sorted((mine.keys() | other.keys()) - {"tensors"}):
+            values = _plain(mine.get(name, _MISSING)), _plain(other.get(name, _MISSING))
+            if values[0] != values[1]:
+                yield contrast(_NAMES.get(name, name), *values)
+
+
+def contrast(what: str, here: Any, there: Any) -> str:
+    return f"{what}: {here} here, {there} in the entry"
+
+
+def _tensor_differences(here: list[Any], there: list[Any], labels: Sequence[str]) -> Iterator[str]:
+    tensors: dict[tuple[str, str, str], list[str]] = {}
+    for label, ours, theirs in zip(labels, map(_traits, here), map(_traits, there), strict=True):
+        differing = [name for name in ours if ours[name] != theirs[name]]
+        for name in differing:
+            if name != "strides" or "shape" not in differing:  # which they merely follow
+                tensors.setdefault((name, ours[name], theirs[name]), []).append(f"`{label}`")
+    for (name, *values), names in tensors.items():
+        yield contrast(f"{name} of {', '.join(names)}", *values)
+
+
+def _traits(tensor: list[Any]) -> dict[str, str]:
+    spec = codec.decode(tensor[0])
+    return {
+        "shape": str(list(spec.shape)),
+        "strides": str(list(spec.stride)),
+        "dtype": str(spec.dtype).removeprefix("torch."),
+        "device": spec.device,
+        "requires_grad": str(tensor[1]),
+        "being an inference tensor": str(tensor[2]),
+    }
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _entries(pattern: str, wanted: Callable[[Entry], bool]) -> Iterator[Entry]:
+    paths: Iterable[Path] = itertools.chain.from_iterable(
+        (root / top_folder(WINNER)).glob(pattern) for root in folders.roots()
+    )
+    with contextlib.suppress(OSError):
+        for path in itertools.islice(paths, MAX_ENTRIES_READ):
+            with contextlib.suppress(Damaged, Newer, OSError):
+                if wanted(entry := Entry.read(path)):
+                    yield entry

@@ -1,0 +1,101 @@
+"""Where caches are, which of them can be trusted, and how files get into them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import platformdirs
+
+
+class Unsafe(PermissionError):
+    """Entries are executable code, so strangers must not be able to write them."""
+
+
+def roots() -> list[Path]:
+    """In the order in which they are searched. The first is written."""
+    listed = [item.strip() for item in os.environ.get("AUTOFUSE_CACHE", "").split(os.pathsep)]
+    paths = [Path(os.path.expanduser(item)).absolute() for item in listed if item]
+    return list(dict.fromkeys(paths)) or [platformdirs.user_cache_path("autofuse")]
+
+
+def require_safe(root: Path, folder: Path, files: Iterable[Path] = ()) -> None:
+    if os.name != "posix":
+        return
+    for path in (*_levels(root, folder), *files):
+        if _is_public(path):
+            raise Unsafe(f"anyone can write {path} (chmod o-w)")
+    owner = root.stat()
+    is_ours = owner.st_uid in (0, os.getuid()) or owner.st_gid in (os.getgid(), *os.getgroups())
+    if not is_ours and any(map(_is_public, root.parents)):
+        raise Unsafe("a user outside your groups made it, under a folder that anyone can write")
+
+
+def make(root: Path, folder: Path) -> None:
+    """Create a folder of the cache. In a group's cache it is the group's, whatever the umask."""
+    root.parent.mkdir(parents=True, exist_ok=True)
+    for level in _levels(root, folder):
+        if not level.is_dir():
+            level.mkdir(mode=0o775, exist_ok=True)
+            if level != root:
+                share(level)
+        require_safe(root, level)
+
+
+def share(path: Path) -> None:
+    """If the group can write the folder around a new file or folder, give it the same rights."""
+    around = path.parent.stat()
+    if os.name == "posix" and around.st_mode & stat.S_IWGRP:
+        with contextlib.suppress(OSError):  # some filesystems have no owners
+            os.chown(path, -1, around.st_gid)
+            path.chmod(around.st_mode & (0o2775 if path.is_dir() else 0o664))
+
+
+def create(path: Path) -> int:
+    """The descriptor of a new file, or FileExistsError. This is atomic on NFS and Lustre too."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o664)
+    share(path)
+    return descriptor
+
+
+@contextlib.contextmanager
+def staged(folder: Path, data: bytes) -> Iterator[Path]:
+    """A complete file under a name that nobody reads, to be renamed or linked."""
+    partial = folder / f".{secrets.token_hex(8)}.partial"
+    try:
+        with open(create(partial), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield partial
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def link_if_absent(partial: Path, path: Path) -> bool:
+    try:
+        os.link(partial, path)
+    except FileExistsError:
+        return False
+    except OSError:  # no hard links here, so only the claim keeps two writers apart
+        if path.exists():
+            return False
+        os.replace(partial, path)
+    return True
+
+
+def _is_public(path: Path) -> bool:
+    try:
+        return bool(path.stat().st_mode & stat.S_IWOTH)
+    except FileNotFoundError:  # it has just been pruned
+        return False
+
+
+def _levels(root: Path, folder: Path) -> list[Path]:
+    parts = folder.relative_to(root).parts
+    return [root.joinpath(*parts[:depth]) for depth in range(len(parts) + 1)]

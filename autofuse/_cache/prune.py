@@ -1,0 +1,80 @@
+"""Remove entries, and what killed writers left behind, while jobs may be using the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from autofuse._cache import inventory
+from autofuse._cache.inventory import Item
+
+#: A younger file may belong to an entry that is being published.
+LEFTOVER_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Pruned:
+    items: list[Item]
+    #: In the order of removal: entries before their parts.
+    files: list[Path]
+    bytes: int
+
+
+def plan(root: Path, unwanted: Callable[[Item], bool]) -> Pruned:
+    """Damaged entries always go. Newer and unreadable ones stay, with all that lies beside them."""
+    going, needed, untouchable = [], set(), set()
+    for item in inventory.items([root], read_parts=True):
+        if item.state == "damaged" or (item.state == "sound" and unwanted(item)):
+            going.append(item)
+        elif item.state == "sound":
+            needed.update(_files(item))
+        else:
+            untouchable.add(item.path.parent)
+    parts = {path for item in going for path in _files(item)[1:]}
+    entries = [item.path for item in going]
+    spare = [
+        path
+        for folder in inventory.key_folders(root)
+        if folder not in untouchable
+        for path in folder.iterdir()
+        if path not in needed and path.suffix != ".json" and (path in parts or _is_leftover(path))
+    ]
+    return Pruned(going, entries + spare, sum(map(_size, entries + spare)))
+
+
+def carry_out(root: Path, pruned: Pruned) -> None:
+    for path in pruned.files:
+        path.unlink(missing_ok=True)
+    emptied = {path.parent for path in pruned.files}
+    for folder in inventory.key_folders(root):
+        with contextlib.suppress(OSError):  # it is not empty
+            if folder in emptied or _age(folder) > LEFTOVER_SECONDS:
+                folder.rmdir()
+                folder.parent.rmdir()
+
+
+def _files(item: Item) -> list[Path]:
+    entry = item.entry
+    parts = [item.path.with_name(entry.file_of(name)) for name in entry.parts] if entry else []
+    return [item.path, *parts]
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.lstat().st_mtime
+
+
+def _is_leftover(path: Path) -> bool:
+    try:
+        return _age(path) > LEFTOVER_SECONDS and not path.is_dir()
+    except FileNotFoundError:
+        return False
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.lstat().st_size
+    except FileNotFoundError:
+        return 0

@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autofuse._cache import archive, folders, inventory
+from autofuse._cli.common import AsJson, Names, count, print_json, select
+from autofuse._errors import BadRequest
+
+
+def command(
+    target: Annotated[Path, typer.Argument(metavar="ARCHIVE", help="The zip file to write.")],
+    names: Names = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write winners and recordings, from every cache folder, to one archive."""
+    items = select(inventory.items(folders.roots(), read_parts=True), names)
+    left_out = {str(item.path): item.problem for item in items if item.state != "sound"}
+    for path, problem in left_out.items():
+        print(f"autofuse: leaving out {path}: {problem}", file=sys.stderr)
+    entries = [item.entry for item in items if item.entry and item.state == "sound"]
+    if not entries:
+        raise BadRequest(f"there is nothing to export in {', '.join(map(str, folders.roots()))}")
+    written = archive.write(entries, target.expanduser())
+    if as_json:
+        print_json({"exported": written, "left_out": left_out})
+    else:
+        print(f"Exported {count(written)} to {target}.")

@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+from autofuse._cache import folders, inventory
+from autofuse._cli.common import AsJson, Names, describe, notes, print_json, select
+
+
+def command(names: Names = None, as_json: AsJson = False) -> None:
+    """List the winners and the recordings in every cache folder."""
+    entries = [describe(item) for item in select(inventory.items(folders.roots()), names)]
+    entries.sort(key=lambda entry: (entry["call"] or "", entry["path"]))
+    if as_json:
+        return print_json(entries)
+    if not entries:
+        return print(f"There is nothing in {', '.join(map(str, folders.roots()))}.")
+    rows = [("id", "call", "winner", "threads", "hardware", "note")] + [
+        (
+            entry["id"] or "",
+            entry["call"] or entry["path"],
+            entry["winner"] or ("(recorded)" if entry["kind"] else ""),
+            str(entry["threads"] or ""),
+            entry["hardware"] or "",
+            notes(entry),
+        )
+        for entry in entries
+    ]
+    # One entry a line, whatever the terminal's width, so that grep works.
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

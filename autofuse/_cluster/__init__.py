@@ -1,0 +1,1 @@
+"""Tuning ahead of a run: recordings and sweeps, here or through Slurm."""

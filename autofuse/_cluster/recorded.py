@@ -1,0 +1,113 @@
+"""Tune a recording on this node."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from autofuse import _torch
+from autofuse._backends.protocol import Job, Runner
+from autofuse._cache import folders, inventory, keys, store
+from autofuse._cache.claim import Claim
+from autofuse._cache.entry import RECORDING, Damaged, Entry
+from autofuse._cluster.task import Task
+from autofuse._dispatch import winners
+from autofuse._dispatch.recording import Recording
+from autofuse._dispatch.tune import choose
+from autofuse._dispatch.winners import Winner
+from autofuse._errors import BadRequest
+from autofuse._report import Report, Trial
+from autofuse._tuning.progress import say
+from autofuse._tuning.timing import MARGIN
+
+
+@dataclass(frozen=True)
+class RecordedTask(Task):
+    entry: Entry
+
+    def tune(self) -> Report:
+        if other := self.entry.key.other_software():
+            raise BadRequest(f"this node has another {' and '.join(other)} than the recording")
+        on_gpu, call = self.on_gpu, self.entry.content["call"]
+        device = (
+            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        )
+        key = dataclasses.replace(self.entry.key, environment=keys.environment(device))
+        with Claim(key, self.budget) as claim:
+            while True:
+                entry, winner = self._stored(key, keys.thread_count(device))
+                if entry and winner and not winners.is_outgrown(entry, self.budget):
+                    return winner.report("cache", call)
+                if claim.our_turn:
+                    break
+                claim.take_or_wait()
+            winner = self._race(device, winner)
+            replacing = [entry.checksum] if entry else []
+            standing = store.publish(*winner.to_entry(key, call), replacing=replacing)
+        return Winner.read(standing).report("tuned", call)
+
+    def _stored(self, key: keys.Key, threads: int | None) -> tuple[Entry | None, Winner | None]:
+        """The best entry for this very recording, if one is intact."""
+        variant = (self.entry.content["binding"]["scalars"], threads)
+        entries = [
+            entry
+            for entry in store.find(key)
+            if (entry.content["binding"]["scalars"], entry.content["threads"]) == variant
+        ]
+        for entry in sorted(entries, key=lambda entry: winners.is_outgrown(entry, self.budget)):
+            try:
+                return entry, Winner.read(entry)
+            except Damaged:
+                continue
+        return None, None
+
+    def _race(self, device: torch.device, earlier: Winner | None) -> Winner:
+        try:
+            recording = Recording.read(self.entry)
+        except Damaged as error:
+            raise BadRequest(f"the recording is damaged, so record it again: {error}") from None
+
+        def rematch(runner: Runner, eager: Trial, challenger: Trial) -> tuple[Trial, bool]:
+            seconds = (eager.seconds or 0.0) / recording.replay_slowdown
+            wins = (challenger.seconds or 0.0) < seconds * (1 - MARGIN)
+            return dataclasses.replace(eager, seconds=seconds), wins
+
+        options = dataclasses.replace(recording.options, budget=self.budget)
+        with _torch.tuning_state():
+            job = Job(recording.graph, recording.samples.inputs(device), device, options.lossy)
+        return choose(job, recording.binding, options, rematch, lambda name: None, earlier)[0]
+
+
+def recorded_tasks(threads: int | None, budget: float | None) -> list[Task]:
+    tasks: dict[str, Task] = {}
+    outdated = 0
+    for item in inventory.items(folders.roots(), [RECORDING]):
+        entry = item.entry
+        if entry is None or item.state != "sound":
+            say(f"skipping the recording {item.path}: {item.problem}")
+        elif entry.key.other_software():
+            outdated += 1
+        else:
+            content = entry.content
+            count = None if content["device"] == "cuda" else threads or content["threads"]
+            label = f"{content['call']} [{entry.id[:6]}]"
+            task = RecordedTask(
+                label, count, budget or content["budget"], content["settings"], entry
+            )
+            same_work = [str(entry.key.folder), content["binding"]["scalars"], count]
+            tasks.setdefault(keys.digest(same_work), task)
+    stale = (
+        f"{outdated} recorded with another autofuse, Python or torch"
+        " (`autofuse cache prune --outdated` removes them)"
+    )
+    if not tasks:
+        raise BadRequest(
+            f"nothing is recorded in {', '.join(map(str, folders.roots()))}"
+            + f", apart from {stale}" * bool(outdated)
+            + ". Run your program with AUTOFUSE_MODE=record, or name a function to sweep"
+        )
+    if outdated:
+        say(f"skipping {stale}")
+    return sorted(tasks.values(), key=lambda task: task.label)

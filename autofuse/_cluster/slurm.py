@@ -1,0 +1,236 @@
+"""Send tasks through submitit: one job array for each kind of node."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import math
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autofuse._cache import folders
+from autofuse._cluster.task import Result, Task, attempt, variables
+from autofuse._errors import BadRequest
+from autofuse._tuning import process
+from autofuse._tuning.progress import say
+
+#: Sites limit the size of arrays, so with more tasks each job takes several.
+MAX_JOBS_IN_ARRAY = 100
+#: A result may take this long to show on a shared filesystem after its job has left the queue.
+LATE_RESULT_SECONDS = 30.0
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 1.0, 30.0
+_SILENT_POLLS = 60
+#: For compilers, in a job that tunes for a GPU.
+_CORES_WITH_A_GPU = 4
+_RESERVED = ("array", "output", "error", "wrap", "wait", "parsable", "partition", "constraint")
+
+
+@dataclass(frozen=True)
+class Request:
+    #: For each kind of node, the options of sbatch that select it.
+    pools: tuple[dict[str, str], ...]
+    #: Other options of sbatch, with underscores in their names. True stands for a bare flag.
+    options: dict[str, Any]
+
+    @staticmethod
+    def parse(
+        partitions: str | Iterable[str], constraints: str | Iterable[str], sbatch: Mapping[str, Any]
+    ) -> Request | None:
+        """None if nothing asks for Slurm."""
+        # To sbatch "a,b" means either, which would leave one of them untuned.
+        names = [name for text in _texts(partitions) for name in _texts(text.split(","))]
+        axes = {"partition": list(dict.fromkeys(names)), "constraint": _texts(constraints)}
+        axes = {name: values for name, values in axes.items() if values}
+        options = {name.lstrip("-").replace("-", "_"): value for name, value in sbatch.items()}
+        for name in options:
+            if not re.fullmatch(r"[a-z][a-z0-9_]+", name):
+                raise BadRequest(
+                    f"give sbatch's options by long name, as in account=x, not {name!r}"
+                )
+            if name in _RESERVED:
+                instead = f"use --{name}" if name in _RESERVED[-2:] else "autofuse sets it itself"
+                raise BadRequest(f"{name} cannot be among the options for sbatch: {instead}")
+        if not re.fullmatch(r"[1-9]\d*", str(options.get("cpus_per_task", 1))):
+            raise BadRequest(f"cpus-per-task must be a count, not {options['cpus_per_task']!r}")
+        for value in itertools.chain(options.values(), *axes.values()):
+            if not str(value).isprintable():  # it would end its line of the job script
+                raise BadRequest(f"{value!r} holds a line break or a control character")
+        if not axes and not options:
+            return None
+        pools = (dict(zip(axes, pool, strict=True)) for pool in itertools.product(*axes.values()))
+        return Request(tuple(pools), {k: v for k, v in options.items() if v is not False})
+
+
+@dataclass(frozen=True)
+class _Submitted:
+    job: Any
+    tasks: list[Task]
+
+
+def is_present() -> bool:
+    return shutil.which("sbatch") is not None
+
+
+def run(
+    tasks: Sequence[Task], request: Request, announce: Callable[[str], None]
+) -> Iterator[Result]:
+    try:
+        import submitit
+    except ImportError:
+        raise BadRequest("Slurm needs submitit: pip install 'torch-autofuse[slurm]'") from None
+    if not re.fullmatch(r"[^%\\\n\r]*", os.getcwd()):
+        raise BadRequest(f"Slurm cannot keep logs in {os.getcwd()}, whose name has a % or a \\")
+    # Submitit's pickles must stay out of the cache, and the nodes' /tmp is not ours.
+    logs = Path(tempfile.mkdtemp(prefix="autofuse-slurm-", dir=os.getcwd()))
+    waiting: list[_Submitted] = []
+    keep_logs = False
+    try:
+        for pool, on_gpu in itertools.product(request.pools, (False, True)):
+            where = " ".join(pool.values()) or "Slurm"
+            group = [
+                dataclasses.replace(task, label=f"{task.label} on {where}")
+                for task in tasks
+                if task.on_gpu == on_gpu
+            ]
+            if not group:
+                continue
+            try:
+                submitted = _submit(submitit.SlurmExecutor(logs), group, pool | request.options)
+            except (RuntimeError, OSError) as error:
+                refusal = " ".join(str(error).split())
+                yield from (Result(task.label, None, refusal) for task in group)
+            else:
+                waiting += submitted
+                say(f"submitted job {submitted[0].job.job_id.partition('_')[0]} to {where}")
+        for result in _collect(waiting, logs, announce):
+            keep_logs |= result.report is None
+            yield result
+    finally:
+        if waiting:  # such as after Ctrl-C
+            _output("scancel", *(each.job.job_id for each in waiting))
+        if keep_logs:
+            say(f"the jobs' logs are in {logs}")
+        else:
+            shutil.rmtree(logs, ignore_errors=True)
+
+
+def _submit(executor: Any, tasks: list[Task], options: dict[str, Any]) -> list[_Submitted]:
+    wanted = max(task.threads or _CORES_WITH_A_GPU for task in tasks)
+    cores = int(options.get("cpus_per_task") or min(wanted, _cores(options.get("partition"))))
+    tasks = [dataclasses.replace(t, threads=t.threads and min(t.threads, cores)) for t in tasks]
+    count = min(len(tasks), MAX_JOBS_IN_ARRAY)
+    shares = [tasks[first::count] for first in range(count)]
+    # Each may wait for another race under its key, and then checks its winner.
+    seconds = max(sum(2 * task.budget + 120 for task in share) for share in shares)
+    asks_for_gpus = any(name.startswith(("gpus", "gres")) for name in options)
+    executor.update_parameters(
+        job_name="autofuse",
+        time=min(10 + math.ceil(seconds / 60), 24 * 60),
+        cpus_per_task=cores,
+        gres="gpu:1" if tasks[0].on_gpu and not asks_for_gpus else None,
+        wckey=None,  # sites that enforce keys refuse submitit's own
+        stderr_to_stdout=True,
+        use_srun=False,  # from Slurm 22.05 on, srun may not inherit the job's cores
+        setup=[f"export PYTHONPATH={shlex.quote(process.environment()['PYTHONPATH'])}"],
+        additional_parameters=options,
+    )
+    jobs = executor.map_array(_work, shares, [folders.roots()] * count)
+    return [_Submitted(job, share) for job, share in zip(jobs, shares, strict=True)]
+
+
+def _work(tasks: list[Task], roots: list[Path]) -> list[Result]:
+    """This is what runs on the node."""
+    if not roots[0].is_dir():
+        reason = f"the node cannot see {roots[0]}: put AUTOFUSE_CACHE on a shared filesystem"
+        return [Result(task.label, None, reason) for task in tasks]
+    with variables(AUTOFUSE_CACHE=os.pathsep.join(map(str, roots))):
+        return [attempt(task) for task in tasks]
+
+
+def _collect(
+    waiting: list[_Submitted], logs: Path, announce: Callable[[str], None]
+) -> Iterator[Result]:
+    """Empty `waiting`. Submitit's own wait asks sacct, so it hangs on a site without accounting."""
+    gone_since: dict[str, float] = {}
+    pause, silent_polls = _FIRST_POLL_SECONDS, 0
+    while waiting:
+        time.sleep(pause)
+        pause = min(pause * 1.1, _LONGEST_POLL_SECONDS)
+        queue = _queue()
+        silent_polls = silent_polls + 1 if queue is None else 0
+        if silent_polls > _SILENT_POLLS:
+            raise BadRequest("squeue has stopped answering. What was tuned so far is in the cache")
+        present = set(os.listdir(logs))  # listing gets past NFS's memory of missing files
+        for each in list(waiting):
+            job = each.job
+            if queue is None or job.job_id in queue:
+                gone_since.pop(job.job_id, None)
+            else:
+                gone_since.setdefault(job.job_id, time.monotonic())
+            absence = time.monotonic() - gone_since.get(job.job_id, math.inf)
+            has_result = job.paths.result_pickle.name in present
+            if has_result or absence >= LATE_RESULT_SECONDS:
+                waiting.remove(each)
+                yield from _results(each, has_result)
+        states = collections.Counter((queue or {}).get(e.job.job_id, "ending") for e in waiting)
+        announce(", ".join(f"{count} {state}" for state, count in states.items()))
+
+
+def _results(submitted: _Submitted, has_result: bool) -> list[Result]:
+    job = submitted.job
+    if has_result and job.exception() is None:
+        return job.result()
+    try:
+        lines = job.paths.stdout.read_text(errors="replace").strip().splitlines()
+        last_words = lines[-1] if lines else "its log is empty"
+    except OSError:
+        last_words = "it wrote no log, so it was cancelled, or the node cannot see this folder"
+    reason = f"job {job.job_id} ended without a result: {last_words}"
+    return [Result(task.label, None, reason) for task in submitted.tasks]
+
+
+def _queue() -> dict[str, str] | None:
+    """The state of each of our jobs, or None if Slurm does not answer."""
+    flags = ("--noheader", "--array", "--all", f"--user={os.getuid()}", "--format=%i|%T|%r")
+    listing = _output("squeue", *flags)
+    if listing is None:
+        return None
+    rows = (line.strip().split("|", 2) for line in listing.splitlines() if line.count("|") >= 2)
+    return {job: f"{state.lower()} ({why})".removesuffix(" (None)") for job, state, why in rows}
+
+
+def _cores(partition: str | None) -> float:
+    """Of the partition's smallest node. A login node often has more than a job could get."""
+    listing = _output("sinfo", "--noheader", "--exact", "--format=%P %c") or ""
+    counts = [
+        int(cores)
+        for name, cores in re.findall(r"^(\S+) (\d+)", listing, re.MULTILINE)
+        if (name.rstrip("*") == partition if partition else name.endswith("*"))
+    ]
+    return min(counts, default=math.inf)
+
+
+def _output(*command: str) -> str | None:
+    # Users set these to filter their own listings, and a filter would hide our jobs.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_"))}
+    try:
+        return subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=120, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _texts(given: str | Iterable[str]) -> list[str]:
+    texts = (text.strip() for text in ([given] if isinstance(given, str) else given))
+    return list(dict.fromkeys(filter(None, texts)))

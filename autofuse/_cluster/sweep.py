@@ -1,0 +1,161 @@
+"""Tune a function at each point of a grid, by calling it as a run would."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from autofuse._cache import store
+from autofuse._cluster import spelling
+from autofuse._cluster.named import Named
+from autofuse._cluster.task import Task, variables
+from autofuse._dispatch.decorator import autofuse
+from autofuse._errors import BadRequest, summarise
+from autofuse._graph import settings
+from autofuse._options import Options
+from autofuse._report import Report
+
+MAX_POINTS = 10_000
+_MAX_CALLS = 16
+
+Function = Callable[..., Any] | Named
+
+
+@dataclass(frozen=True)
+class SweepTask(Task):
+    function: Function
+    inputs: Function
+    point: dict[str, Any]
+    #: The default device while the inputs are made, if their maker has no keyword for it.
+    default_device: torch.device | None
+    #: Whether gradients are enabled, and inference mode.
+    autograd: tuple[bool, bool]
+
+    def tune(self) -> Report:
+        first = latest = self._call()
+        # A call that is cut into pieces may spend its budget before the last of them.
+        for _ in range(_MAX_CALLS - 1):
+            if latest.source == "tuned" and latest.notes:
+                latest = self._call()
+        return first
+
+    def _call(self) -> Report:
+        function = _loaded(self.function)
+        options = dataclasses.replace(_options_of(function), budget=self.budget)
+        fused = autofuse(function, **dataclasses.asdict(options))
+        store.warnings.forget()
+        with (
+            torch.inference_mode(self.autograd[1]),
+            torch.set_grad_enabled(self.autograd[0]),
+            variables(AUTOFUSE_MODE="tune"),
+            warnings.catch_warnings(),
+        ):
+            # A run can go on without an entry, but here the entry is the whole point.
+            warnings.filterwarnings("error", "autofuse: (cannot write|.* runs eagerly)")
+            args, kwargs = self._arguments()
+            results = tree_leaves(fused(*args, **kwargs))
+            if ends := [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]:
+                torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
+        return fused.report()
+
+    def _arguments(self) -> tuple[Iterable[Any], Mapping[str, Any]]:
+        try:
+            with self.default_device or contextlib.nullcontext():
+                made = _loaded(self.inputs)(**self.point)
+        except Exception as error:
+            raise BadRequest(f"making its inputs raised {summarise(error)}") from None
+        if isinstance(made, dict):
+            return (), made
+        return (made if type(made) in (tuple, list) else (made,)), {}
+
+
+def sweep_tasks(
+    function: Function,
+    inputs: Function,
+    sweep: Mapping[str, Any],
+    device: Any,
+    threads: int | None,
+    budget: float | None,
+) -> list[Task]:
+    target, signature = _loaded(function), inspect.signature(_loaded(inputs))
+    if device is not None and "device" in sweep:
+        raise BadRequest("give the device either on its own or in the sweep, not both")
+    given = {**sweep, **({} if device is None else {"device": device})}
+    axes = {name: _axis(name, values, signature) for name, values in given.items()}
+    if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
+        raise BadRequest(f"the sweep has {count:,} points, and the limit is {MAX_POINTS:,}")
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    takes_device = takes_any or "device" in signature.parameters
+    name = getattr(target, "__name__", type(target).__name__)
+    tasks: list[Task] = []
+    for values in itertools.product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        shown = (f"{key}={str(value).removeprefix('torch.')}" for key, value in point.items())
+        label = " ".join([name, *shown])
+        where = point.get("device") or _default_device(signature)
+        default_device = None if takes_device else point.pop("device", None)
+        try:
+            signature.bind(**point)
+        except TypeError as error:
+            takes = ", ".join(signature.parameters) or "no keywords"
+            raise BadRequest(f"the maker of inputs takes {takes}: {error}") from None
+        tasks.append(
+            SweepTask(
+                label=label,
+                threads=None if where.type == "cuda" else threads or torch.get_num_threads(),
+                budget=budget or _options_of(target).budget,
+                settings=settings.current(),
+                function=function,
+                inputs=inputs,
+                point=point,
+                default_device=default_device,
+                autograd=(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+            )
+        )
+    return tasks
+
+
+def _axis(name: str, given: Any, signature: inspect.Signature) -> list[Any]:
+    is_many = isinstance(given, Iterable) and not isinstance(given, str)
+    values = list(given.tolist() if hasattr(given, "tolist") else given) if is_many else [given]
+    if not values:
+        raise BadRequest(f"the sweep has no values for {name}")
+    parameter = signature.parameters.get(name)
+    hints = (parameter.annotation, type(parameter.default)) if parameter else ()
+    if name.endswith("dtype") or torch.dtype in hints:
+        values = [spelling.dtype(value) for value in values]
+    elif name == "device":
+        values = [spelling.device(value) for value in values]
+    elif float in hints or "float" in hints:  # to the cache, 1 and 1.0 are different calls
+        values = [float(value) if type(value) is int else value for value in values]
+    elif int in hints or "int" in hints:
+        values = [int(v) if type(v) is float and v.is_integer() else v for v in values]
+    return list({repr(value): value for value in values}.values())
+
+
+def _default_device(signature: inspect.Signature) -> torch.device:
+    default = getattr(signature.parameters.get("device"), "default", None)
+    return torch.device("cuda" if str(default).startswith("cuda") else "cpu")
+
+
+def _loaded(function: Function) -> Callable[..., Any]:
+    if isinstance(function, Named):
+        return function.load()
+    if not callable(function):
+        raise BadRequest(f"expected a function, not a {type(function).__name__}")
+    return function
+
+
+def _options_of(function: Callable[..., Any]) -> Options:
+    decorated = function.forward if isinstance(function, torch.nn.Module) else function
+    return getattr(decorated, "_autofuse_options", Options())

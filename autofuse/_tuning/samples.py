@@ -1,0 +1,102 @@
+"""A call's inputs in little space: exact layouts, small tensors whole, and fields on a coarse grid.
+
+Tensors of one shape are sampled at the same points, and short axes stay whole. So what holds at
+every point, such as a positive pressure, also holds in the inputs that are made from the samples.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autofuse._graph import codec
+from autofuse._graph.graph import TensorSpec
+from autofuse._graph.memory import overlaps_itself, pack, unpack
+
+#: A tensor with more elements is cut down to about this many.
+MAX_ELEMENTS = 4096
+_SHORT_AXIS = 32
+
+
+@dataclass(frozen=True)
+class Samples:
+    #: Plain JSON: the layout, the bytes of each stretch of storage, and each sample's shape.
+    description: dict[str, Any]
+    #: The samples' elements, in order, compressed.
+    data: bytes
+
+    @staticmethod
+    def of(inputs: Sequence[Any], whole: Collection[int]) -> Samples:
+        """The inputs at the positions in `whole` keep every value."""
+        stretches, layout = pack(inputs)
+        shapes: list[list[int] | None] = []
+        chunks = []
+        for position, value in enumerate(inputs):
+            if not isinstance(value, torch.Tensor) or not value.numel():
+                shapes.append(None)
+                continue
+            sample = _each_element_once(value)
+            if position not in whole:
+                sample = _resampled(sample, _coarse(sample.shape))
+            shapes.append(list(sample.shape))
+            flat = torch.empty(sample.numel(), dtype=sample.dtype, device="cpu")
+            flat.view(sample.shape).copy_(sample)
+            chunks.append(flat.view(torch.uint8).numpy().tobytes())
+        description = {
+            "layout": codec.encode(layout),
+            "stretches": [stretch.numel() for stretch in stretches],
+            "shapes": shapes,
+        }
+        return Samples(description, zlib.compress(b"".join(chunks), 1))
+
+    def inputs(self, device: torch.device) -> list[Any]:
+        zero = torch.zeros(1, dtype=torch.uint8, device="cpu")
+        stretches = [zero.expand(size) for size in self.description["stretches"]]
+        inputs = unpack(stretches, codec.decode(self.description["layout"]), device)
+        data, start, pairs = zlib.decompress(self.data), 0, []
+        for value, shape in zip(inputs, self.description["shapes"], strict=True):
+            if shape is not None:
+                stop = start + math.prod(shape) * value.element_size()
+                sample = torch.frombuffer(bytearray(data[start:stop]), dtype=torch.uint8)
+                pairs.append((_each_element_once(value), sample.view(value.dtype).view(shape)))
+                start = stop
+        # Whole tensors last, since they may share memory with sampled ones.
+        for target, sample in sorted(pairs, key=lambda pair: pair[0].shape == pair[1].shape):
+            target.copy_(_resampled(sample.to(target.device), target.shape))
+        return inputs
+
+
+def bytes_of(inputs: Sequence[Any], positions: Collection[int]) -> int:
+    tensors = (inputs[i] for i in positions if isinstance(inputs[i], torch.Tensor))
+    return sum(_each_element_once(tensor).nbytes for tensor in tensors)
+
+
+def _each_element_once(tensor: torch.Tensor) -> torch.Tensor:
+    for axis, step in enumerate(tensor.stride()):
+        if step == 0 and tensor.shape[axis] > 1:
+            tensor = tensor.narrow(axis, 0, 1)
+    spec = TensorSpec.of(tensor)
+    return tensor.as_strided((spec.span,), (1,)) if overlaps_itself(spec) else tensor
+
+
+def _coarse(shape: Sequence[int]) -> list[int]:
+    sizes = list(shape)
+    while math.prod(sizes) > MAX_ELEMENTS:
+        long = [axis for axis, size in enumerate(shape) if size > _SHORT_AXIS and sizes[axis] > 2]
+        axis = max(long or range(len(sizes)), key=sizes.__getitem__)
+        sizes[axis] = (sizes[axis] + 1) // 2
+    return sizes
+
+
+def _resampled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Each element is its nearest neighbour's value."""
+    for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
+        if old != new:
+            nearest = (2 * torch.arange(new, device=tensor.device) + 1) * old // (2 * new)
+            tensor = tensor.index_select(axis, nearest)
+    return tensor
