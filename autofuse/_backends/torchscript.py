@@ -129,11 +129,12 @@ class TorchScript:
                 traced(*arguments)
             plan = str(_C._last_executed_optimized_graph()) if self.group else ""
         has_group = self.group is not None and self.group in plan
-        if not (self.flags.get("legacy_on_cpu") and job.device.type == "cpu"):
+        if not self.flags.get("legacy_on_cpu"):
             return traced, has_group
+        permission = {"legacy_on_cpu" if job.device.type == "cpu" else "on_gpu": True}
 
         def call(*arguments: torch.Tensor) -> Any:
-            with _flags({"legacy_on_cpu": True}):  # the legacy fuser asks again on every call
+            with _flags(permission):  # the legacy fuser asks again on every call
                 return traced(*arguments)
 
         return call, has_group
