@@ -199,3 +199,15 @@ def test_generated_backward_kernels(rigged, races, device, name):
         graphs = fused.report().graphs
         assert len(graphs) >= 2
         assert {(g.winner, g.source, g.aten_calls) for g in graphs} == {("stencil", source, ())}
+
+
+def test_a_partial_backward_pass_needs_no_entry_when_entries_are_required(fuse, monkeypatch):
+    def pair(u, k):
+        return u * k, (u * k).sin()
+
+    def first_only(function, u, k):
+        return torch.autograd.grad(function(u, k)[0].sum(), [u, k])
+
+    compare(fuse(pair), backward)
+    monkeypatch.setenv("AUTOFUSE_MODE", "require")
+    compare(fuse(pair), first_only)

@@ -204,6 +204,14 @@ def test_autocast_and_inference_mode(fuse, device):
             assert result.is_inference() == torch.is_inference_mode_enabled()
 
 
+def test_grad_mode_needs_a_race_only_where_it_shows(fuse, races):
+    blind, seeing = fuse(lambda u: u * 2), fuse(lambda u: u * torch.is_grad_enabled())
+    for enabled in (True, False):
+        with torch.set_grad_enabled(enabled):
+            check(blind, field(3), winner="pure"), check(seeing, field(3), winner="pure")
+    assert len(races) == 3
+
+
 def test_inference_tensors_are_written_only_where_eager_allows(fuse):
     fused = fuse(lambda u: u.mul_(2))
     with torch.inference_mode():

@@ -15,7 +15,7 @@ import torch
 from autofuse import _torch
 from autofuse._capture import dynamo, pieces
 from autofuse._capture.refusal import Refusal
-from autofuse._options import Options
+from autofuse._options import Options, mode
 from autofuse._report import Report, combined
 
 if TYPE_CHECKING:
@@ -79,7 +79,8 @@ class Door:
             self._current.tally = outer
         # From the races' figures and not a new timing, so that every run decides alike.
         saved = sum(report._seconds_saved for _, report in tally.pieces)
-        if saved < OVERHEAD_SECONDS * (1 + tally.graphs):
+        # A recording saves nothing yet, and must go on seeing calls.
+        if saved < OVERHEAD_SECONDS * (1 + tally.graphs) and mode() != "record":
             if len(self._resting) >= _MAX_RESTING:
                 self._resting.clear()
             length = 8 * rest.length if rest else FIRST_REST

@@ -24,6 +24,7 @@ from autofuse._graph.memory import device_of, restrided
 from autofuse._graph.operators import is_view, place
 from autofuse._graph.replay import replay_tape
 from autofuse._graph.rewrite import used_inputs, with_inputs, without_detach
+from autofuse._options import mode
 from autofuse._report import Report, combined
 from autofuse._tuning import probes
 from autofuse._tuning.verify import Verifier, Wrong
@@ -213,7 +214,10 @@ class _Group:
         given = self._given(tangents).values()
         if not given:
             return [None] * len(self.sources)
-        if torch.is_grad_enabled() or _torch.active_transform() or not all(map(_is_plain, given)):
+        # A pass from only some outputs is first met here, so no recording holds it.
+        is_unrecorded = len(given) < len(tangents) and mode() != "tune"
+        is_unusual = _torch.active_transform() or not all(map(_is_plain, given))
+        if torch.is_grad_enabled() or is_unrecorded or is_unusual:
             return self._by_autograd(inputs, tangents, torch.is_grad_enabled())
         pairs = zip(tangents, self._specs, strict=True)
         tangents = [

@@ -91,12 +91,15 @@ def _describe_device(named: torch.device | str, device: torch.device) -> str:
 def key_of(survey: Survey, options: Options) -> keys.Key:
     tensors = survey.tensors.values
     device = device_of(tensors)
+    sees_grad_mode = "torch.is_grad_enabled" in survey.description or any(
+        tensor.requires_grad for tensor in tensors
+    )
     signature = {
         "tensors": [
             [codec.encode(TensorSpec.of(tensor)), tensor.requires_grad, tensor.is_inference()]
             for tensor in tensors
         ],
-        "grad": torch.is_grad_enabled(),
+        "grad": torch.is_grad_enabled() if sees_grad_mode else None,
         "inference": torch.is_inference_mode_enabled(),
         "autocast": {
             kind: str(torch.get_autocast_dtype(kind))
