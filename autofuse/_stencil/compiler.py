@@ -36,6 +36,8 @@ class Translation:
     host: dict[str, Any]
     launches: int
     aten_calls: list[str]
+    #: Whether some write goes through a temporary.
+    copies: bool = False
     #: Whether it is of `in_pairs(graph)`, whose values are numbered differently.
     in_pairs: bool = False
 
@@ -62,9 +64,10 @@ def translate(program: Program, schedule: Schedule) -> Translation:
     return Translation(
         schedule,
         kernels=[text.replace(NAME, f"kernel{n}") for text, n in texts.items()],
-        host=host_plan(program, host_steps, layouts, landing.by_aten),
+        host=host_plan(program, host_steps, layouts),
         launches=len(host_steps) - len(calls),
         aten_calls=[op for op in calls if op not in (CONSTANT, GETITEM)],
+        copies=bool(landing.copies),
     )
 
 
@@ -79,6 +82,11 @@ def translations(
         if (outcome := (translation.kernels, translation.host)) not in seen:
             seen.append(outcome)
             yield dataclasses.replace(translation, in_pairs=real is not graph)
+    if translation.copies and len(program.writes) + len(program.aten_writes) < len(real.writes):
+        # Apart, the largest of the writes may be able to land in place.
+        unmerged = dataclasses.replace(schedules[0], name="unmerged")
+        translation = translate(lower(real, lossy, merge_writes=False), unmerged)
+        yield dataclasses.replace(translation, in_pairs=real is not graph)
     if real is not graph:
         # A lone complex operator between two calls may be better left to ATen.
         yield translate(lower(graph, lossy), dataclasses.replace(schedules[0], name="unpaired"))

@@ -163,6 +163,7 @@ class Program:
         self.define(f"{x}.sort({self.axis(x)[0]})[0]")
 
     def write_boundary(self, x):
+        x = self.random.choice([x, *self.inputs])
         for dim, n in enumerate(self.shape(x)):
             at = f"{x}[{':, ' * dim}"
             if n > 3 and self.random.random() < 0.7:
@@ -193,6 +194,10 @@ class Program:
         region = ", ".join(f"{span.start}:{span.stop}:{span.step}" for span in spans)
         value = self.fitted(tuple(map(len, spans)))
         self.run(f"{x}[{region}] {self.random.choice(['=', '+=', '-='])} {value} * 2")
+        if self.random.random() < 0.3:
+            self.run(
+                f"{x}[{', '.join(str(self.random.randrange(n)) for n in self.shape(x))}] += dt"
+            )
         self.shrink(x)
 
     def write_update(self, _):

@@ -49,6 +49,7 @@ def known_indices(u):
     v[[0, 3]] = u[[1, 1]]
     v[:, [1, 2], [5, -1]] = 4
     v[u > 5] = -1
+    v.index_put_((torch.tensor([4, 1, 4], device=u.device),), u[:3], accumulate=True)
     return (
         *(u[[3, 0, -1, 1]], u[:, :, around], u[:, near[:, None], around], u[[0, 1], :, [2, 4]]),
         *(u.index_select(1, near), v, u + torch.arange(2, 38, 2, device=u.device)),

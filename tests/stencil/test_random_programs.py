@@ -24,9 +24,9 @@ def check_on_device(program, schedule):
 
 def check_emulated(program, schedule):
     job = job_for(program.function, *program.arguments, runtime_floats=True)
-    (translation,) = compiler.translations(job.graph, schedules=[schedule])
     expected = outcome(replay_tape(job.graph, job.device), job.inputs)
-    assert_same(outcome(emulate(job, translation), job.inputs), expected, ulps=0)
+    for translation in compiler.translations(job.graph, schedules=[schedule]):
+        assert_same(outcome(emulate(job, translation), job.inputs), expected, ulps=0)
 
 
 @settings(max_examples=25)

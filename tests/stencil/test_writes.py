@@ -31,14 +31,32 @@ def one_plane(u, v):
     u[0] = u[1] + v[-1]
 
 
+def slabs_and_a_source(e, h):
+    e += h.roll(1, 0) - h
+    e[:8] -= 2 * h[:8]
+    e[:, -8:] *= h[:, :8]
+    e[20, 30] += 1
+    h[1:] -= e[1:] - e[:-1]
+
+
+def boundary_from_new_values(e, h):
+    e[1:-1] += h[2:] - h[:-2]
+    e[0], e[-1] = e[1], e[-2]
+
+
 def red_from_black(u, v):
     u[1:-1:2] = u[:-2:2] + u[2::2]
 
 
-@pytest.mark.parametrize("update", [pointwise, swap, staggered, one_plane])
+@pytest.mark.parametrize("update", [pointwise, swap, staggered, one_plane, slabs_and_a_source])
 def test_a_safe_write_needs_no_temporary(device, update):
     u, v = whole_numbers(2, 40, 70, device=device)
     assert allocations(check(update, u, v, ulps=0)[0]) == 0
+
+
+def test_a_boundary_that_copies_new_values_does_not_cost_a_temporary(device):
+    u, v = whole_numbers(2, 40, 70, device=device)
+    assert min(map(allocations, check(boundary_from_new_values, u, v, ulps=0))) == 0
 
 
 def shift(u, v):

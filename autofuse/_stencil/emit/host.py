@@ -18,19 +18,15 @@ from autofuse._stencil.planning.layout import Layouts
 HostStep = tuple[KernelCode, int] | Call
 
 
-def host_plan(
-    program: Program, steps: Sequence[HostStep], layouts: Layouts, by_aten: Sequence[int]
-) -> dict[str, Any]:
-    return _Host(program, steps, layouts, by_aten).plan()
+def host_plan(program: Program, steps: Sequence[HostStep], layouts: Layouts) -> dict[str, Any]:
+    return _Host(program, steps, layouts).plan()
 
 
 class _Host:
     """Graph value n is the variable `x<n>`, its table is `t<n>`, and buffers are `b<n>`."""
 
-    def __init__(
-        self, program: Program, steps: Sequence[HostStep], layouts: Layouts, by_aten: Sequence[int]
-    ) -> None:
-        self._program, self._steps, self._layouts, self._by_aten = program, steps, layouts, by_aten
+    def __init__(self, program: Program, steps: Sequence[HostStep], layouts: Layouts) -> None:
+        self._program, self._steps, self._layouts = program, steps, layouts
         self._called = {step.value for step in steps if isinstance(step, Call)}
         self._names = {field: f"x{value}" for value, field in program.sources.items()}
         self._before: dict[int, list[list[Any]]] = defaultdict(list)
@@ -50,7 +46,9 @@ class _Host:
         self._allocate()
         described = [self._describe(step) for step in self._steps]
         outputs = [self._variable(ref.index) for ref in graph.outputs]
-        copies = [[n, self._variable(graph.writes[n].value.index)] for n in self._by_aten]
+        copies = [
+            [n, self._variable(graph.writes[n].value.index)] for n in self._program.aten_writes
+        ]
 
         last_use = {name: n for n, (_, names) in enumerate(described) for name in names}
         kept = {*outputs, *(name for _, name in copies), *self._tables}
@@ -74,10 +72,9 @@ class _Host:
     def _allocate(self) -> None:
         """Give each stored field a buffer. One that has just fallen free is used again."""
         program = self._program
-        written = {program.tensors.get(write.value.index) for write in program.graph.writes}
         operands = {f for step in self._steps if isinstance(step, Call) for f in step.operands}
         # ATen may return a view of its operand, so only Python knows when that is free.
-        exposed = set(program.tensors.values()) - written | operands
+        exposed = set(program.tensors.values()) - program.written | operands
         for field in dict.fromkeys(program.tensors.values()):
             if not field.numel:
                 self._new_buffer(field, 0)

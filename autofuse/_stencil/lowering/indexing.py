@@ -16,7 +16,7 @@ from autofuse._stencil.expression import (
     where,
 )
 from autofuse._stencil.index import ZERO, Index, Point, Test, replaced
-from autofuse._stencil.lowering.operation import Operation, lowers
+from autofuse._stencil.lowering.operation import Operation, arithmetic_dtype, lowers
 
 #: Irregular positions are written out in the source, up to this many.
 _LONGEST_TABLE = 512
@@ -85,11 +85,11 @@ def _index_select(op: Operation) -> Expr:
 def _index_put(op: Operation) -> Expr:
     dims, first = _indexed_dims(op["indices"])
     tensors = [op["indices"][dim] for dim in dims]
-    if op["accumulate"]:
+    if op["accumulate"] and arithmetic_dtype(op.dtype) != op.dtype:
         raise NotLowered
     base = op.read("self", op.point)
     if len(dims) == 1 and op.spec(tensors[0]).dtype == torch.bool:
-        if op.spec("values").numel != 1:
+        if op.spec("values").numel != 1 or op["accumulate"]:
             raise NotLowered  # It raises unless the mask selects just as many elements.
         mask = op.read(tensors[0], op.point[first : first + len(op.spec(tensors[0]).shape)])
         value = op.read("values", [ZERO] * len(op.spec("values").shape))
@@ -100,7 +100,7 @@ def _index_put(op: Operation) -> Expr:
         raise NotLowered
     columns = torch.broadcast_tensors(*columns)
     targets = list(zip(*(column.flatten().tolist() for column in columns), strict=True))
-    if len(set(targets)) < len(targets):
+    if len(set(targets)) < len(targets) and not op["accumulate"]:
         raise NotLowered  # Which of two writes to one element lands is up to eager.
     others = [index for dim, index in enumerate(op.point) if dim not in dims]
     for number, target in enumerate(targets):
@@ -108,6 +108,7 @@ def _index_put(op: Operation) -> Expr:
         point = (*others[:first], *which, *others[first:])
         spare = (ZERO,) * len(op.spec("values").shape)  # Values may have leading axes of one.
         value = cast(op.broadcast("values", spare + point), op.dtype)
+        value = base + value if op["accumulate"] else value
         for dim, position in reversed(list(zip(dims, target, strict=True))):
             value = branch(Test(op.point[dim], position, position), value, base)
         base = value

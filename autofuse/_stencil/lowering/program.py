@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, TensorSpec
+from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, TensorSpec, Write
 from autofuse._graph.memory import overlaps_itself
 from autofuse._graph.operators import base_name, is_view
 from autofuse._stencil.expression import (
@@ -20,8 +20,9 @@ from autofuse._stencil.expression import (
 from autofuse._stencil.index import axes
 from autofuse._stencil.lowering import contraction, indexing, movement, pointwise  # noqa: F401
 from autofuse._stencil.lowering.known import KnownValues
+from autofuse._stencil.lowering.merging import Region, bounding_region, final_state, same_field
 from autofuse._stencil.lowering.operation import Operation, rule_for
-from autofuse._stencil.lowering.periodic import as_wrapped_load
+from autofuse._stencil.lowering.pieces import as_wrapped_load
 from autofuse._stencil.lowering.rounding import exact_values
 
 
@@ -46,6 +47,14 @@ class Program:
     tensors: dict[int, Field]
     #: The inputs and the results of calls that kernels can read.
     sources: dict[int, Field]
+    #: The writes that kernels do. A merged one has a value that is numbered after the Graph's.
+    writes: list[Write]
+    #: The places in the Graph of the others, such as those of complex numbers.
+    aten_writes: list[int]
+
+    @property
+    def written(self) -> set[Field]:
+        return {self.tensors[write.value.index] for write in self.writes}
 
 
 def is_table(node: Node) -> bool:
@@ -53,13 +62,13 @@ def is_table(node: Node) -> bool:
     return node.op == CONSTANT or base_name(node.op) in ("arange", "linspace", "logspace", "eye")
 
 
-def lower(graph: Graph, lossy: bool = False) -> Program:
+def lower(graph: Graph, lossy: bool = False, merge_writes: bool = True) -> Program:
     lowering = _Lowering(graph, lossy)
     for value, spec in enumerate(graph.inputs):
         lowering.take_from_memory(value, spec)
     for ref, node in graph.numbered_nodes():
         lowering.lower(ref, node)
-    return lowering.program()
+    return lowering.program(merge_writes)
 
 
 class _Lowering:
@@ -131,7 +140,7 @@ class _Lowering:
         if any(source in self.varying for source, _ in loads([body])):
             self.varying.add(field)
 
-    def program(self) -> Program:
+    def program(self, merge_writes: bool) -> Program:
         graph = self.graph
         wanted: set[Ref] = set()
         for ref in graph.outputs:
@@ -139,14 +148,10 @@ class _Lowering:
                 wanted.add(ref)
             else:
                 self._claim(ref, graph.spec(ref).stride, shared=False)
-        for write in graph.writes:
-            if write.input in self.sources and self._is_on_device(write.value):
-                stride = dense_strides(
-                    graph.spec(write.value).shape, self.fields[write.input].stride
-                )
-                self._claim(write.value, stride, shared=False)
-            else:
-                wanted.add(write.value)
+        writes = self._claim_writes(merge_writes)
+        by_kernels = {write.input for write in writes}
+        aten_writes = [n for n, write in enumerate(graph.writes) if write.input not in by_kernels]
+        wanted.update(graph.writes[number].value for number in aten_writes)
 
         calls: list[Call] = []
         for ref, node in reversed(list(graph.numbered_nodes())):
@@ -167,7 +172,34 @@ class _Lowering:
 
         items: list[Field | Call] = [*calls, *self.computed]
         items.sort(key=lambda item: item.value)
-        return Program(graph, items, self.tensors, self.sources)
+        return Program(graph, items, self.tensors, self.sources, writes, aten_writes)
+
+    def _claim_writes(self, merge: bool) -> list[Write]:
+        claimed = []
+        for target in self.graph.written_inputs:
+            writes = [write for write in self.graph.writes if write.input == target]
+            if target not in self.sources or not all(self._is_on_device(w.value) for w in writes):
+                continue
+            if merge and (region := bounding_region(writes)):
+                writes = [self._merged(writes, region)]
+            for write in writes:
+                shape = self.fields[write.value.index].shape
+                self._claim(
+                    write.value, dense_strides(shape, self.fields[target].stride), shared=False
+                )
+            claimed += writes
+        return claimed
+
+    def _merged(self, writes: list[Write], region: Region) -> Write:
+        graph, target = self.graph, self.fields[writes[0].input]
+        value = len(graph.inputs) + len(graph.nodes) + target.value
+        shape = tuple(stop - start for start, stop, _ in region)
+        state = final_state(writes, region, self.fields)
+        if field := same_field(graph, writes, state, shape, self.fields):
+            self.fields[value] = field
+        else:
+            self._define(value, TensorSpec(shape, target.stride, target.dtype, self.device), state)
+        return Write(target.value, region, Ref(value))
 
     def _is_on_device(self, ref: Ref) -> bool:
         return ref.index in self.fields and self.graph.spec(ref).device == self.device

@@ -101,7 +101,7 @@ class _Planner:
         self.stores = functools.cache(
             lambda field: stores_of(field, self.structures[field], self.estimates[field].work)
         )
-        self.written = {program.tensors.get(write.value.index) for write in program.graph.writes}
+        self.written = program.written
         #: The lowest level at which a field that must be in memory may be stored.
         self.needed = dict.fromkeys(program.tensors.values(), 0)
         #: The highest level at which any kernel might read a field.
@@ -174,7 +174,12 @@ class _Planner:
         if field not in self.written:
             return False
         own = {store.point for store in self.stores(field)}
-        return any(loop.phase or not own >= d.everywhere.keys() for loop, d in demands.items())
+        return any(
+            loop.phase
+            or loop.kernel is not self._host(field, loop.kernel.level)
+            or not own >= demand.everywhere.keys()
+            for loop, demand in demands.items()
+        )
 
     def _host(self, field: Field, level: int) -> Kernel | None:
         extents = self.stores(field)[0].extents

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from autofuse._graph.graph import GETITEM, Write
 from autofuse._graph.operators import is_view
-from autofuse._stencil.domain import Domain
+from autofuse._stencil.domain import Domain, Range
 from autofuse._stencil.evaluate import reachable
 from autofuse._stencil.expression import Field, loads
 from autofuse._stencil.index import FAR, Index, Point, axes
@@ -26,21 +26,16 @@ class Landing:
     in_place: dict[Field, Write]
     #: Kernels that run last, and copy the other written values in.
     copies: list[Nest]
-    #: Writes that no kernel can do, such as those of complex numbers.
-    by_aten: list[int]
 
 
 def land_writes(plan: Plan, steps: Sequence[Step]) -> Landing:
     program = plan.program
-    landing = Landing({}, [], [])
+    landing = Landing({}, [])
     hazards = _Hazards(plan, steps)
     copies: list[Kernel] = []
     #: For each input, its writes so far, each with its copy's place in the order, if it has one.
     earlier: dict[int, list[tuple[Write, int]]] = defaultdict(list)
-    for number, write in enumerate(program.graph.writes):
-        if write.input not in program.sources or write.value.index not in program.tensors:
-            landing.by_aten.append(number)
-            continue
+    for write in program.writes:
         field = program.tensors[write.value.index]
         overlapped = [(other, copy) for other, copy in earlier[write.input] if _meet(other, write)]
         if all(copy < 0 and hazards.is_done_with(other, field) for other, copy in overlapped) and (
@@ -121,22 +116,45 @@ class _Hazards:
         }
         source = self._program.sources[write.input]
         for reader, phase, point in self._loads[source]:
-            # A point does all its loads before its stores, so it may read what it replaces.
-            if reader < position or (reader == position and phase == 0 and point in own):
+            if reader < position:
                 continue
             nest = self._nests[reader]
-            domain = _Assuming(nest.box(phase), point, write)
-            if domain.is_possible and (source, point) in _used(nest.meaning[phase], domain):
-                return False
+            boxes = [nest.box(phase)]
+            if reader == position and phase == 0:
+                # A point does all its loads before its stores, so it may read what it replaces.
+                options = (_where_different(point, stored, boxes[0]) for stored in own)
+                boxes = min(
+                    (found for found in options if found is not None), key=len, default=boxes
+                )
+            for domain in (_Assuming(box, point, write) for box in boxes):
+                if domain.is_possible and (source, point) in _used(nest.meaning[phase], domain):
+                    return False
         return True
+
+
+def _where_different(load: Point, store: Point, box: list[Range]) -> list[list[Range]] | None:
+    """Boxes that hold every point at which the two differ, if the load merely fixes some axes.
+
+    `u[k] += s` loads row k in a branch that only row k takes.
+    """
+    boxes = []
+    for loaded, stored in zip(load, store, strict=True):
+        if loaded == stored:
+            continue
+        if loaded.terms or (number := stored.axis) is None:
+            return None
+        (first, last), same = box[number], loaded.offset - stored.offset
+        spans = (first, min(same - 1, last)), (max(same + 1, first), last)
+        boxes += [[*box[:number], (a, b), *box[number + 1 :]] for a, b in spans if a <= b]
+    return boxes
 
 
 class _Assuming(Domain):
     """The points of a box at which a load falls within the region of a write."""
 
-    def __init__(self, box: Sequence[tuple[int, int]], load: Point, write: Write) -> None:
+    def __init__(self, box: Sequence[Range], load: Point, write: Write) -> None:
         super().__init__(box)
-        self._facts: dict[Index, tuple[int, int]] = {}
+        self._facts: dict[Index, Range] = {}
         self.is_possible = True
         for index, (start, stop, step) in zip(load, write.region, strict=True):
             last = range(start, stop, step)[-1]

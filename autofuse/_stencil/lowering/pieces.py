@@ -1,24 +1,24 @@
-"""Sees through periodic ghost cells, however they were filled: by `cat`, by `pad` or by writes.
-
-As pieces, every read of them is a tree of tests and loads. As a wrapped index it is one load.
-"""
+"""Reasons about fields that are pieced together from others, by `cat`, `pad` or slice writes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autofuse._stencil.domain import Domain, Range, interior_of, whole
+from autofuse._stencil.domain import Domain, interior_of, whole
 from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import Expr, Field
 from autofuse._stencil.index import Point, axes
 
 #: Limits on the effort: the pieces that one point is followed through, and the boxes checked.
-_MOST_PIECES = 64
-_MOST_BOXES = 256
+_MOST_PIECES = 128
+_MOST_BOXES = 1024
 
 
 def as_wrapped_load(body: Expr, shape: Sequence[int]) -> Expr:
-    """One load, if the body repeats its interior in its borders. Otherwise the body."""
+    """One load, if the body repeats its interior in its borders. Otherwise the body.
+
+    As pieces, every read of periodic ghost cells would be a tree of tests and loads.
+    """
     interior = interior_of(whole(shape))
     inside = _traced(body, interior)
     if inside.op != "load" or interior.holes:
@@ -30,34 +30,38 @@ def as_wrapped_load(body: Expr, shape: Sequence[int]) -> Expr:
     )
     source, point = inside.detail
     guess = source.load(domain.move(point, wrapped))
-    return guess if _agree(body, guess, domain.box) else body
+    return guess if agree(body, guess, shape) else body
 
 
 def _traced(expr: Expr, domain: Domain) -> Expr:
-    """The expression, with the piecewise fields that it reads written out."""
+    """The expression, with the views and piecewise fields that it reads written out."""
     remaining = iter(range(_MOST_PIECES))
 
     def read(field: Field, point: Point) -> Expr | None:
-        is_piecewise = field.body is not None and field.body.op == "branch"
+        is_piecewise = field.body is not None and field.body.op in ("branch", "load", "constant")
         return None if is_piecewise and next(remaining, None) is not None else field.load(point)
 
     return Evaluator(domain, read).value(expr, axes(len(domain.box)))
 
 
-def _agree(body: Expr, guess: Expr, box: list[Range]) -> bool:
-    """Cuts the box at the body's tests until each part is a single load, and compares those."""
-    boxes = [box]
+def agree(first: Expr, second: Expr, shape: Sequence[int]) -> bool:
+    """Cuts the shape at every test until both are a single load or number, and compares those."""
+    boxes = [whole(shape)]
     for _ in range(_MOST_BOXES):
         if not boxes:
             return True
         domain = Domain(boxes.pop())
-        found = _traced(body, domain)
-        if found.op == "branch" and (number := found.detail.subject.axis) is not None:
-            first, last = domain.box[number]
-            cut = found.detail.lowest if found.detail.lowest > first else found.detail.highest + 1
-            for span in (cut, last), (first, cut - 1):
+        both = _traced(first, domain), _traced(second, domain)
+        test = next((expr.detail for expr in both if expr.op == "branch"), None)
+        if test is not None and (number := test.subject.axis) is not None:
+            low, high = domain.box[number]
+            cut = test.lowest if test.lowest > low else test.highest + 1
+            for span in (cut, high), (low, cut - 1):
                 boxes.append([*domain.box[:number], span, *domain.box[number + 1 :]])
-        elif found.op != "load" or _pinned(found, domain) != _pinned(guess, domain):
+        elif all(expr.op == "constant" for expr in both):
+            if repr(both[0].detail) != repr(both[1].detail):
+                return False
+        elif any(expr.op != "load" for expr in both) or len({_pinned(e, domain) for e in both}) > 1:
             return False
     return False
 

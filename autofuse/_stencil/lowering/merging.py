@@ -1,0 +1,59 @@
+"""Makes one write of several to the same input, so that one pass leaves it in its final state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from autofuse._graph.graph import Graph, Write
+from autofuse._stencil.expression import Expr, Field, branch
+from autofuse._stencil.index import Test, axes
+from autofuse._stencil.lowering.pieces import agree
+
+Region = tuple[tuple[int, int, int], ...]
+_MOST_WRITES = 32
+
+
+def bounding_region(writes: Sequence[Write]) -> Region | None:
+    """The box around the writes, unless they leave most of it alone."""
+    spans = list(zip(*(write.region for write in writes), strict=True))
+    if not 1 < len(writes) <= _MOST_WRITES or any(step > 1 for axis in spans for *_, step in axis):
+        return None
+    region = tuple((min(axis)[0], max(stop for _, stop, _ in axis), 1) for axis in spans)
+    return region if 2 * sum(_size(write.region) for write in writes) > _size(region) else None
+
+
+def _size(region: Region) -> int:
+    return math.prod(stop - start for start, stop, _ in region)
+
+
+def final_state(writes: Sequence[Write], region: Region, fields: Mapping[int, Field]) -> Expr:
+    """An element of the region once every write has landed."""
+    own = axes(len(region))
+    point = tuple(index.shifted(start) for index, (start, _, _) in zip(own, region, strict=True))
+    state = fields[writes[0].input].load(point)
+    for write in writes:
+        spans = list(zip(point, write.region, region, strict=True))
+        value = fields[write.value.index].load(tuple(i.shifted(-span[0]) for i, span, _ in spans))
+        for index, (start, stop, _), bounds in reversed(spans):
+            if (start, stop) != bounds[:2]:
+                value = branch(Test(index, start, stop - 1), value, state)
+        state = value
+    return state
+
+
+def same_field(
+    graph: Graph,
+    writes: Sequence[Write],
+    state: Expr,
+    shape: tuple[int, ...],
+    fields: Mapping[int, Field],
+) -> Field | None:
+    """The Graph's own value for that state, if it has one. Its readers can then load the input."""
+    lineage = {writes[0].input, *(write.value.index for write in writes)}
+    last = None
+    for ref, node in graph.numbered_nodes():
+        if node.op.endswith("_scatter.default") and node.args[0].index in lineage:
+            lineage.add(ref.index)
+            last = fields.get(ref.index) if graph.spec(ref).shape == shape else last
+    return last if last and agree(last.load(axes(len(shape))), state, shape) else None
