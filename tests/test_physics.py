@@ -12,6 +12,7 @@ from kernels import (
     euler,
     gray_scott,
     heat,
+    inversion,
     jacobi,
     lattice_boltzmann,
     shallow_water,
@@ -21,6 +22,7 @@ from kernels import (
 from kernels.case import tensors_in
 from kernels.grid import angles
 from kernels.runner import simulate
+from kernels.stirred_dye import StirredDye
 from kernels.weno5_step import weno5_step
 
 F64 = torch.float64
@@ -221,3 +223,43 @@ def test_the_spectral_step_has_the_analytic_tendency():
     diffusion = -spectral.VISCOSITY * (torch.sin(x) + 4 * torch.sin(2 * y))
     tendency = (spectral.spectral_step(w, kx, ky, dt) - w) / dt
     assert_within(tendency, advection + diffusion, 1e-6)
+
+
+def test_stirred_dye_is_conserved_while_it_moves():
+    solver = StirredDye(16)
+    before = solver.dye.clone()
+    for _ in range(40):
+        solver.step()
+    assert (solver.dye - before).abs().max() > 0.1
+    assert_within(solver.dye.mean(), before.mean(), 1e-15)
+
+
+def test_stirred_dye_drifts_spreads_and_decays_at_the_analytic_rates():
+    solver = StirredDye(64)
+    x, y = angles(64, 2, "cpu")
+    solver.dye, solver.decay_rate = torch.sin(x + y), 0.3
+    solver.shear_x = solver.shear_y = torch.ones_like(x)
+    for _ in range(100):
+        solver.step()
+    t = solver.time
+    drift = math.sin(t) + 1 - math.cos(t)
+    decay = math.exp(-(2 * solver.diffusivity + solver.decay_rate) * t)
+    assert_within(solver.dye, decay * torch.sin(x + y - drift), 2e-3)
+
+
+def test_the_adjoint_gradient_is_the_slope_of_the_misfit():
+    survey = inversion.Survey(16)
+    observed = survey.record(survey.true_speed)
+    guess = torch.ones_like(survey.true_speed, requires_grad=True)
+    (gradient,) = torch.autograd.grad(survey.misfit(guess, observed), guess)
+    nudge = 1e-5 * (survey.true_speed - 1)
+    rise = survey.misfit(guess + nudge, observed) - survey.misfit(guess - nudge, observed)
+    assert rise < 0
+    assert (gradient * nudge).sum().item() == pytest.approx(rise.item() / 2, rel=1e-6)
+
+
+def test_inversion_fits_the_recordings_and_finds_the_anomaly():
+    survey = inversion.Survey(24)
+    speed, misfits = inversion.invert(survey, 15)
+    assert misfits[-1] < 0.2 * misfits[0]
+    assert speed[survey.true_speed > 1.05].mean() > 1.015
