@@ -161,7 +161,9 @@ def test_options_go_by_keyword():
 
 def test_a_bad_mode_lists_the_valid_ones(monkeypatch):
     monkeypatch.setenv("AUTOFUSE_MODE", "fozen")
-    with pytest.raises(ValueError, match=r"'fozen'.*mean 'frozen'.*tune, frozen, require, record, off"):
+    with pytest.raises(
+        ValueError, match=r"'fozen'.*mean 'frozen'.*tune, frozen, require, record, off"
+    ):
         autofuse(smooth)(field(3))
 
 

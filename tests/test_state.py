@@ -1,12 +1,15 @@
 """Methods, modules and other Python that has to run, which Dynamo cuts into graphs."""
 
+import collections
 import copy
 import dataclasses
 import functools
 import gc
 import math
 import pickle
+import random
 import threading
+import types
 import warnings
 import weakref
 
@@ -227,6 +230,73 @@ def test_python_that_dynamo_would_change(fuse):
         solver.q = q
         for fused in (noisy, guarded, offset):
             assert_same(fused(solver), fused.__wrapped__(solver))
+
+
+def optimises(s):
+    s.optimiser.zero_grad()
+    (s.weights + 0.1 * laplacian(s.weights)).square().mean().backward()
+    s.optimiser.step()
+    s.seen.append(s.weights.detach().clone())
+
+
+def draws(s):
+    s.u = s.u + 0.1 * laplacian(s.u)
+    s.seen.append((s.generator.random(), next(s.counter)))
+
+
+def keeps_a_window(s):
+    s.u = s.u + 0.1 * laplacian(s.u)
+    s.window.append(s.u[0, 0])
+    s.seen.append(len(s.window))
+
+
+def counts_in_numpy(s):
+    s.u = s.u + 0.1 * laplacian(s.u)
+    s.time += s.dt
+    s.seen.append(s.time)
+
+
+@pytest.mark.parametrize("step", [optimises, draws, keeps_a_window, counts_in_numpy])
+def test_objects_that_dynamo_models_loosely(fuse, step):
+    def run(function):
+        state = types.SimpleNamespace(u=field(6, 6), seen=[], time=0.0, dt=np.float64(0.1))
+        state.weights = torch.nn.Parameter(field(6, 6))
+        state.optimiser = torch.optim.Adam([state.weights], 0.01)
+        state.generator, state.counter = random.Random(3), iter(range(9))
+        state.window = collections.deque(maxlen=3)
+        for _ in range(6):
+            function(state)
+        return state.u, state.seen
+
+    fused = fuse(step)
+    assert_same(run(fused), run(step), ulps=64)
+    assert fused.report().winner == "pure", fused.report()
+
+
+def test_a_numpy_coefficient_does_not_split_the_graph(fuse):
+    def step(s):
+        s.q = s.q + s.nu * laplacian(s.q)
+
+    fused, ours, theirs = fuse(step), Solver(), Solver()
+    for nu in np.linspace(0.1, 0.2, 5):
+        ours.nu = theirs.nu = nu
+        fused(ours), step(theirs)
+        assert_same(vars(ours), vars(theirs))
+    assert fused.report().notes == ("11 of the 11 operators that were captured run fused",)
+
+
+def test_an_error_in_a_graph_leaves_eagers_state(fuse):
+    def step(s, index):
+        s.steps += 1
+        with torch.no_grad():
+            s.q = s.q + laplacian(s.q)[index]
+
+    fused, solver = fuse(step), Solver()
+    fused(solver, torch.tensor([1]))
+    assert fused.report().winner == "pure"
+    with pytest.raises(IndexError):
+        fused(solver, torch.tensor([99]))
+    assert solver.steps == 2 and torch.is_grad_enabled()
 
 
 def test_an_assertion_stays_one(fuse):

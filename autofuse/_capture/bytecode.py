@@ -115,6 +115,11 @@ def _explain(op: str, argument: Any) -> str:
     return f"it uses the Python instruction {op}"
 
 
+def loaded_constants(code: CodeType) -> list[Any]:
+    """Those that the code uses. Rewritten code may keep others."""
+    return [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_CONST")]
+
+
 def catches_exceptions(code: CodeType) -> bool:
     """Whether it has an `except` clause, as opposed to only `with` or `finally`."""
     ops = [instruction.opname for instruction in dis.get_instructions(code)]

@@ -1,4 +1,4 @@
-"""Dynamo, set up to change nothing but speed. Every private API of Dynamo's is wrapped here."""
+"""Run a function under Dynamo: its limits, its silence, and what it says of the user's code."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import gc
 import inspect
 import logging
-import os
 import re
 import threading
 import warnings
@@ -22,7 +21,8 @@ import torch._dynamo
 from torch._dynamo import convert_frame
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
-from autofuse._capture import bytecode
+from autofuse._capture import faithful
+from autofuse._capture.faithful import PACKAGE, TORCH, is_users, start_of, yields_floats
 from autofuse._capture.refusal import Location, Refusal
 from autofuse._errors import summarise
 from autofuse._options import strict
@@ -31,26 +31,14 @@ from autofuse._options import strict
 MAX_COMPILATIONS = 8
 MAX_FAILURES_OF_A_GUARD = 3
 
-_FAITHFUL = {
-    # Or it simplifies arithmetic on changing floats, so that `(dt + 1e8) - 1e8` becomes `dt`.
-    "do_not_emit_runtime_asserts": True,
-    "trace_numpy": False,  # or torch computes in NumPy's place, with other rounding
-    "rewrite_assert_with_torch_assert": False,  # or AssertionError becomes RuntimeError
-    "skip_nnmodule_hook_guards": False,  # or a hook that is added later is never run
-    "capture_scalar_outputs": False,
-    "capture_dynamic_output_shape_ops": False,
-    "suppress_errors": False,  # we catch them, to tell the user
-    "fail_on_recompile_limit_hit": False,
-    "recompile_limit": 64,  # ours, above, applies first
-}
-# Their outcome depends on data, so an `except` around them is likely to matter.
-_MAY_RAISE = re.compile(r"linalg|cholesky|inverse|solve|multinomial|index|gather|scatter|_assert")
-_NOT_THE_USERS = (torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+# Dynamo's model of an optimiser takes real steps while it traces.
+_NEVER_COMPILED = (PACKAGE, "<autofuse>", TORCH + "optim")
 _STATE_DEPTH, _STATE_WIDTH = 6, 1000
 _NUMBER = re.compile(r"(?<![\w\[])-?\d[\d.]*(e-?\d+)?")
 _compiling = threading.local()
 
-Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
+#: Takes a graph, inputs for it, and whether it is all that the function does.
+Backend = Callable[[torch.fx.GraphModule, list[Any], bool], Callable[..., Any]]
 
 
 class Tracer:
@@ -73,7 +61,10 @@ class Tracer:
                 return tracer._convert(functools.partial(kind.__call__, callback), frame, *rest)
 
             context.callback.__class__ = type(kind.__name__, (kind,), {"__call__": convert})
-        self.run: Callable[..., Any] = context(_own_frame(function))
+        entry = _own_frame(function)
+        self._entry = self._frame_code = entry.__code__
+        self._frame_graphs: list[torch.fx.GraphModule] = []
+        self.run: Callable[..., Any] = context(entry)
 
     def _note(self, reason: str, location: Location | None) -> None:
         self.obstacles[str(Refusal(reason, location))] = None
@@ -84,6 +75,9 @@ class Tracer:
 
     def _convert(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
         code = frame.f_code
+        if code is not self._entry and code.co_filename.startswith(_NEVER_COMPILED):
+            skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+            return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
         # Each compilation reports a failure for every version that there already is.
         too_often = MAX_FAILURES_OF_A_GUARD * (MAX_FAILURES_OF_A_GUARD - 1) // 2
         guards = [g for (c, g), count in self._failures.most_common() if c is code and count]
@@ -92,24 +86,33 @@ class Tracer:
             or self._compilations[code] >= MAX_COMPILATIONS
         ):
             reason = f"the code here keeps recompiling, since `{guards[0]}` keeps failing"
-            self._note(f"{reason}: keep that value out of the step", _start_of(code))
+            self._note(f"{reason}: keep that value out of the step", start_of(code))
             # What it calls may still be compiled.
             keep_running = FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT)
             return ConvertFrameReturn(frame_exec_strategy=keep_running)
         self._compilations[code] += 1
-        with _faithful_and_quiet():
-            try:
-                outcome = convert(frame, *rest)
-            except Exception as error:
-                if isinstance(error, torch._dynamo.exc.BackendCompilerFailed) and strict():
-                    raise
-                self._note(f"Dynamo failed with {summarise(error)}", _start_of(code))
-                return ConvertFrameReturn()
-        if re.search("compilation", getattr(outcome, "skip_reason", None) or "") and _is_users(
-            code
-        ):
+        try:
+            with convert_frame.compile_lock, _quiet(), _looking_into_objects():
+                outcome = self._compile(convert, frame, *rest)
+        except Exception as error:
+            if isinstance(error, torch._dynamo.exc.BackendCompilerFailed) and strict():
+                raise
+            self._note(f"Dynamo failed with {summarise(error)}", start_of(code))
+            return ConvertFrameReturn()
+        if "compilation" in (getattr(outcome, "skip_reason", None) or "") and is_users(code):
             reason = f"`{code.co_name}` runs in Python, since Dynamo cannot resume it after a split"
-            self._note(reason, _start_of(code))
+            self._note(reason, start_of(code))
+        return outcome
+
+    def _compile(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
+        self._frame_code, self._frame_graphs = frame.f_code, []
+        vetting = faithful.Vetting(numpy_floats=True)
+        with vetting.applied():
+            outcome = convert(frame, *rest)
+        compiled = outcome.guarded_code and outcome.guarded_code.code
+        if compiled and vetting.saw_numpy_float and yields_floats(compiled, self._frame_graphs):
+            with faithful.Vetting(numpy_floats=False).applied():
+                return convert(frame, *rest)
         return outcome
 
     def _graph_found(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -119,12 +122,14 @@ class Tracer:
             self._note(_explain_break(cause.reason), frames[-1] if frames else None)
         codes = torch._guards.TracingContext.get().traced_code
         try:
-            _check_is_faithful(module, codes)
+            self._frame_graphs.append(module)
+            faithful.check_graph(module, codes)
+            is_whole = self._frame_code is self._entry and not cause.graph_break
             values = [int(v.node.hint) if isinstance(v, torch.SymInt) else v for v in inputs]
             with torch._subclasses.fake_tensor.unset_fake_temporarily():
-                return self._backend(module, values)
+                return self._backend(module, values, is_whole)
         except Refusal as refusal:
-            self._note(refusal.reason, refusal.location or _start_of(codes[0]))
+            self._note(refusal.reason, refusal.location or start_of(codes[0]))
             raise torch._dynamo.exc.SkipFrame(refusal.reason) from None
 
 
@@ -133,7 +138,7 @@ def _own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
     user's plain function in code that every compiled function shares.
     """
     code = getattr(function, "__code__", None)
-    if code is not None and _is_users(code):
+    if code is not None and is_users(code):
         return function
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -143,47 +148,12 @@ def _own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _is_users(code: CodeType) -> bool:
-    return not code.co_filename.startswith(_NOT_THE_USERS)
-
-
-def _start_of(code: CodeType) -> Location:
-    return Location(code.co_filename, code.co_firstlineno)
-
-
 def _explain_break(reason: str) -> str:
     if reason.startswith("generic_jump") or "Data-dependent" in reason:
         return "a branch on a tensor's value splits the graph: use torch.where, or test less often"
     if "item()" in reason:
         return "`.item()` splits the graph: keep the value as a 0-d tensor"
     return f"the graph is split at: {reason.strip().splitlines()[0]}: move that out of the step"
-
-
-def _check_is_faithful(module: torch.fx.GraphModule, codes: list[CodeType]) -> None:
-    """Refuse what Dynamo is known to run differently from Python."""
-    targets = [node.target for node in module.graph.nodes if node.op.startswith("call_")]
-    names = [f"{getattr(target, '__module__', '')} {target}" for target in targets]
-    if any(isinstance(target, torch._ops.HigherOrderOperator) for target in targets) or any(
-        word in name for name in names for word in ("functorch", "forward_ad", "saved_tensors")
-    ):
-        raise Refusal("custom autograd functions, checkpoints and torch.func run eagerly")
-    users = list(filter(_is_users, codes))
-    may_raise = any(map(_MAY_RAISE.search, names))
-    for code in users:
-        if "storage_offset" in code.co_names:
-            raise Refusal("Dynamo does not guard `storage_offset()`", _start_of(code))
-        if may_raise and bytecode.catches_exceptions(code):
-            raise Refusal("an error in a graph would escape its `except`", _start_of(code))
-    if len(users) > 1:
-        memoised = type(functools.cache(id))
-        wrappers = [item for item in gc.get_objects() if type(item) is memoised]
-        cached = {getattr(inspect.unwrap(item), "__code__", None) for item in wrappers}
-        for code in filter(cached.__contains__, users):
-            raise Refusal("Dynamo would bypass `lru_cache`: pass the value in", _start_of(code))
-
-
-def is_cut_short(module: Any) -> bool:
-    return module.compile_subgraph_reason.graph_break
 
 
 def scalar_inputs(module: torch.fx.GraphModule) -> set[torch.fx.Node]:
@@ -198,7 +168,7 @@ def is_number(node: torch.fx.Node) -> bool:
 
 def user_line(node: torch.fx.Node) -> Location | None:
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)]
+    own = [frame for frame in frames if not frame[0].startswith((PACKAGE, TORCH))]
     return Location(own[-1][0], int(own[-1][1])) if own else None
 
 
@@ -217,27 +187,24 @@ def _is_not_ours(record: logging.LogRecord) -> bool:
     return not getattr(_compiling, "active", False)
 
 
+def _looking_into_objects() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo would pass over a method that reaches all its tensors through `self`."""
+    has_tensor = convert_frame.has_tensor_in_frame
+
+    def is_worth_compiling(frame: Any) -> bool:
+        return has_tensor(frame) or _holds_a_tensor(list(frame.f_locals.values()), _STATE_DEPTH)
+
+    return mock.patch.object(convert_frame, "has_tensor_in_frame", is_worth_compiling)
+
+
 @contextlib.contextmanager
-def _faithful_and_quiet() -> Iterator[None]:
-    """Only while it compiles for us: a torch.compile of the user's keeps their settings."""
+def _quiet() -> Iterator[None]:
+    """Only while it compiles for us: a torch.compile of the user's keeps its voice."""
     for name, logger in list(logging.root.manager.loggerDict.items()):
         if name.partition(".")[0] == "torch":
             for handler in getattr(logger, "handlers", ()):
                 handler.addFilter(_is_not_ours)
-    known = {
-        name: value for name, value in _FAITHFUL.items() if hasattr(torch._dynamo.config, name)
-    }
-    has_tensor = convert_frame.has_tensor_in_frame
-
-    def is_worth_compiling(frame: Any) -> bool:
-        # Dynamo passes over a method that reaches all its tensors through `self`.
-        return has_tensor(frame) or _holds_a_tensor(list(frame.f_locals.values()), _STATE_DEPTH)
-
-    with (
-        torch._dynamo.config.patch(known),
-        mock.patch.object(convert_frame, "has_tensor_in_frame", is_worth_compiling),
-        warnings.catch_warnings(),
-    ):
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _compiling.active = True
         try:

@@ -15,7 +15,8 @@ import torch
 from autofuse import _torch
 from autofuse._capture import dynamo, pieces
 from autofuse._capture.refusal import Refusal
-from autofuse._options import Options, mode
+from autofuse._errors import Fatal
+from autofuse._options import Options, mode, strict
 from autofuse._report import Report, combined
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class _Tally:
     operators: int = 0
     pieces: list[tuple[pieces.Piece, Report]] = field(default_factory=list)
     tuning_seconds: float = 0.0
+    #: Whether it raised before it had changed anything.
+    may_start_again: bool = False
 
 
 @dataclass
@@ -75,8 +78,17 @@ class Door:
         self._owner.latest = functools.partial(self._report, refusal, tally)
         try:
             result = self._tracer.run(*args, **kwargs)
+        except Exception as error:
+            if not tally.may_start_again:
+                raise
+            failure = error
         finally:
             self._current.tally = outer
+        if tally.may_start_again:  # eager gives the side effects that come before the error
+            result = self._owner.run_eagerly(refusal, args, kwargs)
+            if strict():
+                raise failure
+            return result
         # From the races' figures and not a new timing, so that every run decides alike.
         saved = sum(report._seconds_saved for _, report in tally.pieces)
         # A recording saves nothing yet, and must go on seeing calls.
@@ -94,16 +106,26 @@ class Door:
         # A graph can also run outside a call, as when a generator that it returned is resumed.
         return getattr(self._current, "tally", None) or _Tally()
 
-    def _compile(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def _compile(
+        self, module: torch.fx.GraphModule, inputs: list[Any], is_whole: bool
+    ) -> Callable[..., Any]:
         pieces.dry_run(module, inputs)
-        is_whole = not self._tally().graphs and not dynamo.is_cut_short(module)
         function, operators = pieces.split(module, functools.partial(self._wrap, is_whole))
 
         def graph(*values: Any) -> Any:
             tally = self._tally()
             tally.graphs += 1
             tally.operators += operators
-            return function(*values)
+            grad_mode, versions = torch.is_grad_enabled(), _versions(values)
+            try:
+                return function(*values)
+            except BaseException as error:
+                torch.set_grad_enabled(grad_mode)  # the graph has no `with` to restore it
+                # Python's side effects follow the graph, so none has happened yet.
+                is_users = isinstance(error, Exception) and not isinstance(error, Fatal)
+                if is_whole and is_users and versions is not None and versions == _versions(values):
+                    tally.may_start_again = True
+                raise
 
         return graph
 
@@ -146,6 +168,13 @@ class Door:
         if not raced:
             return self._fallback(refusal, tally)
         return combined(list(raced.values()), refusal._call, self._notes(tally))
+
+
+def _versions(values: tuple[Any, ...]) -> list[int] | None:
+    try:
+        return [value._version for value in values if isinstance(value, torch.Tensor)]
+    except RuntimeError:  # inference tensors have none
+        return None
 
 
 def _size_key(args: tuple[Any, ...]) -> Any:

@@ -265,6 +265,9 @@ class _Attach(torch.autograd.Function):
         return (None, None, None, *context.group.backward(inputs, tangents))
 
 
+_torch.hide_from_dynamo(_Attach.backward)
+
+
 def route_with_gradients(
     plan: Plan, survey: Survey, dispatcher_for: Callable[[Ready], Part]
 ) -> Route:
