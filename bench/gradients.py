@@ -52,14 +52,14 @@ def prepare(name: str, n: int, device: str, tuning: dict[str, Any]) -> Measureme
         return [*(output.detach() for output in outputs), *gradients]
 
     fused = autofuse(case.function, **tuning)
-    compiled = torch.compile(case.function, dynamic=False)
-    expected = forward_and_backward(case.function)
-    row = Measurement(name, "gradient", n, str(case.dtype).removeprefix("torch."))
-    for contender, function in {
+    contenders: dict[str, Callable[..., Any]] = {
         "eager": case.function,
         "autofuse": fused,
-        "compile": compiled,
-    }.items():
+        "compile": torch.compile(case.function, dynamic=False),
+    }
+    expected = forward_and_backward(case.function)
+    row = Measurement(name, "gradient", n, str(case.dtype).removeprefix("torch."))
+    for contender, function in contenders.items():
         call = partial(forward_and_backward, function)
         for _ in range(WARM_UP_CALLS):
             call()
