@@ -37,7 +37,13 @@ def fill(root: Path, model: Entry, size: int) -> None:
     for number in range(1, size):
         code = model.key.code if number % 2 else digest(number)
         key = dataclasses.replace(model.key, code=code, signature={"tensors": number})
-        store.publish(dataclasses.replace(model, key=key), parts)
+        other = dataclasses.replace(model, key=key)
+        # Written directly, since publishing waits for the disk and would take minutes.
+        path = root / other.place
+        path.parent.mkdir(parents=True)
+        path.write_bytes(other.to_bytes())
+        for name, data in parts.items():
+            path.with_name(other.file_of(name)).write_bytes(data)
 
 
 def time_once(root: Path, model: Entry, u: Tensor) -> tuple[float, float]:

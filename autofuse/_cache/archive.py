@@ -45,11 +45,12 @@ def write(entries: Iterable[Entry], target: Path) -> int:
             for entry in entries:
                 if entry.place in written:
                     continue
-                files = {entry.place.with_name(entry.file_of(n)): n for n in entry.parts}
-                for path in sorted(files.keys() - written):
-                    archive.writestr(path.as_posix(), entry.part(files[path]))
+                for name in entry.parts:
+                    if (path := entry.place.with_name(entry.file_of(name))) not in written:
+                        archive.writestr(path.as_posix(), entry.part(name))
+                        written.add(path)
                 archive.writestr(entry.place.as_posix(), entry.to_bytes())
-                written.update([entry.place, *files])
+                written.add(entry.place)
             _check_limits(archive, target)
         partial.replace(target)
     finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,19 @@ from autofuse._cache.entry import WINNER, Damaged, Entry, Newer, top_folder
 from autofuse._cache.keys import Key
 from autofuse._graph import codec
 
-#: Every rank of a job may be searching at once.
-MAX_ENTRIES_READ = 2000
+#: Of entries, and of functions. Every rank of a job may be searching at once.
+MAX_READ = 2000
 _MISSING = "absent"
 _NAMES = {"cpu": "CPU", "cpu_features": "CPU features", "gpu": "GPU", "cuda": "CUDA"}
 
 
 def closest(key: Key, function: str, labels: Sequence[str]) -> tuple[Entry, list[str]] | None:
     """Among entries for the same code or the same name. `labels` name the call's tensors."""
-    same_code = _entries(f"{key.folder.parent}/*/*.json", lambda entry: True)
-    same_name = _entries("*/*/*.json", lambda entry: entry.function == function)
-    compared = [(entry, list(differences(key, entry.key, labels))) for entry in same_code]
-    compared = compared or [(e, list(differences(key, e.key, labels))) for e in same_name]
+    entries = list(_entries_in(_code_folders(str(key.folder.parent))))
+    if not entries:
+        others = itertools.islice(_code_folders("*"), MAX_READ)
+        entries = list(_entries_in(folder for folder in others if _is_for(function, folder)))
+    compared = [(entry, list(differences(key, entry.key, labels))) for entry in entries]
     return min(compared, key=lambda pair: (len(pair[1]), pair[0].id), default=None)
 
 
@@ -75,12 +76,20 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _entries(pattern: str, wanted: Callable[[Entry], bool]) -> Iterator[Entry]:
-    paths: Iterable[Path] = itertools.chain.from_iterable(
-        (root / top_folder(WINNER)).glob(pattern) for root in folders.roots()
-    )
+def _code_folders(pattern: str) -> Iterator[Path]:
     with contextlib.suppress(OSError):
-        for path in itertools.islice(paths, MAX_ENTRIES_READ):
+        for root in folders.roots():
+            yield from (root / top_folder(WINNER)).glob(pattern)
+
+
+def _entries_in(code_folders: Iterable[Path]) -> Iterator[Entry]:
+    paths = (path for folder in code_folders for path in folder.glob("*/*.json"))
+    with contextlib.suppress(OSError):
+        for path in itertools.islice(paths, MAX_READ):
             with contextlib.suppress(Damaged, Newer, OSError):
-                if wanted(entry := Entry.read(path)):
-                    yield entry
+                yield Entry.read(path)
+
+
+def _is_for(function: str, code_folder: Path) -> bool:
+    first = next(_entries_in([code_folder]), None)
+    return first is not None and first.function == function

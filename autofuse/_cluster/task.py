@@ -14,6 +14,7 @@ import torch
 from autofuse._errors import BadRequest, summarise
 from autofuse._graph import settings
 from autofuse._report import Report
+from autofuse._tuning.race import OUT_OF_BUDGET
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ class Result:
         report = self.report
         if report is None or report.source == "fallback":
             return f"{self.label}: {self.status}: {report.reason if report else self.failure}"
-        return f"{self.label}: {self.status}: {report._outcome()}"
+        trials = (trial for graph in report.graphs for trial in graph.trials)
+        cut = ", ".join(dict.fromkeys(t.name for t in trials if t.reason == OUT_OF_BUDGET))
+        hint = f" (a larger --budget would try {cut})" if cut else ""
+        return f"{self.label}: {self.status}: {report._outcome()}{hint}"
 
 
 def attempt(task: Task) -> Result:

@@ -31,6 +31,8 @@ from autofuse._tuning.samples import Samples
 MAX_WHOLE_BYTES = 256 << 20
 #: With larger tensors, the cost of calling an operator is lost in the cost of running it.
 _SMALL_ELEMENTS = 1 << 20
+#: About 2 is usual for tiny tensors. Far more is the noise of a busy login node.
+_MAX_REPLAY_SLOWDOWN = 3.0
 
 
 class TooLarge(Exception):
@@ -133,4 +135,4 @@ def _replay_slowdown(job: Job, rehearsal: Rehearsal) -> float:
         return 1.0
     with _torch.tuning_state():
         tape = replay_tape(job.graph, job.device)
-    return max(1.0, rehearsal.duel(tape).ratio)
+    return min(max(1.0, rehearsal.duel(tape).ratio), _MAX_REPLAY_SLOWDOWN)

@@ -25,7 +25,7 @@ NEAR_FLOOR = 1.15
 HOPELESS = 1.5
 #: Eager is the reference, so the budget does not cut it short.
 _EAGER_SECONDS = 3600
-_OUT_OF_BUDGET = "the budget ran out"
+OUT_OF_BUDGET = "the budget ran out"
 #: These say more about the moment than about the candidate, so a larger budget tries it again.
 _PASSING_TROUBLE = ("out of memory", "signal 9,", "No space left")
 
@@ -145,7 +145,7 @@ class _Race:
                 raise Lost("skipped", f"{candidate.refines} is far behind")
         if time.monotonic() >= self._deadline:
             self._unfinished.append(name)
-            raise Lost("skipped", _OUT_OF_BUDGET)
+            raise Lost("skipped", OUT_OF_BUDGET)
         self._venue.open()
         start = time.monotonic()
         left = self._deadline - start
@@ -159,7 +159,7 @@ class _Race:
         except TimeoutError:
             self._unfinished.append(name)
             if candidate.slow_to_build:
-                raise Lost("skipped", _OUT_OF_BUDGET) from None
+                raise Lost("skipped", OUT_OF_BUDGET) from None
             raise Lost(
                 "failed", f"it did not finish in {left / 2:.1f} s, half the budget left"
             ) from None

@@ -311,7 +311,6 @@ class Solver:
         self.u = self.u + dt * (self.u.roll(1) - 2 * self.u + self.u.roll(-1)).tanh()
 
 
-@pytest.mark.xfail(reason="the door rests after a call in which nothing was fused")
 def test_a_method_is_recorded_with_its_changing_float(fuse, mode):
     mode("record")
     advance = fuse(Solver().advance)

@@ -35,7 +35,8 @@ def make_inputs(n):
 if __name__ == "__main__":
     events = set()
     sys.addaudithook(lambda name, _: name in ("subprocess.Popen", "os.system") and events.add(name))
-    q = initial_field(80, torch.float64, "cpu") * (1 + int(os.environ.get("RANK", 0)))
+    # Too small for threads, whose timings on a busy machine could let eager win.
+    q = initial_field(16, torch.float64, "cpu") * (1 + int(os.environ.get("RANK", 0)))
     for count in range(int(sys.argv[2])):
         q = step(q, 1 / (1 + count))
     bits, report = hashlib.sha256(q.numpy().tobytes()).hexdigest(), step.report()

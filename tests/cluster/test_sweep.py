@@ -59,7 +59,13 @@ def test_a_failed_point_is_reported_and_loses_no_other(cli, solver, monkeypatch)
 def test_a_gallery_kernel_by_file_or_by_module(cli, rigged):
     for name in (f"{ROOT}/kernels/heat.py:heat_step", "kernels.heat:heat_step"):
         ran = cli("tune", name, "--sweep", "n=4", "--budget", "1e-9")
-    assert ran[:2] == (0, "1 already tuned.\n") and "eager wins" in ran.errors
+    assert ran[:2] == (0, "1 already tuned.\n")
+
+
+def test_a_larger_budget_finishes_a_sweep(cli, solver):
+    hurried = cli("tune", solver, "--sweep", "n=4", "--budget", "1e-9")
+    assert "eager wins (a larger --budget would try pure)" in hurried.errors
+    assert "n=4: tuned: pure wins" in cli("tune", solver, "--sweep", "n=4").errors
 
 
 def test_a_sweep_from_python(fuse, mode):
