@@ -198,7 +198,7 @@ def test_a_call_that_dynamo_slows_goes_back_to_eager(fuse, monkeypatch):
     fused, solver = fuse(Solver.clipped_step), Solver()
     winners = [fused(solver) or fused.report().winner for _ in range(5)]
     assert winners == ["pure", "eager", "eager", "pure", "eager"]
-    assert "would not pay" in fused.report().reason
+    assert "would not repay" in fused.report().reason
 
 
 def test_the_budget_covers_all_the_graphs(rigged, races):
@@ -297,6 +297,56 @@ def test_an_error_in_a_graph_leaves_eagers_state(fuse):
     with pytest.raises(IndexError):
         fused(solver, torch.tensor([99]))
     assert solver.steps == 2 and torch.is_grad_enabled()
+
+
+def test_two_objects_that_become_one(fuse):
+    def step(s):
+        s.q = s.q + 0.1 * laplacian(s.q)
+        s.first[0] = 2.0
+        return s.second[0]
+
+    fused, solver = fuse(step), Solver()
+    solver.first, solver.second = [0.0], [1.0]
+    assert fused(solver) == 1
+    solver.first[0] = solver.second[0] = 0.0
+    solver.first = solver.second = [0.0]
+    assert fused(solver) == 2 and fused.report().winner == "pure"
+    solver.first, solver.second = [0.0], [0.0]
+    assert fused(solver) == 0
+    solver.second = solver.first = [0.0]
+    assert fused(solver) == 2
+
+
+def gaussian_source(s):
+    s.q = s.q + 0.1 * laplacian(s.q)
+    s.q[2, 2] += math.exp(-s.time * s.time)
+    s.time += s.dt
+
+
+def source_and_receiver(s):
+    s.q = s.q + 0.1 * laplacian(s.q)
+    s.q[2, 2] += s.trace[s.steps]
+    s.trace[s.steps] = s.q[4, 4]
+    s.steps += 1
+
+
+@pytest.mark.parametrize("step", [gaussian_source, source_and_receiver])
+def test_sources_that_follow_the_time(fuse, races, device, step):
+    fused, ours, theirs = fuse(step), Solver(device), Solver(device)
+    ours.trace, theirs.trace = field(20, device=device), field(20, device=device)
+    with torch.device(device):
+        for _ in range(20):
+            fused(ours), step(theirs)
+    assert_same(vars(ours), vars(theirs))
+    assert fused.report().winner == "pure" and len(races) <= 2
+
+
+def test_the_users_own_compile_is_not_affected(fuse):
+    graphs, solver = [], Solver(size=5)
+    solver.q = torch.eye(5).double()
+    fuse(with_except)(solver)
+    torch.compile(with_except, backend=lambda graph, inputs: graphs.append(graph) or graph)(solver)
+    assert len(graphs) == 1
 
 
 def test_an_assertion_stays_one(fuse):

@@ -33,6 +33,7 @@ MAX_FAILURES_OF_A_GUARD = 3
 
 # Dynamo's model of an optimiser takes real steps while it traces.
 _NEVER_COMPILED = (PACKAGE, "<autofuse>", TORCH + "optim")
+_CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 _STATE_DEPTH, _STATE_WIDTH = 6, 1000
 _NUMBER = re.compile(r"(?<![\w\[])-?\d[\d.]*(e-?\d+)?")
 _compiling = threading.local()
@@ -48,17 +49,18 @@ class Tracer:
         #: What kept parts of the function in Python, in the order in which it was met.
         self.obstacles: dict[str, None] = {}
         self._backend = backend
+        self._given_up: dict[CodeType, Any] = {}
         self._compilations: Counter[CodeType] = Counter()
         self._failures: Counter[tuple[CodeType, str]] = Counter()
         options: dict[str, Any] = {"guard_fail_fn": self._guard_failed}
-        if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        if _CAN_ISOLATE:
             options["isolate_recompiles"] = True
         context: Any = torch._dynamo.optimize(self._graph_found, **options)
         if hasattr(context, "callback"):  # unless the user has switched Dynamo off
             kind, tracer = type(context.callback), self
 
             def convert(callback: Any, frame: Any, *rest: Any) -> Any:
-                return tracer._convert(functools.partial(kind.__call__, callback), frame, *rest)
+                return tracer._frame_found(functools.partial(kind.__call__, callback), frame, *rest)
 
             context.callback.__class__ = type(kind.__name__, (kind,), {"__call__": convert})
         entry = _own_frame(function)
@@ -72,6 +74,15 @@ class Tracer:
     def _guard_failed(self, failure: Any) -> None:
         guard = failure.reason.strip().splitlines()[0].partition(": ")[2].partition("  #")[0]
         self._failures[failure.orig_code, re.sub(_NUMBER, "...", guard.strip())] += 1
+
+    def _frame_found(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
+        code = frame.f_code
+        outcome = self._given_up.get(code) or self._convert(convert, frame, *rest)
+        if outcome.guarded_code is None and outcome.apply_to_code and not _CAN_ISOLATE:
+            # Dynamo would mark the code itself, and so skip it in the user's torch.compile too.
+            outcome.apply_to_code = False
+            self._given_up[code] = outcome
+        return outcome
 
     def _convert(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
         code = frame.f_code
@@ -106,13 +117,16 @@ class Tracer:
 
     def _compile(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
         self._frame_code, self._frame_graphs = frame.f_code, []
-        vetting = faithful.Vetting(numpy_floats=True)
-        with vetting.applied():
-            outcome = convert(frame, *rest)
-        compiled = outcome.guarded_code and outcome.guarded_code.code
-        if compiled and vetting.saw_numpy_float and yields_floats(compiled, self._frame_graphs):
-            with faithful.Vetting(numpy_floats=False).applied():
-                return convert(frame, *rest)
+        for numpy_floats in (True, False):
+            vetting = faithful.Vetting(numpy_floats, self._compilations[frame.f_code] > 1)
+            with vetting.applied():
+                outcome = convert(frame, *rest)
+            guarded = outcome.guarded_code
+            if guarded is None:
+                break
+            if not (vetting.saw_numpy_float and yields_floats(guarded.code, self._frame_graphs)):
+                vetting.guard_aliasing(guarded, frame)
+                break
         return outcome
 
     def _graph_found(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

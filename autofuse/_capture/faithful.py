@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import gc
-import inspect
+import math
 import os
 import sys
 import types
@@ -17,6 +16,7 @@ from unittest import mock
 import numpy as np
 import torch
 import torch._dynamo
+from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.variables.builder import VariableBuilder
 
 from autofuse._capture import bytecode
@@ -65,6 +65,10 @@ _OBJECTS = {
     *(property, staticmethod, classmethod, super, collections.OrderedDict, functools.partial),
     *(kind for kind in vars(types).values() if isinstance(kind, type)),
 } - {types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType}
+_LOOSE_METHODS = {"storage_offset", "move_to_end"}
+#: It needs their arguments constant, so with a changing time it would recompile for ever.
+_CONSTANT_ONLY = (math.exp, math.expm1, math.log, math.log1p, math.log10, math.erf, math.pow)
+_MEMOISED = type(functools.cache(id))
 _INERT_MODULES = ("abc", "collections.abc", "dataclasses", "enum", "numbers", "typing")
 
 
@@ -79,9 +83,10 @@ def start_of(code: types.CodeType) -> Location:
 class Vetting:
     """Looks at every value that Dynamo takes from outside a frame."""
 
-    def __init__(self, numpy_floats: bool) -> None:
+    def __init__(self, numpy_floats: bool, is_recompiling: bool) -> None:
         """With `numpy_floats`, a `np.float64` is traced as a Python float."""
-        self._numpy_floats = numpy_floats
+        self._numpy_floats, self._is_recompiling = numpy_floats, is_recompiling
+        self._mutable: dict[int, tuple[type, str]] = {}
         self.saw_numpy_float = False
 
     @contextlib.contextmanager
@@ -91,17 +96,43 @@ class Vetting:
         def vetted(builder: Any, value: Any) -> Any:
             if type(value) is np.float64 and self._numpy_floats:
                 self.saw_numpy_float, value = True, float(value)
-            elif name := _unfaithful(value):
+            elif name := _unfaithful(value) or self._needs_constants(value):
                 reason = f"the use of {name}"
                 torch._dynamo.exc.unimplemented(
                     gb_type=reason, context="", explanation="", hints=[]
                 )
+            if _is_mutable(value):
+                self._mutable.setdefault(id(value), (type(value), builder.source.name))
             return wrap(builder, value)
 
         config = torch._dynamo.config
         known = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
         with config.patch(known), mock.patch.object(VariableBuilder, "_wrap", vetted):
             yield
+
+    def _needs_constants(self, value: Any) -> str | None:
+        is_suspect = self._is_recompiling and any(value is each for each in _CONSTANT_ONLY)
+        return f"`math.{value.__name__}`" if is_suspect else None
+
+    def guard_aliasing(self, guarded: Any, frame: Any) -> None:
+        """Dynamo checks that one object stays one, but not that two stay two."""
+        scope = {**_get_closure_vars(), "G": frame.f_globals}
+        kinds = collections.Counter(kind for kind, _ in self._mutable.values())
+        ids = []
+        for identity, (kind, source) in self._mutable.items():
+            # Some of its sources, such as those within torch, are not expressions.
+            with contextlib.suppress(Exception):
+                if kinds[kind] > 1 and id(eval(source, scope, {"L": frame.f_locals})) == identity:
+                    ids.append(f"id({source})")
+        if len(ids) > 1:
+            check = eval(f"lambda L: len({{{', '.join(ids)}}}) == {len(ids)}", scope)
+            guarded.guard_manager.root.add_lambda_guard(check, ["objects are distinct"], None)
+
+
+def _is_mutable(value: Any) -> bool:
+    kind = type(value)
+    is_plain_object = kind.__module__.partition(".")[0] not in ("builtins", "torch")
+    return kind in (list, dict, set) or (is_plain_object and not issubclass(kind, (type, tuple)))
 
 
 def _unfaithful(value: Any) -> str | None:
@@ -111,6 +142,8 @@ def _unfaithful(value: Any) -> str | None:
             return _unfaithful(value.__self__)
     elif issubclass(kind, (torch.Tensor, types.ModuleType)):
         return None
+    if kind is _MEMOISED:  # it would compute the value anew, which is harmless only in torch's
+        return None if value.__module__.startswith("torch.") else "an `lru_cache`"
     if issubclass(kind, (type, types.FunctionType, types.BuiltinFunctionType)):
         home = str(value.__module__ or "builtins")
         is_loose = value is collections.deque or value is collections.defaultdict
@@ -151,15 +184,10 @@ def check_graph(module: torch.fx.GraphModule, codes: list[types.CodeType]) -> No
         word in name for name in names for word in ("functorch", "forward_ad", "saved_tensors")
     ):
         raise Refusal("custom autograd functions, checkpoints and torch.func run eagerly")
-    users = list(filter(is_users, codes))
-    for code in users:
-        if "storage_offset" in code.co_names:
-            raise Refusal("Dynamo does not guard `storage_offset()`", start_of(code))
+    if module.graph.find_nodes(op="get_attr"):
+        raise Refusal("Dynamo keeps a tensor of this code inside its graph")
+    for code in filter(is_users, codes):
+        for name in _LOOSE_METHODS.intersection(code.co_names):
+            raise Refusal(f"Dynamo does not model `{name}` exactly", start_of(code))
         if bytecode.catches_exceptions(code):
             raise Refusal("an error in a graph would escape its `except`", start_of(code))
-    if len(users) > 1:
-        memoised = type(functools.cache(id))
-        wrappers = [item for item in gc.get_objects() if type(item) is memoised]
-        cached = {getattr(inspect.unwrap(item), "__code__", None) for item in wrappers}
-        for code in filter(cached.__contains__, users):
-            raise Refusal("Dynamo would bypass `lru_cache`: pass the value in", start_of(code))

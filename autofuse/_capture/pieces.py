@@ -97,6 +97,12 @@ def _is_python_arithmetic(node: Node, wrapped_floats: set[Node]) -> bool:
 
 
 def _is_closed(node: Node) -> bool:
+    if node.target in (operator.getitem, operator.setitem, torch.select):
+        # As in `trace[self.step] = u[i, j]`, which would pin a number that keeps changing.
+        index = node.args[2] if node.target is torch.select else node.args[1]
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(part, Node) and dynamo.is_number(part) for part in parts):
+            return False
     if node.op == "call_method":
         return allowed.is_attribute(str(node.target))
     if node.target is getattr:

@@ -428,7 +428,7 @@ def _quoted(label: str) -> str:
 def _describe_unknown(value: Any) -> str:
     kind = type(value)
     if kind is MethodType:
-        return "a method, and object state is not captured"
+        return "a method, which reads its object"
     if issubclass(kind, torch.Tensor):
         return f"a tensor subclass, {kind.__name__}"
     if callable(value) and not isinstance(value, torch.nn.Module):

@@ -94,6 +94,8 @@ def _fused_module(module: torch.nn.Module, options: Options) -> torch.nn.Module:
         "__module__": type(module).__module__,
         "__doc__": module.__doc__,
     }
+    if hasattr(module, "report"):  # the module's own; ours is still `module.forward.report`
+        del members["report"]
     twin: Any = object.__new__(type(type(module).__name__, (type(module),), members))
     object.__setattr__(twin, "__dict__", vars(module))
     return twin
@@ -103,7 +105,10 @@ def _has_plain_forward(module: torch.nn.Module) -> bool:
     """False for scripted, compiled and other modules that are more than a class and its state."""
     forward = inspect.getattr_static(module, "forward")
     is_method = isinstance(forward, FunctionType) and "forward" not in vars(module)
-    return is_method and type(type(module)) in (type, abc.ABCMeta)
+    watches_subclasses = any(
+        "__init_subclass__" in vars(base) for base in type(module).__mro__[:-1]
+    )
+    return is_method and not watches_subclasses and type(type(module)) in (type, abc.ABCMeta)
 
 
 @overload

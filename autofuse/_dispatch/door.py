@@ -27,7 +27,7 @@ OVERHEAD_SECONDS = 25e-6
 #: A call that Dynamo makes slower goes back to eager for this many calls, then 8 times as many.
 FIRST_REST = 512
 #: The share of the budget that each graph may use, unless it is the whole call.
-BUDGET_SHARE = 1 / 3
+BUDGET_SHARE = 1 / 2
 _MAX_RESTING = 1024
 _MAX_NOTES = 12
 
@@ -42,6 +42,9 @@ class _Tally:
     tuning_seconds: float = 0.0
     #: Whether it raised before it had changed anything.
     may_start_again: bool = False
+
+    def raced(self) -> list[Report]:
+        return list({id(r): r for _, r in self.pieces if r.source != "fallback"}.values())
 
 
 @dataclass
@@ -160,14 +163,14 @@ class Door:
         return notes[:_MAX_NOTES] + [f"and {extra} more"] * (extra > 0)
 
     def _fallback(self, refusal: Report, tally: _Tally) -> Report:
-        reason = f"{refusal.reason}, and fusing around that would not pay at this size"
-        return dataclasses.replace(refusal, reason=reason, notes=tuple(self._notes(tally)))
+        reason = f"{refusal.reason}, and the graphs found in it would not repay Dynamo's overhead"
+        notes, graphs = tuple(self._notes(tally)), tuple(tally.raced())
+        return dataclasses.replace(refusal, reason=reason, notes=notes, _graphs=graphs)
 
     def _report(self, refusal: Report, tally: _Tally) -> Report:
-        raced = {id(report): report for _, report in tally.pieces if report.source != "fallback"}
-        if not raced:
+        if not tally.raced():
             return self._fallback(refusal, tally)
-        return combined(list(raced.values()), refusal._call, self._notes(tally))
+        return combined(tally.raced(), refusal._call, self._notes(tally))
 
 
 def _versions(values: tuple[Any, ...]) -> list[int] | None:

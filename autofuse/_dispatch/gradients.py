@@ -279,9 +279,10 @@ def route_with_gradients(
             job = job_for(graph, binding, survey, lossy=False)
         with torch.no_grad():
             Rehearsal(survey, binding, job).check_trace()
-        runner = Differentiable(
-            plan.call.partition("(")[0], job, survey.differentiable, dispatcher_for
-        )
+        with torch.autograd.set_detect_anomaly(False):  # our tangents are made up
+            runner = Differentiable(
+                plan.call.partition("(")[0], job, survey.differentiable, dispatcher_for
+            )
     except Wrong as error:
         raise Refusal(f"its trace does not reproduce it: {error}") from None
     except Refusal as refusal:
