@@ -25,7 +25,7 @@ from bench.targets import Verdict
 from bench.timer import BATCH_SECONDS, Loop, time_interleaved, torch_loop
 from kernels import GALLERY
 from kernels.case import tensors_in
-from kernels.runner import deviation
+from kernels.runner import allowed_deviation, deviation
 
 SIZES = {"shallow_water": {"cpu": 1024, "cuda": 2048}, "wave": {"cpu": 128, "cuda": 256}}
 LEAST_SPEED_UP = 1.3
@@ -65,7 +65,7 @@ def prepare(name: str, n: int, device: str, tuning: dict[str, Any]) -> Measureme
             call()
         error = deviation(call(), expected)
         row.outcomes[contender] = Outcome(
-            "ok" if error <= torch.finfo(case.dtype).eps ** 0.75 else "wrong",
+            "ok" if error <= allowed_deviation(case.dtype) else "wrong",
             deviation=error,
             peak_bytes=peak_bytes(call, device),
         )
