@@ -85,8 +85,6 @@ def test_a_public_solver_follows_its_eager_twin(fuse, device, name, capfd):
             winners.add(fused.report().winner)
     assert [str(warning.message) for warning in caught] == []
     assert capfd.readouterr() == ("", "")
-    if name == "evoxels" and winners != {"pure"}:
-        pytest.xfail("it sets a default device, under which no graph is captured")
     assert winners == {"pure"}, fused.report()
 
 
