@@ -4,11 +4,11 @@ import warnings
 
 import pytest
 import torch
-from helpers import check, field, trial
+from helpers import assert_same, check, field, trial
 
 from autofuse import autofuse
 from autofuse._backends import inductor_build, torchscript
-from kernels import weno5_step
+from kernels import GALLERY, weno5_step
 from kernels.weno5 import make_inputs, weno5
 
 pytestmark = pytest.mark.usefixtures("rigged")
@@ -131,3 +131,23 @@ def test_a_first_call_inside_a_cuda_graph_capture_runs_eagerly(fuse):
         fused(u)
     assert "CUDA graph capture" in fused.report().reason
     check(fused, u, winner="pure")
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_never_overwrites_a_result():
+    case, name = GALLERY["spectral"], "stencil+cudagraph"
+    first, *rest = case.make_inputs(16, case.dtype, "cuda")
+    for source in ("tuned", "cache"):
+        fused = autofuse(case.function, candidates=[name], budget=600)
+        results = [check(fused, first * k, *rest, winner=name, ulps=256) for k in (1, 2)]
+        assert_same(results, [case.function(first * k, *rest) for k in (1, 2)], ulps=256)
+        assert fused.report().source == source
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        check(fused, first, *rest, winner=name, ulps=256)
+    with torch.cuda.graph(graph):
+        captured = fused(first, *rest)
+    first.mul_(3)
+    graph.replay()
+    assert_same(captured, case.function(first, *rest), ulps=256)

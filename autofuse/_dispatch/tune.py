@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+import torch
+
 from autofuse import _torch
 from autofuse._backends import EAGER
 from autofuse._backends.protocol import Artifact, Job, Runner
@@ -51,6 +53,7 @@ def tune(
     with progress.shown():
         progress.announce("checking the trace")
         job, rehearsal = checked_job(graph, binding, survey, options)
+        torch.cuda.empty_cache()  # the worker cannot use what this process holds in reserve
         try:
             winner, runner = choose(job, binding, options, rematch, progress.announce, earlier)
         except Lost as loss:

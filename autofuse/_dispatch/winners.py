@@ -23,8 +23,6 @@ from autofuse._graph.memory import device_of
 from autofuse._graph.operators import base_name
 from autofuse._report import Origin, Report, Trial
 
-_COMPILING_FUSERS = ("legacy", "nnc", "nvfuser", "onednn")
-
 
 @dataclass(frozen=True)
 class Winner:
@@ -138,7 +136,7 @@ def has_compiler() -> bool:
 
 
 def compiles_on_load(name: str, artifact: Artifact) -> bool:
-    return name in _COMPILING_FUSERS or artifact.details.get("form") == "source"
+    return REGISTRY[name].compiles_on_load or artifact.details.get("form") == "source"
 
 
 def fixes_thread_count(name: str, graph: Graph) -> bool:

@@ -20,7 +20,7 @@ from autofuse._tuning.timing import MARGIN, Timing
 from autofuse._tuning.venue import Lost, Venue
 
 #: The race ends when the leader takes no more than this many times a copy of the same bytes.
-NEAR_FLOOR = 1.15
+NEAR_FLOOR = 1.08
 #: A compiler that is this many times slower than the leader gets no more of the budget.
 HOPELESS = 1.5
 #: Eager is the reference, so the budget does not cut it short.
@@ -176,8 +176,9 @@ class _Race:
         build = dataclasses.replace(
             build, relative=leader.relative * ratio, spread=challenging.spread
         )
-        if build.name == leader.name and ratio <= 1 + MARGIN:
-            wins |= saved_artifact(self._folder, build.number).details.get(LOADS_FASTER, False)
+        if build.name == leader.name:  # nobody is displaced, so the median is evidence enough
+            loads_faster = saved_artifact(self._folder, build.number).details.get(LOADS_FASTER)
+            wins = ratio < (1 + MARGIN if loads_faster else 1 - MARGIN)
         if wins:
             self._leader = self._best[build.name] = build
         elif build.name != leader.name:

@@ -99,6 +99,8 @@ def main() -> None:
             assert arena is not None
             answer = arena.answer(request)
             answer["spoilt"] = not _device_is_usable()
+            if not answer["spoilt"]:
+                torch.cuda.empty_cache()  # checking takes far more memory than the next step needs
         answers.write(json.dumps(answer) + "\n")
 
 
