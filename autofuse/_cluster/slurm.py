@@ -87,7 +87,7 @@ def run(
     try:
         import submitit
     except ImportError:
-        raise BadRequest("Slurm needs submitit: pip install 'torch-autofuse[slurm]'") from None
+        raise BadRequest("Slurm needs submitit: pip install submitit") from None
     if not re.fullmatch(r"[^%\\\n\r]*", os.getcwd()):
         raise BadRequest(f"Slurm cannot keep logs in {os.getcwd()}, whose name has a % or a \\")
     # Submitit's pickles must stay out of the cache, and the nodes' /tmp is not ours.

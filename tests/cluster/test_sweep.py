@@ -108,7 +108,7 @@ def test_without_submitit_it_says_what_to_install(cli, solver, monkeypatch):
     monkeypatch.setattr(slurm, "is_present", lambda: True)
     monkeypatch.setitem(sys.modules, "submitit", None)
     ran = cli("tune", solver, "--sweep", "n=4", "--partition", "a")
-    assert ran.code == 2 and "torch-autofuse[slurm]" in ran.errors
+    assert ran.code == 2 and "pip install submitit" in ran.errors
 
 
 @pytest.mark.parametrize(
