@@ -349,6 +349,17 @@ def test_the_users_own_compile_is_not_affected(fuse):
     assert len(graphs) == 1
 
 
+def test_a_dynamo_that_cannot_start_leaves_the_call_to_eager(fuse, monkeypatch):
+    monkeypatch.delenv("_AUTOFUSE_STRICT")
+    monkeypatch.delattr(torch._dynamo, "optimize")
+    fused, ours, theirs = fuse(Solver.step), Solver(), Solver()
+    with pytest.warns(RuntimeWarning, match="internal error") as caught:
+        for _ in range(2):
+            fused(ours), theirs.step()
+    assert_same(vars(ours), vars(theirs), ulps=0)
+    assert len(caught) == 1 and fused.report().source == "fallback"
+
+
 def test_an_assertion_stays_one(fuse):
     namespace = {"laplacian": laplacian}
     exec("def step(s):\n    assert s.q.max() < 50, 'blew up'\n    return laplacian(s.q)", namespace)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from autofuse._capture.aten import check_operator, functional_overload, tensors_in
 from autofuse._capture.purify import PARENT, Buffer, Purifier, View
 from autofuse._capture.refusal import Refusal
 from autofuse._graph import codec
@@ -28,7 +28,6 @@ from autofuse._graph.operators import (
     base_name,
     is_uninitialised,
     is_view,
-    named_arguments,
     overload,
 )
 from autofuse._graph.rewrite import renumbered
@@ -43,8 +42,6 @@ _DRAWS = {"rand": "uniform_", "randn": "normal_"}
 # Their answers depend on metadata alone.
 _QUESTIONS = ("can_cast", "is_same_size", "promote_types", "result_type")
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
-# These see how values are laid out, which a pure Graph leaves open.
-_LAYOUT_READERS = ("as_strided", "as_strided_copy", "as_strided_scatter")
 
 
 @dataclass(frozen=True)
@@ -128,7 +125,7 @@ class Recorder:
             return self._constant(args[0])
         if name.removesuffix("_like") in _DRAWS and kwargs.get("generator") is None:
             return self._draw(name, args, kwargs)
-        _check_operator(function, args, kwargs)
+        check_operator(function, args, kwargs)
         if name in ("squeeze_", "unsqueeze_", "t_", "transpose_"):
             return self._view_in_place(function, args, kwargs)
         if function._schema.is_mutable:
@@ -179,7 +176,7 @@ class Recorder:
         if self.view(args[0]).buffer.input is not None:
             raise Refusal("it changes the shape of an argument in place")
         result = function(*args, **kwargs)
-        self._viewed(_functional(function), args, kwargs, result)
+        self._viewed(functional_overload(function), args, kwargs, result)
         return result
 
     def _split(self, name: str, args: Any, kwargs: dict[str, Any], pieces: Any) -> None:
@@ -251,7 +248,7 @@ class Recorder:
         elif name in ("fill_", "zero_"):
             value = self._pure.full(view.spec, args[1] if name == "fill_" else 0)
         else:
-            pure_op = _functional(function)
+            pure_op = functional_overload(function)
             pure_kwargs = {key: item for key, item in kwargs.items() if key != written[0].name}
             spec = TensorSpec.of(overload(pure_op)(*args, **pure_kwargs))
             retyped = written[0].kwarg_only and spec.dtype != target.dtype
@@ -280,16 +277,6 @@ class Recorder:
         )
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-    elif isinstance(value, slice):
-        yield from tensors_in((value.start, value.stop, value.step))
-
-
 def _attach(tensor: torch.Tensor, view: View, tape: Ref) -> None:
     # On the tensor itself, because a table would keep every intermediate alive.
     tensor._autofuse_record = _Record(view, tape)  # type: ignore[attr-defined]
@@ -316,44 +303,6 @@ def _frozen(value: Any, ref_of: Any) -> Any:
     except codec.NotPlain as error:
         raise Refusal(f"it passes a {error} to an operator") from None
     return value
-
-
-def _check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    name, tags = base_name(str(function)), function.tags
-    if function.namespace != "aten":
-        raise Refusal(f"it calls the custom operator {function}")
-    if torch.Tag.data_dependent_output in tags:
-        raise Refusal("it reads a tensor's value into Python, as `.item()` or `if tensor:` does")
-    masks = (torch.bool, torch.uint8)
-    if torch.Tag.dynamic_output_shape in tags and (
-        name != "index" or any(index.dtype in masks for index in tensors_in(args[1]))
-    ):
-        raise Refusal(f"the shape that `{name}` returns depends on the data")
-    if torch.Tag.nondeterministic_seeded in tags:
-        raise Refusal(f"it draws random numbers with `{name}`")
-    if name in _LAYOUT_READERS or name in ("resize_", "resize_as_", "set_", "as_strided_"):
-        raise Refusal(f"it addresses memory directly with `{name}`")
-    if "batch_norm" in name and named_arguments(Node(str(function), args, kwargs, ())).get(
-        "training"
-    ):  # it changes its running statistics, though its schema does not say so
-        raise Refusal("it runs batch normalisation in training mode")
-
-
-@functools.cache
-def _functional(function: Any) -> str:
-    """The pure overload that computes what an in-place or `out=` operator stores."""
-
-    def parameters(candidate: Any) -> list[tuple[str, bool]]:
-        return [(str(p.type), p.kwarg_only) for p in candidate._schema.arguments if not p.is_out]
-
-    name = base_name(str(function))
-    pure_name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
-    packet = getattr(torch.ops.aten, pure_name, None)
-    for variant in packet.overloads() if packet else ():
-        candidate = getattr(packet, variant)
-        if not candidate._schema.is_mutable and parameters(candidate) == parameters(function):
-            return str(candidate)
-    raise Refusal(f"`{name}` has no form without mutation")
 
 
 def _needed(nodes: Sequence[Node], results: Sequence[Ref]) -> list[int]:

@@ -16,11 +16,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autofuse import _torch
+from autofuse._capture.aten import tensors_in
 from autofuse._capture.binding import Binding
 from autofuse._capture.lifting import call_with_proxies
 from autofuse._capture.purify import NeedsConstants
 from autofuse._capture.rebuild import StandIns
-from autofuse._capture.recorder import Recorder, tensors_in
+from autofuse._capture.recorder import Recorder
 from autofuse._capture.refusal import Location, Raised, Refusal, about_python
 from autofuse._capture.results import ResultReader
 from autofuse._capture.scalars import Proxy, ScalarRecorder

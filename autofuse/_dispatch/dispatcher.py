@@ -51,7 +51,7 @@ class Dispatcher:
     ) -> None:
         """`piece_of` is the door that cut this function out of a larger one."""
         self._function, self._options, self._piece_of = function, options, piece_of
-        self._door: Door | None = None
+        self._door: Door | Report | None = None
         self._name = getattr(function, "__name__", type(function).__name__)
         self._plans: list[Plan] = []
         self._warnings = WarnOnce()
@@ -87,10 +87,18 @@ class Dispatcher:
     def run_in_pieces(self, report: Report, args: Any, kwargs: Any) -> Any:
         """The function is not closed, so let Dynamo cut it into functions that are."""
         if self._door is None:
+            self._door = self._open_door()
+        if isinstance(self._door, Report):
+            return self.run_eagerly(self._door, args, kwargs)
+        return self._door.call(report, args, kwargs)
+
+    def _open_door(self) -> Door | Report:
+        try:
             from autofuse._dispatch.door import Door
 
-            self._door = Door(self._function, self._options, self, Dispatcher)
-        return self._door.call(report, args, kwargs)
+            return Door(self._function, self._options, self, Dispatcher)
+        except Exception as error:  # Dynamo lags behind new Pythons, and its internals change
+            return self._refused(error)
 
     def recover(self, plan: Plan, route: Route, error: Exception, args: Any, kwargs: Any) -> Any:
         """A winner raised, and has changed nothing. Eager decides whether the call is at fault."""

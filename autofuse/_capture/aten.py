@@ -1,0 +1,64 @@
+"""Which ATen calls a Graph can hold, and the pure form of those that mutate."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from autofuse._capture.refusal import Refusal
+from autofuse._graph.graph import Node
+from autofuse._graph.operators import base_name, named_arguments
+
+# These see how values are laid out, which a pure Graph leaves open.
+_LAYOUT_READERS = ("as_strided", "as_strided_copy", "as_strided_scatter")
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+    elif isinstance(value, slice):
+        yield from tensors_in((value.start, value.stop, value.step))
+
+
+def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    name, tags = base_name(str(function)), function.tags
+    if function.namespace != "aten":
+        raise Refusal(f"it calls the custom operator {function}")
+    if torch.Tag.data_dependent_output in tags:
+        raise Refusal("it reads a tensor's value into Python, as `.item()` or `if tensor:` does")
+    masks = (torch.bool, torch.uint8)
+    if torch.Tag.dynamic_output_shape in tags and (
+        name != "index" or any(index.dtype in masks for index in tensors_in(args[1]))
+    ):
+        raise Refusal(f"the shape that `{name}` returns depends on the data")
+    if torch.Tag.nondeterministic_seeded in tags:
+        raise Refusal(f"it draws random numbers with `{name}`")
+    if name in _LAYOUT_READERS or name in ("resize_", "resize_as_", "set_", "as_strided_"):
+        raise Refusal(f"it addresses memory directly with `{name}`")
+    if "batch_norm" in name and named_arguments(Node(str(function), args, kwargs, ())).get(
+        "training"
+    ):  # it changes its running statistics, though its schema does not say so
+        raise Refusal("it runs batch normalisation in training mode")
+
+
+@functools.cache
+def functional_overload(function: Any) -> str:
+    """The pure overload that computes what an in-place or `out=` operator stores."""
+
+    def parameters(candidate: Any) -> list[tuple[str, bool]]:
+        return [(str(p.type), p.kwarg_only) for p in candidate._schema.arguments if not p.is_out]
+
+    name = base_name(str(function))
+    pure_name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
+    packet = getattr(torch.ops.aten, pure_name, None)
+    for variant in packet.overloads() if packet else ():
+        candidate = getattr(packet, variant)
+        if not candidate._schema.is_mutable and parameters(candidate) == parameters(function):
+            return str(candidate)
+    raise Refusal(f"`{name}` has no form without mutation")
