@@ -307,3 +307,24 @@ def test_a_first_call_in_a_forked_child(tmp_path):
         print(float((fused(*inputs) - expected).abs().max()) < 1e-14, fused.report().winner)
     """
     assert run_script(tmp_path / "run.py", script)[0] == "True stencil\n"
+
+
+def test_a_forked_child_loads_a_parallel_kernel_from_the_cache(tmp_path):
+    script = """
+        import os, signal
+        import torch
+        from autofuse import autofuse
+        from kernels.weno5 import make_inputs, weno5
+
+        torch.set_num_threads(2)
+        inputs, fused = make_inputs(512), autofuse(weno5, candidates=["stencil"])
+        expected = weno5(*inputs).numpy()  # starts the threads that the child will lack
+        if os.environ["AUTOFUSE_MODE"] == "require" and os.fork():
+            raise SystemExit(os.wait()[1] != 0)
+        signal.alarm(200)
+        error = abs(fused(*inputs).numpy() - expected).max()
+        print(error < 1e-14, fused.report().winner, "omp parallel" in fused.report().code)
+    """
+    for mode in ("tune", "require"):
+        output, _ = run_script(tmp_path / "run.py", script, AUTOFUSE_MODE=mode)
+        assert output == "True stencil True\n"

@@ -14,11 +14,8 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.source import Source
-
-#: OpenMP's threads do not survive a fork, and a child that waits for them hangs.
-_forked: list[bool] = []
-os.register_at_fork(after_in_child=lambda: _forked.append(True))
 
 
 @functools.cache
@@ -39,9 +36,8 @@ def _open(library: bytes) -> ctypes.CDLL:
 class Launcher:
     def __init__(self, payload: bytes, source: Source) -> None:
         self._library, self._source = _open(payload), source
-        source.lines.append(
-            f"threads = 1 if {source.name(_forked)} else {source.name(torch.get_num_threads)}()"
-        )
+        forks, threads = source.name(_torch.forks), source.name(torch.get_num_threads)
+        source.lines.append(f"threads = 1 if {forks} else {threads}()")
 
     def launch(
         self, name: str, settings: dict[str, Any], pointers: Sequence[str], numbers: Sequence[str]
