@@ -227,7 +227,7 @@ def test_no_grad_and_parameters(fuse):
     fused, u = fuse(lambda u: (u**3).sum()), torch.nn.Parameter(field(3))
     with torch.no_grad():
         assert not check(fused, u, winner="pure").requires_grad
-    assert fused(u).requires_grad
+    assert fused(u).requires_grad and fused.report().winner == "pure"
 
 
 def test_transforms_and_tracers_see_the_plain_function(fuse):

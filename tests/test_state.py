@@ -230,6 +230,8 @@ def test_python_that_dynamo_would_change(fuse):
         solver.q = q
         for fused in (noisy, guarded, offset):
             assert_same(fused(solver), fused.__wrapped__(solver))
+    assert noisy.report().winner == "pure" and "runs in Python" in str(noisy.report())
+    assert "`except`" in str(guarded.report()) and "`storage_offset`" in str(offset.report())
 
 
 def optimises(s):
