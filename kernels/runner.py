@@ -89,7 +89,7 @@ def _seconds_per_call(
     function: Callable[..., Any], arguments: Arguments, device: torch.device
 ) -> float:
     """Doubles a synchronised batch until it is long enough; the shorter ones are the warm-up."""
-    synchronize = torch.get_device_module(device).synchronize
+    synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     calls = 1
     while True:
         synchronize()

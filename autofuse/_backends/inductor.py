@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,6 +29,8 @@ class Inductor:
     autotune: bool
 
     def build(self, job: Job) -> Iterator[Artifact]:
+        if reason := why_not_inductor():
+            raise Unavailable(reason)
         require_same_arithmetic(job.graph)
         if job.device.type == "cpu" and checked_inputs(job.graph):
             raise Unavailable("a bad index or a zero divisor would abort it, where eager raises")
@@ -42,6 +46,16 @@ class Inductor:
         if job.device.type == "cpu" and torch.get_num_threads() > 1:
             compiled = _until_a_fork(compiled)
         return PureFunction(job).runner(compiled, boxed=True)
+
+
+def why_not_inductor() -> str | None:
+    if not importlib.util.find_spec("torch._inductor"):
+        return "this torch has no Inductor"
+    loader = getattr(getattr(torch._C, "_aoti", None), "AOTIModelPackageLoader", None)
+    # Its fifth argument is the device. Only the docstring shows a C++ constructor's signature.
+    if loader is None or not re.search(r"arg4|device_index", loader.__init__.__doc__ or ""):
+        return "this torch's Inductor cannot save and load its builds as torch 2.8 and later do"
+    return None
 
 
 def _load_package(job: Job, artifact: Artifact) -> Callable[..., Any]:

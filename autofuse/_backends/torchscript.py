@@ -27,40 +27,45 @@ _WARM_UP_CALLS = 3  # one profiles, one compiles, one is steady
 _FLAG_LOCK = threading.RLock()
 
 
-def _swap(getter: str, setter: str) -> Callable[[Any], Any]:
-    def swap(value: Any) -> Any:
-        previous = getattr(_C, getter)()
-        getattr(_C, setter)(value)
+@dataclasses.dataclass(frozen=True)
+class _Switch:
+    setter: str
+    #: None where the setter returns the previous value.
+    getter: str | None = None
+
+    def exists(self) -> bool:
+        return all(hasattr(_C, name) for name in (self.setter, self.getter) if name)
+
+    def __call__(self, value: Any) -> Any:
+        """Set it, and return what it was."""
+        if self.getter is None:
+            return getattr(_C, self.setter)(value)
+        previous = getattr(_C, self.getter)()
+        getattr(_C, self.setter)(value)
         return previous
 
-    return swap
 
-
-#: Each sets a flag and returns what it was.
-_FLAGS: dict[str, Callable[[Any], Any]] = {
-    "optimise": _swap("_get_graph_executor_optimize", "_set_graph_executor_optimize"),
-    "profiling_executor": lambda value: _C._jit_set_profiling_executor(value),
-    "profiling_mode": lambda value: _C._jit_set_profiling_mode(value),
-    "profiled_runs": lambda value: _C._jit_set_num_profiled_runs(value),
-    "strategy": lambda value: _C._jit_set_fusion_strategy(value),
-    "nnc": _swap("_jit_texpr_fuser_enabled", "_jit_set_texpr_fuser_enabled"),
-    "on_cpu": _swap("_jit_can_fuse_on_cpu", "_jit_override_can_fuse_on_cpu"),
-    "on_gpu": _swap("_jit_can_fuse_on_gpu", "_jit_override_can_fuse_on_gpu"),
-    "legacy_on_cpu": _swap("_jit_can_fuse_on_cpu_legacy", "_jit_override_can_fuse_on_cpu_legacy"),
-    "onednn": _swap("_jit_llga_enabled", "_jit_set_llga_enabled"),
-    "nvfuser": lambda value: _C._jit_set_nvfuser_enabled(value),
+_FLAGS = {
+    "optimise": _Switch("_set_graph_executor_optimize", "_get_graph_executor_optimize"),
+    "profiling_executor": _Switch("_jit_set_profiling_executor"),
+    "profiling_mode": _Switch("_jit_set_profiling_mode"),
+    "profiled_runs": _Switch("_jit_set_num_profiled_runs"),
+    "strategy": _Switch("_jit_set_fusion_strategy"),
+    "nnc": _Switch("_jit_set_texpr_fuser_enabled", "_jit_texpr_fuser_enabled"),
+    "on_cpu": _Switch("_jit_override_can_fuse_on_cpu", "_jit_can_fuse_on_cpu"),
+    "on_gpu": _Switch("_jit_override_can_fuse_on_gpu", "_jit_can_fuse_on_gpu"),
+    "legacy_on_cpu": _Switch("_jit_override_can_fuse_on_cpu_legacy", "_jit_can_fuse_on_cpu_legacy"),
+    "onednn": _Switch("_jit_set_llga_enabled", "_jit_llga_enabled"),
+    "nvfuser": _Switch("_jit_set_nvfuser_enabled"),
 }
-_NO_FUSER = {
+_EXECUTOR = {
     "optimise": True,
     "profiling_executor": True,
     "profiling_mode": True,
     "profiled_runs": 1,
     "strategy": [("STATIC", 2)],
-    "nnc": False,
-    "on_cpu": False,
-    "on_gpu": False,
-    "legacy_on_cpu": False,
 }
+_NO_FUSER = {**_EXECUTOR, "nnc": False, "on_cpu": False, "on_gpu": False, "legacy_on_cpu": False}
 
 
 @contextlib.contextmanager
@@ -72,12 +77,18 @@ def _flags(values: dict[str, Any]) -> Iterator[None]:
 
 
 def _has_onednn() -> bool:
-    return hasattr(_C, "_jit_llga_enabled") and torch.backends.mkldnn.is_available()
+    return _FLAGS["onednn"].exists() and torch.backends.mkldnn.is_available()
 
 
 def _has_nvfuser() -> bool:
-    # Later releases keep the switches, but they only print a warning.
-    return torch.__version__ < "2.2" and _C._jit_nvfuser_can_be_enabled()
+    # Later releases keep its switches, which only print a warning, but not its operators.
+    schemas = getattr(_C, "_jit_get_schemas_for_operator", lambda name: ())
+    return _FLAGS["nvfuser"].exists() and bool(schemas("prim::CudaFusionGuard"))
+
+
+def _can_use_nvfuser() -> bool:
+    """Otherwise switching it on raises, and it is off already."""
+    return _has_nvfuser() and getattr(_C, "_jit_nvfuser_can_be_enabled", lambda: False)()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,9 +100,7 @@ class TorchScript:
     why_not: Callable[[str], str | None] = lambda device: None
 
     def build(self, job: Job) -> Iterator[Artifact]:
-        if not hasattr(getattr(torch, "jit", None), "trace"):
-            raise Unavailable("this torch has no TorchScript")
-        if reason := self.why_not(job.device.type):
+        if reason := self._missing() or self.why_not(job.device.type):
             raise Unavailable(reason)
         if self.group is None:
             yield Artifact(b"")
@@ -114,14 +123,23 @@ class TorchScript:
             raise Unavailable("it no longer fuses this graph")
         return pure.runner(function, boxed=False)
 
+    def _missing(self) -> str | None:
+        if not hasattr(getattr(torch, "jit", None), "trace"):
+            return "this torch has no TorchScript"
+        if not all(_FLAGS[name].exists() for name in (*_EXECUTOR, *self.flags)) or (
+            self.group and not hasattr(_C, "_last_executed_optimized_graph")
+        ):
+            return "this torch no longer has the TorchScript switches that select it"
+        return None
+
     def _compile(self, pure: PureFunction, job: Job) -> tuple[Callable[..., Any], bool]:
         """The warmed-up function, and whether this fuser left its mark on it."""
         nodes = [_with_scalar_overload(node) for node in pure.nodes]
         function = replay(nodes, len(pure.parameters), pure.results, job.device)
         arguments = pure.example_arguments()
-        flags = dict(_NO_FUSER)
+        flags = {name: value for name, value in _NO_FUSER.items() if _FLAGS[name].exists()}
         flags |= {"onednn": False} if _has_onednn() else {}
-        flags |= {"nvfuser": False} if _has_nvfuser() else {}
+        flags |= {"nvfuser": False} if _can_use_nvfuser() else {}
         with warnings.catch_warnings(), _flags(flags | self.flags):
             warnings.simplefilter("ignore")
             traced = torch.jit.trace(function, tuple(arguments), check_trace=False)
@@ -165,14 +183,16 @@ def _operators_run(function: Callable[..., Any], pure: PureFunction) -> int:
 
 
 def _why_not_nnc(device: str) -> str | None:
-    lacks_llvm = device == "cpu" and not _C._llvm_enabled()
+    lacks_llvm = device == "cpu" and not getattr(_C, "_llvm_enabled", lambda: False)()
     return "this torch was built without LLVM, which NNC needs on the CPU" if lacks_llvm else None
 
 
 def _why_not_nvfuser(device: str) -> str | None:
     if not _has_nvfuser():
-        return "this torch has no nvFuser (it was removed from TorchScript)"
-    return None if device == "cuda" else "nvFuser runs only on GPUs"
+        return "this torch has no nvFuser (only CUDA builds up to 2.1 have it)"
+    if device != "cuda":
+        return "nvFuser runs only on GPUs"
+    return None if _can_use_nvfuser() else "this torch cannot switch nvFuser on for this GPU"
 
 
 def _why_not_onednn(device: str) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._capture.refusal import Refusal
 from autofuse._graph.graph import Node
 from autofuse._graph.operators import base_name, named_arguments
@@ -27,17 +28,17 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    name, tags = base_name(str(function)), function.tags
+    name = base_name(str(function))
     if function.namespace != "aten":
         raise Refusal(f"it calls the custom operator {function}")
-    if torch.Tag.data_dependent_output in tags:
+    if _torch.has_tag(function, "data_dependent_output"):
         raise Refusal("it reads a tensor's value into Python, as `.item()` or `if tensor:` does")
     masks = (torch.bool, torch.uint8)
-    if torch.Tag.dynamic_output_shape in tags and (
+    if _torch.has_tag(function, "dynamic_output_shape") and (
         name != "index" or any(index.dtype in masks for index in tensors_in(args[1]))
     ):
         raise Refusal(f"the shape that `{name}` returns depends on the data")
-    if torch.Tag.nondeterministic_seeded in tags:
+    if _torch.has_tag(function, "nondeterministic_seeded"):
         raise Refusal(f"it draws random numbers with `{name}`")
     if name in _LAYOUT_READERS or name in ("resize_", "resize_as_", "set_", "as_strided_"):
         raise Refusal(f"it addresses memory directly with `{name}`")

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._capture.recorder import Recorder
 from autofuse._capture.scalars import Proxy, peek, pin
 
@@ -86,7 +87,7 @@ def _binary(call: _Call) -> Any:
         lifted = (operand if a is tensor else call.lift(a, dtype, tensor.device) for a in call.args)
         return call.function(*lifted)
 
-    dtype = torch.result_type(*map(peek, call.args)).to_real()
+    dtype = _torch.real_dtype(torch.result_type(*map(peek, call.args)))
     if dtype in _WIDE:
         return apply(tensor, dtype)
     if (

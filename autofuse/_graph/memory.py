@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.operators import place
 
@@ -17,11 +18,11 @@ _MAX_OVERLAP_WORK = 100_000
 
 
 def byte_span(spec: TensorSpec) -> int:
-    return spec.span * spec.dtype.itemsize
+    return spec.span * _torch.itemsize(spec.dtype)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return _torch.storage_of(tensor)._cdata
 
 
 def pack(inputs: Sequence[Any]) -> tuple[list[torch.Tensor], tuple[Any, ...]]:
@@ -41,7 +42,7 @@ def pack(inputs: Sequence[Any]) -> tuple[list[torch.Tensor], tuple[Any, ...]]:
             offset = tensor.storage_offset() - start // tensor.element_size()
             layout[position] = (TensorSpec.of(tensor), len(stretches), offset)
         stretch = torch.empty(0, dtype=torch.uint8, device=first.device)
-        stretches.append(stretch.set_(first.untyped_storage(), start, (stop - start,), (1,)))
+        stretches.append(stretch.set_(_torch.storage_of(first), start, (stop - start,), (1,)))
     return stretches, tuple(layout)
 
 
@@ -56,7 +57,7 @@ def unpack(
         if stretch is None:
             return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=where)
         if stretch not in storages:
-            storages[stretch] = stretches[stretch].to(where, copy=True).untyped_storage()
+            storages[stretch] = _torch.storage_of(stretches[stretch].to(where, copy=True))
         empty = torch.empty(0, dtype=spec.dtype, device=where)
         return empty.set_(storages[stretch], offset, spec.shape, spec.stride)
 
@@ -119,7 +120,7 @@ def may_overlap(first: TensorSpec, second: TensorSpec, distance: int) -> bool:
 
     class Placed:
         def __init__(self, spec: TensorSpec, address: int) -> None:
-            size = spec.dtype.itemsize
+            size = _torch.itemsize(spec.dtype)
             # NumPy only does arithmetic on the address here, and never reads it.
             self.__array_interface__ = {
                 "version": 3,

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph import codec
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.memory import overlaps_itself, pack, unpack
@@ -73,7 +74,7 @@ class Samples:
 
 def bytes_of(inputs: Sequence[Any], positions: Collection[int]) -> int:
     tensors = (inputs[i] for i in positions if isinstance(inputs[i], torch.Tensor))
-    return sum(_each_element_once(tensor).nbytes for tensor in tensors)
+    return sum(_torch.nbytes(_each_element_once(tensor)) for tensor in tensors)
 
 
 def _each_element_once(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 
+from autofuse import _torch
 from autofuse._stencil.emit import scalars
 from autofuse._stencil.emit.body import block, if_else
 from autofuse._stencil.emit.cpu_loops import LoopNest
@@ -114,7 +115,7 @@ def emit(nest: Nest, layouts: Layouts, threads: int) -> KernelCode:
         for n, (kind, name) in enumerate(parameters, 1)
     ]
     for field, name in symbols.fresh_buffers():
-        if (size := field.numel * field.dtype.itemsize) >= _HUGE_PAGES_FROM:
+        if (size := field.numel * _torch.itemsize(field.dtype)) >= _HUGE_PAGES_FROM:
             entry.append(f"prefer_huge_pages({name}, {size});")
     call, count = f"{NAME}_blocks({', '.join(name for _, name in parameters)}", math.prod(counts)
     run = [f"{call}, 0, {count});"]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from autofuse import _torch
 from autofuse._stencil.domain import Domain, Interior, Range, middle
 from autofuse._stencil.emit.body import block, if_else, only_if, statements
 from autofuse._stencil.emit.symbols import Symbols
@@ -21,7 +22,7 @@ _MOST_UNROLLED = 500
 
 
 def vector_bytes() -> int:
-    return 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
+    return 64 if _torch.cpu_capability() == "AVX512" else 32
 
 
 class _Row(Interior):
@@ -125,8 +126,10 @@ class LoopNest:
             return None
         values = postorder(assignment.value for assignment in assignments)
         stored = [*targets, *(expr for expr in values if expr.op in ("load", "tile"))]
-        sizes = [expr.dtype.itemsize for expr in stored]
-        sizes += [expr.dtype.itemsize for expr in values if expr.args and expr.dtype != torch.bool]
+        sizes = [_torch.itemsize(expr.dtype) for expr in stored]
+        sizes += [
+            _torch.itemsize(expr.dtype) for expr in values if expr.args and expr.dtype != torch.bool
+        ]
         (low, high), size = self._nest.halos[self._phase][-1], self._shape[-1]
         widths = (
             min(origin + size - 1 + high, span[1]) - max(origin + low, span[0]) + 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, TensorSpec, map_refs
 from autofuse._graph.operators import bind, constant_tensor, overload
 from autofuse._stencil.expression import NotLowered
@@ -53,4 +54,4 @@ def _is_repeatable(node: Node) -> bool:
         return False
     if not node.op.startswith("aten."):
         return node.op == CONSTANT
-    return torch.Tag.nondeterministic_seeded not in overload(node.op).tags
+    return not _torch.has_tag(overload(node.op), "nondeterministic_seeded")

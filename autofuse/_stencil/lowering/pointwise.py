@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import Ref
 from autofuse._stencil.expression import (
     COMPARISONS,
@@ -99,7 +100,7 @@ def _scalar(op: Operation) -> Expr:
 @lowers("arange")
 def _arange(op: Operation) -> Expr:
     start, step = op.arguments.get("start", 0), op.arguments.get("step", 1)
-    if not isinstance(start, int) or not isinstance(step, int) or op.dtype.itemsize < 4:
+    if not isinstance(start, int) or not isinstance(step, int) or _torch.itemsize(op.dtype) < 4:
         raise NotLowered  # How it rounds depends on the device and the vector width.
     return Expr("index", torch.int64, detail=op.point[0].scaled(step).shifted(start))
 

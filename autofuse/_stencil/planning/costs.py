@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from autofuse import _torch
 from autofuse._stencil.domain import Interior, middle, whole
 from autofuse._stencil.evaluate import reachable
 from autofuse._stencil.expression import Expr, Field, loads, postorder
@@ -35,7 +36,7 @@ class Machine:
 
     def traffic(self, field: Field) -> float:
         """Reading or writing one element."""
-        size = field.dtype.itemsize
+        size = _torch.itemsize(field.dtype)
         # A kernel goes through a few such fields at once.
         fits = 4 * field.numel * size <= self.cache_bytes
         return size * (self.cached_byte if fits else self.memory_byte)

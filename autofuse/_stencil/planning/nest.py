@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from autofuse import _torch
 from autofuse._stencil.domain import Domain, Range, interior_of, whole
 from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import Expr, Field
@@ -60,7 +61,7 @@ class Nest:
 
     def footprint(self) -> list[tuple[blocks.Halo, int]]:
         return [
-            (self.halos[phase], max(tile.field.dtype.itemsize, 4))
+            (self.halos[phase], max(_torch.itemsize(tile.field.dtype), 4))
             for tile, phase in self.tiles.items()
         ]
 

@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from autofuse import _torch
 from autofuse._stencil.domain import Domain, interior_of, whole
 from autofuse._stencil.evaluate import reachable
 from autofuse._stencil.expression import Field
@@ -281,11 +282,13 @@ class _Planner:
         halo = blocks.union(halos + [loop.halo for loop in loops[phase : phase + 1]])
 
         footprint = [(loop.halo, loop.tile_bytes) for loop in loops]
-        footprint.append((halo, len(tiles) * max(field.dtype.itemsize, 4)))
+        footprint.append((halo, len(tiles) * max(_torch.itemsize(field.dtype), 4)))
         machine = self.machine
         redundancy = self._redundancy(kernel, footprint)
         wasted = (redundancy - 1) * (self._work(field) + self.estimates[field].behind)
-        accessing = (redundancy + 1) * machine.tile_access * max(field.dtype.itemsize / 4, 1)
+        accessing = (
+            (redundancy + 1) * machine.tile_access * max(_torch.itemsize(field.dtype) / 4, 1)
+        )
         cost = self._points(loops[0]) * len(tiles) * (wasted + accessing)
         cost += self._cost_of_inlining(field, remaining)
         if not cost < to_beat:
@@ -308,7 +311,7 @@ class _Planner:
         if phase == len(loops):
             loops.append(_Loop(option.kernel, phase, option.halo))
         loops[phase].halo = option.halo
-        loops[phase].tile_bytes += len(option.tiles) * max(field.dtype.itemsize, 4)
+        loops[phase].tile_bytes += len(option.tiles) * max(_torch.itemsize(field.dtype), 4)
         option.kernel.tiled[field] = option.tiling
         for tile in option.tiles:
             self._demand(field, loops[phase], tile.point)

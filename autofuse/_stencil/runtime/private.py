@@ -10,9 +10,14 @@ import torch
 _C: Any = torch._C
 
 
-def allocator(device_type: str) -> Callable[..., torch.Tensor]:
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     """`empty_strided(shape, stride, dtype)` on the current device. It does not import Dynamo."""
-    return getattr(_C._dynamo.guards, f"_empty_strided_{device_type}")
+    try:
+        return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
+    except AttributeError:
+        return lambda shape, stride, dtype: torch.empty_strided(
+            shape, stride, dtype=dtype, device=device
+        )
 
 
 def current_device_getter() -> Callable[[], int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import CONSTANT, Graph, Ref, TensorSpec
 from autofuse._graph.operators import is_view
 from autofuse._graph.replay import call_expression, replay
@@ -54,7 +55,7 @@ class _Writer:
         for action, *arguments in plan["actions"]:
             getattr(self, action)(*arguments)
         if written := self._graph.written_inputs:
-            bump = source.name(torch.autograd.graph.increment_version)
+            bump = source.name(_torch.version_bumper())
             source.lines.append(f"{bump}({tuple_of(f'x{value}' for value in written)})")
         source.lines.append(f"return {tuple_of(plan['outputs'])}")
         return source.function(self._parameters)
@@ -68,7 +69,7 @@ class _Writer:
 
     def allocate(self, name: str, shape: list[int], stride: list[int], dtype: str) -> None:
         source = self._source
-        allocate = source.name(private.allocator(self._device.type))
+        allocate = source.name(private.allocator(self._device))
         arguments = f"{tuple(shape)}, {tuple(stride)}, {source.name(getattr(torch, dtype))}"
         source.lines.append(f"{name} = {allocate}({arguments})")
 

@@ -1,0 +1,69 @@
+"""Torch's private and version-dependent APIs, from 1.13 on. None of them imports Dynamo.
+
+Each is chosen by what this torch has, and a substitute is as strict as what it stands in for.
+"""
+
+from autofuse._torch.autograd import (
+    backward_on_this_thread,
+    gradient_edge,
+    saves_through_hooks,
+    version_bumper,
+)
+from autofuse._torch.dynamo import hide_from_dynamo, is_dynamo_compiling, why_not_dynamo
+from autofuse._torch.forking import forks, safe_after_fork
+from autofuse._torch.guards import global_state_guard, tensor_guard
+from autofuse._torch.machine import cpu_capability, is_capturing
+from autofuse._torch.modes import (
+    active_transform,
+    autocast_dtypes,
+    dispatch_mode,
+    forward_ad,
+    function_mode_count,
+    function_modes,
+    plain_operators,
+    tuning_state,
+    without_autocast,
+    without_function_modes,
+)
+from autofuse._torch.tags import has_tag
+from autofuse._torch.tensors import (
+    has_storage,
+    itemsize,
+    load_tensors,
+    nbytes,
+    real_dtype,
+    storage_of,
+)
+
+__all__ = [
+    "active_transform",
+    "autocast_dtypes",
+    "backward_on_this_thread",
+    "cpu_capability",
+    "dispatch_mode",
+    "forks",
+    "forward_ad",
+    "function_mode_count",
+    "function_modes",
+    "global_state_guard",
+    "gradient_edge",
+    "has_storage",
+    "has_tag",
+    "hide_from_dynamo",
+    "is_capturing",
+    "is_dynamo_compiling",
+    "itemsize",
+    "load_tensors",
+    "nbytes",
+    "plain_operators",
+    "real_dtype",
+    "safe_after_fork",
+    "saves_through_hooks",
+    "storage_of",
+    "tensor_guard",
+    "tuning_state",
+    "version_bumper",
+    "why_not_dynamo",
+    "without_autocast",
+    "without_function_modes",
+]

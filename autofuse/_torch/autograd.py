@@ -1,0 +1,58 @@
+"""Autograd's edges, hooks and version counters."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_autograd: Any = torch._C._autograd
+_SHOWS_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")
+
+
+def saves_through_hooks() -> bool:
+    """As under checkpointing, which needs every run of a function to save the same tensors."""
+    if _SHOWS_HOOKS:
+        return _autograd._top_saved_tensors_default_hooks(True) is not None
+    if not _autograd._saved_tensors_hooks_is_enabled():
+        return False
+    try:
+        _autograd._saved_tensors_hooks_disable("")  # it raises if any are set
+    except RuntimeError:
+        return True
+    finally:
+        _autograd._saved_tensors_hooks_enable()
+    return False
+
+
+def gradient_edge(tensor: torch.Tensor) -> tuple[Any, int]:
+    """The node that a tensor's gradient flows into, as `next_functions` would list it."""
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
+    with torch.enable_grad():
+        view: Any = tensor.view_as(tensor)
+    return view.grad_fn.next_functions[0]
+
+
+def backward_on_this_thread() -> contextlib.AbstractContextManager[Any]:
+    """Without the switch, a GPU's backward pass has its own thread, which inherits our modes."""
+    switch = getattr(torch.autograd, "set_multithreading_enabled", None)
+    return switch(False) if switch else contextlib.nullcontext()
+
+
+@functools.cache
+def version_bumper() -> Callable[[Sequence[torch.Tensor]], None]:
+    """A function that tells autograd that these tensors were written behind its back."""
+    try:
+        torch.autograd.graph.increment_version(())
+    except (AttributeError, TypeError, RuntimeError):  # it is missing, or takes only one tensor
+        return _write_nothing
+    return torch.autograd.graph.increment_version
+
+
+def _write_nothing(tensors: Sequence[torch.Tensor]) -> None:
+    for tensor in tensors:
+        tensor.detach().as_strided((0,), (1,)).zero_()

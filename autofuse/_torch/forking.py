@@ -1,0 +1,26 @@
+"""Torch's threads in a forked process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+
+#: One item for each fork that led to this process. OpenMP's threads do not survive a fork, so a
+#: parallel loop in the child can hang for good, where eager's small operators would not.
+forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: forks.append(None))
+
+
+@contextlib.contextmanager
+def safe_after_fork() -> Iterator[None]:
+    """In a forked process, tune on one thread and for one thread."""
+    threads = torch.get_num_threads()
+    with contextlib.ExitStack() as restore:
+        if forks and threads > 1:
+            torch.set_num_threads(1)
+            restore.callback(torch.set_num_threads, threads)
+        yield

@@ -1,0 +1,41 @@
+"""Tensors' storage and sizes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+
+has_storage = torch._C._has_storage
+_STORAGE = "untyped_storage" if hasattr(torch.Tensor, "untyped_storage") else "_storage"
+_REAL = {
+    torch.complex32: torch.float16,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return getattr(tensor, _STORAGE)()
+
+
+@functools.cache
+def itemsize(dtype: torch.dtype) -> int:
+    return dtype.itemsize if hasattr(dtype, "itemsize") else torch._utils._element_size(dtype)
+
+
+def nbytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    return _REAL.get(dtype, dtype)
+
+
+def load_tensors(path: Path) -> Any:
+    """What `torch.save` wrote, mapped rather than read where torch can."""
+    mapped: Any = {"mmap": True} if "mmap" in inspect.signature(torch.load).parameters else {}
+    return torch.load(str(path), weights_only=True, **mapped)
