@@ -27,6 +27,8 @@ class CudaGraph:
         graph = job.graph
         if job.device.type != "cuda":
             raise Unavailable("CUDA graphs need a GPU")
+        if not hasattr(torch, "_foreach_copy_"):
+            raise Unavailable("this torch is too old: it needs torch 2.1 or later")
         specs = [*graph.inputs, *(node.spec for node in graph.nodes)]
         if graph.writes or any(s is None or getattr(s, "device", "cuda") != "cuda" for s in specs):
             raise Unavailable("the call writes to an argument, or takes a changing or CPU value")

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._cache.sources import source_digest
 
 #: Flags that come and go with microcode, firmware and the kernel. No compiler looks at them, and
@@ -93,5 +94,5 @@ def _processor() -> dict[str, str]:
     return {
         "cpu": fields.get("model name") or fields.get("CPU part") or platform.processor(),
         "cpu_features": digest(features)[:16],
-        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "cpu_capability": _torch.cpu_capability(),
     }

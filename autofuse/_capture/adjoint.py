@@ -51,20 +51,15 @@ def observe_eager(
     storages = [storage_id(c) if isinstance(c, torch.Tensor) else None for c in copies]
     values = [*copies, *outputs]
     sources = {
-        _edge(value): index
+        _torch.gradient_edge(value): index
         for index, value in enumerate(values)
         if isinstance(value, torch.Tensor) and value.requires_grad
     }
     return EagerAutograd(
         reaches=[_nearest(output.grad_fn, sources) for output in outputs],
         saved_inputs={i for i, s in enumerate(storages) if s in saved and storages.count(s) == 1},
-        saved_bytes=sum(tensor.untyped_storage().nbytes() for tensor in saved.values()),
+        saved_bytes=sum(_torch.storage_of(tensor).nbytes() for tensor in saved.values()),
     )
-
-
-def _edge(tensor: torch.Tensor) -> tuple[Any, int]:
-    edge = torch.autograd.graph.get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
 
 
 def _nearest(start: Any, sources: dict[tuple[Any, int], int]) -> tuple[int, ...]:
@@ -145,7 +140,7 @@ def trace_backward(
     with (
         _torch.plain_operators(),
         torch.enable_grad(),
-        torch.autograd.set_multithreading_enabled(False),
+        _torch.backward_on_this_thread(),
         _torch.dispatch_mode(recorder.run),
     ):
         for (ref, node), dead in zip(graph.numbered_nodes(), dying, strict=True):

@@ -13,13 +13,13 @@ from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from autofuse import _torch
 from autofuse._capture.survey import MISS, Transparent
 from autofuse._dispatch.dispatcher import Dispatcher
 from autofuse._options import DEFAULT_BUDGET, Options
 from autofuse._report import Report
+from autofuse._torch import is_dynamo_compiling
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,6 +37,7 @@ class Fused(Transparent, Generic[P, R]):
         self._autofuse_options = options
         self._dispatcher = Dispatcher(function, options)
 
+    @_torch.hide_from_dynamo
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():  # torch.compile traces the plain function
             return self.__wrapped__(*args, **kwargs)
@@ -77,9 +78,6 @@ class Fused(Transparent, Generic[P, R]):
             return operator.attrgetter(self.__qualname__)(sys.modules[self.__module__]) is self
         except (AttributeError, KeyError):
             return False
-
-
-_torch.hide_from_dynamo(Fused.__call__)
 
 
 def _fused_module(module: torch.nn.Module, options: Options) -> torch.nn.Module:

@@ -78,6 +78,8 @@ class Dispatcher:
 
     def _refused(self, error: Exception, call: str | None = None) -> Report:
         needs_python = isinstance(error, Refusal) and error.needs_python and not self._piece_of
+        if needs_python and (obstacle := _torch.why_not_dynamo()):
+            return self._fallback(f"{self._explain(error)}; {obstacle}", call)
         return replace(self._fallback(self._explain(error), call), _needs_python=needs_python)
 
     def run_eagerly(self, report: Report, args: Any, kwargs: Any) -> Any:
@@ -108,7 +110,7 @@ class Dispatcher:
         result = self.run_eagerly(report, args, kwargs)
         if strict():
             raise error
-        if not isinstance(error, torch.OutOfMemoryError):
+        if not isinstance(error, torch.cuda.OutOfMemoryError):
             with _lock:
                 route.runner, route.report = None, report
                 self._install(plan)
@@ -217,7 +219,7 @@ class Dispatcher:
             if self._piece_of:  # its lines are generated, and the door knows the user's
                 return error.reason
             return str(error.at(code and Location(code.co_filename, code.co_firstlineno)))
-        if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        if isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):
             reason = "there was not enough memory to tune it"
         elif strict() or isinstance(error, (Fatal, Warning)):
             raise error

@@ -89,7 +89,7 @@ class Differentiable:
         ]
         self._cloned = sorted({i for g in self._groups for i in g.saved} - self.eager.saved_inputs)
         saved = {i for group in self._groups for i in group.saved}
-        if sum(job.inputs[index].nbytes for index in saved) > self.eager.saved_bytes:
+        if sum(_torch.nbytes(job.inputs[index]) for index in saved) > self.eager.saved_bytes:
             raise Refusal("a fused backward pass would keep more memory than eager's")
         self._race(job.inputs)
 
@@ -255,6 +255,7 @@ class _Attach(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @_torch.hide_from_dynamo
     def backward(context: Any, *tangents: torch.Tensor | None) -> tuple[Any, ...]:
         saved = context.left_over or context.saved_tensors
         # Eager may allow a later pass from the other outputs, after this one has freed its own.
@@ -263,9 +264,6 @@ class _Attach(torch.autograd.Function):
         for index, tensor in zip(context.group.saved, saved, strict=True):
             inputs[index] = tensor
         return (None, None, None, *context.group.backward(inputs, tangents))
-
-
-_torch.hide_from_dynamo(_Attach.backward)
 
 
 def route_with_gradients(

@@ -112,7 +112,7 @@ class Plan:
         self._objects = survey.objects.variables
         self._device = device_of(survey.tensors.values)
         self._overlapping = overlapping
-        autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        autocast = bool(_torch.autocast_dtypes())
         self._needs_plain_operators = autocast or _torch.function_mode_count() > 0
         self.call = call
         self.routes: list[Route] = []

@@ -112,7 +112,7 @@ def _sound_samples(job: Job) -> Samples:
     try:
         made_up = finite_shares(kept.inputs(job.device))
     except (RuntimeError, IndexError) as error:  # such as a matrix that is now singular
-        if isinstance(error, torch.OutOfMemoryError):
+        if isinstance(error, torch.cuda.OutOfMemoryError):
             raise
     else:
         # NaN agrees with NaN, so results that are full of it would let any candidate pass.

@@ -101,11 +101,7 @@ def key_of(survey: Survey, options: Options) -> keys.Key:
         ],
         "grad": torch.is_grad_enabled() if sees_grad_mode else None,
         "inference": torch.is_inference_mode_enabled(),
-        "autocast": {
-            kind: str(torch.get_autocast_dtype(kind))
-            for kind in _DEVICE_TYPES
-            if torch.is_autocast_enabled(kind)
-        },
+        "autocast": {kind: str(dtype) for kind, dtype in _torch.autocast_dtypes().items()},
         "devices": [_describe_device(named, device) for named in survey.devices],
         "default_device": [_describe_device(named, device) for named in _default_devices()],
         "gpu_index": device.index if survey.reads_index else None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from autofuse import _torch
 from autofuse._backends.protocol import Job
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import storage_id
@@ -36,7 +37,7 @@ def floor_seconds(job: Job) -> float:
 
 def _bytes(graph: Graph, ref: Ref) -> int:
     spec = graph.spec(ref)
-    return spec.numel * spec.dtype.itemsize
+    return spec.numel * _torch.itemsize(spec.dtype)
 
 
 def _bytes_read(graph: Graph) -> dict[int, int]:
@@ -47,6 +48,6 @@ def _bytes_read(graph: Graph) -> dict[int, int]:
         for index, size in [views[operand] for operand in node.refs() if operand in views]:
             if is_view(node.op):
                 views[ref] = (index, min(size, _bytes(graph, ref)))
-            elif torch.Tag.pointwise in overload(node.op).tags:
+            elif _torch.has_tag(overload(node.op), "pointwise"):
                 read[index] = max(read.get(index, 0), size)
     return read

@@ -122,7 +122,8 @@ def _add_non_finite(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
     draw = noise()
     # Few enough that a wide stencil leaves most of the result finite.
     count = min(tensor.numel(), 3 * (1 + tensor.numel() // _SMALL))
-    places = torch.unravel_index(draw.flatten().topk(count).indices, draw.shape or (1,))
+    flat, shape = draw.flatten().topk(count).indices, draw.shape or (1,)
+    places = tuple(flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
     values = [_NON_FINITE[(seed + position) % 3] for position in range(count)]
     torch.atleast_1d(tensor)[places] = tensor.new_tensor(values)
 

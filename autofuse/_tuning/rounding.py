@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.analysis import is_inexact
 from autofuse._graph.graph import GETITEM, Graph
 from autofuse._graph.operators import base_name, evaluate, is_view
@@ -76,7 +77,7 @@ class _Noise:
     def added(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or not is_inexact(value.dtype):
             return value
-        key, size = (value.dtype.to_real(), value.device), value.numel()
+        key, size = (_torch.real_dtype(value.dtype), value.device), value.numel()
         if key not in self._pools or len(self._pools[key]) < size + _POOL_SLACK:
             generator = torch.Generator(value.device).manual_seed(self._random.getrandbits(32))
             bits = torch.empty(size + 2 * _POOL_SLACK, dtype=key[0], device=value.device)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._backends.protocol import Job, Runner
 from autofuse._graph.analysis import is_inexact
 from autofuse._graph.graph import TensorSpec
@@ -107,7 +108,7 @@ class Verifier:
             try:
                 results = self._observe(self._eager(*inputs), inputs)
             except (RuntimeError, IndexError) as error:
-                if probe == probes.REAL or isinstance(error, torch.OutOfMemoryError):
+                if probe == probes.REAL or isinstance(error, torch.cuda.OutOfMemoryError):
                     raise
                 self._expected[probe] = None
             else:
@@ -174,6 +175,6 @@ def _same_non_finite(actual: torch.Tensor, expected: torch.Tensor) -> bool:
 
 def _parked(tensor: torch.Tensor) -> torch.Tensor:
     """References wait in host memory when the GPU is short of it."""
-    if tensor.is_cuda and torch.cuda.mem_get_info(tensor.device)[0] < 32 * tensor.nbytes:
+    if tensor.is_cuda and torch.cuda.mem_get_info(tensor.device)[0] < 32 * _torch.nbytes(tensor):
         return tensor.cpu()
     return tensor

@@ -18,6 +18,7 @@ from typing import Any, NoReturn, TextIO
 
 import torch
 
+from autofuse import _torch
 from autofuse._backends.protocol import Job
 from autofuse._errors import summarise
 from autofuse._graph import codec, settings
@@ -39,7 +40,7 @@ def _open(request: dict[str, Any]) -> Arena:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     description = json.loads((folder / "job.json").read_text())
-    stretches = torch.load(folder / "inputs.pt", mmap=True, weights_only=True)
+    stretches = _torch.load_tensors(folder / "inputs.pt")
     inputs = unpack(stretches, codec.decode(description["layout"]), device)
     job = Job(codec.decode_graph(description["graph"]), inputs, device, request["lossy"])
     return Arena(job, request["tolerance"], folder)
