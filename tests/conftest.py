@@ -1,3 +1,4 @@
+import operator
 import os
 
 import pytest
@@ -5,8 +6,9 @@ import torch
 from fakes import FAKES
 from hypothesis import HealthCheck, settings
 
-from autofuse import autofuse
+from autofuse import _torch, autofuse
 from autofuse._backends import REGISTRY, Candidate
+from autofuse._backends.inductor import why_not_inductor
 from autofuse._dispatch import tune
 from autofuse._tuning import timing
 from autofuse._tuning.venue import Venue
@@ -27,10 +29,25 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+    obstacles = {
+        "gpu": None if torch.cuda.is_available() else "no CUDA device",
+        "dynamo": _torch.why_not_dynamo(),
+        "inductor": why_not_inductor(),
+    }
+    for item in items:
+        reasons = [why for name, why in obstacles.items() if why and item.get_closest_marker(name)]
+        for marker in item.iter_markers("torch_has"):
+            reasons += [f"this torch has no torch.{n}" for n in marker.args if not _torch_has(n)]
+        if reasons:
+            item.add_marker(pytest.mark.skip(reason=reasons[0]))
+
+
+def _torch_has(name):
+    try:
+        operator.attrgetter(name)(torch)
+    except AttributeError:
+        return False
+    return True
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")
@@ -92,4 +109,5 @@ def fuse(rigged):
 @pytest.fixture
 def without_cuda_toolkit(monkeypatch):
     """On a GPU, Inductor then builds only its source form, which is several times quicker."""
-    monkeypatch.setattr("autofuse._backends.inductor_build._has_cuda_toolkit", lambda: False)
+    if not why_not_inductor():
+        monkeypatch.setattr("autofuse._backends.inductor_build._has_cuda_toolkit", lambda: False)

@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_flatten
 
@@ -61,6 +62,14 @@ def check_fallback(fused, *args, because, **kwargs):
 
 def trial(fused, name):
     return next(trial for trial in fused.report().trials if trial.name == name)
+
+
+def marked(*candidates):
+    """Candidates' names as a test's parameters, each with the marker that it needs."""
+    return [
+        pytest.param(name, marks=[pytest.mark.inductor] * name.startswith("inductor"))
+        for name in candidates
+    ]
 
 
 def start_script(path, text, **environment):

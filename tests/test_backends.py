@@ -4,10 +4,10 @@ import warnings
 
 import pytest
 import torch
-from helpers import assert_same, check, field, trial
+from helpers import assert_same, check, field, marked, trial
 
 from autofuse import autofuse
-from autofuse._backends import inductor_build, torchscript
+from autofuse._backends import torchscript
 from kernels import GALLERY, weno5_step
 from kernels.weno5 import make_inputs, weno5
 
@@ -28,7 +28,7 @@ def flags():
 def test_torchscript_fuses_or_says_why_not(device, capfd, monkeypatch, name):
     monkeypatch.setenv("AUTOFUSE_QUIET", "1")
     absent = {
-        "nvfuser": "no nvFuser",
+        "nvfuser": torchscript._why_not_nvfuser(device) and "nvFuser",
         "nnc": device == "cpu" and not torch._C._llvm_enabled() and "without LLVM",
         "onednn": device == "cuda" and "only on the CPU",
     }.get(name)
@@ -74,6 +74,7 @@ def test_a_fusion_group_that_is_interpreted_does_not_count(monkeypatch):
     assert "without fusing" in trial(fused, "legacy").reason
 
 
+@pytest.mark.inductor
 def test_inductor_autotune_from_the_cache_and_at_any_alignment(device):
     for source in ("tuned", "cache"):
         fused = autofuse(weno5_step.CASE.function, candidates=["inductor-autotune"], budget=600)
@@ -83,7 +84,10 @@ def test_inductor_autotune_from_the_cache_and_at_any_alignment(device):
         assert fused.report().source == source
 
 
+@pytest.mark.inductor
 def test_inductor_without_the_cuda_toolkit(device, monkeypatch, without_cuda_toolkit):
+    from autofuse._backends import inductor_build
+
     monkeypatch.setattr(inductor_build, "_package", inductor_build._source)  # for the CPU
     fused = autofuse(weno5_step.CASE.function, candidates=["inductor"], budget=600)
     for offset in (0, 1):
@@ -92,6 +96,7 @@ def test_inductor_without_the_cuda_toolkit(device, monkeypatch, without_cuda_too
         )
 
 
+@pytest.mark.inductor
 def test_inductor_without_a_compiler_says_what_to_install(monkeypatch):
     monkeypatch.setenv("PATH", "")
     fused = autofuse(lambda u: u * 2, candidates=["inductor"])
@@ -99,6 +104,7 @@ def test_inductor_without_a_compiler_says_what_to_install(monkeypatch):
     assert "install g++" in trial(fused, "inductor").reason
 
 
+@pytest.mark.inductor
 def test_inductor_on_the_cpu_is_not_given_indices_that_may_be_bad():
     fused = autofuse(lambda u, index: u[index] * 2, candidates=["inductor"])
     check(fused, field(3), torch.tensor([0, 2]), winner="eager")
@@ -106,7 +112,7 @@ def test_inductor_on_the_cpu_is_not_given_indices_that_may_be_bad():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["nnc", "inductor", "stencil"])
+@pytest.mark.parametrize("name", ["nnc", *marked("inductor"), "stencil"])
 def test_side_streams_and_cuda_graphs(name):
     inputs = make_inputs(64, device="cuda")
     fused = autofuse(weno5, candidates=[name], budget=600)

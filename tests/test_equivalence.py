@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, check, field, trial, twin
+from helpers import assert_same, check, field, marked, trial, twin
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -76,7 +76,7 @@ def serves(fused, name):
     return name if status == "ok" else "eager"
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", marked(*EXAMPLES))
 def test_generated_programs(name, device):
     statuses = []
 
@@ -125,6 +125,7 @@ def test_gallery(name, case, device):
     follow(name, GALLERY[case], 9, GALLERY[case].dtype, device)
 
 
+@pytest.mark.inductor
 @pytest.mark.parametrize("case", ["shallow_water", "fdtd", "spectral"])
 def test_gallery_under_inductor(case, device):
     follow("inductor", GALLERY[case], 9, GALLERY[case].dtype, device)

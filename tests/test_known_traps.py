@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import assert_same, check, check_fallback, field, trial
+from helpers import assert_same, check, check_fallback, field, marked, trial
 
 from autofuse import autofuse
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("rigged", "without_cuda_toolkit")
 SCALE = torch.tensor(2.0)
 
 
-@pytest.fixture(params=["jit", "stencil", "inductor"])
+@pytest.fixture(params=marked("jit", "stencil", "inductor"))
 def name(request):
     return request.param
 
@@ -59,7 +59,7 @@ def test_zero_times_nan_and_the_sign_of_zero(name, device):
         assert torch.equal(actual.signbit()[expected == 0], expected.signbit()[expected == 0])
 
 
-@pytest.mark.parametrize("name", ["jit", "legacy", "stencil", "inductor"])
+@pytest.mark.parametrize("name", marked("jit", "legacy", "stencil", "inductor"))
 def test_floor_division_and_remainder(name, device):
     fused = only(name)(lambda x, y: (x // y, x % y, x // 0.1, x % math.inf))
     winner = name if name in ("jit", "stencil") else "eager"
@@ -117,6 +117,7 @@ def test_graphs_that_take_other_compilers_minutes(device):
     check(only("stencil")(unrolled), field(64, device=device), winner="stencil")
 
 
+@pytest.mark.inductor
 def test_truncated_libraries_in_inductors_cache_and_in_ours(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     for _ in range(2):
