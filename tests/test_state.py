@@ -19,7 +19,8 @@ import torch
 from helpers import assert_same, check, field
 
 from autofuse import autofuse
-from autofuse._dispatch import door
+from autofuse._dispatch import door, dynamo_door
+from autofuse._dispatch.doors import Way
 
 
 @pytest.fixture(autouse=True)
@@ -188,12 +189,12 @@ def test_nothing_recompiles_for_ever(fuse):
     for _ in range(30):
         fused(ours), step(theirs)
     assert_same(vars(ours), vars(theirs), ulps=64)
-    assert max(fused._dispatcher._door._tracer._compilations.values()) <= 4
+    assert max(fused._dispatcher._doors.opened[Way.DYNAMO]._tracer._compilations.values()) <= 4
     assert any("keeps recompiling" in note and "log" in note for note in fused.report().notes)
 
 
 def test_a_call_that_dynamo_slows_goes_back_to_eager(fuse, monkeypatch):
-    monkeypatch.setattr(door, "OVERHEAD_SECONDS", 10.0)
+    monkeypatch.setattr(dynamo_door, "OVERHEAD_SECONDS", 10.0)
     monkeypatch.setattr(door, "FIRST_REST", 2)
     fused, solver = fuse(Solver.clipped_step), Solver()
     winners = [fused(solver) or fused.report().winner for _ in range(5)]

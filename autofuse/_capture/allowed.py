@@ -1,4 +1,4 @@
-"""The callables, constants and attributes that a closed function may use."""
+"""The tensors, callables, constants and attributes that a closed function may use."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from autofuse import _torch
 from autofuse._graph.codec import TORCH_ENUMERATIONS
 
 
-def _words(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_BUILTINS = _words(
+_BUILTINS = words(
     """
     abs all any bool complex dict divmod enumerate filter float int isinstance iter len list map
     max min next pow range reversed round slice sorted str sum tuple zip
@@ -29,33 +30,59 @@ _BUILTINS = _words(
     NotImplementedError RuntimeError TypeError ValueError ZeroDivisionError
     """
 )
-_OPERATORS = _words(
+_OPERATORS = words(
     """
     abs add and_ eq floordiv ge getitem gt iadd iand ifloordiv imod imul invert ior ipow isub
     itruediv ixor le lt matmul mod mul ne neg or_ pos pow setitem sub truediv xor
     """
 )
 # For plain numbers only, as in `np.sqrt(2)`.
-_NUMPY_FUNCTIONS = _words("abs arctan ceil cos cosh exp floor log log10 sin sinh sqrt tan tanh")
+_NUMPY_FUNCTIONS = words("abs arctan ceil cos cosh exp floor log log10 sin sinh sqrt tan tanh")
 # They bring in data or state that no guard sees.
-_DENIED_FUNCTIONS = _words("from_file frombuffer from_numpy get_device")
-_NAMED_NUMBERS = _words("e inf nan newaxis pi tau")
+_DENIED_FUNCTIONS = words("from_file frombuffer from_numpy get_device")
+_NAMED_NUMBERS = words("e inf nan newaxis pi tau")
 
 # They expose values, addresses or autograd state. The tracer catches other leaks as they happen.
-_DENIED_ATTRIBUTES = _words(
+_DENIED_ATTRIBUTES = words(
     """
     apply_ as_subclass backward data data_ptr get_device grad item map2_ map_ numpy pin_memory
     record_stream register_hook requires_grad_ retain_grad set_ share_memory_ storage
     storage_offset tolist untyped_storage
     """
 )
-_PLAIN_ATTRIBUTES = _words(
+_PLAIN_ATTRIBUTES = words(
     """
     append clear copy count extend get index insert items keys pop remove reverse setdefault
     update values  start step stop  conjugate is_integer  endswith join lower startswith upper
     bits eps resolution smallest_normal tiny  _asdict _fields _replace
     """
 )
+
+#: Functions that may take a tensor without computing on it: the signature fixes their answers.
+METADATA = words(
+    """
+    __len__ device dim dtype element_size is_complex is_contiguous is_cpu is_cuda is_floating_point
+    is_same_size is_sparse itemsize layout nbytes ndim ndimension nelement numel requires_grad
+    result_type shape size stride
+    """
+)
+#: Functions that read only the metadata of their second tensor.
+LIKE_ANOTHER = words("expand_as reshape_as to type_as view_as")
+
+
+def oddity(tensor: torch.Tensor) -> str | None:
+    """What the tensor is, if it is of a kind that no Graph can take."""
+    if tensor.device.type not in ("cpu", "cuda"):
+        return f"on the device {tensor.device.type}"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a sparse, nested or quantised tensor"
+    if not _torch.has_storage(tensor) or tensor._is_zerotensor():
+        return "a tensor without memory of its own"
+    if tensor.is_conj() or tensor.is_neg():
+        return "a lazily conjugated view; pass `.resolve_conj().resolve_neg()` of it"
+    if any(getattr(tensor, "names", ())):
+        return "a named tensor"
+    return None
 
 
 def is_attribute(name: str) -> bool:
@@ -73,16 +100,14 @@ def is_attribute(name: str) -> bool:
 
 
 @functools.cache
-def _known_callables() -> dict[int, tuple[str, Any]]:
+def known_callables() -> dict[int, tuple[str, Any]]:
     """By identity, since a value of the user's may be unhashable or have its own `==`."""
     known = {f"builtins.{name}": getattr(builtins, name) for name in _BUILTINS}
     known |= {f"operator.{name}": getattr(operator, name) for name in _OPERATORS}
     known |= {f"numpy.{name}": getattr(np, name) for name in _NUMPY_FUNCTIONS}
     known["functools.reduce"] = functools.reduce
     known |= {f"math.{name}": item for name, item in vars(math).items() if name[0] != "_"}
-    for name in _words(
-        "Size Tensor device finfo get_default_dtype iinfo is_grad_enabled is_tensor"
-    ):
+    for name in words("Size Tensor device finfo get_default_dtype iinfo is_grad_enabled is_tensor"):
         known[f"torch.{name}"] = getattr(torch, name)
     for name in {*dir(torch._C._VariableFunctions), *torch.functional.__all__} - _DENIED_FUNCTIONS:
         if name[0] != "_" and _is_torch_function(vars(torch).get(name)):
@@ -108,7 +133,7 @@ def _is_torch_function(item: Any) -> bool:
 
 def callable_name(value: Any) -> str | None:
     """The stable name of a library callable that is safe to trace through, else None."""
-    name, _ = _known_callables().get(id(value), (None, None))
+    name, _ = known_callables().get(id(value), (None, None))
     return name
 
 
@@ -123,8 +148,8 @@ def is_library_constant(name: str, value: Any) -> bool:
 
 _NAMEDTUPLE_MEMBERS = {
     *vars(collections.namedtuple("_", ())),
-    *_words("__annotations__ __annotate_func__ __annotations_cache__ __orig_bases__"),
-    *_words("__firstlineno__ __static_attributes__ __classdictcell__ __slotnames__"),
+    *words("__annotations__ __annotate_func__ __annotations_cache__ __orig_bases__"),
+    *words("__firstlineno__ __static_attributes__ __classdictcell__ __slotnames__"),
 }
 
 

@@ -19,11 +19,12 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch._dynamo import convert_frame
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from autofuse._capture import faithful
 from autofuse._capture.faithful import PACKAGE, TORCH, is_users, start_of, yields_floats
-from autofuse._capture.refusal import Location, Refusal
+from autofuse._capture.refusal import Location, NotWhole, Refusal
 from autofuse._errors import summarise
 from autofuse._options import strict
 
@@ -45,10 +46,10 @@ Backend = Callable[[torch.fx.GraphModule, list[Any], bool], Callable[..., Any]]
 class Tracer:
     """Runs a function under Dynamo, and hands each graph that is safe to the backend."""
 
-    def __init__(self, function: Callable[..., Any], backend: Backend) -> None:
+    def __init__(self, function: Callable[..., Any], backend: Backend, whole_only: bool) -> None:
         #: What kept parts of the function in Python, in the order in which it was met.
         self.obstacles: dict[str, None] = {}
-        self._backend = backend
+        self._backend, self._whole_only = backend, whole_only
         self._given_up: dict[CodeType, Any] = {}
         self._compilations: Counter[CodeType] = Counter()
         self._failures: Counter[tuple[CodeType, str]] = Counter()
@@ -77,6 +78,11 @@ class Tracer:
 
     def _frame_found(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
         code = frame.f_code
+        if self._whole_only and code is self._entry:
+            outcome = self._convert(convert, frame, *rest)
+            if outcome.guarded_code is None or not self._frame_graphs:
+                raise NotWhole
+            return outcome
         outcome = self._given_up.get(code) or self._convert(convert, frame, *rest)
         if outcome.guarded_code is None and outcome.apply_to_code and not _CAN_ISOLATE:
             # Dynamo would mark the code itself, and so skip it in the user's torch.compile too.
@@ -136,9 +142,11 @@ class Tracer:
             self._note(_explain_break(cause.reason), frames[-1] if frames else None)
         codes = torch._guards.TracingContext.get().traced_code
         try:
+            is_whole = self._frame_code is self._entry and not cause.graph_break
+            if self._whole_only and (not is_whole or _changes_a_length()):
+                raise Refusal("it is not one graph that will serve every call")
             self._frame_graphs.append(module)
             faithful.check_graph(module, codes)
-            is_whole = self._frame_code is self._entry and not cause.graph_break
             values = [int(v.node.hint) if isinstance(v, torch.SymInt) else v for v in inputs]
             with torch._subclasses.fake_tensor.unset_fake_temporarily():
                 return self._backend(module, values, is_whole)
@@ -160,6 +168,14 @@ def _own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
 
     call.__code__ = call.__code__.replace()
     return call
+
+
+def _changes_a_length() -> bool:
+    """Whether the frame being compiled adds to an outside list, and so fails its own guard."""
+    effects = InstructionTranslator.current_tx().output.side_effects
+    lists = (item for item in effects.keepalive if type(item) is list)
+    models = ((item, effects.id_to_variable.get(id(item))) for item in lists)
+    return any(len(getattr(model, "items", item)) != len(item) for item, model in models)
 
 
 def _explain_break(reason: str) -> str:

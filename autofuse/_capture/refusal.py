@@ -53,6 +53,10 @@ class Raised(Refusal):
     may_depend_on_data = True
 
 
+class NotWhole(Exception):
+    """Dynamo would split this call. None of it has run."""
+
+
 @contextlib.contextmanager
 def about_python() -> Iterator[None]:
     """Marks the refusals raised within as caused by what the function's Python does."""

@@ -16,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autofuse import _torch
+from autofuse._capture import allowed
 from autofuse._capture.aten import tensors_in
 from autofuse._capture.binding import Binding
 from autofuse._capture.lifting import call_with_proxies
@@ -28,17 +29,6 @@ from autofuse._capture.scalars import Proxy, ScalarRecorder
 from autofuse._capture.survey import Survey
 from autofuse._graph.graph import Graph
 from autofuse._graph.memory import copy_inputs, device_of
-
-#: Functions that may take a tensor without computing on it: the signature fixes their answers.
-_METADATA = frozenset(
-    """
-    __len__ device dim dtype element_size is_complex is_contiguous is_cpu is_cuda is_floating_point
-    is_same_size is_sparse itemsize layout nbytes ndim ndimension nelement numel requires_grad
-    result_type shape size stride
-    """.split()  # noqa: SIM905
-)
-#: Functions that read only the metadata of their second tensor.
-_LIKE_ANOTHER = frozenset(("expand_as", "reshape_as", "to", "type_as", "view_as"))
 
 
 def trace(survey: Survey, changing: Collection[int], device: torch.device) -> tuple[Graph, Binding]:
@@ -165,13 +155,15 @@ class _Trace:
         self._computed_on.clear()
         with self._keeping_refusals():
             result = call_with_proxies(function, args, kwargs, self._lift)
-            if name in _METADATA:
+            if name in allowed.METADATA:
                 return result
             returned = list(tensors_in(result))
             if any(map(self._is_new_leaf, returned)):
                 raise Refusal("it makes a tensor that needs gradients")
             accounted_for = self._computed_on | set(map(id, returned))
-            read = args[:1] if name in _LIKE_ANOTHER else (args[name == "new_tensor" :], kwargs)
+            read = (
+                args[:1] if name in allowed.LIKE_ANOTHER else (args[name == "new_tensor" :], kwargs)
+            )
             for tensor in tensors_in(read):
                 if id(tensor) not in accounted_for and tensor.numel():
                     raise Refusal(f"`{name}` reads a tensor in a way that cannot be traced")

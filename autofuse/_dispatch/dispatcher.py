@@ -24,6 +24,7 @@ from autofuse._report import Report, fallback
 
 if TYPE_CHECKING:
     from autofuse._dispatch.door import Door
+    from autofuse._dispatch.doors import Doors
 
 #: For one decorated function in one process.
 MAX_SIGNATURES = 128
@@ -51,7 +52,7 @@ class Dispatcher:
     ) -> None:
         """`piece_of` is the door that cut this function out of a larger one."""
         self._function, self._options, self._piece_of = function, options, piece_of
-        self._door: Door | Report | None = None
+        self._doors: Doors | None = None
         self._name = getattr(function, "__name__", type(function).__name__)
         self._plans: list[Plan] = []
         self._warnings = WarnOnce()
@@ -76,7 +77,7 @@ class Dispatcher:
     def _fallback(self, reason: str, call: str | None = None) -> Report:
         return fallback(reason, call or self._name)
 
-    def _refused(self, error: Exception, call: str | None = None) -> Report:
+    def refused(self, error: Exception, call: str | None = None) -> Report:
         needs_python = isinstance(error, Refusal) and error.needs_python and not self._piece_of
         if needs_python and (obstacle := _torch.why_not_dynamo()):
             return self._fallback(f"{self._explain(error)}; {obstacle}", call)
@@ -87,20 +88,12 @@ class Dispatcher:
         return self._function(*args, **kwargs)
 
     def run_in_pieces(self, report: Report, args: Any, kwargs: Any) -> Any:
-        """The function is not closed, so let Dynamo cut it into functions that are."""
-        if self._door is None:
-            self._door = self._open_door()
-        if isinstance(self._door, Report):
-            return self.run_eagerly(self._door, args, kwargs)
-        return self._door.call(report, args, kwargs)
+        """The function is not closed, so a door has to cut it into functions that are."""
+        if self._doors is None:
+            from autofuse._dispatch.doors import Doors
 
-    def _open_door(self) -> Door | Report:
-        try:
-            from autofuse._dispatch.door import Door
-
-            return Door(self._function, self._options, self, Dispatcher)
-        except Exception as error:  # Dynamo lags behind new Pythons, and its internals change
-            return self._refused(error)
+            self._doors = Doors(self._function, self._options, self)
+        return self._doors.call(report, args, kwargs)
 
     def recover(self, plan: Plan, route: Route, error: Exception, args: Any, kwargs: Any) -> Any:
         """A winner raised, and has changed nothing. Eager decides whether the call is at fault."""
@@ -123,8 +116,13 @@ class Dispatcher:
         if _torch.is_capturing():
             reason = "its first call is inside a CUDA graph capture; call it once before that"
             return self.run_eagerly(self._fallback(reason), args, kwargs)
-        with _lock:
-            finish = self._prepare(mode(), args, kwargs)
+        try:
+            with _lock:
+                finish = self._prepare(mode(), args, kwargs)
+        except BaseException:  # such as Ctrl-C during a race
+            if self._piece_of and self._piece_of.owes_results:
+                self._function(*args, **kwargs)
+            raise
         return finish()
 
     def _prepare(self, current_mode: str, args: Any, kwargs: Any) -> Callable[[], Any]:
@@ -158,7 +156,7 @@ class Dispatcher:
             signature.guard_signature(survey)
         except Exception as error:
             plan = Plan(self, survey, self._name, None)
-            plan.otherwise = self._refused(error)
+            plan.otherwise = self.refused(error)
             self._install(plan)
             return serve
 
@@ -172,7 +170,7 @@ class Dispatcher:
             with _torch.safe_after_fork():
                 self._add_route(plan, survey, current_mode)
         except Refusal as refusal:
-            report = self._refused(refusal, call)
+            report = self.refused(refusal, call)
             if refusal.changed_container is not None:  # a growing list must not make new plans
                 survey.forget_contents(refusal.changed_container)
                 plan = Plan(self, survey, call, None)
@@ -185,14 +183,14 @@ class Dispatcher:
             else:
                 plan.routes.append(Route(refusal.scalars, report))
         except Exception as error:
-            plan.otherwise = self._refused(error, call)
+            plan.otherwise = self.refused(error, call)
         self._install(plan)
         return serve
 
     def _add_route(self, plan: Plan, survey: Survey, current_mode: str) -> None:
         if self._piece_of:
-            # Dynamo passes a number only once it has seen it change.
-            survey.changing = survey.numbers_among_arguments
+            if self._piece_of.passes_only_changing_numbers:
+                survey.changing = survey.numbers_among_arguments
             if current_mode == "tune" and self._piece_of.budget_is_spent():
                 current_mode = "spent"
         if not survey.differentiable:

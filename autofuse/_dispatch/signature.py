@@ -8,6 +8,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._cache import keys
+from autofuse._capture import allowed
 from autofuse._capture.refusal import Refusal
 from autofuse._capture.survey import Survey
 from autofuse._graph import codec, settings
@@ -15,7 +16,6 @@ from autofuse._graph.graph import TensorSpec
 from autofuse._graph.memory import device_of
 from autofuse._options import Options
 
-_DEVICE_TYPES = ("cpu", "cuda")
 _TENSORS_NAMED = 3
 
 
@@ -25,8 +25,8 @@ def guard_signature(survey: Survey) -> None:
     for tensor, variable, label in zip(
         tensors.values, tensors.variables, tensors.labels, strict=True
     ):
-        if oddity := _oddity(tensor):
-            survey.require(f"{guard.name(_oddity)}({variable}) == {guard.name(oddity)}")
+        if oddity := allowed.oddity(tensor):
+            survey.require(f"{guard.name(allowed.oddity)}({variable}) == {guard.name(oddity)}")
             raise Refusal(f"`{label}` is {oddity}")
     if tensors.values:
         check = guard.name(_torch.tensor_guard(tensors.values))
@@ -53,20 +53,6 @@ def guard_signature(survey: Survey) -> None:
 
     if len({tensor.device for tensor in tensors.values if tensor.is_cuda}) > 1:
         raise Refusal("its tensors are on several GPUs")
-
-
-def _oddity(tensor: torch.Tensor) -> str | None:
-    if tensor.device.type not in _DEVICE_TYPES:
-        return f"on the device {tensor.device.type}"
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        return "a sparse, nested or quantised tensor"
-    if not _torch.has_storage(tensor) or tensor._is_zerotensor():
-        return "a tensor without memory of its own"
-    if tensor.is_conj() or tensor.is_neg():
-        return "a lazily conjugated view; pass `.resolve_conj().resolve_neg()` of it"
-    if any(getattr(tensor, "names", ())):
-        return "a named tensor"
-    return None
 
 
 def _default_devices() -> list[Any]:

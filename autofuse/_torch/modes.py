@@ -25,6 +25,35 @@ def function_modes() -> list[Any]:
     return [_C._get_function_stack_at(index) for index in range(function_mode_count())]
 
 
+def remove_function_mode(unwanted: Any) -> None:
+    """Wherever in the stack it is, if at all."""
+    modes = [_C._pop_torch_function_stack() for _ in range(function_mode_count())]
+    for mode in reversed(modes):
+        if mode is not unwanted:
+            _C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def only_the_default_device() -> Iterator[None]:
+    """Set aside every other function mode."""
+    with contextlib.ExitStack() as restore:
+        for mode in reversed(function_modes()):
+            if type(mode) is not DeviceContext:  # which is always at the bottom
+                restore.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
+def operator_state() -> tuple[Any, ...]:
+    """What, besides its arguments, settles the dtype and device of an operator's result."""
+    return (
+        *autocast_dtypes().items(),
+        *(getattr(mode, "device", None) for mode in function_modes()),
+        torch.get_default_dtype(),
+        torch.is_inference_mode_enabled(),
+        torch.cuda.current_device() if torch.cuda.is_initialized() else None,
+    )
+
+
 def active_transform() -> str | None:
     """What is watching or changing torch's operators on this thread, if anything."""
     if _tracing_state() is not None:

@@ -5,26 +5,16 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from autofuse._capture import allowed, dynamo
-from autofuse._capture.refusal import Location, Refusal
+from autofuse._capture.piece import FEWEST_OPERATORS, Piece
+from autofuse._capture.refusal import Refusal
 from autofuse._errors import summarise
 from autofuse._graph.memory import copy_inputs
-
-#: A piece with fewer operators cannot save what dispatching to it costs.
-FEWEST_OPERATORS = 4
-
-
-class Piece(NamedTuple):
-    #: Takes and returns a flat tuple. Equal pieces have equal `text`.
-    function: Callable[..., Any]
-    text: str
-    operators: int
-    location: Location | None
 
 
 def dry_run(module: GraphModule, inputs: Sequence[Any]) -> None:

@@ -1,0 +1,121 @@
+"""Which door a call takes when its function is not closed.
+
+The choice rests on sizes and never on a timing, so that every run of a program makes the same one.
+"""
+
+from __future__ import annotations
+
+import enum
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._capture.refusal import NotWhole
+from autofuse._deferral.reach import reach
+from autofuse._dispatch.door import MAX_PROBLEMS, Door
+from autofuse._options import Options
+from autofuse._report import Report
+
+if TYPE_CHECKING:
+    from autofuse._dispatch.dispatcher import Dispatcher
+
+#: The largest tensor, in bytes, from which an operator takes several times what deferring it does.
+DEFERRING_PAYS = {"cpu": 1 << 19, "cuda": 1 << 25}
+#: From here on deferring costs next to nothing, and Dynamo is not worth its start.
+DEFERRING_IS_FREE = {"cpu": 1 << 25}
+#: Beyond this many, problems are taken to be like the last, as a new state object on each call is.
+_PROBLEMS_MEASURED_AT_ONCE = 32
+
+
+class Way(enum.Enum):
+    DYNAMO = enum.auto()
+    #: Dynamo if the call is one graph to it, and else DEFERRING.
+    DYNAMO_IF_WHOLE = enum.auto()
+    DEFERRING = enum.auto()
+
+
+class Doors:
+    def __init__(self, function: Callable[..., Any], options: Options, owner: Dispatcher) -> None:
+        self._function, self._options, self._owner = function, options, owner
+        self._ways: dict[Hashable, Way] = {}
+        self._latest = Way.DYNAMO
+        self._problems = 0
+        self._is_whole = True
+        self._modules_checked = 0
+        self._outside_user: str | None = None
+        self.opened: dict[Way, Door | Report] = {}
+
+    def call(self, refusal: Report, args: Any, kwargs: Any) -> Any:
+        problem = _problem(args)
+        way = self._ways.get(problem) or self._choose(problem, args, kwargs)
+        if way is Way.DYNAMO_IF_WHOLE and self._is_whole:
+            try:
+                return self._through(way, problem, refusal, args, kwargs)
+            except NotWhole:
+                self._is_whole = False
+        if way is not Way.DYNAMO:
+            way = Way.DEFERRING
+            if library := self._library_in_the_way():
+                reason = (
+                    f"{refusal.reason}; `{library}` may use tensors unseen, so none is deferred"
+                )
+                way, refusal = Way.DYNAMO, replace(refusal, reason=reason)
+        return self._through(way, problem, refusal, args, kwargs)
+
+    def _through(self, way: Way, problem: Hashable, refusal: Report, args: Any, kwargs: Any) -> Any:
+        door = self.opened.get(way) or self.opened.setdefault(way, self._open(way))
+        if isinstance(door, Report):
+            return self._owner.run_eagerly(door, args, kwargs)
+        return door.call(problem, refusal, args, kwargs)
+
+    def _open(self, way: Way) -> Door | Report:
+        common = self._function, self._options, self._owner
+        try:
+            if way is Way.DEFERRING:
+                from autofuse._dispatch.deferring_door import DeferringDoor
+
+                return DeferringDoor(*common)
+            from autofuse._dispatch.dynamo_door import DynamoDoor
+
+            return DynamoDoor(*common, whole_only=way is Way.DYNAMO_IF_WHOLE)
+        except Exception as error:  # Dynamo lags behind new Pythons, and torch's internals change
+            return self._owner.refused(error)
+
+    def _choose(self, problem: Hashable, args: Any, kwargs: Any) -> Way:
+        self._problems += 1
+        if self._problems <= _PROBLEMS_MEASURED_AT_ONCE or self._problems % MAX_PROBLEMS == 0:
+            with _torch.without_function_modes():
+                self._latest = _way_for(reach([self._function, *args, kwargs]).tensors)
+        if len(self._ways) >= MAX_PROBLEMS:
+            self._ways.clear()
+        self._ways[problem] = self._latest
+        return self._latest
+
+    def _library_in_the_way(self) -> str | None:
+        if self._modules_checked != len(sys.modules):
+            from autofuse._deferral.sharing import outside_user
+
+            self._outside_user, self._modules_checked = outside_user(), len(sys.modules)
+        return self._outside_user
+
+
+def _way_for(tensors: list[torch.Tensor]) -> Way:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return Way.DYNAMO
+    kind = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
+    plain = (t for t in tensors if t.device.type == kind and t.layout == torch.strided)
+    largest = max(map(_torch.nbytes, plain), default=0)
+    if largest >= DEFERRING_IS_FREE.get(kind, float("inf")):
+        return Way.DEFERRING
+    return Way.DYNAMO_IF_WHOLE if largest >= DEFERRING_PAYS[kind] else Way.DYNAMO
+
+
+def _problem(args: tuple[Any, ...]) -> Hashable:
+    """Tells a small problem from a large one: by its tensors' shapes, or else by its solver."""
+    shapes = tuple(argument.shape for argument in args if type(argument) is torch.Tensor)
+    solver = id(args[0]) if not shapes and args and hasattr(args[0], "__dict__") else None
+    return shapes, solver, torch.is_grad_enabled()
