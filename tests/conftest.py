@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from autofuse import _torch, autofuse
 from autofuse._backends import REGISTRY, Candidate
 from autofuse._backends.inductor import why_not_inductor
-from autofuse._dispatch import tune
+from autofuse._dispatch import doors, tune
 from autofuse._tuning import timing
 from autofuse._tuning.venue import Venue
 
@@ -111,3 +111,11 @@ def without_cuda_toolkit(monkeypatch):
     """On a GPU, Inductor then builds only its source form, which is several times quicker."""
     if not why_not_inductor():
         monkeypatch.setattr("autofuse._backends.inductor_build._has_cuda_toolkit", lambda: False)
+
+
+@pytest.fixture
+def deferring(monkeypatch):
+    """Every call whose Python has to run counts as large enough to defer its operators."""
+    for limits in (doors.DEFERRING_PAYS, doors.DEFERRING_IS_FREE):
+        monkeypatch.setitem(limits, "cpu", 0)
+        monkeypatch.setitem(limits, "cuda", 0)

@@ -16,7 +16,7 @@ MAX_ITEMS = 4096
 TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 FLOATS = frozenset((float, np.float64, np.float32))
 _AS_THEY_ARE = frozenset((int, type(None), type(...), str, torch.device, *TORCH_ENUMERATIONS))
-_SEQUENCES = {tuple: tuple, list: list, torch.Size: tuple}
+_SEQUENCES: dict[type, type] = {tuple: tuple, list: list, torch.Size: tuple}
 _INTEGERS = frozenset((np.int64, np.int32))
 _BOUNDS = frozenset((int, type(None), *_INTEGERS))
 
@@ -38,11 +38,7 @@ class Value:
 
 
 def freeze(items: Any, value_of: Callable[[Any], Value], floats: list[Any] | None) -> list[Any]:
-    """Floats go to `floats`, and leave their type behind. With None for it, they stay.
-
-    It runs for every operator of every call, and a profile hook makes each call of a built-in
-    function dear. Hence the `+=`.
-    """
+    """Floats go to `floats`, and leave their type behind. With None for it, they stay."""
     frozen: list[Any] = []
     for item in items:
         kind = type(item)
@@ -55,10 +51,10 @@ def freeze(items: Any, value_of: Callable[[Any], Value], floats: list[Any] | Non
             item = (slice, start, stop, step)
         elif kind in _AS_THEY_ARE:
             pass
-        elif kind in _SEQUENCES and not item[MAX_ITEMS:]:
+        elif kind in _SEQUENCES and len(item) <= MAX_ITEMS:
             item = (_SEQUENCES[kind], *freeze(item, value_of, floats))
         elif kind in FLOATS and floats is not None:
-            floats += (item,)
+            floats.append(item)
             item = kind
         elif kind in _INTEGERS:
             item = int(item)
@@ -66,7 +62,7 @@ def freeze(items: Any, value_of: Callable[[Any], Value], floats: list[Any] | Non
             item = (kind, repr(item), item)  # 1.0 equals True, and 0.0 equals -0.0
         else:
             raise CannotWait
-        frozen += (item,)
+        frozen.append(item)
     return frozen
 
 

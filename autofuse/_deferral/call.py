@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import sys
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from autofuse import _torch
-from autofuse._capture import bytecode
 from autofuse._capture.aten import tensors_in
 from autofuse._capture.refusal import Location, Refusal
 from autofuse._deferral import program, sharing, watch
@@ -26,13 +22,15 @@ from autofuse._deferral.arguments import (
     is_plain,
     leaves,
 )
+from autofuse._deferral.frames import Frames
 from autofuse._deferral.functions import FUNCTIONS, Function, Need
 from autofuse._deferral.probe import Effect, Outcome, probe
-from autofuse._deferral.program import Program
-from autofuse._deferral.reach import named_globals
-from autofuse._deferral.segment import Segment
+from autofuse._deferral.program import Run
+from autofuse._deferral.segment import Segment, quick_view
 from autofuse._deferral.steps import MAX_STEPS, Site, Step, Tree
+from autofuse._errors import summarise
 from autofuse._graph.memory import storage_id
+from autofuse._options import strict
 
 #: Operators, views included, after which a segment ends where its loop comes round, or anywhere.
 LOOP_OPERATORS = 256
@@ -42,11 +40,6 @@ MAX_OPERATORS = 2048
 _RUN_AHEAD, _START_ANEW = object(), object()
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "rdiv")
-_catches_exceptions = functools.lru_cache(1024)(bytecode.catches_exceptions)
-
-#: Takes a program, its arguments, and whether it is all that the call does. Whatever tuning
-#: raises, it runs the program first.
-Run = Callable[[Program, list[Any], bool], None]
 
 
 class Memory:
@@ -55,37 +48,38 @@ class Memory:
     def __init__(self) -> None:
         self.tree = Tree()
         self.arrays = sharing.Arrays()
-        self.entries: dict[CodeType, Any] = {}
+        self.has_met_gradients = False
         #: What split a call, in the order in which it was met.
         self.obstacles: dict[tuple[str, Location | None], None] = {}
 
 
 class Call(TorchFunctionMode):
-    def __init__(self, memory: Memory, run: Run) -> None:
+    def __init__(self, memory: Memory, run: Callable[[Run], None]) -> None:
         super().__init__()
         self._memory, self._run = memory, run
-        self._hook: Any = watch.hook(self, memory.entries)
+        self._hook: Any = watch.hook(self)
         self._segment: Segment | None = None
-        self._outermost: FrameType | None = None
         self._exported: list[torch.Tensor] = []
         self._has_given_up = False
         self._segments = 0
+        self._pause, self._resume = watch.pause_and_resume()
         self.is_busy = False
         #: The torch functions that it has been asked about.
         self.functions = 0
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._outermost = sys._getframe()
+        self._frames = Frames()
         with watch.scripts_visible():
             try:
                 self.__enter__()
-                sys.setprofile(self._hook)
+                if not watch.install(self._hook):
+                    self.give_up("Python is tracing, as at a debugger's prompt")
                 return function(*args, **kwargs)
             finally:
                 if sys.getprofile() is self._hook:
                     sys.setprofile(None)
-                self._outermost = self._hook = None
-                self.give_up("", None)
+                self._hook = None
+                self.give_up("")
                 for tensor in self._exported:
                     self._memory.arrays.forget(tensor)
                 self._exported.clear()
@@ -96,17 +90,19 @@ class Call(TorchFunctionMode):
             return func(*args, **kwargs)
         self.is_busy = True
         try:
+            self._pause()
             self.functions += 1
             for kind in types:
                 if kind not in TENSORS:
                     if not issubclass(kind, torch.Tensor):
                         return NotImplemented  # it unwraps its tensors, and comes back with them
                     return self._now("a tensor subclass is used", func, args, kwargs)
-            function = FUNCTIONS[func] if func in FUNCTIONS else None  # noqa: SIM401
+            function = FUNCTIONS.get(func)
             if function is None or function.need is not Need.OPERANDS:
                 return self._other(function, func, args, kwargs)
             return self._operator(function, func, args, kwargs)
         finally:
+            self._resume()
             self.is_busy = False
 
     def _other(self, function: Function | None, func: Any, args: Any, kwargs: Any) -> Any:
@@ -115,13 +111,13 @@ class Call(TorchFunctionMode):
             return self._now(f"`{name}` may need the values", func, args, kwargs)
         need, cause = function.need, f"`{function.name}` needs the values"
         if need is Need.ADDRESS:
-            self.give_up(f"`{function.name}` gives away an address", sys._getframe())
+            self.give_up(f"`{function.name}` gives away an address")
         elif need is not Need.NOTHING:
             segment = self._segment
             if need is Need.ARRAY:
                 self._exported.append(args[0])
             if segment and (segment.touches if need is Need.ARRAY else segment.is_unset)(args[0]):
-                self.flush(cause, sys._getframe())
+                self.flush(cause)
         return func(*args, **kwargs)
 
     def _operator(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
@@ -138,16 +134,15 @@ class Call(TorchFunctionMode):
             return self._unless_unrelated(cause, func, args, kwargs)
         key = (func, segment.has_parameters and torch.is_grad_enabled(), *kwargs, *arguments)
         following = segment.step.following
-        if key in following:
-            step = following[key]
-        else:
-            site = self._site()
+        step = following.get(key)
+        if step is None:
+            site = self._frames.site()
             if self._memory.tree.keeps_changing(site, function.name, tuple(arguments)):
                 return self._with_changing_number(function, func, args, kwargs)
             step = self._learn(segment, site, function, func, args, kwargs, tuple(arguments))
             following[key] = step
         if type(step) is Step:
-            if step.outcome.checks_values and self._is_in_try():  # type: ignore[union-attr]
+            if step.outcome.checks_values and self._frames.may_catch():  # type: ignore[union-attr]
                 return self._now("an index is checked within `try`", func, args, kwargs)
             result = segment.take(step, func, args, kwargs)
             if floats:
@@ -156,7 +151,7 @@ class Call(TorchFunctionMode):
         if step is _RUN_AHEAD:
             return func(*args, **kwargs)
         if step is _START_ANEW:
-            self.flush("", None)
+            self.flush("")
             return self._operator(function, func, args, kwargs)
         return self._unless_unrelated(step, func, args, kwargs)
 
@@ -165,7 +160,7 @@ class Call(TorchFunctionMode):
         tree = self._memory.tree
         if tree.size > MAX_STEPS:
             tree.forget()
-            self.give_up("its operators do not repeat", sys._getframe())
+            self.give_up("its operators do not repeat")
         is_watched = sys.getprofile() is self._hook and not self._has_given_up
         if not is_watched or _torch.active_transform() or _torch.is_capturing():
             return None
@@ -186,17 +181,24 @@ class Call(TorchFunctionMode):
     ) -> Any:
         before = segment.step
         self._memory.tree.size += 1
-        limit = LOOP_OPERATORS if site == before.first_site else MAX_OPERATORS
+        # A loop over parts of the state, unlike one over time, brings in new tensors.
+        comes_round = site == before.first_site and before.function is not None
+        limit = LOOP_OPERATORS if comes_round else MAX_OPERATORS
         if before.operators >= limit:
             return _START_ANEW
         tensors = list(tensors_in((args, kwargs)))
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            self._memory.has_met_gradients = True
             return f"`{function.name}` needs gradients"
         unset = {storage_id(tensor) for tensor in tensors if segment.is_unset(tensor)}
         try:
             outcome = probe(func, function.name, args, kwargs, unset)
         except Refusal as refusal:
             return refusal.reason
+        except Exception as error:
+            if strict():
+                raise
+            return f"autofuse met an internal error, {summarise(error)}"
         if not unset and _is_better_run_ahead(function, outcome, tensors):
             return _RUN_AHEAD
         operands = [leaf for leaf in leaves(arguments) if type(leaf) is Value]
@@ -205,11 +207,13 @@ class Call(TorchFunctionMode):
             step.target = operands[outcome.operand].root
         elif outcome.effect is Effect.VIEWS:
             step.values = tuple(Value(operands[outcome.operand].root) for _ in outcome.results)
+            step.make = quick_view(function, args, func(*args, **kwargs))
         else:
             step.values = tuple(Value(is_fresh=True) for _ in outcome.results)
+            step.make = [_torch.allocator(*result) for result in outcome.results]
         step.operators = before.operators + 1
         step.first_site = before.first_site or site
-        step.location = before.location or self._user_line(sys._getframe())
+        step.location = before.location or self._frames.line()
         return step
 
     def _with_changing_number(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
@@ -217,7 +221,7 @@ class Call(TorchFunctionMode):
         name, cause = function.name.strip("_"), f"`{function.name}` takes a number that changes"
         if name in ("getitem", "setitem") and is_basic_index(args[1]):
             if self._segment and self._segment.is_unset(args[0]):
-                self.flush(cause, sys._getframe())
+                self.flush(cause)
             view = args[0][args[1]]
             if name == "getitem":
                 return view
@@ -236,16 +240,16 @@ class Call(TorchFunctionMode):
         return self._now(cause, func, args, kwargs)
 
     def _now(self, cause: str, func: Any, args: Any, kwargs: Any) -> Any:
-        self.flush(cause, sys._getframe())
+        self.flush(cause)
         return func(*args, **kwargs)
 
-    def flush(self, cause: str, frame: FrameType | None) -> None:
+    def flush(self, cause: str) -> None:
         segment, self._segment = self._segment, None
         if segment is None or not segment.step.operators:
             return
         was_busy, self.is_busy = self.is_busy, True
         try:
-            with _torch.only_the_default_device(), torch.no_grad():
+            with _torch.beneath_function_mode(self), torch.no_grad():
                 results = segment.results_in_use()
                 if results or segment.written:
                     live, programs = tuple(results), segment.step.programs
@@ -254,52 +258,31 @@ class Call(TorchFunctionMode):
                     inputs = [segment.inputs[index] for index in programs[live].inputs]
                     arguments = [*inputs, *results.values(), *segment.floats]
                     self._segments += 1
-                    self._run(programs[live], arguments, self._segments == 1 and not self._hook)
-                    self._note(cause, frame)
+                    is_whole = self._segments == 1 and not self._hook
+                    self._run(Run(programs[live], arguments, [*results.values()], is_whole))
+                    self._note(cause)
         except BaseException:
             self._has_given_up = True  # Python removes a profile hook that raises
             raise
         finally:
             self.is_busy = was_busy
 
-    def give_up(self, cause: str, frame: FrameType | None) -> None:
+    def give_up(self, cause: str) -> None:
         """Let the rest of the call run eagerly."""
         self._has_given_up = True
-        _torch.remove_function_mode(self)
-        self._note(cause and f"{cause}, so the rest runs eagerly", frame)
-        self.flush("", None)
+        self._note(cause and f"{cause}, so the rest runs eagerly")
+        try:
+            self.flush("")
+        finally:
+            _torch.remove_function_mode(self)
 
-    def _note(self, cause: str, frame: FrameType | None) -> None:
+    def _note(self, cause: str) -> None:
         if cause and len(self._memory.obstacles) < MAX_OPERATORS:
-            self._memory.obstacles[cause, self._user_line(frame)] = None
-
-    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
-        """The call's own, from the inside out."""
-        while frame is not None and frame is not self._outermost:
-            if not frame.f_code.co_filename.startswith(watch.OURS):
-                yield frame
-            frame = frame.f_back
-
-    def _site(self) -> Site:
-        return tuple((frame.f_code, frame.f_lasti) for frame in self._frames(sys._getframe()))
-
-    def _user_line(self, innermost: FrameType | None) -> Location | None:
-        for frame in self._frames(innermost):
-            if not frame.f_code.co_filename.startswith((watch.TORCH, contextlib.__file__)):
-                return Location(frame.f_code.co_filename, frame.f_lineno)
-        return None
-
-    def _is_in_try(self) -> bool:
-        return any(_catches_exceptions(frame.f_code) for frame in self._frames(sys._getframe()))
+            self._memory.obstacles[cause, self._frames.line()] = None
 
     def _is_shared(self, tensor: torch.Tensor) -> bool:
-        def roots() -> Iterator[Any]:
-            for frame in self._frames(sys._getframe()):
-                yield from frame.f_locals.values()
-                yield from named_globals(frame.f_code, frame.f_globals)
-
         is_exported = storage_id(tensor) in map(storage_id, self._exported)
-        return is_exported or self._memory.arrays.share(tensor, roots)
+        return is_exported or self._memory.arrays.share(tensor, self._frames.variables)
 
 
 def _is_better_run_ahead(function: Function, outcome: Outcome, tensors: list[torch.Tensor]) -> bool:

@@ -43,7 +43,8 @@ class Function:
 
 _NEEDS = {
     **dict.fromkeys(
-        allowed.METADATA | words("_version grad grad_fn is_inference is_leaf is_nested"),
+        allowed.METADATA
+        | words("_version grad grad_fn is_inference is_leaf is_meta is_nested is_quantized"),
         Need.NOTHING,
     ),
     **dict.fromkeys(words("__bool__ __float__ __index__ __int__ item tolist"), Need.VALUE),

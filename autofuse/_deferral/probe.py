@@ -69,6 +69,8 @@ def probe(
         id(tensor) not in accounted_for for tensor in read
     ):
         raise Refusal(f"`{name}` hands values to Python")
+    if oddity := next(filter(None, map(allowed.oddity, results)), None):
+        raise Refusal(f"`{name}` gives a tensor that is {oddity}")
     storages = [storage_id(tensor) for tensor in operands]
     returned = [storage_id(tensor) for tensor in results]
     specs = tuple((r.shape, r.stride(), r.dtype, r.device) for r in results)
@@ -96,8 +98,7 @@ def returned_operand(args: Any, kwargs: dict[str, Any]) -> Any:
 def _is_plain(tensor: torch.Tensor) -> bool:
     """Whether `empty_strided` can make its like."""
     return not (
-        allowed.oddity(tensor)
-        or tensor.requires_grad
+        tensor.requires_grad
         or overlaps_itself(TensorSpec.of(tensor))
         or (tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned())
     )

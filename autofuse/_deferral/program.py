@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from autofuse._capture.piece import Piece
 from autofuse._deferral.arguments import FLOATS, Value, leaves
@@ -19,8 +21,18 @@ class Program:
     piece: Piece
     #: Positions among the tensors that entered the segment.
     inputs: list[int]
-    #: The door's own note on it.
+    #: The door's own notes on it.
+    sightings: int = 0
     runner: Callable[..., Any] | None = None
+
+
+class Run(NamedTuple):
+    program: Program
+    arguments: list[Any]
+    #: Those of the arguments that have no values yet.
+    results: list[torch.Tensor]
+    #: Whether it is all that its call does.
+    is_whole: bool
 
 
 def write(last: Step, live: Sequence[Value]) -> Program:

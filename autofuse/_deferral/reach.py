@@ -34,7 +34,8 @@ def reach(roots: Iterable[Any]) -> Reach:
     """Code is followed in the user's own files, and in the packages that the roots come from."""
     queue = collections.deque(roots)
     packages = {_package(_home(getattr(root, "__func__", root))) for root in queue}
-    found, seen = Reach(), {}
+    found = Reach()
+    seen: dict[int, Any] = {}
     while queue and len(seen) < MAX_OBJECTS:
         item = queue.popleft()
         kind = type(item)

@@ -68,7 +68,7 @@ class Arrays:
             if storage.nbytes() < _WORTH_A_SEARCH and self._some_are_passing:
                 return True
             memory = (ctypes.c_byte * storage.nbytes()).from_address(storage.data_ptr())
-            view = np.frombuffer(memory, np.int8)
+            view = np.ctypeslib.as_array(memory)
             is_shared = any(np.may_share_memory(view, array) for array in reach(roots()).arrays)
             self._verdicts[key] = (weakref.ref(storage, self._expiry(key)), is_shared)
         return self._verdicts[key][1]

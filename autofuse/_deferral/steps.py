@@ -33,6 +33,8 @@ class Step:
     outcome: Outcome | None = None
     #: For a write: the Value whose storage it changes.
     target: Value | None = None
+    #: For new tensors, a way to allocate each. For a view, maybe a quick way to take it.
+    make: Any = None
     #: The operators up to here, and the site and line of the first.
     operators: int = 0
     first_site: Site | None = None

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import enum
+import functools
 import os
 import random
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, ModuleType
@@ -24,6 +27,7 @@ from autofuse._deferral.functions import FUNCTIONS
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 TORCH = torch.__path__[0] + os.sep
 OURS = (_PACKAGE, "<autofuse>")
+_MAX_ENTRIES = 1 << 14
 
 #: Their built-in functions reach a tensor only through its Python methods.
 _MODULES = frozenset(
@@ -48,7 +52,9 @@ _TENSOR_METHODS = frozenset(function.name for function in FUNCTIONS.values())
 
 
 class _Entry(enum.Enum):
-    HARMLESS = enum.auto()
+    """What follows from entering a Python function."""
+
+    PING = enum.auto()
     #: It changes which device a tensor is made on.
     SPLITS = enum.auto()
     #: It hides operators from function modes, or would compile ours.
@@ -59,13 +65,37 @@ class Listener(Protocol):
     #: True while the code that runs is the listener's own, or has nothing waiting around it.
     is_busy: bool
 
-    def flush(self, cause: str, frame: FrameType | None) -> None: ...
+    def flush(self, cause: str) -> None: ...
 
-    def give_up(self, cause: str, frame: FrameType | None) -> None: ...
+    def give_up(self, cause: str) -> None: ...
 
 
-def hook(listener: Listener, entries: dict[CodeType, Any]) -> Callable[..., None]:
-    """For `sys.setprofile`. `entries` remembers the verdicts on Python code between calls."""
+def pause_and_resume() -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """For this thread. Our own code runs twice as fast while Python sends no events."""
+    api = ctypes.pythonapi
+    if not hasattr(api, "PyThreadState_EnterTracing"):  # before Python 3.11
+        return bool, bool
+    state = ctypes.c_void_p(_thread_state())
+    pause, resume = api.PyThreadState_EnterTracing, api.PyThreadState_LeaveTracing
+    return functools.partial(pause, state), functools.partial(resume, state)
+
+
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+
+
+def install(hook: Callable[..., None]) -> bool:
+    """False where the hook would get no events, as at a debugger's prompt."""
+    sys.setprofile(hook)
+    heard: list[None] = []
+    _ping(heard)
+    return bool(heard)
+
+
+def _ping(heard: list[None]) -> None:
+    """The hook answers by adding to the list."""
+
+
+def hook(listener: Listener) -> Callable[..., None]:
     #: The frame that has called unknown C code. Until that returns, nothing waits.
     caller: FrameType | None = None
 
@@ -76,16 +106,19 @@ def hook(listener: Listener, entries: dict[CodeType, Any]) -> Callable[..., None
                 caller, listener.is_busy = None, False
         elif event == "c_call":
             if not (callee in _FUNCTIONS or _is_harmless(callee, frame)):
-                listener.flush(f"`{callee.__name__}` may need the values", frame)
+                listener.flush(f"`{callee.__name__}` may need the values")
                 caller, listener.is_busy = frame, True
         elif event == "call":
             code = frame.f_code
-            if code not in entries:
-                entries[code] = _judge(code)
-            if entries[code] is _Entry.SPLITS:
-                listener.flush("the default device changes", frame)
-            elif entries[code] is _Entry.ENDS:
-                listener.give_up(f"`{code.co_name}` is compiled, or hides its operators", frame)
+            entry, _ = _entries.get(id(code)) or _remember(code)
+            if entry is None:
+                pass
+            elif entry is _Entry.PING:
+                frame.f_locals["heard"].append(None)
+            elif entry is _Entry.SPLITS:
+                listener.flush("the default device changes")
+            else:
+                listener.give_up(f"`{code.co_name}` is compiled, or hides its operators")
 
     return on_event
 
@@ -104,10 +137,20 @@ def _is_harmless(callee: Any, frame: FrameType) -> bool:
     return is_harmless or frame.f_code.co_filename.startswith(OURS)
 
 
-def _judge(code: CodeType) -> _Entry:
+#: By identity, since hashing code is slow. Each holds its code, so that no identity is reused.
+_entries: dict[int, tuple[_Entry | None, CodeType]] = {}
+
+
+def _remember(code: CodeType) -> tuple[_Entry | None, CodeType]:
+    if len(_entries) >= _MAX_ENTRIES:
+        _entries.clear()
+    return _entries.setdefault(id(code), (_judge(code), code))
+
+
+def _judge(code: CodeType) -> _Entry | None:
     file = code.co_filename
     if file.startswith(OURS):
-        return _Entry.HARMLESS
+        return _Entry.PING if code is _ping.__code__ else None
     hides = any(
         name in ("DisableTorchFunction", "disable_torch_function") for name in code.co_names
     )
@@ -115,13 +158,13 @@ def _judge(code: CodeType) -> _Entry:
         return _Entry.ENDS
     if file == f"{TORCH}utils{os.sep}_device.py" and code.co_name in ("__enter__", "__exit__"):
         return _Entry.SPLITS
-    return _Entry.HARMLESS
+    return None
 
 
 _scripts_lock = threading.Lock()
 _scripts_watchers = 0
 _SCRIPT_CALLS = {
-    kind: (vars(kind)["__call__"], kind.__call__)
+    kind: vars(kind)["__call__"]
     for kind in (getattr(torch._C, name, None) for name in ("ScriptFunction", "ScriptMethod"))
     if kind is not None
 }
@@ -140,7 +183,7 @@ def scripts_visible() -> Iterator[None]:
     finally:
         with _scripts_lock:
             _scripts_watchers -= 1
-            for kind, (original, _) in () if _scripts_watchers else _SCRIPT_CALLS.items():
+            for kind, original in () if _scripts_watchers else _SCRIPT_CALLS.items():
                 kind.__call__ = original
 
 
@@ -153,4 +196,4 @@ def _visible(call: Callable[..., Any]) -> Callable[..., Any]:
     return torchscript
 
 
-_VISIBLE_CALLS = {kind: _visible(call) for kind, (_, call) in _SCRIPT_CALLS.items()}
+_VISIBLE_CALLS = {kind: _visible(method.__func__) for kind, method in _SCRIPT_CALLS.items()}

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from autofuse._capture.piece import FEWEST_OPERATORS
 from autofuse._capture.refusal import Refusal
 from autofuse._deferral.call import Call, Memory
-from autofuse._deferral.program import Program
-from autofuse._dispatch.door import Door
+from autofuse._deferral.program import Program, Run
+from autofuse._dispatch.door import Door, Tally
 from autofuse._options import Options
 from autofuse._report import Report, fallback
 
@@ -18,25 +21,25 @@ if TYPE_CHECKING:
     from autofuse._dispatch.dispatcher import Dispatcher
 
 #: What waiting adds to each torch function that a call uses.
-OVERHEAD_SECONDS = 6e-6
+OVERHEAD_SECONDS = 10e-6
 #: So many programs of the first call are raced at once. Any other has to come round again first.
 RACED_AT_FIRST_SIGHT = 4
 #: Programs that one function races in one process.
 MAX_PROGRAMS = 32
-_MAX_SIGHTINGS = 1024
 
 
 class DeferringDoor(Door):
     overhead = "the cost of deferring its operators"
     # A step counter takes three calls to show, and its program one more to come round.
     calls_judged = 8
-    owes_results = True
 
     def __init__(self, function: Callable[..., Any], options: Options, owner: Dispatcher) -> None:
         super().__init__(function, options, owner)
         self._memory = Memory()
-        self._seen: set[int] = set()
-        self._is_first_call = True
+
+    @property
+    def is_unfit(self) -> bool:
+        return self._memory.has_met_gradients and torch.is_grad_enabled()
 
     def _obstacles(self) -> Iterable[str]:
         return [str(Refusal(*obstacle)) for obstacle in list(self._memory.obstacles)]
@@ -49,32 +52,40 @@ class DeferringDoor(Door):
         try:
             return call.run(self._function, args, kwargs)
         finally:
-            self._is_first_call = False
             self._tally().overhead_seconds += OVERHEAD_SECONDS * call.functions
 
-    def _run_program(self, program: Program, arguments: list[Any], is_whole: bool) -> None:
-        piece, tally = program.piece, self._tally()
-        tally.operators += piece.operators
+    def _run_program(self, run: Run) -> None:
+        program, tally = run.program, self._tally()
+        tally.operators += program.piece.operators
         if program.runner is None:
-            if reason := self._reason_not_to_race(program):
-                tally.pieces.append((piece, fallback(reason, "graph")))
-                piece.function(*arguments)
+            program.sightings += 1
+            if reason := self._reason_not_to_race(program, tally):
+                tally.pieces.append((program.piece, fallback(reason, "graph")))
+                program.piece.function(*run.arguments)
                 return
-            program.runner = self._dispatched(is_whole, piece)
-        program.runner(*arguments)
+            program.runner = self._dispatched(run.is_whole, program.piece)
+        self._current.run = run
+        try:
+            program.runner(*run.arguments)
+        finally:
+            self._current.run = None
 
-    def _reason_not_to_race(self, program: Program) -> str | None:
-        text = program.piece.text
+    def _reason_not_to_race(self, program: Program, tally: Tally) -> str | None:
         if program.piece.operators < FEWEST_OPERATORS:
             return f"it has fewer than {FEWEST_OPERATORS} operators"
-        if text in self._dispatchers:
-            return None
-        if len(self._dispatchers) >= MAX_PROGRAMS:
+        if program.piece.text not in self._dispatchers and len(self._dispatchers) >= MAX_PROGRAMS:
             return f"{MAX_PROGRAMS} graphs of this function have been raced, which is the limit"
-        is_early = self._is_first_call and len(self._dispatchers) < RACED_AT_FIRST_SIGHT
-        if is_early or hash(text) in self._seen:
+        if program.sightings > 1 or (tally.is_first and len(tally.raced()) < RACED_AT_FIRST_SIGHT):
             return None
-        if len(self._seen) >= _MAX_SIGHTINGS:
-            self._seen.clear()
-        self._seen.add(hash(text))
         return "it is new, and will be raced if it comes round again"
+
+    @contextlib.contextmanager
+    def around_tuning(self) -> Iterator[None]:
+        run = self._current.run
+        try:
+            for tensor in run.results:  # a race reads and saves all its inputs
+                tensor.zero_()
+            yield
+        except BaseException:  # such as Ctrl-C. Python has gone on as if the operators had run.
+            run.program.piece.function(*run.arguments)
+            raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -116,13 +117,9 @@ class Dispatcher:
         if _torch.is_capturing():
             reason = "its first call is inside a CUDA graph capture; call it once before that"
             return self.run_eagerly(self._fallback(reason), args, kwargs)
-        try:
-            with _lock:
-                finish = self._prepare(mode(), args, kwargs)
-        except BaseException:  # such as Ctrl-C during a race
-            if self._piece_of and self._piece_of.owes_results:
-                self._function(*args, **kwargs)
-            raise
+        door = self._piece_of
+        with door.around_tuning() if door else contextlib.nullcontext(), _lock:
+            finish = self._prepare(mode(), args, kwargs)
         return finish()
 
     def _prepare(self, current_mode: str, args: Any, kwargs: Any) -> Callable[[], Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -32,6 +33,8 @@ _MAX_NOTES = 12
 class Tally:
     """What one call did."""
 
+    #: Whether it is the first with a problem of its size.
+    is_first: bool = False
     operators: int = 0
     pieces: list[tuple[Piece, Report]] = field(default_factory=list)
     #: What going through the door has cost, by estimate.
@@ -61,14 +64,17 @@ class Door(abc.ABC):
     calls_judged: ClassVar[int] = 1
     #: Whether each number that a piece takes is known to change.
     passes_only_changing_numbers: ClassVar[bool] = False
-    #: Whether Python has gone on as if a piece had run, so that it must run whatever happens.
-    owes_results: ClassVar[bool] = False
 
     def __init__(self, function: Callable[..., Any], options: Options, owner: Dispatcher) -> None:
         self._function, self._options, self._owner = function, options, owner
         self._dispatchers: dict[str, Dispatcher] = {}
         self._accounts: dict[Hashable, _Account] = {}
         self._current = threading.local()
+
+    @property
+    def is_unfit(self) -> bool:
+        """Whether it has found that it cannot fuse calls like this one."""
+        return False
 
     @abc.abstractmethod
     def _run(self, refusal: Report, args: Any, kwargs: Any) -> Any: ...
@@ -84,7 +90,7 @@ class Door(abc.ABC):
             return self._owner.run_eagerly(account.report, args, kwargs)
         if _torch.active_transform() or _torch.saves_through_hooks() or _torch.is_capturing():
             return self._owner.run_eagerly(refusal, args, kwargs)
-        outer, tally = getattr(self._current, "tally", None), Tally()
+        outer, tally = getattr(self._current, "tally", None), Tally(account is None)
         self._current.tally = tally
         self._owner.latest = functools.partial(self._report, refusal, tally)
         try:
@@ -111,6 +117,10 @@ class Door(abc.ABC):
             account.rest_left = account.rest_length = 8 * account.rest_length or FIRST_REST
         account.calls, account.balance_seconds = 0, 0.0
 
+    def around_tuning(self) -> contextlib.AbstractContextManager[None]:
+        """Entered while a piece is looked up or raced."""
+        return contextlib.nullcontext()
+
     def budget_is_spent(self) -> bool:
         return self._tally().tuning_seconds >= self._options.budget
 
@@ -136,10 +146,10 @@ class Door(abc.ABC):
 
         return fused_piece
 
-    def _notes(self, tally: Tally) -> list[str]:
+    def _notes(self, refusal: Report, tally: Tally) -> list[str]:
         fused = sum(piece.operators for piece, report in tally.pieces if report.winner != "eager")
         notes = [f"{fused} of the {tally.operators} operators that were captured run fused"]
-        notes += self._obstacles()
+        notes += [*refusal.notes, *self._obstacles()]
         notes += dict.fromkeys(
             str(Refusal(f"a graph runs eagerly: {report.reason}", piece.location))
             for piece, report in tally.pieces
@@ -150,10 +160,10 @@ class Door(abc.ABC):
 
     def _fallback(self, refusal: Report, tally: Tally) -> Report:
         reason = f"{refusal.reason}, and the graphs found in it would not repay {self.overhead}"
-        notes, graphs = tuple(self._notes(tally)), tuple(tally.raced())
+        notes, graphs = tuple(self._notes(refusal, tally)), tuple(tally.raced())
         return dataclasses.replace(refusal, reason=reason, notes=notes, _graphs=graphs)
 
     def _report(self, refusal: Report, tally: Tally) -> Report:
         if not tally.raced():
             return self._fallback(refusal, tally)
-        return combined(tally.raced(), refusal._call, self._notes(tally))
+        return combined(tally.raced(), refusal._call, self._notes(refusal, tally))

@@ -58,12 +58,11 @@ class Doors:
             except NotWhole:
                 self._is_whole = False
         if way is not Way.DYNAMO:
-            way = Way.DEFERRING
+            door = self.opened.get(Way.DEFERRING)
+            way = Way.DYNAMO if isinstance(door, Door) and door.is_unfit else Way.DEFERRING
             if library := self._library_in_the_way():
-                reason = (
-                    f"{refusal.reason}; `{library}` may use tensors unseen, so none is deferred"
-                )
-                way, refusal = Way.DYNAMO, replace(refusal, reason=reason)
+                note = f"operators cannot be deferred, since `{library}` may use tensors unseen"
+                way, refusal = Way.DYNAMO, replace(refusal, notes=(note,))
         return self._through(way, problem, refusal, args, kwargs)
 
     def _through(self, way: Way, problem: Hashable, refusal: Report, args: Any, kwargs: Any) -> Any:
@@ -104,14 +103,18 @@ class Doors:
 
 
 def _way_for(tensors: list[torch.Tensor]) -> Way:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return Way.DYNAMO
     kind = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
-    plain = (t for t in tensors if t.device.type == kind and t.layout == torch.strided)
-    largest = max(map(_torch.nbytes, plain), default=0)
-    if largest >= DEFERRING_IS_FREE.get(kind, float("inf")):
-        return Way.DEFERRING
-    return Way.DYNAMO_IF_WHOLE if largest >= DEFERRING_PAYS[kind] else Way.DYNAMO
+    here = [t for t in tensors if t.device.type == kind and t.layout == torch.strided]
+    large = [tensor for tensor in here if _torch.nbytes(tensor) >= DEFERRING_PAYS[kind]]
+    # Operators that need gradients cannot wait. A small parameter may well go unused, though.
+    if not large or _need_gradients(large):
+        return Way.DYNAMO
+    is_free = max(map(_torch.nbytes, large)) >= DEFERRING_IS_FREE.get(kind, float("inf"))
+    return Way.DEFERRING if is_free and not _need_gradients(here) else Way.DYNAMO_IF_WHOLE
+
+
+def _need_gradients(tensors: list[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _problem(args: tuple[Any, ...]) -> Hashable:

@@ -16,11 +16,11 @@ from autofuse._torch.machine import cpu_capability, is_capturing
 from autofuse._torch.modes import (
     active_transform,
     autocast_dtypes,
+    beneath_function_mode,
     dispatch_mode,
     forward_ad,
     function_mode_count,
     function_modes,
-    only_the_default_device,
     operator_state,
     plain_operators,
     remove_function_mode,
@@ -30,6 +30,7 @@ from autofuse._torch.modes import (
 )
 from autofuse._torch.tags import has_tag
 from autofuse._torch.tensors import (
+    allocator,
     dispatch_keys,
     has_storage,
     itemsize,
@@ -41,8 +42,10 @@ from autofuse._torch.tensors import (
 
 __all__ = [
     "active_transform",
+    "allocator",
     "autocast_dtypes",
     "backward_on_this_thread",
+    "beneath_function_mode",
     "cpu_capability",
     "dispatch_keys",
     "dispatch_mode",
@@ -60,7 +63,6 @@ __all__ = [
     "itemsize",
     "load_tensors",
     "nbytes",
-    "only_the_default_device",
     "operator_state",
     "plain_operators",
     "real_dtype",

@@ -34,12 +34,11 @@ def remove_function_mode(unwanted: Any) -> None:
 
 
 @contextlib.contextmanager
-def only_the_default_device() -> Iterator[None]:
-    """Set aside every other function mode."""
+def beneath_function_mode(mode: Any) -> Iterator[None]:
+    """Set aside this mode and those above it, as torch does while the mode itself runs."""
     with contextlib.ExitStack() as restore:
-        for mode in reversed(function_modes()):
-            if type(mode) is not DeviceContext:  # which is always at the bottom
-                restore.enter_context(torch.overrides._pop_mode_temporarily())
+        while any(other is mode for other in function_modes()):
+            restore.enter_context(torch.overrides._pop_mode_temporarily())
         yield
 
 

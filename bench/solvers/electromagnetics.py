@@ -11,7 +11,7 @@ from kernels.case import sizes
 
 class Electromagnetics(Simulation):
     package = "fdtd"
-    sizes = sizes(small=16, cpu=100, cuda=200)
+    sizes = sizes(small=16, cpu=100, cuda=256)
 
     def __init__(self, n: int, device: str) -> None:
         fdtd = import_module(self.package)

@@ -13,7 +13,7 @@ from kernels.grid import angles
 
 class NavierStokes(Simulation):
     package = "torch_cfd"
-    sizes = sizes(small=32, cpu=1024, cuda=2048)
+    sizes = sizes(small=32, cpu=1024, cuda=4096)
 
     def __init__(self, n: int, device: str) -> None:
         boundaries, fvm, grids = (
