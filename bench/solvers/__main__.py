@@ -22,9 +22,10 @@ def main() -> None:
     options = _parse_options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave no trial behind
     rows = [
-        Measurement(name, size, SOLVERS[name].sizes[options.device][size], dtype="")
+        Measurement(name, size, _points(name, options.device, size), dtype="")
         for size in options.sizes
         for name in options.cases
+        if (options.device, size) != ("cpu", "million")
     ]
     trials = [(row, contender) for row in rows for contender in options.contenders]
     with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as cache:
@@ -35,6 +36,12 @@ def main() -> None:
                 _save(rows, options)
         finally:
             print(summary.as_markdown(rows), flush=True)
+
+
+def _points(solver: str, device: str, size: str) -> int:
+    """A million cells is the CPU's large size. On a GPU it is too few to hide a launch."""
+    sizes = SOLVERS[solver].sizes
+    return sizes["cpu"]["large"] if size == "million" else sizes[device][size]
 
 
 def _run_together(trials: list[tuple[Measurement, str]], options: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ from bench.solvers import SOLVERS
 from bench.summary import table
 from bench.targets import Verdict
 
-SIZES = ("small", "large")
+SIZES = ("small", "million", "large")
 LEAST_MEAN_SPEED_UP = {"eager": 3, "compile": 1.5}
 LEAST_SPEED_UP = 0.95
 
@@ -18,7 +18,7 @@ def geometric_means(rows: list[Measurement]) -> dict[str, dict[str, float | None
             rival: mean_speed_up([row for row in rows if row.size == size], [rival])
             for rival in LEAST_MEAN_SPEED_UP
         }
-        for size in SIZES
+        for size in dict.fromkeys(row.size for row in rows)
     }
 
 
@@ -49,7 +49,7 @@ def verdicts(rows: list[Measurement]) -> list[Verdict]:
         return [*found, Verdict(target, None)]
     worst = min(ratios, key=ratios.__getitem__)
     figure = f"lowest {worst} {ratios[worst]:.2f}×"
-    lacking = gaps(len(ratios), len(SOLVERS) * len(SIZES))
+    lacking = gaps(len(ratios), len(SOLVERS) * len({"small", "large"} | {r.size for r in rows}))
     return [*found, Verdict(target, ratios[worst] >= LEAST_SPEED_UP, figure, lacking)]
 
 
