@@ -153,6 +153,11 @@ def with_a_bad_shape(tensor):
         return str(error)
 
 
+def with_running_statistics(tensor):
+    mean, variance = tensor[0] * 0, tensor[0] * 0 + 1
+    return torch.nn.functional.batch_norm(tensor, mean, variance, training=True), mean, variance
+
+
 def hides_its_operators(tensor):
     with torch._C.DisableTorchFunction():
         return tensor * 2
@@ -213,6 +218,7 @@ USES = {
     "cholesky": lambda t: torch.linalg.cholesky(t @ t.T + torch.eye(6)),
     "random": lambda t: (torch.randn_like(t) + t, torch.rand(3), t.clone().uniform_()),
     "dropout": lambda t: [torch.nn.functional.dropout(t, p) for p in (0.0, 0.5)],
+    "batch_norm": with_running_statistics,
     "several_results": lambda t: (tuple(t.max(0)), t.unbind(), t.chunk(2)),
     "complex": lambda t: (torch.fft.fft(t).conj() * 1j).real,
     "sparse": lambda t: t.to_sparse().to_dense(),
@@ -502,12 +508,12 @@ def learns(s):
         (branches, 6, [Way.DYNAMO]),
         (diffuse, 8, [Way.DYNAMO_IF_WHOLE]),
         (branches, 8, [Way.DYNAMO_IF_WHOLE, Way.DEFERRING]),
-        (appends, 8, [Way.DYNAMO_IF_WHOLE, Way.DEFERRING]),
+        (appends, 8, [Way.DYNAMO_IF_WHOLE]),
         (diffuse, 16, [Way.DEFERRING]),
         (learns, 16, [Way.DYNAMO_IF_WHOLE, Way.DEFERRING, Way.DYNAMO]),
     ],
 )
-def test_the_door_follows_from_the_size(fuse, monkeypatch, races, step, size, ways):
+def test_the_door_follows_from_the_size(fuse, monkeypatch, step, size, ways):
     monkeypatch.setitem(doors.DEFERRING_PAYS, "cpu", 8 * 8 * 8)
     monkeypatch.setitem(doors.DEFERRING_IS_FREE, "cpu", 16 * 16 * 8)
     fused, ours, theirs = fuse(step), State(), State()
@@ -517,7 +523,25 @@ def test_the_door_follows_from_the_size(fuse, monkeypatch, races, step, size, wa
         assert_same((fused(ours), vars(ours)), (step(theirs), vars(theirs)), ulps=64)
         assert fused.report().winner == "pure"
     assert list(fused._dispatcher._doors.opened) == ways
-    assert step is not appends or len(races) == 1
+    torch.compiler.reset()
+
+
+def shatters(s):
+    for part in (appends, branches, changes_dt, source_and_receiver):
+        part(s)
+        s.seen.append(Wrapped(s.u).data.sum().item() > 0)
+
+
+@pytest.mark.parametrize(("step", "defers"), [(branches, False), (shatters, True)])
+def test_a_gpu_s_rule_stays_with_dynamo_for_a_few_graphs(fuse, monkeypatch, step, defers):
+    monkeypatch.setattr(doors, "_way_for", lambda tensors: Way.DYNAMO_IF_FEW)
+    monkeypatch.setitem(doors._MOST_FRAMES, Way.DYNAMO_IF_FEW, 3)
+    fused, ours, theirs = fuse(step), State(), State()
+    for _ in range(3):
+        fused(ours), step(theirs)
+        assert_same(vars(ours), vars(theirs), ulps=64)
+    assert (Way.DEFERRING in fused._dispatcher._doors.opened) == defers
+    assert fused.report().winner == "pure"
     torch.compiler.reset()
 
 

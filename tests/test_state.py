@@ -193,6 +193,84 @@ def test_nothing_recompiles_for_ever(fuse):
     assert any("keeps recompiling" in note and "log" in note for note in fused.report().notes)
 
 
+def only_logs(s):
+    s.q = s.q + 0.1 * laplacian(s.q)
+    reading = [s.q[0, 0] * 1, s.steps]
+    s.log.append(reading)
+    s.other.append(s.q[1] * 1)
+    reading.append("changed later")
+    s.last = reading
+
+
+def keeps_two(s):
+    s.log.append(laplacian(s.q))
+    if len(s.log) > 2:
+        s.log.pop(0)
+    s.q = s.q + 0.1 * sum(s.log)
+
+
+def swaps_its_log(s):
+    s.q = s.q + 0.1 * laplacian(s.q)
+    s.log.append(1)
+    s.log, s.other = s.other, s.log
+    s.log.append(2)
+
+
+def reads_another_list(s):
+    s.log.append(1.0)
+    s.q = s.q + 0.1 * laplacian(s.q) * len(s.other)
+
+
+@pytest.mark.parametrize("step", [only_logs, keeps_two, swaps_its_log, reads_another_list])
+def test_a_list_that_grows_costs_no_compilations(fuse, step):
+    fused, ours, theirs = fuse(step), Solver(), Solver()
+    ours.other, theirs.other = [0], [0]
+    for count in range(12):
+        if count == 10:  # two lists become one
+            assert fused.report().winner == "pure" and len(fused.report().notes) == 1
+            ours.other, theirs.other = ours.log, theirs.log
+        fused(ours), step(theirs)
+        assert_same(vars(ours), vars(theirs), ulps=64)
+    assert step is not only_logs or ours.last is ours.log[-2]
+
+
+def test_an_except_that_no_operator_can_reach_does_not_split_the_graph(fuse):
+    def step(s):
+        try:
+            rate = s.rate
+        except AttributeError:
+            rate = 0.1
+        s.q = s.q + rate * torch.clip(laplacian(s.q), -1, 1)[:, :] / 2
+
+    fused, ours, theirs = fuse(step), Solver(), Solver()
+    fused(ours), step(theirs)
+    assert_same(vars(ours), vars(theirs))
+    assert fused.report().notes == ("13 of the 13 operators that were captured run fused",)
+
+
+@pytest.mark.parametrize(
+    "risky",
+    [
+        lambda s: s.f[s.q[0].long()],
+        lambda s: s.q.long() // (s.q.long() - 50),
+        lambda s: s.f.gather(0, s.q.long()),
+        lambda s: s.f * (1 / s.dt),
+    ],
+)
+def test_an_except_that_values_can_reach_still_catches(fuse, risky):
+    def step(s):
+        try:
+            return laplacian(s.f) + risky(s)
+        except (IndexError, RuntimeError, ZeroDivisionError):
+            s.steps += 1
+
+    fused, solver = fuse(step), Solver()
+    for value, solver.dt in [(1.0, 0.1), (2.0, 0.2), (50.0, 0.0)]:
+        solver.q = torch.full_like(solver.f, value)
+        fused(solver)
+    assert solver.steps == 1
+
+
 def test_a_call_that_dynamo_slows_goes_back_to_eager(fuse, monkeypatch):
     monkeypatch.setattr(dynamo_door, "OVERHEAD_SECONDS", 10.0)
     monkeypatch.setattr(door, "FIRST_REST", 2)

@@ -19,11 +19,11 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch._dynamo import convert_frame
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from autofuse._capture import faithful
 from autofuse._capture.faithful import PACKAGE, TORCH, is_users, start_of, yields_floats
+from autofuse._capture.logs import Logs
 from autofuse._capture.refusal import Location, NotWhole, Refusal
 from autofuse._errors import summarise
 from autofuse._options import strict
@@ -46,10 +46,13 @@ Backend = Callable[[torch.fx.GraphModule, list[Any], bool], Callable[..., Any]]
 class Tracer:
     """Runs a function under Dynamo, and hands each graph that is safe to the backend."""
 
-    def __init__(self, function: Callable[..., Any], backend: Backend, whole_only: bool) -> None:
+    def __init__(self, function: Callable[..., Any], backend: Backend, most_frames: float) -> None:
+        """Past `most_frames` it compiles no more. With 1, a split call raises NotWhole instead."""
         #: What kept parts of the function in Python, in the order in which it was met.
         self.obstacles: dict[str, None] = {}
-        self._backend, self._whole_only = backend, whole_only
+        self._backend, self._most_frames = backend, most_frames
+        self._keeps_recompiling = False
+        self._logs = Logs(False)
         self._given_up: dict[CodeType, Any] = {}
         self._compilations: Counter[CodeType] = Counter()
         self._failures: Counter[tuple[CodeType, str]] = Counter()
@@ -78,7 +81,7 @@ class Tracer:
 
     def _frame_found(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
         code = frame.f_code
-        if self._whole_only and code is self._entry:
+        if self._most_frames == 1 and code is self._entry:
             outcome = self._convert(convert, frame, *rest)
             if outcome.guarded_code is None or not self._frame_graphs:
                 raise NotWhole
@@ -92,7 +95,8 @@ class Tracer:
 
     def _convert(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
         code = frame.f_code
-        if code is not self._entry and code.co_filename.startswith(_NEVER_COMPILED):
+        is_ours = code is not self._entry and code.co_filename.startswith(_NEVER_COMPILED)
+        if is_ours or len(self._compilations) > self._most_frames:
             skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
             return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
         # Each compilation reports a failure for every version that there already is.
@@ -104,6 +108,7 @@ class Tracer:
         ):
             reason = f"the code here keeps recompiling, since `{guards[0]}` keeps failing"
             self._note(f"{reason}: keep that value out of the step", start_of(code))
+            self._keeps_recompiling = True
             # What it calls may still be compiled.
             keep_running = FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT)
             return ConvertFrameReturn(frame_exec_strategy=keep_running)
@@ -122,20 +127,33 @@ class Tracer:
         return outcome
 
     def _compile(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
-        self._frame_code, self._frame_graphs = frame.f_code, []
-        for numpy_floats in (True, False):
-            vetting = faithful.Vetting(numpy_floats, self._compilations[frame.f_code] > 1)
+        """It tries two liberties, and tries again without whichever the frame cannot bear."""
+        numpy_floats = logs = True
+        while True:
+            self._frame_code, self._frame_graphs = frame.f_code, []
+            vetting = faithful.Vetting(numpy_floats, logs, self._compilations[frame.f_code] > 1)
+            self._logs = vetting.logs
             with vetting.applied():
                 outcome = convert(frame, *rest)
             guarded = outcome.guarded_code
-            if guarded is None:
-                break
-            if not (vetting.saw_numpy_float and yields_floats(guarded.code, self._frame_graphs)):
+            if vetting.logs.was_read:
+                logs = False
+            elif guarded is None:
+                return outcome
+            elif vetting.saw_numpy_float and yields_floats(guarded.code, self._frame_graphs):
+                numpy_floats = False
+            else:
                 vetting.guard_aliasing(guarded, frame)
-                break
-        return outcome
+                return outcome
+
+    @property
+    def is_shattered(self) -> bool:
+        """Whether it needs many frames, or has had to leave one to Python for changing."""
+        return self._keeps_recompiling or len(self._compilations) > self._most_frames
 
     def _graph_found(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self._logs.was_read:
+            raise torch._dynamo.exc.SkipFrame("it is compiled again")
         cause: Any = module.compile_subgraph_reason
         if cause.graph_break:
             frames = [Location(frame.filename, frame.lineno) for frame in cause.user_stack]
@@ -143,8 +161,8 @@ class Tracer:
         codes = torch._guards.TracingContext.get().traced_code
         try:
             is_whole = self._frame_code is self._entry and not cause.graph_break
-            if self._whole_only and (not is_whole or _changes_a_length()):
-                raise Refusal("it is not one graph that will serve every call")
+            if self._most_frames == 1 and not is_whole:
+                raise Refusal("it is not one graph")
             self._frame_graphs.append(module)
             faithful.check_graph(module, codes)
             values = [int(v.node.hint) if isinstance(v, torch.SymInt) else v for v in inputs]
@@ -168,14 +186,6 @@ def _own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
 
     call.__code__ = call.__code__.replace()
     return call
-
-
-def _changes_a_length() -> bool:
-    """Whether the frame being compiled adds to an outside list, and so fails its own guard."""
-    effects = InstructionTranslator.current_tx().output.side_effects
-    lists = (item for item in effects.keepalive if type(item) is list)
-    models = ((item, effects.id_to_variable.get(id(item))) for item in lists)
-    return any(len(getattr(model, "items", item)) != len(item) for item, model in models)
 
 
 def _explain_break(reason: str) -> str:

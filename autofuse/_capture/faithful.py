@@ -19,7 +19,8 @@ import torch._dynamo
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.variables.builder import VariableBuilder
 
-from autofuse._capture import bytecode
+from autofuse._capture import bytecode, raising
+from autofuse._capture.logs import Logs
 from autofuse._capture.refusal import Location, Refusal
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -83,11 +84,12 @@ def start_of(code: types.CodeType) -> Location:
 class Vetting:
     """Looks at every value that Dynamo takes from outside a frame."""
 
-    def __init__(self, numpy_floats: bool, is_recompiling: bool) -> None:
+    def __init__(self, numpy_floats: bool, logs: bool, is_recompiling: bool) -> None:
         """With `numpy_floats`, a `np.float64` is traced as a Python float."""
         self._numpy_floats, self._is_recompiling = numpy_floats, is_recompiling
         self._mutable: dict[int, tuple[type, str]] = {}
         self.saw_numpy_float = False
+        self.logs = Logs(logs)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -103,7 +105,7 @@ class Vetting:
                 )
             if _is_mutable(value):
                 self._mutable.setdefault(id(value), (type(value), builder.source.name))
-            return wrap(builder, value)
+            return self.logs.wrap(builder, value) or wrap(builder, value)
 
         config = torch._dynamo.config
         known = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
@@ -189,5 +191,5 @@ def check_graph(module: torch.fx.GraphModule, codes: list[types.CodeType]) -> No
     for code in filter(is_users, codes):
         for name in _LOOSE_METHODS.intersection(code.co_names):
             raise Refusal(f"Dynamo does not model `{name}` exactly", start_of(code))
-        if bytecode.catches_exceptions(code):
+        if bytecode.catches_exceptions(code) and raising.may_raise(module):
             raise Refusal("an error in a graph would escape its `except`", start_of(code))

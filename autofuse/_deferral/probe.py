@@ -128,7 +128,13 @@ class _Watcher:
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = base_name(str(operator))
+        named = {p.name: a for p, a in zip(operator._schema.arguments, args, strict=False)} | kwargs
         check_operator(operator, args, kwargs)
+        # Trying these would leave a mark: on a generator, or on running statistics.
+        if _torch.has_tag(operator, "nondeterministic_seeded"):
+            raise Refusal(f"`{name}` draws random numbers")
+        if "batch_norm" in name and named.get("training", True):
+            raise Refusal(f"`{name}` runs in training mode")
         self.seen.update(map(id, tensors_in((args, kwargs))))
         if name in _RESHAPES_IN_PLACE or not operator._schema.returns:
             raise Refusal(f"`{name}` does more than compute")
@@ -136,7 +142,6 @@ class _Watcher:
             return operator(*args, **kwargs)
         self.computes = True
         self.checks_values |= name.lstrip("_").startswith(_CHECKS_VALUES)
-        named = {p.name: a for p, a in zip(operator._schema.arguments, args, strict=False)} | kwargs
         written = [p for p in operator._schema.arguments if p.alias_info and p.alias_info.is_write]
         targets = list(tensors_in([named.get(parameter.name) for parameter in written]))
         if len(targets) > 1:

@@ -6,6 +6,7 @@ The choice rests on sizes and never on a timing, so that every run of a program 
 from __future__ import annotations
 
 import enum
+import math
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -35,7 +36,12 @@ class Way(enum.Enum):
     DYNAMO = enum.auto()
     #: Dynamo if the call is one graph to it, and else DEFERRING.
     DYNAMO_IF_WHOLE = enum.auto()
+    #: The same, if it is a few graphs. On a GPU, deferring takes longer than the fused kernels.
+    DYNAMO_IF_FEW = enum.auto()
     DEFERRING = enum.auto()
+
+
+_MOST_FRAMES = {Way.DYNAMO: math.inf, Way.DYNAMO_IF_WHOLE: 1, Way.DYNAMO_IF_FEW: 8}
 
 
 class Doors:
@@ -44,7 +50,7 @@ class Doors:
         self._ways: dict[Hashable, Way] = {}
         self._latest = Way.DYNAMO
         self._problems = 0
-        self._is_whole = True
+        self._is_split = False
         self._modules_checked = 0
         self._outside_user: str | None = None
         self.opened: dict[Way, Door | Report] = {}
@@ -52,18 +58,23 @@ class Doors:
     def call(self, refusal: Report, args: Any, kwargs: Any) -> Any:
         problem = _problem(args)
         way = self._ways.get(problem) or self._choose(problem, args, kwargs)
-        if way is Way.DYNAMO_IF_WHOLE and self._is_whole:
+        if way in (Way.DYNAMO_IF_WHOLE, Way.DYNAMO_IF_FEW) and self._fits(way):
             try:
                 return self._through(way, problem, refusal, args, kwargs)
             except NotWhole:
-                self._is_whole = False
+                self._is_split = True
         if way is not Way.DYNAMO:
-            door = self.opened.get(Way.DEFERRING)
-            way = Way.DYNAMO if isinstance(door, Door) and door.is_unfit else Way.DEFERRING
+            way = Way.DEFERRING if self._fits(Way.DEFERRING) else Way.DYNAMO
             if library := self._library_in_the_way():
                 note = f"operators cannot be deferred, since `{library}` may use tensors unseen"
                 way, refusal = Way.DYNAMO, replace(refusal, notes=(note,))
         return self._through(way, problem, refusal, args, kwargs)
+
+    def _fits(self, way: Way) -> bool:
+        door = self.opened.get(way)
+        if way is Way.DYNAMO_IF_WHOLE and self._is_split:
+            return False
+        return not (isinstance(door, Door) and door.is_unfit)
 
     def _through(self, way: Way, problem: Hashable, refusal: Report, args: Any, kwargs: Any) -> Any:
         door = self.opened.get(way) or self.opened.setdefault(way, self._open(way))
@@ -80,7 +91,7 @@ class Doors:
                 return DeferringDoor(*common)
             from autofuse._dispatch.dynamo_door import DynamoDoor
 
-            return DynamoDoor(*common, whole_only=way is Way.DYNAMO_IF_WHOLE)
+            return DynamoDoor(*common, _MOST_FRAMES[way])
         except Exception as error:  # Dynamo lags behind new Pythons, and torch's internals change
             return self._owner.refused(error)
 
@@ -109,8 +120,10 @@ def _way_for(tensors: list[torch.Tensor]) -> Way:
     # Operators that need gradients cannot wait. A small parameter may well go unused, though.
     if not large or _need_gradients(large):
         return Way.DYNAMO
-    is_free = max(map(_torch.nbytes, large)) >= DEFERRING_IS_FREE.get(kind, float("inf"))
-    return Way.DEFERRING if is_free and not _need_gradients(here) else Way.DYNAMO_IF_WHOLE
+    is_free = max(map(_torch.nbytes, large)) >= DEFERRING_IS_FREE.get(kind, math.inf)
+    if is_free and not _need_gradients(here):
+        return Way.DEFERRING
+    return Way.DYNAMO_IF_FEW if kind == "cuda" else Way.DYNAMO_IF_WHOLE
 
 
 def _need_gradients(tensors: list[torch.Tensor]) -> bool:

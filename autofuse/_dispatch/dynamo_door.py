@@ -26,11 +26,14 @@ class DynamoDoor(Door):
     passes_only_changing_numbers = True
 
     def __init__(
-        self, function: Callable[..., Any], options: Options, owner: Dispatcher, whole_only: bool
+        self, function: Callable[..., Any], options: Options, owner: Dispatcher, most_frames: float
     ) -> None:
-        """With `whole_only`, a call that is not one graph raises NotWhole before it has begun."""
         super().__init__(function, options, owner)
-        self._tracer = dynamo.Tracer(function, self._compile, whole_only)
+        self._tracer = dynamo.Tracer(function, self._compile, most_frames)
+
+    @property
+    def is_unfit(self) -> bool:
+        return self._tracer.is_shattered
 
     def _obstacles(self) -> Iterable[str]:
         return self._tracer.obstacles

@@ -1,0 +1,70 @@
+"""Lists that a call only appends to, such as a detector's readings.
+
+Dynamo would guard on such a list's length and items, and so compile again on every call.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch._dynamo
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.variables import ConstantVariable, ListVariable, VariableTracker
+
+
+class Logs:
+    """For one compilation. If `was_read` afterwards, it has to be done again without logs."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._seen: set[int] = set()
+        self.was_read = False
+
+    def wrap(self, builder: Any, value: Any) -> VariableTracker | None:
+        """Dynamo's model of the value, if it is a list whose first use is `append`."""
+        if type(value) is not list or not self._enabled:
+            return None
+        if id(value) in self._seen:  # under another name
+            self.read()
+        if not _is_about_to_append(builder.tx.output.current_tx):
+            return None
+        self._seen.add(id(value))
+        builder.install_guards(GuardBuilder.TYPE_MATCH)
+        log = _Log([], source=builder.source)
+        log.logs = self
+        return log
+
+    def read(self) -> NoReturn:
+        self.was_read = True
+        torch._dynamo.exc.unimplemented(gb_type="a list", context="", explanation="", hints=[])
+
+
+def _is_about_to_append(translator: Any) -> bool:
+    # Dynamo may look at a value when it is loaded, or only when it is used.
+    near = (translator.current_instruction, translator.next_instruction)
+    return any(i.opname in ("LOAD_ATTR", "LOAD_METHOD") and i.argval == "append" for i in near)
+
+
+class _Log(ListVariable):
+    logs: Logs
+
+    @property
+    def items(self) -> Any:
+        """Whatever else Dynamo does with a list begins here."""
+        self.logs.read()
+
+    @items.setter
+    def items(self, _: Any) -> None:
+        pass
+
+    def var_getattr(self, tx: Any, name: str) -> VariableTracker:
+        if name != "append":
+            self.logs.read()
+        return _Append(source=torch._dynamo.source.AttrSource(self.source, name))
+
+
+class _Append(VariableTracker):
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> VariableTracker:
+        # Meant for `print`: these calls are made after the graph, in their order.
+        tx.output.root_tx.debug_locals.append((self, list(args)))
+        return ConstantVariable.create(None)
