@@ -10,11 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from autofuse._units import share, with_spread
+from autofuse._verdict import Bound, Limits, Verdict
+
 Status = Literal["ok", "wrong", "failed", "unavailable", "skipped"]
 Origin = Literal["tuned", "cache", "fallback"]
 
-_COLUMNS = ("candidate", "status", "time", "speed-up", "deviation", "note")
-_NUMERIC_COLUMNS = _COLUMNS[2:5]
+_COLUMNS = ("candidate", "status", "time", "speed-up", "of limit", "deviation", "note")
+_NUMERIC_COLUMNS = _COLUMNS[2:6]
 _WIDTH = 110
 
 
@@ -53,6 +56,25 @@ class Report:
     _graphs: tuple[Report, ...] = ()
     #: For a fallback: whether Dynamo may yet find graphs in the call.
     _needs_python: bool = field(default=False, compare=False)
+    _limits: Limits | None = field(default=None, compare=False)
+
+    @property
+    def bound(self) -> Bound | None:
+        """What the winner's time goes to: "launches", "memory" or "arithmetic"."""
+        return self._verdict.bound if self._verdict else None
+
+    @property
+    def share_of_limit(self) -> float | None:
+        """From 0 to 1: the least time that the machine needs for the call, over the winner's."""
+        verdict = self._verdict
+        return verdict.limits.share_reached(verdict.seconds) if verdict else None
+
+    @property
+    def _verdict(self) -> Verdict | None:
+        seconds = next((trial.seconds for trial in self.trials if trial.name == self.winner), None)
+        if not (self._limits and seconds):
+            return None
+        return Verdict(self._limits, self.winner, seconds, self.kernels, self.aten_calls)
 
     @property
     def graphs(self) -> tuple[Report, ...]:
@@ -81,7 +103,7 @@ class Report:
             grid
         )
         lines = [self._headline(), *output.getvalue().splitlines()]
-        lines += textwrap.wrap(self._footnote(), _WIDTH)
+        lines += [line for text in self._footnotes() for line in textwrap.wrap(text, _WIDTH)]
         return "\n".join(line.rstrip() for line in lines)
 
     __repr__ = __str__
@@ -95,7 +117,8 @@ class Report:
         parts += [graph._repr_html_() for graph in self._graphs]
         if self.trials and not self._graphs:
             rows = [row(_COLUMNS, "th"), *(row(cells, "td") for cells in self._rows())]
-            parts.append(f"<table>{''.join(rows)}</table><p>{html.escape(self._footnote())}</p>")
+            parts.append(f"<table>{''.join(rows)}</table>")
+            parts += [f"<p>{html.escape(text)}</p>" for text in self._footnotes()]
         return "".join(parts)
 
     @functools.cached_property
@@ -122,19 +145,22 @@ class Report:
         origin = "just tuned" if self.source == "tuned" else "from the cache"
         return f"{self._call}: {self._outcome()} ({origin})"
 
-    def _footnote(self) -> str:
+    def _footnotes(self) -> list[str]:
+        verdict = self._verdict.sentences() if self._verdict else []
         if self.kernels is None:
-            return ""
+            return verdict
         left = ", ".join(self.aten_calls) or "nothing"
-        return f"Generated kernels: {self.kernels}. Left to ATen: {left}."
+        return [*verdict, f"Generated kernels: {self.kernels}. Left to ATen: {left}."]
 
     def _rows(self) -> list[tuple[str, ...]]:
+        limits = self._limits
         return [
             (
                 trial.name + (" *" if trial.name == self.winner else ""),
                 trial.status,
-                _duration(trial.seconds) + (f" +-{trial.spread:.0%}" if trial.spread else ""),
+                "" if trial.seconds is None else with_spread(trial.seconds, trial.spread),
                 self._speed_up(trial),
+                share(limits.share_reached(trial.seconds)) if limits and trial.seconds else "",
                 "" if trial.deviation is None else f"{trial.deviation:.1g}",
                 trial.reason or "",
             )
@@ -153,10 +179,3 @@ def combined(graphs: Sequence[Report], call: str, notes: Sequence[str] = ()) -> 
     costliest = max(raced, key=lambda part: part.trials[0].seconds or 0.0)
     source: Origin = "tuned" if any(part.source == "tuned" for part in raced) else "cache"
     return replace(costliest, source=source, notes=tuple(notes), _call=call, _graphs=parts)
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    unit, scale = ("us", 1e6) if seconds < 1e-3 else ("ms", 1e3) if seconds < 1 else ("s", 1)
-    return f"{seconds * scale:.1f} {unit}"

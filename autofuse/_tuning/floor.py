@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from autofuse._backends.protocol import Job
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import storage_id
 from autofuse._graph.operators import is_view, overload
-from autofuse._tuning.timing import Stopwatch
+from autofuse._tuning.rates import copy_seconds
+from autofuse._tuning.work import stored_bytes
 
 #: Of an output, and of handing it to Python.
 _ALLOCATION_SECONDS = 1.5e-6
@@ -16,6 +19,12 @@ _ALLOCATION_SECONDS = 1.5e-6
 
 def floor_seconds(job: Job) -> float:
     """The time of a copy. It errs low, because too high a floor would end the race early."""
+    copy = copy_seconds(bytes_moved(job, _is_pointwise), job.device)
+    return copy + _ALLOCATION_SECONDS * max(1, len(job.graph.outputs))
+
+
+def bytes_moved(job: Job, reads: Callable[[str], bool]) -> int:
+    """The results, and what the operators for which `reads` holds take from the inputs."""
     graph = job.graph
     written = sum(_bytes(graph, ref) for ref in graph.outputs)
     written += sum(
@@ -23,30 +32,28 @@ def floor_seconds(job: Job) -> float:
         for index in graph.written_inputs
     )
     read: dict[int, int] = {}
-    for index, size in _bytes_read(graph).items():
+    for index, size in _bytes_read(graph, reads).items():
         storage = storage_id(job.inputs[index])  # views of one field share their bytes
         read[storage] = max(read.get(storage, 0), size)
-    elements = max(1, (written + sum(read.values())) // 2 // 4)
-    source = torch.ones(elements, dtype=torch.float32, device=job.device)
-    target = torch.zeros_like(source)
-    stopwatch = Stopwatch(lambda: target.copy_(source), job.device)
-    copy = min(stopwatch.batch() for _ in range(5))
-    return copy + _ALLOCATION_SECONDS * max(1, len(graph.outputs))
+    return written + sum(read.values())
+
+
+def _is_pointwise(op: str) -> bool:
+    return torch.Tag.pointwise in overload(op).tags
 
 
 def _bytes(graph: Graph, ref: Ref) -> int:
-    spec = graph.spec(ref)
-    return spec.numel * spec.dtype.itemsize
+    return stored_bytes(graph.spec(ref))
 
 
-def _bytes_read(graph: Graph) -> dict[int, int]:
-    """For each input, its largest view that pointwise arithmetic consumes."""
+def _bytes_read(graph: Graph, reads: Callable[[str], bool]) -> dict[int, int]:
+    """For each input, its largest view that such an operator consumes."""
     views = {Ref(i): (i, _bytes(graph, Ref(i))) for i, spec in enumerate(graph.inputs) if spec}
     read: dict[int, int] = {}
     for ref, node in graph.numbered_nodes():
         for index, size in [views[operand] for operand in node.refs() if operand in views]:
             if is_view(node.op):
                 views[ref] = (index, min(size, _bytes(graph, ref)))
-            elif torch.Tag.pointwise in overload(node.op).tags:
+            elif reads(node.op):
                 read[index] = max(read.get(index, 0), size)
     return read

@@ -1,0 +1,81 @@
+"""A call's Limits: the work in its Graph, at the rates that the machine shows."""
+
+from __future__ import annotations
+
+import torch
+
+from autofuse._backends.protocol import Job, Unavailable
+from autofuse._graph import settings
+from autofuse._tuning import floor, rates
+from autofuse._tuning.work import Arithmetic, reads_its_operands, work_of
+from autofuse._verdict import Limits
+
+_WORDS = {
+    "plain": "additions and multiplications",
+    "slow": "divisions and functions",
+    "product": "matrix products",
+    "convolution": "convolutions",
+}
+#: The operations of a matrix product that one costs, where no kernel can be compiled to measure it.
+_USUAL_PRICES = {"plain": 2, "slow": 16}
+_THREADS_A_MULTIPROCESSOR = 2048
+
+
+def limits_of(job: Job, with_arithmetic: bool) -> Limits:
+    graph, device, work = job.graph, job.device, work_of(job.graph)
+    moved = floor.bytes_moved(job, reads_its_operands)
+    counts = work.arithmetic if with_arithmetic else {}
+    costs = {what: count / _rate(what, job) for what, count in counts.items()}
+    ends = [*filter(None, graph.inputs), *map(graph.spec, graph.results)]
+    return Limits(
+        launch_seconds=rates.launch_seconds(device),
+        memory_seconds=_memory_seconds(moved, device),
+        arithmetic_seconds=_together(costs, device) if with_arithmetic else None,
+        arithmetic={_in_words(what): seconds for what, seconds in costs.items()},
+        bytes=moved,
+        points=max((spec.numel for spec in ends), default=0),
+        operators=work.operators,
+        unfused_bytes=work.unfused_bytes,
+        library_bytes=work.library_bytes,
+        gpu_threads=_gpu_threads(device),
+    )
+
+
+def _memory_seconds(moved: int, device: torch.device) -> float:
+    """A copy, without its launch."""
+    copy, empty_copy = rates.copy_seconds(moved, device), rates.copy_seconds(0, device)
+    if device.type == "cuda" and copy > 1.5 * empty_copy:
+        return copy  # the next launch is made while the GPU is still copying
+    return max(0.0, copy - empty_copy)
+
+
+def _together(costs: dict[Arithmetic, float], device: torch.device) -> float:
+    """A CPU divides while it multiplies. A GPU divides with its multipliers."""
+    total = sum(costs.values())
+    slow = sum(seconds for what, seconds in costs.items() if what.kind == "slow")
+    return total if device.type == "cuda" else max(slow, total - slow)
+
+
+def _rate(what: Arithmetic, job: Job) -> float:
+    kind, dtype = what
+    if kind in _USUAL_PRICES:
+        try:
+            return rates.pointwise_rate(dtype, job.device, divides=kind == "slow")
+        except Unavailable:
+            return rates.product_rate(dtype, job.device) / _USUAL_PRICES[kind]
+    now = settings.current()
+    is_on = now["cudnn_tf32"] if kind == "convolution" else now["matmul_precision"] != "highest"
+    applies = job.device.type == "cuda" and dtype == torch.float32
+    return rates.product_rate(dtype, job.device, tf32=applies and (is_on or job.lossy))
+
+
+def _in_words(what: Arithmetic) -> str:
+    return f"{str(what.dtype).removeprefix('torch.')} {_WORDS[what.kind]}"
+
+
+def _gpu_threads(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    each = getattr(gpu, "max_threads_per_multi_processor", _THREADS_A_MULTIPROCESSOR)
+    return gpu.multi_processor_count * each
