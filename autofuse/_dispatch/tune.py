@@ -128,6 +128,7 @@ def choose(
         unfinished=outcome.unfinished,
         lacked_compiler=some_unavailable and not winners.has_compiler(),
         spare=spare,
+        limits=outcome.limits,
     )
     return winner, runner
 

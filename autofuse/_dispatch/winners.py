@@ -22,6 +22,7 @@ from autofuse._graph.graph import Graph
 from autofuse._graph.memory import device_of
 from autofuse._graph.operators import base_name
 from autofuse._report import Origin, Report, Trial
+from autofuse._verdict import Limits
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Winner:
     lacked_compiler: bool = False
     #: If the winner is not portable, the fastest build that is.
     spare: tuple[str, Artifact] | None = None
+    limits: Limits | None = None
 
     def to_entry(self, key: keys.Key, call: str) -> tuple[Entry, dict[str, bytes]]:
         content = {
@@ -56,6 +58,8 @@ class Winner:
             "lacked_compiler": self.lacked_compiler,
             "binding": self.binding.to_json(),
         }
+        if self.limits:
+            content["limits"] = dataclasses.asdict(self.limits)
         parts = {"graph": json.dumps(codec.encode_graph(self.graph)).encode()}
         builds = {"": self.artifact} | ({"spare_": self.spare[1]} if self.spare else {})
         for prefix, artifact in builds.items():
@@ -85,6 +89,7 @@ class Winner:
             unfinished=tuple(content["unfinished"]),
             lacked_compiler=content["lacked_compiler"],
             spare=(content["spare"], artifact("spare_")) if content["spare"] else None,
+            limits=Limits(**content["limits"]) if "limits" in content else None,
         )
 
     def with_spare_serving(self) -> Winner:
@@ -94,9 +99,9 @@ class Winner:
     def report(self, source: Origin, call: str) -> Report:
         details = self.artifact.details
         generated: dict[str, Any] = {name: details.get(name) for name in ("code", "kernels")}
-        left = tuple(details.get("aten_calls", ()))
+        generated["aten_calls"] = tuple(details.get("aten_calls", ()))
         return Report(
-            self.name, source, None, self.trials, **generated, aten_calls=left, _call=call
+            self.name, source, None, self.trials, **generated, _call=call, _limits=self.limits
         )
 
     def route(self, runner: Runner | None, report: Report, tensor_count: int) -> Route:

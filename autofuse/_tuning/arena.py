@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from autofuse._errors import summarise
 from autofuse._graph.memory import copy_inputs
 from autofuse._tuning import timing
 from autofuse._tuning.floor import floor_seconds
+from autofuse._tuning.roofline import limits_of
 from autofuse._tuning.verify import Verifier, Wrong
 
 
@@ -66,6 +68,9 @@ class Arena:
 
     def floor(self) -> float:
         return floor_seconds(self._job)
+
+    def limits(self, with_arithmetic: bool) -> dict[str, Any]:
+        return dataclasses.asdict(limits_of(self._job, with_arithmetic))
 
     def _stopwatch(self, number: int) -> timing.Stopwatch:
         runner, inputs = self._runners[number], self._scratch

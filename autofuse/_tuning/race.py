@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import tempfile
@@ -18,6 +19,7 @@ from autofuse._report import Trial
 from autofuse._tuning.arena import save_artifact, saved_artifact
 from autofuse._tuning.timing import MARGIN, Timing
 from autofuse._tuning.venue import Lost, Venue
+from autofuse._verdict import Limits
 
 #: The race ends when the leader takes no more than this many times a copy of the same bytes.
 NEAR_FLOOR = 1.08
@@ -25,6 +27,7 @@ NEAR_FLOOR = 1.08
 HOPELESS = 1.5
 #: Eager is the reference, so the budget does not cut it short.
 _EAGER_SECONDS = 3600
+_LIMITS_SECONDS = 60
 OUT_OF_BUDGET = "the budget ran out"
 #: These say more about the moment than about the candidate, so a larger budget tries it again.
 _PASSING_TROUBLE = ("out of memory", "signal 9,", "No space left")
@@ -38,6 +41,7 @@ class Outcome:
     ranking: list[tuple[str, Artifact]]
     #: The candidates of which a larger budget would have tried more.
     unfinished: tuple[str, ...]
+    limits: Limits | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ class _Race:
         self._eager_seconds = self._floor = 0.0
         self._deadline = self._limit = 0.0
         self._unfinished: list[str] = []
+        self._limits: Limits | None = None
 
     def run(self, announce: Callable[[str], None], earlier: Outcome | None) -> Outcome:
         names = self._options.candidates or tuple(REGISTRY)
@@ -91,6 +96,8 @@ class _Race:
         for name in names[1:]:
             if name in settled:
                 continue
+            if REGISTRY[name].slow_to_build:  # which may take the worker down with it
+                self._measure_limits()
             announce(name)
             try:
                 self._enter(name)
@@ -98,6 +105,7 @@ class _Race:
                 self._losses[name] = loss
                 if any(words in loss.reason for words in _PASSING_TROUBLE):
                     self._unfinished.append(name)
+        self._measure_limits()
         others = sorted(self._best.values(), key=lambda build: build.relative)
         ranking = [self._leader, *(build for build in others if build.name != self._leader.name)]
         return Outcome(
@@ -107,6 +115,7 @@ class _Race:
             ],
             ranking=[(b.name, saved_artifact(self._folder, b.number)) for b in ranking],
             unfinished=tuple(self._unfinished),
+            limits=self._limits,
         )
 
     def _ask(self, step: str, *arguments: Any) -> Any:
@@ -119,6 +128,19 @@ class _Race:
         self._eager_seconds, spread = self._ask("time", self._leader.number)
         self._leader = self._best[EAGER] = dataclasses.replace(self._leader, spread=spread)
         self._floor = self._ask("floor")
+
+    def _is_at_floor(self) -> bool:
+        return self._leader.relative * self._eager_seconds <= NEAR_FLOOR * self._floor
+
+    def _measure_limits(self) -> None:
+        """Once, and outside the budget. They only explain, so the race can do without them."""
+        if self._limits is None:
+            start = time.monotonic()
+            with contextlib.suppress(Lost, TimeoutError):
+                self._venue.open()
+                found = self._venue.ask("limits", not self._is_at_floor(), seconds=_LIMITS_SECONDS)
+                self._limits = Limits(**found)
+            self._deadline += time.monotonic() - start
 
     def _resume(self, earlier: Outcome) -> dict[str, Trial]:
         """Enter the earlier race's best builds, and return the trials that need no repeating."""
@@ -139,7 +161,7 @@ class _Race:
         """Race each of a candidate's builds against the leader."""
         candidate = REGISTRY[name]
         if self._options.candidates is None:  # whoever names candidates wants to see them all
-            if self._leader.relative * self._eager_seconds <= NEAR_FLOOR * self._floor:
+            if self._is_at_floor():
                 raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
             if self._is_hopeless(candidate.refines):
                 raise Lost("skipped", f"{candidate.refines} is far behind")
