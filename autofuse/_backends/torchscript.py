@@ -181,6 +181,18 @@ def _why_not_onednn(device: str) -> str | None:
     return None if _has_onednn() else "this torch was built without oneDNN"
 
 
+def default_fuser(device: str) -> str | None:
+    """The candidate that torch.jit.script uses on this type of device, as the flags stand."""
+
+    def is_on(getter: str) -> bool:
+        return getattr(_C, getter, bool)()
+
+    if device == "cuda" and _has_nvfuser() and is_on("_jit_nvfuser_enabled"):
+        return "nvfuser"
+    may_fuse = is_on("_jit_can_fuse_on_gpu" if device == "cuda" else "_jit_can_fuse_on_cpu")
+    return "nnc" if may_fuse and is_on("_jit_texpr_fuser_enabled") else None
+
+
 _FUSE = {"on_cpu": True, "on_gpu": True}
 JIT = TorchScript({})
 NNC = TorchScript({**_FUSE, "nnc": True}, "prim::TensorExprGroup", _why_not_nnc)

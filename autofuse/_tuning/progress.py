@@ -13,8 +13,8 @@ from autofuse._options import quiet
 class Progress:
     """A spinner on a terminal. A log file gets only the closing line."""
 
-    def __init__(self, call: str) -> None:
-        self._call = call
+    def __init__(self, call: str, doing: str | None = None) -> None:
+        self._call, self._doing = call, doing or f"tuning {call}:"
         self._start = time.monotonic()
         self._status = None
         if not quiet() and getattr(sys.stderr, "isatty", bool)():
@@ -42,7 +42,7 @@ class Progress:
         if self._status:
             from rich.text import Text
 
-            self._spinner.update(text=Text(f"autofuse: tuning {self._call}: {activity}"))
+            self._spinner.update(text=Text(f"autofuse: {self._doing} {activity}"))
             self._status.refresh()
 
     def finish(self, outcome: str) -> None:

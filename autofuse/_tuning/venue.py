@@ -51,6 +51,10 @@ class Venue:
                 raise
             self.move_in_process()
 
+    @property
+    def is_in_process(self) -> bool:
+        return self._local is not None
+
     def move_in_process(self) -> bool:
         """False if the race is in this process already."""
         if self._local:
