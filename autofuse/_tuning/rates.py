@@ -16,7 +16,7 @@ from autofuse._tuning.timing import Stopwatch
 
 _BATCHES = 5
 #: Enough for a GPU to spend far longer on a probe than the host spends on launching it.
-_GPU_POINTS = 1 << 21
+_GPU_POINTS = 1 << 22
 _CPU_POINTS_A_THREAD = 1 << 14
 #: Of a probe's sum: enough for its arithmetic to hide its reading and writing.
 _TERMS = {False: 96, True: 48}

@@ -45,19 +45,19 @@ class Stopwatch:
     """Times batches of calls, host and device together."""
 
     def __init__(
-        self, call: Callable[[], Any], device: torch.device, reset: Callable[[], Any] = lambda: None
+        self,
+        call: Callable[[], Any],
+        device: torch.device | Sequence[torch.device],
+        reset: Callable[[], Any] = lambda: None,
     ) -> None:
         """`reset` runs before each batch, outside the timing."""
-        self._call, self._device, self._reset = call, device, reset
+        self._call, self._reset = call, reset
+        self._devices = [device] if isinstance(device, torch.device) else device
         self._calls = 1
         seconds = self.batch()  # also the warm-up
         while seconds * self._calls < _BATCH_SECONDS / 2:
             self._calls = min(math.ceil(_BATCH_SECONDS / seconds), 10 * self._calls)
             seconds = self.batch()
-
-    def _synchronise(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
 
     def batch(self) -> float:
         """Seconds a call."""
@@ -67,11 +67,11 @@ class Stopwatch:
             call()  # the other contender has just had the caches and the thread pool
         gc.disable()
         try:
-            self._synchronise()
+            _wait_for(self._devices)
             start = time.perf_counter()
             for _ in range(self._calls):
                 call()
-            self._synchronise()
+            _wait_for(self._devices)
             return max(time.perf_counter() - start, 1e-9) / self._calls
         finally:
             if collecting:
@@ -79,6 +79,29 @@ class Stopwatch:
 
     def alone(self) -> Timing:
         return Timing.of([self.batch() for _ in range(3 if self._calls == 1 else 9)])
+
+
+def once(call: Callable[[], Any]) -> float:
+    """The seconds of one call, on whichever GPUs it turns out to use."""
+    _wait_for(gpus_in_use())
+    start = time.perf_counter()
+    call()
+    _wait_for(gpus_in_use())
+    return time.perf_counter() - start
+
+
+def gpus_in_use() -> list[torch.device]:
+    """Not all of them, because waiting for a GPU opens a context there, which takes its memory."""
+    if not torch.cuda.is_initialized():
+        return []
+    used = [i for i in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(i)]
+    return [torch.device("cuda", index) for index in used or [torch.cuda.current_device()]]
+
+
+def _wait_for(devices: Sequence[torch.device]) -> None:
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
 
 
 def duel(leader: Callable[[], float], challenger: Callable[[], float]) -> Duel:
