@@ -7,7 +7,7 @@ import math
 import secrets
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -63,25 +63,11 @@ def merge(source: Path) -> Merge:
 
     Nothing is extracted. Each entry is checked, and then published where its own key says.
     """
-    try:
-        archive = zipfile.ZipFile(source)
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        raise BadRequest(
-            f"{source} is cut short, or is not a zip file made by `autofuse cache export`"
-        ) from None
     result, room = Merge(), MAX_BYTES
-    with archive:
-        _check_limits(archive, source)
-        names = [PurePosixPath(name) for name in archive.namelist()]
-        for name in names:
-            if name.is_absolute() or ".." in name.parts:
-                raise BadRequest(f"{source} holds the path {str(name)!r}, which leads outside")
-        documents = [n for n in names if n.suffix == ".json" and not n.name.startswith(".")]
-        if not documents:
-            raise BadRequest(f"{source} holds no entries")
+    with opened(source) as (archive, documents):
         for name in documents:
             try:
-                entry = Entry.parse(_member(archive, name, MAX_JSON_BYTES), Path(name))
+                entry = entry_in(archive, name)
                 parts = {}
                 for part in entry.parts:
                     data = _member(archive, name.with_name(entry.file_of(part)), MAX_PART_BYTES)
@@ -96,6 +82,31 @@ def merge(source: Path) -> Merge:
             else:
                 _add(entry, parts, result)
     return result
+
+
+@contextlib.contextmanager
+def opened(source: Path) -> Iterator[tuple[zipfile.ZipFile, list[PurePosixPath]]]:
+    """An archive that is within the limits, and the names of its entries."""
+    try:
+        archive = zipfile.ZipFile(source)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        raise BadRequest(
+            f"{source} is cut short, or is not a zip file made by `autofuse cache export`"
+        ) from None
+    with archive:
+        _check_limits(archive, source)
+        names = [PurePosixPath(name) for name in archive.namelist()]
+        for name in names:
+            if name.is_absolute() or ".." in name.parts:
+                raise BadRequest(f"{source} holds the path {str(name)!r}, which leads outside")
+        documents = [n for n in names if n.suffix == ".json" and not n.name.startswith(".")]
+        if not documents:
+            raise BadRequest(f"{source} holds no entries")
+        yield archive, documents
+
+
+def entry_in(archive: zipfile.ZipFile, name: PurePosixPath) -> Entry:
+    return Entry.parse(_member(archive, name, MAX_JSON_BYTES), Path(name))
 
 
 def _add(entry: Entry, parts: dict[str, bytes], result: Merge) -> None:

@@ -16,7 +16,8 @@ from autofuse._graph import codec
 #: Of entries, and of functions. Every rank of a job may be searching at once.
 MAX_READ = 2000
 _MISSING = "absent"
-_NAMES = {"cpu": "CPU", "cpu_features": "CPU features", "gpu": "GPU", "cuda": "CUDA"}
+#: The parts of a key that people spell otherwise.
+NAMES = {"cpu": "CPU", "cpu_features": "CPU features", "gpu": "GPU", "cuda": "CUDA"}
 
 
 def closest(key: Key, function: str, labels: Sequence[str]) -> tuple[Entry, list[str]] | None:
@@ -42,7 +43,7 @@ def differences(ours: Key, theirs: Key, labels: Sequence[str]) -> Iterator[str]:
         for name in sorted((mine.keys() | other.keys()) - {"tensors"}):
             values = _plain(mine.get(name, _MISSING)), _plain(other.get(name, _MISSING))
             if values[0] != values[1]:
-                yield contrast(_NAMES.get(name, name), *values)
+                yield contrast(NAMES.get(name, name), *values)
 
 
 def contrast(what: str, here: Any, there: Any) -> str:

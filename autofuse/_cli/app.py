@@ -14,6 +14,9 @@ from autofuse._cli import (
     cache_prune,
     cache_show,
     cache_verify,
+    diff,
+    doctor,
+    explain,
     tune,
 )
 from autofuse._errors import BadRequest
@@ -33,9 +36,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    help="Tune PyTorch functions ahead of a run, and manage the cache of winners.",
+    help="Tune PyTorch functions ahead of a run, find out why one is slow, and manage the cache.",
 )
 app.command("tune")(tune.command)
+app.command("doctor")(doctor.command)
+app.command("explain")(explain.command)
+app.command("diff")(diff.command)
 app.add_typer(cache, name="cache")
 
 

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from autofuse._cache import folders, inventory
-from autofuse._cli.common import AsJson, Names, describe, notes, print_json, select
+from autofuse._cli.common import AsJson, Names, describe, notes, print_columns, print_json, select
 
 
 def command(names: Names = None, as_json: AsJson = False) -> None:
@@ -23,7 +23,4 @@ def command(names: Names = None, as_json: AsJson = False) -> None:
         )
         for entry in entries
     ]
-    # One entry a line, whatever the terminal's width, so that grep works.
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print_columns(rows)

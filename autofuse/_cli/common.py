@@ -1,4 +1,4 @@
-"""What the cache commands share: choosing entries, and describing them."""
+"""What the commands share: options, choosing and describing entries, and printing."""
 
 from __future__ import annotations
 
@@ -17,6 +17,18 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Names = Annotated[
     list[str] | None,
     typer.Argument(metavar="[NAME]...", help="Functions' names, or ids from `cache list`."),
+]
+Inputs = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Makes its arguments.", show_default="make_inputs"),
+]
+Sweep = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=A,B", help="A keyword of --inputs. Repeatable.")
+]
+Device = Annotated[str | None, typer.Option(help="Where the inputs are made.")]
+Budget = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", help="For each race.", show_default="the decorator's"),
 ]
 
 
@@ -66,6 +78,13 @@ def notes(described: dict[str, Any]) -> str:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=1))
+
+
+def print_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    """One row a line, whatever the terminal's width, so that grep works."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def count(number: int, one: str = "entry", many: str = "entries") -> str:

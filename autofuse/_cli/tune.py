@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from autofuse._cli.common import Budget, Device, Inputs, Sweep
 from autofuse._cluster import campaign, slurm, spelling
 from autofuse._cluster.named import Named
 from autofuse._errors import BadRequest
@@ -16,22 +17,13 @@ def command(
         str | None,
         typer.Argument(metavar="[FILE.py:FUNCTION]", help="Sweep this, in place of recordings."),
     ] = None,
-    inputs: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Makes its arguments.", show_default="make_inputs"),
-    ] = None,
-    sweep: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=A,B", help="A keyword of --inputs. Repeatable."),
-    ] = None,
-    device: Annotated[str | None, typer.Option(help="Where the inputs are made.")] = None,
+    inputs: Inputs = None,
+    sweep: Sweep = None,
+    device: Device = None,
     threads: Annotated[
         int | None, typer.Option(help="CPU threads to tune for.", show_default="as recorded")
     ] = None,
-    budget: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="For each race.", show_default="the decorator's"),
-    ] = None,
+    budget: Budget = None,
     partition: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Tune there, by Slurm. Repeatable.")
     ] = None,

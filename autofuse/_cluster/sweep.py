@@ -8,7 +8,7 @@ import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,8 @@ class SweepTask(Task):
     default_device: torch.device | None
     #: Whether gradients are enabled, and inference mode.
     autograd: tuple[bool, bool]
+    #: In place of the decorator's.
+    candidates: tuple[str, ...] | None = None
 
     def tune(self) -> Report:
         first = latest = self._call()
@@ -50,28 +52,36 @@ class SweepTask(Task):
         return first
 
     def _call(self) -> Report:
-        function = _loaded(self.function)
+        function = loaded(self.function)
         options = dataclasses.replace(_options_of(function), budget=self.budget)
+        if self.candidates:
+            options = dataclasses.replace(options, candidates=self.candidates)
         fused = autofuse(function, **dataclasses.asdict(options))
         store.warnings.forget()
-        with (
-            torch.inference_mode(self.autograd[1]),
-            torch.set_grad_enabled(self.autograd[0]),
-            variables(AUTOFUSE_MODE="tune"),
-            warnings.catch_warnings(),
-        ):
+        with self.in_mode("tune"), warnings.catch_warnings():
             # A run can go on without an entry, but here the entry is the whole point.
             warnings.filterwarnings("error", "autofuse: (cannot write|.* runs eagerly)")
-            args, kwargs = self._arguments()
+            args, kwargs = self.arguments()
             results = tree_leaves(fused(*args, **kwargs))
             if ends := [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]:
                 torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
-        return fused.report()
+        # A module may have a `report` of its own.
+        owner: Any = fused.forward if isinstance(fused, torch.nn.Module) else fused
+        return owner.report()
 
-    def _arguments(self) -> tuple[Iterable[Any], Mapping[str, Any]]:
+    @contextlib.contextmanager
+    def in_mode(self, mode: str) -> Iterator[None]:
+        with (
+            torch.inference_mode(self.autograd[1]),
+            torch.set_grad_enabled(self.autograd[0]),
+            variables(AUTOFUSE_MODE=mode),
+        ):
+            yield
+
+    def arguments(self) -> tuple[Iterable[Any], Mapping[str, Any]]:
         try:
             with self.default_device or contextlib.nullcontext():
-                made = _loaded(self.inputs)(**self.point)
+                made = loaded(self.inputs)(**self.point)
         except Exception as error:
             raise BadRequest(f"making its inputs raised {summarise(error)}") from None
         if isinstance(made, dict):
@@ -87,7 +97,7 @@ def sweep_tasks(
     threads: int | None,
     budget: float | None,
 ) -> list[Task]:
-    target, signature = _loaded(function), inspect.signature(_loaded(inputs))
+    target, signature = loaded(function), inspect.signature(loaded(inputs))
     if device is not None and "device" in sweep:
         raise BadRequest("give the device either on its own or in the sweep, not both")
     given = {**sweep, **({} if device is None else {"device": device})}
@@ -148,7 +158,7 @@ def _default_device(signature: inspect.Signature) -> torch.device:
     return torch.device("cuda" if str(default).startswith("cuda") else "cpu")
 
 
-def _loaded(function: Function) -> Callable[..., Any]:
+def loaded(function: Function) -> Callable[..., Any]:
     if isinstance(function, Named):
         return function.load()
     if not callable(function):

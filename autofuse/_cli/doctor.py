@@ -1,0 +1,131 @@
+from __future__ import annotations
+
+import collections
+import dataclasses
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Annotated
+
+import typer
+
+from autofuse._cli.common import AsJson, count, print_columns, print_json
+from autofuse._cluster import spelling
+from autofuse._diagnosis.doctor import architectures
+from autofuse._diagnosis.doctor.facts import Facts, Rates
+from autofuse._diagnosis.doctor.findings import Finding, findings, sm
+from autofuse._errors import BadRequest
+from autofuse._report import Trial
+from autofuse._tuning.progress import Progress
+from autofuse._units import amount, duration
+
+_WIDTH = 100
+
+Rows = Iterator[tuple[str, str]]
+
+
+def command(
+    device: Annotated[
+        str | None, typer.Option(help="What to try.", show_default="the first GPU, else the CPU")
+    ] = None,
+    budget: Annotated[float, typer.Option(metavar="SECONDS", help="For the fusers.")] = 120,
+    as_json: AsJson = False,
+) -> None:
+    """Check this machine's set-up, try each fuser, and measure what the hardware can do."""
+    from autofuse._diagnosis.doctor.gathering import gather  # it imports the tracer and the race
+
+    if not budget > 0:
+        raise BadRequest(f"budget must be a positive number of seconds, not {budget}")
+    requested, progress = (
+        None if device is None else spelling.device(device),
+        Progress("", "trying"),
+    )
+    with progress.shown():
+        facts = gather(requested, budget, progress.announce)
+    found = findings(facts)
+    if as_json:
+        print_json({**dataclasses.asdict(facts), "findings": list(map(dataclasses.asdict, found))})
+    else:
+        _print(facts, found)
+    raise typer.Exit(1 if any(finding.level == "broken" for finding in found) else 0)
+
+
+def _print(facts: Facts, found: list[Finding]) -> None:
+    print("Set-up")
+    print_columns([*_software(facts), *_hardware(facts), *_surroundings(facts)], "  ")
+    if facts.fusers:
+        print(f"\nFusers on {facts.device}, for a float32 pointwise function")
+        print_columns([_fuser(trial, facts.default_fuser) for trial in facts.fusers], "  ")
+    if facts.rates:
+        print(f"\nMeasured on {facts.device}")
+        print_columns(list(_rates(facts.rates)), "  ")
+    for finding in found:
+        print(f"\n{finding.level.upper()} {finding.name}")
+        for text in (finding.problem, f"Fix: {finding.fix}"):
+            lines = textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
+            print(textwrap.indent("\n".join(lines), "  "))
+    levels = collections.Counter(finding.level for finding in found)
+    state = "The set-up is broken" if levels["broken"] else "The set-up works"
+    warnings, notes = (count(levels[level], level, f"{level}s") for level in ("warning", "note"))
+    print(f"\n{state}, with {warnings} and {notes}.")
+
+
+def _software(facts: Facts) -> Rows:
+    software, driver, flags = facts.software, facts.driver, facts.flags
+    yield "Python", software.python
+    cuda = f"CUDA {software.cuda}, cuDNN {software.cudnn}" if software.cuda else "without CUDA"
+    yield "torch", f"{software.torch}, {cuda}"
+    parts = [driver.version, driver.cuda and f"for CUDA up to {driver.cuda}"]
+    yield "driver", ", ".join(filter(None, parts)) or "none"
+    if facts.gpus:
+        tf32 = {"matrix products": flags["matmul_precision"] != "highest"}
+        yield "TF32", _switches(tf32 | {"convolutions": flags["cudnn_tf32"]})
+        cudnn = {name: flags[f"cudnn_{name}"] for name in ("benchmark", "deterministic")}
+        yield "cuDNN", _switches({"enabled": flags["cudnn"], **cudnn})
+
+
+def _switches(states: Mapping[str, bool]) -> str:
+    return ", ".join(f"{name}: {'yes' if state else 'no'}" for name, state in states.items())
+
+
+def _hardware(facts: Facts) -> Rows:
+    for index, gpu in enumerate(facts.gpus):
+        support = architectures.support(gpu.capability, facts.software.architectures)
+        code = {"machine code": "yes", None: "unknown"}.get(support, "no")
+        size = f"{gpu.multiprocessors} multiprocessors, {gpu.bytes / 2**30:.0f} GiB"
+        yield f"cuda:{index}", f"{gpu.name}, {sm(gpu)}, {size}; machine code in torch: {code}"
+    processor = facts.processor
+    yield "CPU", processor.name
+    allowed = ", ".join(f"{source} {number:g}" for source, number in processor.allowances.items())
+    yield "threads", f"{processor.threads} (allowed by {allowed})"
+
+
+def _surroundings(facts: Facts) -> Rows:
+    yield "compiler", facts.compiler.version or "none"
+    for cache in facts.caches:
+        held = count(cache.winners, "winner", "winners") if cache.exists else "not there yet"
+        yield "cache", f"{cache.path} ({held})"
+    for name, value in facts.variables.items():
+        yield "variable", f"{name}={value}"
+
+
+def _fuser(trial: Trial, default: str | None) -> tuple[str, str, str]:
+    if trial.seconds is None:
+        return trial.name, trial.status, trial.reason or ""
+    remark = " (the default of torch.jit.script)" * (trial.name == default)
+    does = "runs" if trial.name in ("eager", "jit") else "fuses"
+    return trial.name, does, duration(trial.seconds) + remark
+
+
+def _rates(rates: Rates) -> Rows:
+    def by_dtype(found: Mapping[str, float], unit: str) -> str:
+        return ", ".join(f"{dtype} {amount(rate, unit)}" for dtype, rate in found.items())
+
+    yield "launch", duration(rates.launch_seconds)
+    yield "bandwidth", amount(rates.bytes_a_second, "B/s")
+    yield "matrix products", by_dtype(rates.products, "FLOP/s")
+    if rates.pointwise:
+        yield "fused arithmetic", by_dtype(rates.pointwise, "FLOP/s")
+        yield "divisions", by_dtype(rates.divisions, "div/s")
+    for kind, seconds in rates.convolution_seconds.items():
+        times = ", ".join(f"{flags} {duration(each)}" for flags, each in seconds.items())
+        yield f"{kind}, a sample", f"cuDNN {times}"

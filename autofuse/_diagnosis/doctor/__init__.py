@@ -1,0 +1,1 @@
+"""Facts about the set-up are gathered first and judged apart, so that any can be judged here."""

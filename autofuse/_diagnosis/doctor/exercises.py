@@ -1,0 +1,139 @@
+"""The facts that take running something: the fusers, the machine's rates, and known traps."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._backends import EAGER, REGISTRY
+from autofuse._capture.survey import Survey
+from autofuse._capture.tracer import trace
+from autofuse._diagnosis.doctor.facts import Rates
+from autofuse._dispatch import winners
+from autofuse._errors import summarise
+from autofuse._graph import settings
+from autofuse._report import Trial
+from autofuse._tuning import rates
+from autofuse._tuning.race import OUT_OF_BUDGET
+from autofuse._tuning.venue import Lost, Venue
+
+_SIDE = {"cpu": 512, "cuda": 2048}
+#: Far more than any cache holds.
+_COPIED_BYTES = {"cpu": 512 << 20, "cuda": 1 << 30}
+_EAGER_SECONDS = 120
+_CUDNN_FLAGS = {"default": {}, "benchmark": {"cudnn_benchmark": True}, "disabled": {"cudnn": False}}
+
+
+def _weights(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Of the kind that every fuser is made for."""
+    blend = torch.relu(left * right + right)
+    return torch.sigmoid(blend * left + right) * left
+
+
+def fusers(
+    device: torch.device, budget: float, announce: Callable[[str], None]
+) -> tuple[tuple[Trial, ...], bool]:
+    """Each fuser's first build, checked and timed. And whether no worker could be used."""
+    side, survey = _SIDE[device.type], Survey()
+    field = torch.linspace(1, 2, side * side, dtype=torch.float32, device=device).view(side, side)
+    survey.walk(_weights, (field, field.flip(0)), {})
+    graph, binding = trace(survey, [], device)
+    names = [name for name, entry in REGISTRY.items() if "+" not in name and not entry.refines]
+    with _torch.tuning_state(), tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder:
+        job = winners.job_for(graph, binding, survey, lossy=False)
+        with Venue(job, None, Path(folder)) as venue:
+            venue.open()
+            trials = [_try(venue, 0, EAGER, time.monotonic() + _EAGER_SECONDS)]
+            deadline = time.monotonic() + budget
+            for number, name in enumerate(names[1:], 1):
+                announce(name)
+                trials.append(_try(venue, number, name, deadline))
+            return tuple(trials), venue.is_in_process
+
+
+def _try(venue: Venue, number: int, name: str, deadline: float) -> Trial:
+    def ask(step: str, *arguments: str) -> Any:
+        return venue.ask(step, number, *arguments, seconds=deadline - time.monotonic())
+
+    location = REGISTRY[name].location
+    try:
+        if time.monotonic() >= deadline:
+            raise TimeoutError
+        venue.open()
+        if not ask("build", location):
+            return Trial(name, "unavailable", reason="it has no build for this graph")
+        ask("load", location)
+        deviation = ask("verify")
+        seconds, spread = ask("time")
+    except TimeoutError:
+        return Trial(name, "skipped", reason=OUT_OF_BUDGET)
+    except Lost as loss:
+        return Trial(name, loss.status, deviation=loss.deviation, reason=loss.reason)
+    return Trial(name, "ok", seconds, deviation, spread=spread)
+
+
+def measured_rates(device: torch.device, can_generate_kernels: bool) -> Rates:
+    dtypes = {"float32": torch.float32, "float64": torch.float64}
+    products = {name: rates.product_rate(dtype, device) for name, dtype in dtypes.items()}
+    moved, on_gpu = _COPIED_BYTES[device.type], device.type == "cuda"
+    if on_gpu:
+        moved = min(moved, torch.cuda.mem_get_info(device)[0] // 2)
+        if torch.cuda.get_device_capability(device) >= (8, 0):
+            products["tf32"] = rates.product_rate(torch.float32, device, tf32=True)
+    generated = dtypes if can_generate_kernels else {}
+    return Rates(
+        rates.launch_seconds(device),
+        moved / rates.copy_seconds(moved, device),
+        products,
+        {name: rates.pointwise_rate(dtype, device, False) for name, dtype in generated.items()},
+        {name: rates.pointwise_rate(dtype, device, True) for name, dtype in generated.items()},
+    )
+
+
+def convolution_seconds(device: torch.device) -> dict[str, dict[str, float]]:
+    """Forward and backward, for one sample of a batch, under each of cuDNN's flags."""
+    layers = {
+        "conv2d": (torch.nn.Conv2d(64, 64, 3, padding=1), (64, 56, 56)),
+        "conv3d": (torch.nn.Conv3d(16, 32, 3, padding=1), (16, 16, 32, 32)),
+    }
+    found: dict[str, dict[str, float]] = {kind: {} for kind in layers}
+    before = settings.current()
+    for kind, (layer, shape) in layers.items():
+        # Torch remembers one algorithm a shape, however it was chosen. So each has its own batch.
+        for batch, (name, flags) in enumerate(_CUDNN_FLAGS.items(), 15):
+            settings.adopt(before | flags)
+            try:
+                samples = torch.rand(batch, *shape, device=device, requires_grad=True)
+                found[kind][name] = _training_seconds(layer.to(device), samples) / batch
+            finally:
+                settings.adopt(before)
+    return found
+
+
+def _training_seconds(layer: torch.nn.Module, samples: torch.Tensor) -> float:
+    def step() -> None:
+        torch.autograd.grad(layer(samples).sum(), [samples, *layer.parameters()])
+
+    step()  # which chooses the algorithms
+    return rates.best_seconds(step, samples.device)
+
+
+def transformer_error(device: torch.device) -> str | None:
+    """In evaluation the encoder takes a fast path, which some releases take under autocast too."""
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, 2).to(device).eval()
+    tokens = torch.rand(2, 4, 16, device=device)
+    with torch.no_grad():
+        encoder(tokens)  # if this raises too, autocast is not the cause
+        try:
+            with torch.autocast(device.type):
+                encoder(tokens)
+        except RuntimeError as error:
+            return summarise(error)
+    return None
