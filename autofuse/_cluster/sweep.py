@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from autofuse._cache import store
 from autofuse._cluster import spelling
@@ -62,7 +62,7 @@ class SweepTask(Task):
             # A run can go on without an entry, but here the entry is the whole point.
             warnings.filterwarnings("error", "autofuse: (cannot write|.* runs eagerly)")
             args, kwargs = self.arguments()
-            results = tree_leaves(fused(*args, **kwargs))
+            results, _ = tree_flatten(fused(*args, **kwargs))
             if ends := [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]:
                 torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
         # A module may have a `report` of its own.
@@ -79,8 +79,13 @@ class SweepTask(Task):
             yield
 
     def arguments(self) -> tuple[Iterable[Any], Mapping[str, Any]]:
+        default_device = self.default_device
+        if default_device and not hasattr(default_device, "__enter__"):
+            if default_device.type != "cpu":
+                raise BadRequest("this torch has no default device: give the inputs a `device`")
+            default_device = None
         try:
-            with self.default_device or contextlib.nullcontext():
+            with default_device or contextlib.nullcontext():
                 made = loaded(self.inputs)(**self.point)
         except Exception as error:
             raise BadRequest(f"making its inputs raised {summarise(error)}") from None

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
-
+from autofuse import _torch
 from autofuse._backends.protocol import Job
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import storage_id
@@ -39,7 +38,7 @@ def bytes_moved(job: Job, reads: Callable[[str], bool]) -> int:
 
 
 def _is_pointwise(op: str) -> bool:
-    return torch.Tag.pointwise in overload(op).tags
+    return _torch.has_tag(overload(op), "pointwise")
 
 
 def _bytes(graph: Graph, ref: Ref) -> int:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import CONSTANT, GETITEM, Graph, Node, Ref, TensorSpec
 from autofuse._graph.operators import base_name, is_uninitialised, is_view
 
@@ -77,7 +78,7 @@ def reads_its_operands(op: str) -> bool:
 
 def stored_bytes(spec: TensorSpec) -> int:
     """A broadcast view has fewer than its shape suggests."""
-    return min(spec.numel, spec.span) * spec.dtype.itemsize
+    return min(spec.numel, spec.span) * _torch.itemsize(spec.dtype)
 
 
 def _operators(graph: Graph, nodes: Sequence[Node]) -> Iterator[_Operator]:
@@ -130,7 +131,7 @@ def _operations(operator: _Operator) -> tuple[Kind, float]:
 def _precedence(spec: TensorSpec) -> tuple[bool, bool, int]:
     """As in type promotion: which operand's dtype the arithmetic has."""
     dtype = spec.dtype
-    return dtype.is_floating_point or dtype.is_complex, bool(spec.shape), dtype.itemsize
+    return dtype.is_floating_point or dtype.is_complex, bool(spec.shape), _torch.itemsize(dtype)
 
 
 def _timed_as(kind: Kind, dtype: torch.dtype) -> torch.dtype:
