@@ -26,9 +26,8 @@ class Candidate:
     @property
     def ratio(self) -> float | None:
         """B's time over A's."""
-        if self.a and self.b and self.a.seconds and self.b.seconds:
-            return self.b.seconds / self.a.seconds
-        return None
+        a, b = (t.seconds if t and t.status == "ok" else None for t in (self.a, self.b))
+        return b / a if a and b else None
 
     @property
     def change(self) -> Change:

@@ -100,8 +100,8 @@ def _draw_panel(axes: Axes, samples: Sequence[Sample]) -> None:
     sizes = [sample.limits.points for sample in samples]
     trials = [{t.name: t for t in sample.report.trials if t.seconds} for sample in samples]
     # In the race's order, so that a candidate looks the same in every panel.
-    others = [name for name in REGISTRY if name != EAGER]
-    for name in (name for name in (EAGER, *others) if any(name in each for each in trials)):
+    names = list(dict.fromkeys([*REGISTRY, *itertools.chain(*trials)]))
+    for name in (name for name in names if any(name in each for each in trials)):
         found = [each.get(name) for each in trials]
         # NaN leaves a gap where the candidate was not timed.
         times = [
@@ -109,7 +109,7 @@ def _draw_panel(axes: Axes, samples: Sequence[Sample]) -> None:
             for trial, size in zip(found, sizes, strict=True)
         ]
         spreads = [min((trial and trial.spread) or 0.0, 0.9) for trial in found]
-        style = _style(name, others)
+        style = _style(name, names)
         axes.plot(sizes, times, label=name, linewidth=1.8, markersize=5, **style)
         errors = [time * spread for time, spread in zip(times, spreads, strict=True)]
         axes.errorbar(sizes, times, errors, fmt="none", ecolor=style["color"], elinewidth=1)
@@ -119,17 +119,16 @@ def _draw_panel(axes: Axes, samples: Sequence[Sample]) -> None:
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:,g}")
     axes.grid(color="black", alpha=0.1)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(y=0.1)
+    axes.margins(y=0.08)
     _shade_bounds(axes, samples)
 
 
-def _style(name: str, others: Sequence[str]) -> dict[str, Any]:
-    if name == EAGER:
-        return {"color": "#666666", "marker": "o"}
+def _style(name: str, names: Sequence[str]) -> dict[str, Any]:
+    """A variant has its candidate's colour."""
     family, _, variant = name.partition("+")
-    families = [other for other in others if "+" not in other]
+    families = [other for other in names if "+" not in other and other != EAGER]
     colour = _COLOURS[families.index(family) % len(_COLOURS)] if family != EAGER else "#666666"
-    marker = _MARKERS[others.index(name) % len(_MARKERS)]
+    marker = _MARKERS[names.index(name) % len(_MARKERS)]
     return {"color": colour, "marker": marker, "linestyle": ":" if variant else "-"}
 
 

@@ -119,6 +119,17 @@ def test_it_reads_the_first_format_and_archives(cli, fuse, cache_folder):
         assert kernel["winners"] == ["jit", "pure"] and "autofuse" in kernel["environment"]
 
 
+def test_real_caches_show_that_nnc_was_lost(cli):
+    """The JSON of caches that each torch wrote, with `autofuse explain` on WENO5 and heat."""
+    caches = [Path(__file__).with_name(name) for name in ("torch_1_13", "torch_2_13")]
+    heat, weno5 = cli("diff", *caches, "--json").data["kernels"]
+    assert changes(heat)["nnc"] == changes(weno5)["nnc"] == "lost"
+    assert (heat["winners"], weno5["winners"]) == (["stencil", "stencil"], ["nnc", "legacy"])
+    ran = cli("diff", *caches, "--threshold", "100")
+    assert ran.code == 1 and "torch: 1.13.1+cu117 -> 2.13.0+cpu" in ran.output
+    assert "nnc was lost: in B it is unavailable: this torch was built without LLVM" in ran.output
+
+
 def test_damage_is_named_and_left_out(cli):
     write("a", {"eager": 1})
     write("a", {"eager": 1}, threads=2).write_text("{")

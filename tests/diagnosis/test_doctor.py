@@ -237,3 +237,8 @@ def test_a_gpu_s_properties_reach_the_findings(found, cli, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_70", "sm_75", "compute_37"])
     assert found(device=None)["ptx-only"] == "broken"
     assert "the last GPU here is cuda:0" in cli("doctor", "--device", "cuda:1").errors
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.0", reason="only older torch has this fault")
+def test_the_transformer_of_torch_1_13_does_raise():
+    assert "expected scalar type" in exercises.transformer_error(torch.device("cpu"))

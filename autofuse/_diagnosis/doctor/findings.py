@@ -171,6 +171,9 @@ def _threads(facts: Facts) -> Iterator[Finding]:
     processor = facts.processor
     source = min(processor.allowances, key=processor.allowances.__getitem__)
     allowed = processor.allowances[source]
+    cores = processor.allowances.get("the affinity mask", allowed)
+    free = cores - processor.busy_cores
+    usable_cores = int(min(allowed, free + 0.5)) // processor.threads_a_core
     situation = f"Torch's thread count is {processor.threads}, and {source} allows {allowed:g}."
     if processor.threads > math.ceil(allowed):
         yield Finding(
@@ -179,16 +182,14 @@ def _threads(facts: Facts) -> Iterator[Finding]:
             f"{situation} The threads wait for each other, which can cost many times the work.",
             f"Set OMP_NUM_THREADS={max(1, int(allowed))}, or ask for more cores.",
         )
-    elif facts.device == "cpu" and 2 * processor.threads <= allowed / processor.threads_a_core:
+    elif facts.device == "cpu" and 2 * processor.threads <= usable_cores:
         yield Finding(
             "warning",
             "too-few-threads",
             f"{situation} Cores are idle, unless other ranks use them.",
-            f"Set OMP_NUM_THREADS={int(allowed) // processor.threads_a_core}, and MKL_NUM_THREADS"
-            " likewise if it is set.",
+            f"Set OMP_NUM_THREADS={usable_cores}, and MKL_NUM_THREADS likewise if it is set.",
         )
-    cores = processor.allowances.get("the affinity mask", allowed)
-    if facts.device == "cpu" and cores - processor.busy_cores < min(processor.threads, cores) - 0.5:
+    if facts.device == "cpu" and free < min(processor.threads, cores) - 0.5:
         yield Finding(
             "warning",
             "cores-busy",
