@@ -26,10 +26,11 @@ def limits_of(job: Job, with_arithmetic: bool) -> Limits:
     moved = floor.bytes_moved(job, reads_its_operands)
     counts = work.arithmetic if with_arithmetic else {}
     costs = {what: count / _rate(what, job) for what, count in counts.items()}
+    launch = rates.launch_seconds(device)
     ends = [*filter(None, graph.inputs), *map(graph.spec, graph.results)]
     return Limits(
-        launch_seconds=rates.launch_seconds(device),
-        memory_seconds=_memory_seconds(moved, device),
+        launch_seconds=launch,
+        memory_seconds=_memory_seconds(moved, launch, device),
         arithmetic_seconds=_together(costs, device) if with_arithmetic else None,
         arithmetic={_in_words(what): seconds for what, seconds in costs.items()},
         bytes=moved,
@@ -41,10 +42,10 @@ def limits_of(job: Job, with_arithmetic: bool) -> Limits:
     )
 
 
-def _memory_seconds(moved: int, device: torch.device) -> float:
+def _memory_seconds(moved: int, launch: float, device: torch.device) -> float:
     """A copy, without its launch."""
     copy, empty_copy = rates.copy_seconds(moved, device), rates.copy_seconds(0, device)
-    if device.type == "cuda" and copy > 1.5 * empty_copy:
+    if device.type == "cuda" and copy > 1.25 * max(launch, empty_copy):
         return copy  # the next launch is made while the GPU is still copying
     return max(0.0, copy - empty_copy)
 

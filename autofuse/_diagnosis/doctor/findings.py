@@ -291,12 +291,12 @@ def _variables(facts: Facts) -> Iterator[Finding]:
 
 def _fusers(facts: Facts) -> Iterator[Finding]:
     lacks_compiler = facts.device == "cpu" and (facts.compiler.missing or facts.compiler.error)
+    if unchecked := [trial.name for trial in facts.fusers if trial.status == "skipped"]:
+        problem = f"The budget ran out before these were checked: {', '.join(unchecked)}."
+        yield Finding("note", "fuser-unchecked", problem, "Give a larger --budget.")
     for trial in facts.fusers[1:]:
         name, is_main = trial.name, trial.name in ("stencil", "inductor")
-        if trial.status == "skipped":
-            problem = f"{name} was not checked, because {trial.reason}."
-            yield Finding("note", "fuser-unchecked", problem, "Give a larger --budget.")
-        elif trial.status == "wrong":
+        if trial.status == "wrong":
             problem = f"{name} gets a simple function wrong here: {trial.reason}"
             fix = "Do not switch it on by hand. autofuse checks each build, and drops such a one."
             yield Finding("warning", "fuser-wrong", problem, fix)
