@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from autofuse._backends import EAGER, REGISTRY
 from autofuse._errors import BadRequest
 from autofuse._report import Report
@@ -108,11 +110,12 @@ def _draw_panel(axes: Axes, samples: Sequence[Sample]) -> None:
             _NANO * trial.seconds / size if trial and trial.seconds else math.nan
             for trial, size in zip(found, sizes, strict=True)
         ]
-        spreads = [min((trial and trial.spread) or 0.0, 0.9) for trial in found]
+        factors = [1 + (trial.spread or 0.0) if trial else 1.0 for trial in found]
         style = _style(name, names)
-        axes.plot(sizes, times, label=name, linewidth=1.8, markersize=5, **style)
-        errors = [time * spread for time, spread in zip(times, spreads, strict=True)]
-        axes.errorbar(sizes, times, errors, fmt="none", ecolor=style["color"], elinewidth=1)
+        layer = 3 if any(sample.report.winner == name for sample in samples) else 2
+        axes.plot(sizes, times, label=name, linewidth=1.8, markersize=5, zorder=layer, **style)
+        ends = np.divide(times, factors), np.multiply(times, factors)
+        axes.vlines(sizes, *ends, color=style["color"], linewidth=1)
     limit = [_NANO * sample.limits.seconds / sample.limits.points for sample in samples]
     axes.plot(sizes, limit, "--", color="black", linewidth=1.1, label="machine's limit")
     axes.set(xscale="log", yscale="log", xlabel="grid points (elements of the largest tensor)")
