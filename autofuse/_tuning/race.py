@@ -79,6 +79,7 @@ class _Race:
         self._deadline = self._limit = 0.0
         self._unfinished: list[str] = []
         self._limits: Limits | None = None
+        self._has_tried_limits = False
 
     def run(self, announce: Callable[[str], None], earlier: Outcome | None) -> Outcome:
         names = self._options.candidates or tuple(REGISTRY)
@@ -96,8 +97,6 @@ class _Race:
         for name in names[1:]:
             if name in settled:
                 continue
-            if REGISTRY[name].slow_to_build:  # which may take the worker down with it
-                self._measure_limits()
             announce(name)
             try:
                 self._enter(name)
@@ -105,9 +104,9 @@ class _Race:
                 self._losses[name] = loss
                 if any(words in loss.reason for words in _PASSING_TROUBLE):
                     self._unfinished.append(name)
-        self._measure_limits()
         others = sorted(self._best.values(), key=lambda build: build.relative)
         ranking = [self._leader, *(build for build in others if build.name != self._leader.name)]
+        self._measure_limits()
         return Outcome(
             trials=[
                 settled[name] if name in settled and name not in self._best else self._trial(name)
@@ -134,8 +133,8 @@ class _Race:
 
     def _measure_limits(self) -> None:
         """Once, and outside the budget. They only explain, so the race can do without them."""
-        if self._limits is None:
-            start = time.monotonic()
+        if not self._has_tried_limits:
+            self._has_tried_limits, start = True, time.monotonic()
             with contextlib.suppress(Lost, TimeoutError):
                 self._venue.open()
                 found = self._venue.ask("limits", not self._is_at_floor(), seconds=_LIMITS_SECONDS)
@@ -169,6 +168,9 @@ class _Race:
             self._unfinished.append(name)
             raise Lost("skipped", OUT_OF_BUDGET)
         self._venue.open()
+        if candidate.slow_to_build:  # it may well take the worker down with it
+            self._measure_limits()
+            self._venue.open()
         start = time.monotonic()
         left = self._deadline - start
         self._limit = self._deadline if candidate.slow_to_build else start + left / 2
