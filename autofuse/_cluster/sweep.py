@@ -27,6 +27,8 @@ from autofuse._report import Report
 
 MAX_POINTS = 10_000
 _MAX_CALLS = 16
+#: Of a call that is cut into pieces, some of which are raced only once they recur.
+_STEPS = 5
 
 Function = Callable[..., Any] | Named
 
@@ -61,13 +63,17 @@ class SweepTask(Task):
         with self.in_mode("tune"), warnings.catch_warnings():
             # A run can go on without an entry, but here the entry is the whole point.
             warnings.filterwarnings("error", "autofuse: (cannot write|.* runs eagerly)")
-            args, kwargs = self.arguments()
-            results, _ = tree_flatten(fused(*args, **kwargs))
-            if ends := [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]:
-                torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
-        # A module may have a `report` of its own.
-        owner: Any = fused.forward if isinstance(fused, torch.nn.Module) else fused
-        return owner.report()
+            arguments = self.arguments()
+            report = _step(fused, *arguments)
+            for _ in range(_STEPS - 1 if report.notes else 0):
+                try:
+                    later = _step(fused, *arguments)
+                except Warning:
+                    raise
+                except Exception:  # the inputs need only be good for one step
+                    break
+                report = report if later.source == "fallback" else later
+        return report
 
     @contextlib.contextmanager
     def in_mode(self, mode: str) -> Iterator[None]:
@@ -92,6 +98,14 @@ class SweepTask(Task):
         if isinstance(made, dict):
             return (), made
         return (made if type(made) in (tuple, list) else (made,)), {}
+
+
+def _step(fused: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Report:
+    results, _ = tree_flatten(fused(*args, **kwargs))
+    if ends := [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]:
+        torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
+    # A module may have a `report` of its own.
+    return (fused.forward if isinstance(fused, torch.nn.Module) else fused).report()
 
 
 def sweep_tasks(

@@ -1,4 +1,5 @@
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -159,3 +160,19 @@ def test_spellings():
 def test_a_sweep_has_a_size_limit():
     with pytest.raises(BadRequest, match="limit is 10,000"):
         tune(autofuse(torch.sin), lambda a, b: (), sweep={"a": range(200), "b": range(200)})
+
+
+@pytest.mark.dynamo
+def test_a_sweep_tunes_the_graphs_that_are_raced_only_when_they_recur(rigged, deferring, races):
+    @autofuse(candidates=["pure"])
+    def step(state):
+        for shift in range(1, 7):
+            u = state.u
+            state.u = (u + u.roll(shift) - 0.5 * u * u.roll(-shift) + u.roll(1) * u).tanh()
+            state.peaks.append(state.u.max().item())
+
+    def make_inputs():
+        return types.SimpleNamespace(u=field(16), peaks=[])
+
+    (report,) = tune(step, make_inputs)
+    assert (report.source, len(report.graphs), len(races)) == ("tuned", 6, 6)
