@@ -105,7 +105,8 @@ def _step(fused: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Report:
     if ends := [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]:
         torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
     # A module may have a `report` of its own.
-    return (fused.forward if isinstance(fused, torch.nn.Module) else fused).report()
+    owner: Any = fused.forward if isinstance(fused, torch.nn.Module) else fused
+    return owner.report()
 
 
 def sweep_tasks(

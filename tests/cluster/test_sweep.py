@@ -166,9 +166,9 @@ def test_a_sweep_has_a_size_limit():
 def test_a_sweep_tunes_the_graphs_that_are_raced_only_when_they_recur(rigged, deferring, races):
     @autofuse(candidates=["pure"])
     def step(state):
-        for shift in range(1, 7):
+        for limiter in (torch.sin, torch.cos, torch.tanh, torch.atan, torch.erf, torch.sigmoid):
             u = state.u
-            state.u = (u + u.roll(shift) - 0.5 * u * u.roll(-shift) + u.roll(1) * u).tanh()
+            state.u = limiter(u + u.roll(1) - 0.5 * u * u.roll(-1) + u.roll(2) * u)
             state.peaks.append(state.u.max().item())
 
     def make_inputs():
