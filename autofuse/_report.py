@@ -60,7 +60,7 @@ class Report:
 
     @property
     def bound(self) -> Bound | None:
-        """What the winner's time goes to: "launches", "memory" or "arithmetic"."""
+        """What the winner's time goes to: "launches", "memory" or "arithmetic", if any."""
         return self._verdict.bound if self._verdict else None
 
     @property

@@ -17,9 +17,15 @@ _FREE_CALL = re.compile("view|resolve_|getitem")
 _CUDA_GRAPH_LAUNCHES = 3
 #: A cause that explains less of the time than this is only the largest of those measured.
 _CONVINCING = 1 / 3
+#: One that explains less than this is no cause at all.
+_NEGLIGIBLE = 0.05
 _CLOSE = 0.75
 #: Real kernels match a launch or a copy, but not a probe that is all fused multiply-adds.
 _ARITHMETIC_EFFICIENCY = 0.7
+_NO_CAUSE = (
+    "Launches, memory and arithmetic do not explain its time. Look with torch.profiler for an"
+    " operator that is slow in itself, such as a sort or a gather."
+)
 
 
 @dataclass(frozen=True)
@@ -99,10 +105,13 @@ class Verdict:
         return sorted(likely.items(), key=lambda pair: -pair[1])
 
     @property
-    def bound(self) -> Bound:
-        return self._ranking[0][0]
+    def bound(self) -> Bound | None:
+        bound, largest = self._ranking[0]
+        return bound if largest >= _NEGLIGIBLE * self.seconds else None
 
     def sentences(self) -> list[str]:
+        if self.bound is None:
+            return [_NO_CAUSE, self._comparison()]
         (bound, largest), (second, next_largest), _ = self._ranking
         opening = f"Bound by {bound}"
         if largest < _CONVINCING * self.seconds:

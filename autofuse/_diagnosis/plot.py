@@ -141,14 +141,16 @@ def _shade_bounds(axes: Axes, samples: Sequence[Sample]) -> None:
     left, right = axes.get_xlim()
     edges = [left, *(math.sqrt(a * b) for a, b in itertools.pairwise(sizes)), right]
     for bound, run in itertools.groupby(range(len(samples)), lambda i: samples[i].report.bound):
+        if bound is None:
+            continue
         positions = list(run)
         start, stop = edges[positions[0]], edges[positions[-1] + 1]
-        axes.axvspan(start, stop, color=_BANDS[bound or "launches"], linewidth=0, zorder=0)
+        axes.axvspan(start, stop, color=_BANDS[bound], linewidth=0, zorder=0)
         is_wide = math.log(stop / start) > math.log(right / left) / 3
         axes.text(
             math.sqrt(start * stop),
             0.985,
-            f"winner bound by {bound}" if is_wide else str(bound),
+            f"winner bound by {bound}" if is_wide else bound,
             transform=axes.get_xaxis_transform(),
             horizontalalignment="center",
             verticalalignment="top",

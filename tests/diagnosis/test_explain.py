@@ -121,7 +121,7 @@ def test_remarks_name_a_cold_start_and_a_poor_default_fuser():
 @needs_matplotlib
 def test_the_plot_has_a_panel_a_dtype_and_a_line_a_candidate(tmp_path):
     results = [
-        ({"n": n, "scheme": name}, raced(n * n, eager=1e-3, nnc=1e-4, jit=1e-3 if n > 10 else None))
+        ({"n": n, "scheme": name}, raced(n * n, eager=1e-3, nnc=1e-5, jit=1e-3 if n > 10 else None))
         for n in (100, 10)
         for name in (r"$\no{such$", "b")
     ]
@@ -129,7 +129,7 @@ def test_the_plot_has_a_panel_a_dtype_and_a_line_a_candidate(tmp_path):
     figure.savefig(tmp_path / "a.png")  # mathtext would raise here
     assert [axes.get_title() for axes in figure.axes] == [r"scheme=$\no{such$", "scheme=b"]
     lines = {line.get_label(): list(line.get_ydata()) for line in figure.axes[0].get_lines()}
-    assert lines["nnc"] == pytest.approx([1000, 10]) and math.isnan(lines["jit"][0])
+    assert lines["nnc"] == pytest.approx([100, 1]) and math.isnan(lines["jit"][0])
     assert lines["machine's limit"] == pytest.approx([10, 1])
     assert [text.get_text().split()[-1] for text in figure.axes[0].texts] == ["launches", "memory"]
 

@@ -130,6 +130,8 @@ def test_the_verdict_is_about_the_winner_and_the_limit_about_the_call():
 
 def test_a_weak_or_close_verdict_says_so():
     assert "explains only 10% of its time" in said(report_of("inductor", 1e-3))
+    unexplained = report_of("inductor", 1.0)
+    assert unexplained.bound is None and "do not explain its time" in said(unexplained)
     close = dataclasses.replace(LIMITS, arithmetic_seconds=60e-6)
     assert "with arithmetic close behind" in said(report_of("inductor", 130e-6, close))
     assert report_of("stencil", 90e-6).share_of_limit == 1
@@ -165,7 +167,8 @@ def test_a_cached_report_has_the_verdict_and_times_nothing(device, monkeypatch):
     assert second.report().source == "cache" and limits == first.report()._limits
     assert (limits.bytes, limits.points, limits.operators) == (800_000, 50_000, 5)
     assert len(limits.arithmetic) == 2 and limits.arithmetic_seconds > 0
-    assert f"Bound by {first.report().bound}" in str(second.report())
+    assert second.report().share_of_limit == first.report().share_of_limit
+    assert "of the machine's limit" in said(second.report())
 
 
 def test_arithmetic_is_estimated_without_a_compiler(monkeypatch):
