@@ -109,7 +109,7 @@ def h100(monkeypatch):
         ("weno5", 4096, 136, "arithmetic"),
         ("heat", 16, 11, "launches"),
         ("heat", 384, 171, "memory"),
-        ("gray_scott", 4096, 93, "memory"),
+        ("wave", 384, 360, "memory"),
     ],
 )
 def test_the_gallery_at_the_rates_of_an_h100(h100, name, n, microseconds, bound):
