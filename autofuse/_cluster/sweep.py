@@ -8,12 +8,12 @@ import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from autofuse._cache import store
 from autofuse._cluster import spelling
@@ -27,6 +27,8 @@ from autofuse._report import Report
 
 MAX_POINTS = 10_000
 _MAX_CALLS = 16
+#: Of a call that is cut into pieces, some of which are raced only once they recur.
+_STEPS = 5
 
 Function = Callable[..., Any] | Named
 
@@ -40,6 +42,8 @@ class SweepTask(Task):
     default_device: torch.device | None
     #: Whether gradients are enabled, and inference mode.
     autograd: tuple[bool, bool]
+    #: In place of the decorator's.
+    candidates: tuple[str, ...] | None = None
 
     def tune(self) -> Report:
         first = latest = self._call()
@@ -50,33 +54,59 @@ class SweepTask(Task):
         return first
 
     def _call(self) -> Report:
-        function = _loaded(self.function)
+        function = loaded(self.function)
         options = dataclasses.replace(_options_of(function), budget=self.budget)
+        if self.candidates:
+            options = dataclasses.replace(options, candidates=self.candidates)
         fused = autofuse(function, **dataclasses.asdict(options))
         store.warnings.forget()
+        with self.in_mode("tune"), warnings.catch_warnings():
+            # A run can go on without an entry, but here the entry is the whole point.
+            warnings.filterwarnings("error", "autofuse: (cannot write|.* runs eagerly)")
+            arguments = self.arguments()
+            report = _step(fused, *arguments)
+            for _ in range(_STEPS - 1 if report.notes else 0):
+                try:
+                    later = _step(fused, *arguments)
+                except Warning:
+                    raise
+                except Exception:  # the inputs need only be good for one step
+                    break
+                report = report if later.source == "fallback" else later
+        return report
+
+    @contextlib.contextmanager
+    def in_mode(self, mode: str) -> Iterator[None]:
         with (
             torch.inference_mode(self.autograd[1]),
             torch.set_grad_enabled(self.autograd[0]),
-            variables(AUTOFUSE_MODE="tune"),
-            warnings.catch_warnings(),
+            variables(AUTOFUSE_MODE=mode),
         ):
-            # A run can go on without an entry, but here the entry is the whole point.
-            warnings.filterwarnings("error", "autofuse: (cannot write|.* runs eagerly)")
-            args, kwargs = self._arguments()
-            results = tree_leaves(fused(*args, **kwargs))
-            if ends := [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]:
-                torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
-        return fused.report()
+            yield
 
-    def _arguments(self) -> tuple[Iterable[Any], Mapping[str, Any]]:
+    def arguments(self) -> tuple[Iterable[Any], Mapping[str, Any]]:
+        default_device = self.default_device
+        if default_device and not hasattr(default_device, "__enter__"):
+            if default_device.type != "cpu":
+                raise BadRequest("this torch has no default device: give the inputs a `device`")
+            default_device = None
         try:
-            with self.default_device or contextlib.nullcontext():
-                made = _loaded(self.inputs)(**self.point)
+            with default_device or contextlib.nullcontext():
+                made = loaded(self.inputs)(**self.point)
         except Exception as error:
             raise BadRequest(f"making its inputs raised {summarise(error)}") from None
         if isinstance(made, dict):
             return (), made
         return (made if type(made) in (tuple, list) else (made,)), {}
+
+
+def _step(fused: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Report:
+    results, _ = tree_flatten(fused(*args, **kwargs))
+    if ends := [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]:
+        torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
+    # A module may have a `report` of its own.
+    owner: Any = fused.forward if isinstance(fused, torch.nn.Module) else fused
+    return owner.report()
 
 
 def sweep_tasks(
@@ -87,7 +117,7 @@ def sweep_tasks(
     threads: int | None,
     budget: float | None,
 ) -> list[Task]:
-    target, signature = _loaded(function), inspect.signature(_loaded(inputs))
+    target, signature = loaded(function), inspect.signature(loaded(inputs))
     if device is not None and "device" in sweep:
         raise BadRequest("give the device either on its own or in the sweep, not both")
     given = {**sweep, **({} if device is None else {"device": device})}
@@ -148,7 +178,7 @@ def _default_device(signature: inspect.Signature) -> torch.device:
     return torch.device("cuda" if str(default).startswith("cuda") else "cpu")
 
 
-def _loaded(function: Function) -> Callable[..., Any]:
+def loaded(function: Function) -> Callable[..., Any]:
     if isinstance(function, Named):
         return function.load()
     if not callable(function):
