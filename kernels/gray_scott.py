@@ -20,7 +20,7 @@ KILL = 0.06
 
 
 def laplacian(a: Tensor) -> Tensor:
-    padded = F.pad(a[None], (1, 1, 1, 1), mode="circular")[0]
+    padded = F.pad(a[None, None], (1, 1, 1, 1), mode="circular")[0, 0]
     return padded[2:, 1:-1] + padded[:-2, 1:-1] + padded[1:-1, 2:] + padded[1:-1, :-2] - 4 * a
 
 

@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import functools
+import importlib
 import math
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -28,7 +30,7 @@ def helper(u, shift=1, *, power=2):
     return u.roll(shift) ** power
 
 def step(u):
-    padded = F.pad(u[None], (1, 1), mode=MODE)[0]
+    padded = F.pad(u[None, None], (1, 1), mode=MODE)[0, 0]
     curvature = TABLE[0] * padded[:-2] + TABLE[1] * u + TABLE[2]["last"] * padded[2:]
     return GAIN * curvature + WEIGHTS * helper(u) + abs(-math.pi)
 """
@@ -185,6 +187,7 @@ def test_the_default_dtype(fuse):
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.torch_has("set_default_device")
 def test_the_default_device(fuse, device):
     fused, u = fuse(lambda u: (u * 2, torch.ones(3))), field(3, device=device)
     check(fused, u, winner="pure")
@@ -236,18 +239,26 @@ def test_transforms_and_tracers_see_the_plain_function(fuse):
 
     fused, u = fuse(plain), field(3)
     check(fused, u, winner="pure")
-    assert_same(torch.vmap(fused)(field(2, 3)), plain(field(2, 3)))
-    assert_same(torch.func.grad(lambda u: fused(u).sum())(u), u.cos() * u + u.sin())
+    transforms = getattr(torch, "func", None) or importlib.import_module("functorch")
+    assert_same(transforms.vmap(fused)(field(2, 3)), plain(field(2, 3)))
+    assert_same(transforms.grad(lambda u: fused(u).sum())(u), u.cos() * u + u.sin())
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(fused(forward_ad.make_dual(u, torch.ones_like(u)))).tangent
     assert_same(tangent, u.cos() * u + u.sin())
     assert "forward-mode" in fused.report().reason
-    with pytest.warns((DeprecationWarning, FutureWarning)):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of its deprecation
         traced = torch.jit.trace(lambda u: fused(u), u, check_trace=False)
     assert "torch.jit.trace" in fused.report().reason
     assert_same(traced(u + 1), plain(u + 1))
+
+
+@pytest.mark.torch_has("compile")
+def test_torch_compile_sees_the_plain_function(fuse):
+    fused, u = fuse(lambda u: u.sin() * u), field(3)
+    check(fused, u, winner="pure")
     compiled = torch.compile(lambda u: fused(u) + 1, backend="eager", fullgraph=True)
-    assert_same(compiled(u), plain(u) + 1)
+    assert_same(compiled(u), u.sin() * u + 1)
 
 
 def test_unusual_tensors_run_eagerly(fuse):

@@ -53,6 +53,18 @@ def list_of_indices(u):
     return u[None, [u.argmax(), u.argmin()]]  # here
 
 
+def only_a_list_of_indices(u):
+    return u[[u.argmax(), u.argmin()] * 20]  # here
+
+
+def write_at_a_list_of_indices(u):
+    (u * 2)[[u.argmax(), u.argmin()] * 20] = u[0]  # here
+
+
+def array_of_tensors(u):
+    return u * torch.asarray([u.max()])  # here
+
+
 def split_points(u):
     return torch.tensor_split(u, u.argmax()[None])[0] + 1  # here
 
@@ -63,6 +75,10 @@ def formatted(u):
 
 def masked(u):
     return u[u > 0]  # here
+
+
+def unique(u):
+    return torch.unique(u) + 1  # here
 
 
 def offset(u):
@@ -128,9 +144,13 @@ def in_a_helper(u):
         (global_item, "`.item`"),
         (tensor_of_tensors, "`tensor` reads a tensor"),
         (list_of_indices, "reads a tensor"),
+        (only_a_list_of_indices, "reads a tensor"),
+        (write_at_a_list_of_indices, "reads a tensor"),
+        (array_of_tensors, "reads a tensor"),
         (split_points, "reads a tensor"),
         (formatted, "reads a tensor"),
         (masked, "depends on the data"),
+        (unique, "depends on the data"),
         (offset, "`.storage_offset`"),
         (strided, "as_strided"),
         (by_name, "`getattr`"),

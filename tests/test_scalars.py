@@ -79,6 +79,15 @@ def test_other_dtypes(fuse, races, dtype):
     assert len(races) == 2
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("expression", ["u + dt", "u - dt", "u * dt", "u / dt"])
+def test_a_changing_number_meets_half_precision_as_in_eager(fuse, races, dtype, expression):
+    fused = fuse(function_of(expression))
+    for dt in (0.1, 1 / 3, 0.7):
+        check(fused, field(300, dtype=dtype), dt, winner="pure", ulps=0)
+    assert len(races) == 2
+
+
 def test_comparisons_become_guards(fuse, races):
     fused = fuse(lambda u, t: u + t if t < 1 else u * t)
     for t in (0.1, 0.2, 1.5, 0.3, 2.5, math.nan):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import assert_same
 
+from autofuse import _torch
 from bench.results import Measurement, Outcome
 from bench.solvers import SOLVERS, summary
 from bench.solvers.simulation import restored_defaults
@@ -20,7 +21,8 @@ def isolated(monkeypatch):
     monkeypatch.setenv("AUTOFUSE_QUIET", "1")
     with restored_defaults():
         yield
-    torch.compiler.reset()
+    if not _torch.why_not_dynamo():
+        torch.compiler.reset()
 
 
 def meddle_with_fdtd(simulation, count):
@@ -69,6 +71,7 @@ MEDDLERS = {
 }
 
 
+@pytest.mark.dynamo
 @pytest.mark.parametrize("name", SOLVERS)
 def test_a_public_solver_follows_its_eager_twin(fuse, device, name, capfd):
     pytest.importorskip(name)
@@ -88,6 +91,7 @@ def test_a_public_solver_follows_its_eager_twin(fuse, device, name, capfd):
     assert winners == {"pure"}, fused.report()
 
 
+@pytest.mark.dynamo
 def test_the_stirred_dye_follows_its_eager_twin(fuse, device):
     ours, theirs = StirredDye(8, device), StirredDye(8, device)
     step = fuse(ours.step)
@@ -122,6 +126,7 @@ def test_the_inversion_has_eager_s_recordings_and_gradients(fuse, device):
         assert {graph.winner for graph in step.report().graphs} == {"pure"}, step.report()
 
 
+@pytest.mark.torch_has("set_default_device")
 def test_a_solver_s_defaults_do_not_outlive_it():
     with restored_defaults():
         torch.set_default_dtype(torch.float64)

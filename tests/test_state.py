@@ -19,7 +19,8 @@ import torch
 from helpers import assert_same, check, field
 
 from autofuse import autofuse
-from autofuse._dispatch import door
+
+pytestmark = pytest.mark.dynamo
 
 
 @pytest.fixture(autouse=True)
@@ -193,8 +194,8 @@ def test_nothing_recompiles_for_ever(fuse):
 
 
 def test_a_call_that_dynamo_slows_goes_back_to_eager(fuse, monkeypatch):
-    monkeypatch.setattr(door, "OVERHEAD_SECONDS", 10.0)
-    monkeypatch.setattr(door, "FIRST_REST", 2)
+    monkeypatch.setattr("autofuse._dispatch.door.OVERHEAD_SECONDS", 10.0)
+    monkeypatch.setattr("autofuse._dispatch.door.FIRST_REST", 2)
     fused, solver = fuse(Solver.clipped_step), Solver()
     winners = [fused(solver) or fused.report().winner for _ in range(5)]
     assert winners == ["pure", "eager", "eager", "pure", "eager"]

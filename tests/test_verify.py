@@ -148,6 +148,9 @@ def test_a_real_nan_is_no_obstacle():
     check(autofuse(diffuse, candidates=["pure"]), u, winner="pure")
 
 
-def test_onednn_in_float64_is_wrong():
+def test_onednn_in_float64_is_wrong_or_raises():
     result = verdict("onednn", weno5, *make_inputs(32, torch.float64))
-    assert result.status == "wrong" and 1e-10 < result.deviation < 1e-5
+    if torch.__version__.startswith("1."):
+        assert result.status == "failed" and "Double" in result.reason
+    else:
+        assert result.status == "wrong" and 1e-10 < result.deviation < 1e-5

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_same, check, check_fallback, field
 
+from autofuse import _torch
 from autofuse._capture.tracer import trace_graph
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.memory import copy_inputs, may_overlap, overlaps_itself
@@ -34,7 +35,7 @@ STATEMENTS = [
     "u[2:2] = 1; u.detach()[0] = 2",
     "w = torch.tensor([1.0, 2.0], device=u.device); w *= u[0, 0]; return w",
     "w = torch.empty_like(u); w[:2] = u[2:]; w[2:] = v[:2]; return w",
-    "return F.pad(u[None], (1, 2, 2, 1), mode='circular')",
+    "return F.pad(u[None, None], (1, 2, 2, 1), mode='circular')",
     "u.index_add_(0, torch.tensor([0, 1], device=u.device), v[:2])",
     "return u[:, 0] @ v",
 ]
@@ -148,7 +149,7 @@ def test_copies_keep_layout_and_leave_out_the_rest_of_the_storage():
     copies = copy_inputs(originals)
     assert_same(copies, originals, ulps=0)
     assert copies[1].data_ptr() - copies[0].data_ptr() == 8
-    assert copies[0].untyped_storage().nbytes() <= 4 * 6 * 8 + 64
+    assert _torch.storage_of(copies[0]).nbytes() <= 4 * 6 * 8 + 64
     assert [c.data_ptr() % 64 for c in copies[:3]] == [o.data_ptr() % 64 for o in originals[:3]]
 
 

@@ -8,7 +8,7 @@ import functools
 import inspect
 import math
 import operator
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -101,6 +101,8 @@ def _is_torch_function(item: Any) -> bool:
     if isinstance(item, FunctionType):
         return item.__globals__.get("__name__") in homes
     operators = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+    if isinstance(item, BuiltinFunctionType) and item.__module__ in homes:
+        return True  # some releases relabel `pad`
     return getattr(item, "__module__", None) in operators or getattr(
         item, "__qualname__", ""
     ).startswith("_VariableFunctionsClass.")

@@ -22,8 +22,8 @@ Lift = Callable[[Proxy, torch.dtype, torch.device], torch.Tensor]
 _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide"}
 _ARITHMETIC |= {"truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
 _ARITHMETIC |= {"iadd", "isub", "imul", "idiv", "itruediv"}
-# With the tensor first, eager does not round the number to half precision in these.
-_IN_FLOAT32 = {"add", "sub", "mul", "div"}
+# With the tensor first, these either round the number to half precision or compute in float32.
+_IN_HALF = {"add", "sub", "mul", "div"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _BOUNDS = {"clamp", "clip", "clamp_min", "clamp_max", "lerp"}
 #: The keyword that scales the second operand.
@@ -93,9 +93,11 @@ def _binary(call: _Call) -> Any:
     if (
         dtype in _NARROW
         and tensor.dtype == dtype
-        and call.name in _IN_FLOAT32
+        and call.name in _IN_HALF
         and tensor is call.args[0]
     ):
+        if _torch.rounds_number_to_half(call.name, dtype, tensor.device.type):
+            return apply(tensor, dtype)
         wide = tensor.float()
         result = apply(wide, wide.dtype)
         return tensor.copy_(result) if result is wide else result.to(dtype)

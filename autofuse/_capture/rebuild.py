@@ -14,9 +14,15 @@ ModuleView = SimpleNamespace
 
 
 class StandIns:
-    def __init__(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[Any],
+        numbers: Sequence[Any],
+        torch_callable: Callable[[Any], Any] = lambda value: value,
+    ) -> None:
         self.tensors = tensors
         self.numbers = numbers
+        self._torch_callable = torch_callable
         self.functions: dict[int, FunctionType] = {}
         #: Copies of lists and dicts, by their place among the survey's objects.
         self.containers: dict[int, Any] = {}
@@ -24,7 +30,9 @@ class StandIns:
         self._contents: dict[int, list[Any]] = {}
 
     def library_callable(self, name: str, value: Any) -> Any:
-        return traceable_math(name, value) if name.startswith(("math.", "numpy.")) else value
+        if name.startswith(("math.", "numpy.")):
+            return traceable_math(name, value)
+        return self._torch_callable(value) if name.startswith("torch.") else value
 
     def once(self, original: Any, build: Builder) -> Any:
         """The same stand-in for every mention of one object."""

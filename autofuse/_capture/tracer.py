@@ -13,9 +13,9 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from autofuse import _torch
+from autofuse._capture import interception
 from autofuse._capture.aten import tensors_in
 from autofuse._capture.binding import Binding
 from autofuse._capture.lifting import call_with_proxies
@@ -83,7 +83,9 @@ class _Trace:
         self._survey = survey
         self._device = device
         self._scalars = ScalarRecorder(survey.numbers.values, changing)
-        self._stand_ins = StandIns(stand_in_tensors(survey), self._scalars.stand_ins)
+        tensors = stand_in_tensors(survey)
+        interception.tensors(tensors)
+        self._stand_ins = StandIns(tensors, self._scalars.stand_ins, interception.function)
         self._recorder = Recorder(self._stand_ins.tensors, bool(survey.differentiable))
         self._computed_on: set[int] = set()
         self._recording = True
@@ -106,7 +108,7 @@ class _Trace:
             with (
                 torch.inference_mode(False),
                 torch.set_grad_enabled(grad_enabled),
-                _Functions(self._call_function),
+                _torch.function_mode(self._call_function),
                 _torch.dispatch_mode(self._call_operator),
             ):
                 result = function(*args, **kwargs)
@@ -155,7 +157,9 @@ class _Trace:
             return operator(*args, **kwargs)
         with self._keeping_refusals(), _torch.without_function_modes():
             self._computed_on.update(map(id, tensors_in((args, kwargs))))
-            return self._recorder.run(operator, args, kwargs)
+            result = self._recorder.run(operator, args, kwargs)
+            interception.tensors(tensors_in(result))
+            return result
 
     def _call_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A tensor that goes in and reaches no operator had something else read from it."""
@@ -188,12 +192,3 @@ class _Trace:
             return self._recorder.scalar(position, float(proxy.value), dtype, device)
         finally:
             self._recording = True
-
-
-class _Functions(TorchFunctionMode):
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        super().__init__()
-        self._handler = handler
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handler(func, tuple(args), kwargs or {})

@@ -3,6 +3,7 @@
 Each is chosen by what this torch has, and a substitute is as strict as what it stands in for.
 """
 
+from autofuse._torch.arithmetic import rounds_number_to_half
 from autofuse._torch.autograd import (
     backward_on_this_thread,
     gradient_edge,
@@ -18,6 +19,7 @@ from autofuse._torch.modes import (
     autocast_dtypes,
     dispatch_mode,
     forward_ad,
+    function_mode,
     function_mode_count,
     function_modes,
     plain_operators,
@@ -43,6 +45,7 @@ __all__ = [
     "dispatch_mode",
     "forks",
     "forward_ad",
+    "function_mode",
     "function_mode_count",
     "function_modes",
     "global_state_guard",
@@ -57,6 +60,7 @@ __all__ = [
     "nbytes",
     "plain_operators",
     "real_dtype",
+    "rounds_number_to_half",
     "safe_after_fork",
     "saves_through_hooks",
     "storage_of",

@@ -27,7 +27,7 @@ def why_not_dynamo() -> str | None:
     if release >= _OLDEST_DYNAMO:
         return None
     oldest = ".".join(map(str, _OLDEST_DYNAMO))
-    return f"fusing such a function needs torch {oldest} or later, and this is {torch.__version__}"
+    return f"fusing parts of it needs torch {oldest} or later, and this is {torch.__version__}"
 
 
 def hide_from_dynamo(function: F) -> F:

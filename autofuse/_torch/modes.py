@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 try:
@@ -97,6 +98,18 @@ def tuning_state() -> Iterator[None]:
     """The state in which Graphs are built, loaded and checked, whatever the caller's is."""
     with plain_operators(), torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def function_mode(handler: Callable[..., Any]) -> TorchFunctionMode:
+    """A context in which calls of torch's Python API go to `handler(function, args, kwargs)`."""
+
+    class Mode(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handler(func, tuple(args), kwargs or {})
+
+    return Mode()
 
 
 def dispatch_mode(handler: Callable[..., Any]) -> TorchDispatchMode:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import SCALAR, Graph, Ref, TensorSpec
 from autofuse._graph.operators import base_name, named_arguments
 from autofuse._stencil.domain import Domain, whole
@@ -122,8 +123,9 @@ class Operation:
         return position >= 0 and self._graph.nodes[position].op == SCALAR
 
     def factor(self, name: str) -> Expr:
-        """Like `operand`, but a lone number is not rounded to half precision on the way."""
+        """Like `operand`, but a lone number is rounded to half precision only if eager does so."""
         direct = self.dtype in HALVES and self.is_uniform(name)
+        direct = direct and not _torch.rounds_number_to_half("mul", self.dtype, self.device)
         return self.operand(name, torch.float32 if direct else None)
 
     def add(self, left: Expr, right: Expr) -> Expr:
