@@ -16,7 +16,7 @@ from kernels import GALLERY
 def main(contender: str, name: str, size: str, device: str, autofuse_options: str) -> None:
     case = GALLERY[name]
     arguments = case.make_inputs(case.sizes[device][size], case.dtype, device)
-    synchronize = torch.get_device_module(device).synchronize
+    synchronize = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
     synchronize()
 
     began = time.perf_counter()

@@ -26,5 +26,7 @@ def _cpu_peak(call: Callable[[], Any]) -> int:
         call()
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
+    events.sort(
+        key=lambda event: event.start_ns() if hasattr(event, "start_ns") else event.start_us()
+    )
     return max(accumulate((event.nbytes() for event in events), initial=0))

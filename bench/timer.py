@@ -39,7 +39,7 @@ class Timing:
 
 
 def torch_loop(call: Callable[[], Any], device: str) -> Loop:
-    synchronize = torch.get_device_module(device).synchronize
+    synchronize = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
     return Loop(call, lambda _: synchronize())
 
 

@@ -7,7 +7,7 @@ from fakes import FAKES
 from hypothesis import HealthCheck, settings
 
 from autofuse import _torch, autofuse
-from autofuse._backends import REGISTRY, Candidate
+from autofuse._backends import REGISTRY, Candidate, torchscript
 from autofuse._backends.inductor import why_not_inductor
 from autofuse._dispatch import tune
 from autofuse._tuning import timing
@@ -33,6 +33,7 @@ def pytest_collection_modifyitems(items):
         "gpu": None if torch.cuda.is_available() else "no CUDA device",
         "dynamo": _torch.why_not_dynamo(),
         "inductor": why_not_inductor(),
+        "nnc_on_cpu": torchscript.NNC.why_not("cpu"),
     }
     for item in items:
         reasons = [why for name, why in obstacles.items() if why and item.get_closest_marker(name)]

@@ -143,7 +143,7 @@ def test_an_in_place_kernel_is_checked_from_its_initial_values():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_peak_memory_counts_what_is_alive_at_once(device):
     x = torch.ones(1024, device=device)
-    assert peak_bytes(lambda: x.sin().sin().sin().sin(), device) == 2 * x.nbytes
+    assert peak_bytes(lambda: x.sin().sin().sin().sin(), device) == 2 * x.numel() * x.element_size()
 
 
 def test_pausing_stops_descendants_and_spares_the_timed_process():

@@ -5,6 +5,7 @@ import platform
 import shutil
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -207,6 +208,8 @@ def test_a_full_or_read_only_disk_warns_once(fuse, cache_folder, monkeypatch, ca
         real(target, *args)
 
     monkeypatch.setattr(os, call, failing)
+    if sys.version_info < (3, 11):  # its pathlib keeps references of its own
+        monkeypatch.setattr(Path()._accessor, call, failing, raising=False)
     with pytest.warns(RuntimeWarning, match=os.strerror(code)) as caught:
         assert [source_of(fuse), source_of(fuse, u=field(5))] == ["tuned", "tuned"]
     assert len(caught) == 1 and not files(cache_folder)

@@ -246,4 +246,5 @@ def test_a_script_without_a_main_guard_runs_once_and_quietly(tmp_path):
         """,
         AUTOFUSE_QUIET="1",
     )
-    assert (output, errors) == ("legacy\n", "")
+    fusers = ["legacy", "nnc"] if torch._C._llvm_enabled() else ["legacy"]
+    assert (output, errors) in [(f"{name}\n", "") for name in fusers]

@@ -44,5 +44,6 @@ def restored_defaults() -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(dtype)
-        torch.set_default_device(None)
+        if hasattr(torch, "set_default_device"):
+            torch.set_default_device(None)
         torch.set_grad_enabled(grad)
