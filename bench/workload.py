@@ -39,9 +39,14 @@ class Workload:
     @property
     def bytes_moved(self) -> int:
         """Each input read once, however many views of it there are; each output written once."""
-        storages = [tensor.untyped_storage() for tensor in self.tensors]
+        storages = [
+            tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
+            for tensor in self.tensors
+        ]
         read = {storage.data_ptr(): storage.nbytes() for storage in storages}
-        return sum(read.values()) + sum(tensor.nbytes for tensor in self.expected)
+        return sum(read.values()) + sum(
+            tensor.numel() * tensor.element_size() for tensor in self.expected
+        )
 
     def reset(self) -> None:
         """Undoes the kernel's in-place writes."""

@@ -57,6 +57,13 @@ def test_nnc_serves_both_passes_of_a_gradient(rigged):
     assert [graph.winner for graph in fused.report().graphs] == ["nnc", "nnc"]
 
 
+@pytest.mark.parametrize("name", TORCHSCRIPT)
+def test_a_fuser_never_warms_up_on_the_users_tensors(rigged, name):
+    u = field(16, 16, dtype=torch.float32)
+    autofuse(lambda u: u + 0.1 * (u.roll(1, 0) + u.roll(-1, 0) - 2 * u), candidates=[name])(u)
+    assert torch.equal(u, field(16, 16, dtype=torch.float32))
+
+
 def test_without_a_recent_dynamo_a_method_runs_eagerly_and_says_why(fuse, races, monkeypatch):
     class Solver:
         def __init__(self):
@@ -75,7 +82,7 @@ def test_without_a_recent_dynamo_a_method_runs_eagerly_and_says_why(fuse, races,
         assert_same(vars(ours), vars(theirs), ulps=0)
     reason = step.report().reason
     assert "a method" in reason and f"or later, and this is {torch.__version__}" in reason
-    assert not races and step._dispatcher._door is None
+    assert not races and step._dispatcher._doors is None
 
 
 @pytest.mark.parametrize(
@@ -105,7 +112,8 @@ def test_a_recent_torch_needs_no_substitute():
 @pytest.mark.parametrize(
     ("removal", "gone"),
     [
-        ("del torch.jit, torch._C._get_tracing_state; sys.modules['torch.jit'] = None", TORCHSCRIPT),
+        ("del torch.jit, torch._C._get_tracing_state; sys.modules['torch.jit'] = None",
+         TORCHSCRIPT),
         ("[delattr(torch._C, n) for n in dir(torch._C) if n.startswith('_jit_')"
          " and n not in ('_jit_get_operation', '_jit_get_schema')]", TORCHSCRIPT),
         ("del torch._C._jit_set_llga_enabled", ["onednn", "nvfuser"]),

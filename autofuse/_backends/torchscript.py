@@ -19,6 +19,7 @@ from autofuse import _torch
 from autofuse._backends.outside import PureFunction, require_same_arithmetic
 from autofuse._backends.protocol import UNFUSED, Artifact, Job, Runner, Unavailable
 from autofuse._graph.graph import Node, Ref
+from autofuse._graph.memory import copy_inputs
 from autofuse._graph.operators import base_name, is_view
 from autofuse._graph.replay import replay
 
@@ -136,7 +137,7 @@ class TorchScript:
         """The warmed-up function, and whether this fuser left its mark on it."""
         nodes = [_with_scalar_overload(node) for node in pure.nodes]
         function = replay(nodes, len(pure.parameters), pure.results, job.device)
-        arguments = pure.example_arguments()
+        arguments = _disposable_arguments(pure)
         flags = {name: value for name, value in _NO_FUSER.items() if _FLAGS[name].exists()}
         flags |= {"onednn": False} if _has_onednn() else {}
         flags |= {"nvfuser": False} if _can_use_nvfuser() else {}
@@ -158,6 +159,11 @@ class TorchScript:
         return call, has_group
 
 
+def _disposable_arguments(pure: PureFunction) -> list[torch.Tensor]:
+    """Copies, since oneDNN in torch 1.13 computes in place in the arguments of a pure function."""
+    return copy_inputs(pure.example_arguments())
+
+
 def _with_scalar_overload(node: Node) -> Node:
     """Numbers as constants of the script, which fusers inline, rather than as 0-d tensors."""
     name = base_name(node.op)
@@ -176,7 +182,7 @@ def _operators_run(function: Callable[..., Any], pure: PureFunction) -> int:
         names.append(str(operator))
         return operator(*args, **kwargs)
 
-    arguments = pure.example_arguments()
+    arguments = _disposable_arguments(pure)
     with _torch.dispatch_mode(count):
         function(*arguments)
     return sum(not is_view(name) and "empty" not in name for name in names)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, map_refs
 from autofuse._graph.operators import base_name, is_view, named_arguments
 
@@ -142,6 +143,8 @@ class _Rewriter:
             return None
         arguments = named_arguments(node)
         if arguments.get("alpha", 1) != 1 or (name == "div" and self._is_complex(node.args[1])):
+            return None
+        if name == "div" and _torch.squares_complex_divisors(self._part.device):
             return None
         left, right = self._promoted(node.args[0]), self._promoted(node.args[1])
         (a, b), (c, d) = (right, left) if name == "rsub" else (left, right)

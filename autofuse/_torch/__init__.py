@@ -3,7 +3,11 @@
 Each is chosen by what this torch has, and a substitute is as strict as what it stands in for.
 """
 
-from autofuse._torch.arithmetic import rounds_number_to_half
+from autofuse._torch.arithmetic import (
+    lerps_negative_weights_from_start,
+    rounds_number_to_half,
+    squares_complex_divisors,
+)
 from autofuse._torch.autograd import (
     backward_on_this_thread,
     gradient_edge,
@@ -22,13 +26,17 @@ from autofuse._torch.modes import (
     function_mode,
     function_mode_count,
     function_modes,
+    only_the_default_device,
+    operator_state,
     plain_operators,
+    remove_function_mode,
     tuning_state,
     without_autocast,
     without_function_modes,
 )
 from autofuse._torch.tags import has_tag
 from autofuse._torch.tensors import (
+    dispatch_keys,
     has_storage,
     itemsize,
     load_tensors,
@@ -42,6 +50,7 @@ __all__ = [
     "autocast_dtypes",
     "backward_on_this_thread",
     "cpu_capability",
+    "dispatch_keys",
     "dispatch_mode",
     "forks",
     "forward_ad",
@@ -56,13 +65,18 @@ __all__ = [
     "is_capturing",
     "is_dynamo_compiling",
     "itemsize",
+    "lerps_negative_weights_from_start",
     "load_tensors",
     "nbytes",
+    "only_the_default_device",
+    "operator_state",
     "plain_operators",
     "real_dtype",
+    "remove_function_mode",
     "rounds_number_to_half",
     "safe_after_fork",
     "saves_through_hooks",
+    "squares_complex_divisors",
     "storage_of",
     "tensor_guard",
     "tuning_state",

@@ -4,6 +4,8 @@ import pytest
 import torch
 from stencil.harness import check, noise, whole_numbers
 
+from autofuse import _torch
+
 VIEWS = {"resolve_conj", "view_as_real", "view_as_complex"}
 
 
@@ -20,7 +22,7 @@ def test_arithmetic_spreads_nan_and_infinity_as_eager_does(device, dtype):
     special = torch.tensor([0, -0.0, 1, -2, math.inf, -math.inf, math.nan], dtype=dtype)
     a, b, c, d = torch.cartesian_prod(*[special] * 4).to(device).T
     paired, *_ = check(arithmetic, torch.complex(a, b), torch.complex(c, d), c, aten_calls=None)
-    assert computed_by_aten(paired) == []
+    assert computed_by_aten(paired) == ["div", "div"] * _torch.squares_complex_divisors(device)
 
 
 def test_a_complex_stencil_is_one_kernel(device):

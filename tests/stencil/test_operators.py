@@ -28,7 +28,7 @@ def pads(u):
         *(F.pad(u, (1, 2, 0, 3), value=7), F.pad(u, (-1, 2, 1, -2, 1, 1))),
         *(F.pad(u, (3, 1), "reflect"), F.pad(u, (1, 2, 4, 0), "reflect")),
         *(F.pad(u, (3, 1), "replicate"), F.pad(u[None], (1, 1, 2, 2, 0, 3), "replicate")),
-        F.pad(u, (2, 1, 1, 2), "circular"),
+        F.pad(u[None], (2, 1, 1, 2), "circular"),
     )
 
 
