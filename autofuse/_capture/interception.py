@@ -20,7 +20,7 @@ from autofuse._capture.scalars import Proxy, ScalarRecorder
 
 @functools.cache
 def is_needed() -> bool:
-    (number,) = ScalarRecorder([0.5], changing=[0]).stand_ins
+    number: Any = ScalarRecorder([0.5], changing=[0]).stand_ins[0]
     tensor = torch.zeros(1, device="cpu")
     calls: list[Callable[[], Any]] = [
         lambda: tensor[0],

@@ -40,7 +40,6 @@ def hide_from_dynamo(function: F) -> F:
         return function
     set_eval_frame = _frames.set_eval_frame
 
-    @functools.wraps(function)
     def hidden(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
@@ -52,4 +51,4 @@ def hide_from_dynamo(function: F) -> F:
 
     for code in (hidden.__code__, is_dynamo_compiling.__code__):
         _frames.skip_code(code)
-    return hidden  # type: ignore[return-value]
+    return functools.wraps(function)(hidden)  # type: ignore[return-value]
