@@ -239,6 +239,15 @@ def test_looking_for_hooks_on_saved_tensors_leaves_them_working():
     assert len(packed) == 1 and not _torch.saves_through_hooks()
 
 
+@pytest.mark.parametrize(
+    "call",
+    ["u.repeat_interleave(2)", "u.t().repeat_interleave(3, -1)", "u.repeat_interleave(0, dim=0)",
+     "torch.repeat_interleave(u, repeats=2, dim=1)", "(u > 0) | True, u.long() ^ 5"],
+)  # fmt: skip
+def test_calls_that_older_torch_decomposes_differently(fuse, call):
+    check(fuse(eval(f"lambda u: ({call})", {"torch": torch})), field(3, 4), winner="pure", ulps=0)
+
+
 def test_an_operator_that_older_torch_forgot_to_tag():
     with pytest.raises(Refusal, match="depends on the data"):
         check_operator(torch.ops.aten._unique.default, (field(3),), {})

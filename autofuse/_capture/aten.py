@@ -48,6 +48,21 @@ def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         raise Refusal("it runs batch normalisation in training mode")
 
 
+def repeat_interleave(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """By a number, as a view and a copy. Older torch gives it a shape that depends on data."""
+    given = dict(zip(("repeats", "dim"), args, strict=False)) | kwargs
+    repeats, dim = given.pop("repeats", None), given.pop("dim", None)
+    if given or type(repeats) is not int or repeats < 0 or not tensor.ndim:
+        return torch.repeat_interleave(tensor, *args, **kwargs)
+    if dim is None:
+        tensor, dim = tensor.flatten(), 0
+    dim = range(tensor.ndim)[dim]
+    spread = tensor.unsqueeze(dim + 1).expand(
+        *tensor.shape[: dim + 1], repeats, *tensor.shape[dim + 1 :]
+    )
+    return spread.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 1)
+
+
 @functools.cache
 def functional_overload(function: Any) -> str:
     """The pure overload that computes what an in-place or `out=` operator stores."""

@@ -16,7 +16,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture import allowed, interception
-from autofuse._capture.aten import tensors_in
+from autofuse._capture.aten import repeat_interleave, tensors_in
 from autofuse._capture.binding import Binding
 from autofuse._capture.lifting import call_with_proxies
 from autofuse._capture.purify import NeedsConstants
@@ -155,6 +155,8 @@ class _Trace:
         name = getattr(function, "__name__", repr(function))
         if name == "__get__":
             name = getattr(function.__self__, "__name__", name)
+        if name == "repeat_interleave" and args and interception.is_needed():
+            function = repeat_interleave
         self._computed_on.clear()
         with self._keeping_refusals():
             result = call_with_proxies(function, args, kwargs, self._lift)

@@ -68,8 +68,11 @@ class _Rewriter:
             self._pairs[ref] = pair
 
     def _is_plain(self, node: Node, spec: TensorSpec) -> bool:
-        if not node.op.startswith("aten.") or base_name(node.op) == "scalar_tensor":
+        name = base_name(node.op)
+        if not node.op.startswith("aten.") or name == "scalar_tensor":
             return False
+        if name in ("div", "abs") and _torch.squares_complex_parts(name, spec.device):
+            return False  # older eager, whose overflows depend on an element's place in a vector
         return spec.numel > 0 and all(
             other.device == spec.device and (other.dtype in _PARTS or not other.dtype.is_complex)
             for other in map(self._graph.spec, node.refs())
@@ -143,8 +146,6 @@ class _Rewriter:
             return None
         arguments = named_arguments(node)
         if arguments.get("alpha", 1) != 1 or (name == "div" and self._is_complex(node.args[1])):
-            return None
-        if name == "div" and _torch.squares_complex_divisors(self._part.device):
             return None
         left, right = self._promoted(node.args[0]), self._promoted(node.args[1])
         (a, b), (c, d) = (right, left) if name == "rsub" else (left, right)

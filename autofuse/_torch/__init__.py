@@ -6,7 +6,7 @@ Each is chosen by what this torch has, and a substitute is as strict as what it 
 from autofuse._torch.arithmetic import (
     lerps_negative_weights_from_start,
     rounds_number_to_half,
-    squares_complex_divisors,
+    squares_complex_parts,
 )
 from autofuse._torch.autograd import (
     backward_on_this_thread,
@@ -76,7 +76,7 @@ __all__ = [
     "rounds_number_to_half",
     "safe_after_fork",
     "saves_through_hooks",
-    "squares_complex_divisors",
+    "squares_complex_parts",
     "storage_of",
     "tensor_guard",
     "tuning_state",

@@ -40,8 +40,9 @@ def lerps_negative_weights_from_start(device_type: str) -> bool:
 
 
 @functools.cache
-def squares_complex_divisors(device_type: str) -> bool:
-    """Whether complex division multiplies by the conjugate, instead of scaling the divisor."""
+def squares_complex_parts(name: str, device_type: str) -> bool:
+    """Whether complex `div` or `abs` sums the squares of the parts, and does not scale them."""
     with _unobserved() as ramp:
-        quotient = torch.complex(ramp, ramp) / (ramp + math.inf)
-        return device_type == "cpu" and bool(quotient.isnan().any())
+        huge = torch.complex(ramp + 1e30, ramp)
+        result = huge.abs() if name == "abs" else huge / huge
+        return device_type == "cpu" and not result.isfinite().all()

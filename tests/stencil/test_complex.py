@@ -13,6 +13,12 @@ def computed_by_aten(details):
     return [name for op in details["aten_calls"] if (name := op.split(".")[1]) not in VIEWS]
 
 
+def left_to_older_eager(device, *names):
+    left = [name for name in names if _torch.squares_complex_parts(name, device)]
+    assert not left or _torch.why_not_dynamo(), "a recent torch leaves none"
+    return left
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_arithmetic_spreads_nan_and_infinity_as_eager_does(device, dtype):
     def arithmetic(z, w, x):
@@ -22,7 +28,7 @@ def test_arithmetic_spreads_nan_and_infinity_as_eager_does(device, dtype):
     special = torch.tensor([0, -0.0, 1, -2, math.inf, -math.inf, math.nan], dtype=dtype)
     a, b, c, d = torch.cartesian_prod(*[special] * 4).to(device).T
     paired, *_ = check(arithmetic, torch.complex(a, b), torch.complex(c, d), c, aten_calls=None)
-    assert computed_by_aten(paired) == ["div", "div"] * _torch.squares_complex_divisors(device)
+    assert computed_by_aten(paired) == left_to_older_eager(device, "div", "div", "abs")
 
 
 def test_a_complex_stencil_is_one_kernel(device):
@@ -43,4 +49,6 @@ def test_arithmetic_between_transforms_is_fused(device):
 
     u, k = noise(16, 16, device=device), noise(9, device=device)
     paired, *_ = check(derivative, u, k, aten_calls=None, ulps=32)
-    assert paired["kernels"] == 1 and computed_by_aten(paired) == ["_fft_r2c", "_fft_c2r"]
+    left = left_to_older_eager(device, "div")
+    assert paired["kernels"] == 1 + len(left)
+    assert computed_by_aten(paired) == ["_fft_r2c", *left, "_fft_c2r"]
