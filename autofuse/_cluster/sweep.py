@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from autofuse._cache import store
 from autofuse._cluster import spelling
@@ -63,7 +63,7 @@ class SweepTask(Task):
             # A run can go on without an entry, but here the entry is the whole point.
             warnings.filterwarnings("error", "autofuse: (cannot write|.* runs eagerly)")
             args, kwargs = self._arguments()
-            results = tree_leaves(fused(*args, **kwargs))
+            results, _ = tree_flatten(fused(*args, **kwargs))
             if ends := [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]:
                 torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
         return fused.report()

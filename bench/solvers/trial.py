@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from autofuse import autofuse
 from bench.results import Outcome
@@ -48,7 +48,7 @@ def prepare(solver: str, n: int, device: str, contender: str, tuning: dict[str, 
 
 
 def compare(ours: Simulation, twin: Simulation) -> Outcome:
-    actual, expected = tree_leaves(ours.state()), tree_leaves(twin.state())
+    actual, expected = tree_flatten(ours.state())[0], tree_flatten(twin.state())[0]
 
     def outline(leaves: list[Any]) -> list[Any]:
         return [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for x in leaves]
