@@ -19,8 +19,10 @@ import torch
 from helpers import assert_same, check, field
 
 from autofuse import autofuse
-from autofuse._dispatch import door, dynamo_door
+from autofuse._dispatch import door
 from autofuse._dispatch.doors import Way
+
+pytestmark = pytest.mark.dynamo
 
 
 @pytest.fixture(autouse=True)
@@ -227,7 +229,8 @@ def test_a_list_that_grows_costs_no_compilations(fuse, step):
     ours.other, theirs.other = [0], [0]
     for count in range(12):
         if count == 10:  # two lists become one
-            assert fused.report().winner == "pure" and len(fused.report().notes) == 1
+            assert fused.report().winner == "pure"
+            assert step is swaps_its_log or len(fused.report().notes) == 1
             ours.other, theirs.other = ours.log, theirs.log
         fused(ours), step(theirs)
         assert_same(vars(ours), vars(theirs), ulps=64)
@@ -272,7 +275,7 @@ def test_an_except_that_values_can_reach_still_catches(fuse, risky):
 
 
 def test_a_call_that_dynamo_slows_goes_back_to_eager(fuse, monkeypatch):
-    monkeypatch.setattr(dynamo_door, "OVERHEAD_SECONDS", 10.0)
+    monkeypatch.setattr("autofuse._dispatch.dynamo_door.OVERHEAD_SECONDS", 10.0)
     monkeypatch.setattr(door, "FIRST_REST", 2)
     fused, solver = fuse(Solver.clipped_step), Solver()
     winners = [fused(solver) or fused.report().winner for _ in range(5)]

@@ -96,7 +96,7 @@ class Tracer:
     def _convert(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
         code = frame.f_code
         is_ours = code is not self._entry and code.co_filename.startswith(_NEVER_COMPILED)
-        if is_ours or len(self._compilations) > self._most_frames:
+        if is_ours or self._has_too_many_frames():
             skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
             return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
         # Each compilation reports a failure for every version that there already is.
@@ -146,10 +146,13 @@ class Tracer:
                 vetting.guard_aliasing(guarded, frame)
                 return outcome
 
+    def _has_too_many_frames(self) -> bool:
+        return sum(map(is_users, self._compilations)) > self._most_frames
+
     @property
     def is_shattered(self) -> bool:
         """Whether it needs many frames, or has had to leave one to Python for changing."""
-        return self._keeps_recompiling or len(self._compilations) > self._most_frames
+        return self._keeps_recompiling or self._has_too_many_frames()
 
     def _graph_found(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self._logs.was_read:

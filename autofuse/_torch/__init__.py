@@ -3,6 +3,11 @@
 Each is chosen by what this torch has, and a substitute is as strict as what it stands in for.
 """
 
+from autofuse._torch.arithmetic import (
+    lerps_negative_weights_from_start,
+    rounds_number_to_half,
+    squares_complex_parts,
+)
 from autofuse._torch.autograd import (
     backward_on_this_thread,
     gradient_edge,
@@ -19,6 +24,7 @@ from autofuse._torch.modes import (
     beneath_function_mode,
     dispatch_mode,
     forward_ad,
+    function_mode,
     function_mode_count,
     function_modes,
     operator_state,
@@ -51,6 +57,7 @@ __all__ = [
     "dispatch_mode",
     "forks",
     "forward_ad",
+    "function_mode",
     "function_mode_count",
     "function_modes",
     "global_state_guard",
@@ -61,14 +68,17 @@ __all__ = [
     "is_capturing",
     "is_dynamo_compiling",
     "itemsize",
+    "lerps_negative_weights_from_start",
     "load_tensors",
     "nbytes",
     "operator_state",
     "plain_operators",
     "real_dtype",
     "remove_function_mode",
+    "rounds_number_to_half",
     "safe_after_fork",
     "saves_through_hooks",
+    "squares_complex_parts",
     "storage_of",
     "tensor_guard",
     "tuning_state",

@@ -44,7 +44,7 @@ def test_recording_runs_eagerly_races_nothing_and_keeps_no_large_field(
     for _ in range(2):
         check_fallback(fuse(weno5), *inputs, because="record")
     assert not races and len(list(cache_folder.rglob("*.json"))) == 1
-    assert sum(path.stat().st_size for path in cache_folder.rglob("*.*")) < inputs[0].nbytes / 8
+    assert sum(path.stat().st_size for path in cache_folder.rglob("*.*")) < inputs[0].numel()
     assert [(report.winner, report.source) for report in tune()] == [("pure", "tuned")]
     assert [report.source for report in tune()] == ["cache"]
     mode("require")

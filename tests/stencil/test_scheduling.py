@@ -65,7 +65,7 @@ def test_a_face_flux_is_computed_once():
 @pytest.mark.parametrize(
     "pad",
     [
-        lambda u: F.pad(u[None], (1, 1, 1, 1), "circular")[0],
+        lambda u: F.pad(u[None, None], (1, 1, 1, 1), "circular")[0, 0],
         lambda u: (lambda v: torch.cat([v[:, -1:], v, v[:, :1]], 1))(torch.cat([u[-1:], u, u[:1]])),
     ],
 )
