@@ -342,7 +342,7 @@ def test_operators_that_never_repeat_go_back_to_eager(fuse, deferring, races, mo
 
     monkeypatch.setattr(call, "MAX_STEPS", 20)
     fused, ours, theirs = fuse(step), State(), State()
-    monkeypatch.setattr(deferring_door, "OVERHEAD_SECONDS", 0.1)
+    monkeypatch.setitem(deferring_door.OVERHEAD_SECONDS, "cpu", 0.1)
     for _ in range(12):
         fused(ours), step(theirs)
     assert_same(vars(ours), vars(theirs))

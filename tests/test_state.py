@@ -9,6 +9,7 @@ import math
 import pickle
 import random
 import threading
+import time
 import types
 import warnings
 import weakref
@@ -180,6 +181,19 @@ def test_the_report_names_what_splits_the_call(fuse):
     assert "`.item()` splits the graph" in report.notes[1]
     assert f"{__file__}:{step.__code__.co_firstlineno + 2}" in report.notes[1]
     assert report.notes[1] in str(report) and "splits the graph" in report._repr_html_()
+
+
+def test_the_report_names_a_split_that_comes_before_any_operator(fuse):
+    def sweep(s):
+        started = time.perf_counter()
+        while s.steps < 2:
+            s.q, s.steps = laplacian(s.q), s.steps + 1
+        return started
+
+    fused = fuse(sweep)
+    fused(Solver())
+    line = f"{__file__}:{sweep.__code__.co_firstlineno + 1}"
+    assert any("`time.perf_counter`" in note and line in note for note in fused.report().notes)
 
 
 def test_nothing_recompiles_for_ever(fuse):

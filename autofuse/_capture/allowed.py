@@ -112,7 +112,8 @@ def known_callables() -> dict[int, tuple[str, Any]]:
     for name in {*dir(torch._C._VariableFunctions), *torch.functional.__all__} - _DENIED_FUNCTIONS:
         if name[0] != "_" and _is_torch_function(vars(torch).get(name)):
             known[f"torch.{name}"] = getattr(torch, name)
-    for module in (torch.nn.functional, torch.fft, torch.linalg, torch.special):
+    # Dynamo's graphs call the built-in functions behind `torch.nn.functional`.
+    for module in (torch.nn.functional, torch._C._nn, torch.fft, torch.linalg, torch.special):
         for name, item in vars(module).items():
             if name[0] != "_" and _is_torch_function(item):
                 known[f"{module.__name__}.{name}"] = item

@@ -114,16 +114,18 @@ class Tracer:
             return ConvertFrameReturn(frame_exec_strategy=keep_running)
         self._compilations[code] += 1
         try:
-            with convert_frame.compile_lock, _quiet(), _looking_into_objects():
+            with convert_frame.compile_lock, _quiet(), _looking_into_objects(), _breaks() as breaks:
                 outcome = self._compile(convert, frame, *rest)
         except Exception as error:
             if isinstance(error, torch._dynamo.exc.BackendCompilerFailed) and strict():
                 raise
             self._note(f"Dynamo failed with {summarise(error)}", start_of(code))
             return ConvertFrameReturn()
-        if "compilation" in (getattr(outcome, "skip_reason", None) or "") and is_users(code):
-            reason = f"`{code.co_name}` runs in Python, since Dynamo cannot resume it after a split"
-            self._note(reason, start_of(code))
+        if breaks and not self._frame_graphs and is_users(code):  # so no graph has told of it
+            self._note(*breaks[-1])
+            if outcome.guarded_code is None:
+                reason = f"`{code.co_name}` runs in Python, since Dynamo cannot resume it there"
+                self._note(reason, start_of(code))
         return outcome
 
     def _compile(self, convert: Callable[..., Any], frame: Any, *rest: Any) -> Any:
@@ -238,6 +240,23 @@ def _looking_into_objects() -> contextlib.AbstractContextManager[Any]:
         return has_tensor(frame) or _holds_a_tensor(list(frame.f_locals.values()), _STATE_DEPTH)
 
     return mock.patch.object(convert_frame, "has_tensor_in_frame", is_worth_compiling)
+
+
+@contextlib.contextmanager
+def _breaks() -> Iterator[list[tuple[str, Location | None]]]:
+    """Collects what Dynamo could not trace, with the line."""
+    found: list[tuple[str, Location | None]] = []
+    kind = torch._dynamo.exc.Unsupported
+    construct = kind.__init__
+
+    def noted(error: Any, message: Any = "", *args: Any, **kwargs: Any) -> None:
+        construct(error, message, *args, **kwargs)
+        frames = [Location(f.filename, f.lineno or 0) for f in error.real_stack or ()]
+        if frames and str(message).strip() and "graph break" not in str(message).splitlines()[0]:
+            found.append((_explain_break(str(message)), frames[-1]))
+
+    with mock.patch.object(kind, "__init__", noted):
+        yield found
 
 
 @contextlib.contextmanager

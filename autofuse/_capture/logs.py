@@ -26,7 +26,7 @@ class Logs:
             return None
         if id(value) in self._seen:  # under another name
             self.read()
-        if not _is_about_to_append(builder.tx.output.current_tx):
+        if not _is_about_to_append(builder.tx.output._current_tx):
             return None
         self._seen.add(id(value))
         builder.install_guards(GuardBuilder.TYPE_MATCH)
@@ -39,9 +39,13 @@ class Logs:
         torch._dynamo.exc.unimplemented(gb_type="a list", context="", explanation="", hints=[])
 
 
-def _is_about_to_append(translator: Any) -> bool:
+def _is_about_to_append(translators: list[Any]) -> bool:
+    if not translators:  # the frame's arguments are being wrapped
+        return False
     # Dynamo may look at a value when it is loaded, or only when it is used.
-    near = (translator.current_instruction, translator.next_instruction)
+    translator = translators[-1]
+    position = translator.instruction_pointer or 0
+    near = translator.instructions[max(position - 1, 0) : position + 1]
     return any(i.opname in ("LOAD_ATTR", "LOAD_METHOD") and i.argval == "append" for i in near)
 
 
@@ -61,6 +65,8 @@ class _Log(ListVariable):
         if name != "append":
             self.logs.read()
         return _Append(source=torch._dynamo.source.AttrSource(self.source, name))
+
+    tp_getattro_impl = var_getattr  # its name from torch 2.14 on
 
 
 class _Append(VariableTracker):

@@ -14,14 +14,16 @@ from autofuse._capture.refusal import Refusal
 from autofuse._deferral.call import Call, Memory
 from autofuse._deferral.program import Program, Run
 from autofuse._dispatch.door import Door, Tally
+from autofuse._graph.memory import device_of
 from autofuse._options import Options
 from autofuse._report import Report, fallback
 
 if TYPE_CHECKING:
     from autofuse._dispatch.dispatcher import Dispatcher
 
-#: What waiting adds to each torch function that a call uses.
-OVERHEAD_SECONDS = 10e-6
+#: What a call costs the host for each torch function in it. On a CPU, eager's own share of that is
+#: in the time that a race gives for eager. On a GPU it is not, since there the kernels hide it.
+OVERHEAD_SECONDS = {"cpu": 15e-6, "cuda": 30e-6}
 #: So many programs of the first call are raced at once. Any other has to come round again first.
 RACED_AT_FIRST_SIGHT = 4
 #: Programs that one function races in one process.
@@ -36,6 +38,7 @@ class DeferringDoor(Door):
     def __init__(self, function: Callable[..., Any], options: Options, owner: Dispatcher) -> None:
         super().__init__(function, options, owner)
         self._memory = Memory()
+        self._device = "cpu"
 
     @property
     def is_unfit(self) -> bool:
@@ -52,13 +55,14 @@ class DeferringDoor(Door):
         try:
             return call.run(self._function, args, kwargs)
         finally:
-            self._tally().overhead_seconds += OVERHEAD_SECONDS * call.functions
+            self._tally().overhead_seconds += OVERHEAD_SECONDS[self._device] * call.functions
 
     def _run_program(self, run: Run) -> None:
         program, tally = run.program, self._tally()
         tally.operators += program.piece.operators
         if program.runner is None:
             program.sightings += 1
+            self._device = device_of(run.arguments).type
             if reason := self._reason_not_to_race(program, tally):
                 tally.pieces.append((program.piece, fallback(reason, "graph")))
                 program.piece.function(*run.arguments)

@@ -33,8 +33,8 @@ def main() -> None:
         try:
             for first in range(0, len(trials), options.jobs):
                 _run_together(trials[first : first + options.jobs], options)
-                _save(rows, options)
         finally:
+            _save(rows, options)
             print(summary.as_markdown(rows), flush=True)
 
 
