@@ -15,6 +15,7 @@ MAX_ITEMS = 4096
 
 TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 FLOATS = frozenset((float, np.float64, np.float32))
+_INEXACT = frozenset((*FLOATS, complex, np.complex128))
 _AS_THEY_ARE = frozenset((int, type(None), type(...), str, torch.device, *TORCH_ENUMERATIONS))
 _SEQUENCES: dict[type, type] = {tuple: tuple, list: list, torch.Size: tuple}
 _INTEGERS = frozenset((np.int64, np.int32))
@@ -58,7 +59,7 @@ def freeze(items: Any, value_of: Callable[[Any], Value], floats: list[Any] | Non
             item = kind
         elif kind in _INTEGERS:
             item = int(item)
-        elif kind in FLOATS or kind is bool or kind is complex:
+        elif kind in _INEXACT or kind is bool:
             item = (kind, repr(item), item)  # 1.0 equals True, and 0.0 equals -0.0
         else:
             raise CannotWait
@@ -74,8 +75,8 @@ def leaves(frozen: Any) -> Iterator[Any]:
 def without_numbers(frozen: Any) -> Any:
     """What stays the same when only an index or a constant differs."""
     if type(frozen) is tuple:
-        return frozen[0] if frozen[0] in FLOATS else tuple(map(without_numbers, frozen))
-    return int if type(frozen) is int else frozen
+        return frozen[0] if frozen[0] in _INEXACT else tuple(map(without_numbers, frozen))
+    return int if type(frozen) is int or type(frozen) in _INTEGERS else frozen
 
 
 def is_basic_index(index: Any) -> bool:
@@ -90,5 +91,5 @@ def is_plain(item: Any) -> bool:
         return all(map(is_plain, item))
     if type(item) is np.ndarray:
         return item.dtype != object
-    known = (*TENSORS, *FLOATS, *_AS_THEY_ARE, *_INTEGERS, bool, complex, slice, torch.Generator)
+    known = (*TENSORS, *_INEXACT, *_AS_THEY_ARE, *_INTEGERS, bool, slice, torch.Generator)
     return type(item) in known

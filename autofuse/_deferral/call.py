@@ -39,7 +39,7 @@ MAX_OPERATORS = 2048
 # What may follow a Step, besides another Step and the reason why an operator cannot wait.
 _RUN_AHEAD, _START_ANEW = object(), object()
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor")
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "rdiv")
+_SAME_WITH_A_FLOAT = ("add", "sub", "rsub", "mul", "div", "rdiv", "fill", "setitem")
 
 
 class Memory:
@@ -219,17 +219,17 @@ class Call(TorchFunctionMode):
     def _with_changing_number(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
         """Keep the number out of the path. A view that it selects enters as any tensor does."""
         name, cause = function.name.strip("_"), f"`{function.name}` takes a number that changes"
-        if name in ("getitem", "setitem") and is_basic_index(args[1]):
+        if name in ("getitem", "setitem") and args[1] is not ... and is_basic_index(args[1]):
             if self._segment and self._segment.is_unset(args[0]):
                 self.flush(cause)
             view = args[0][args[1]]
             if name == "getitem":
                 return view
             return self._operator(function, func, (view, ..., args[2]), kwargs)
-        if name in _ARITHMETIC and type(args[-1]) is int and not kwargs:
-            tensor, number = args
+        if name in _SAME_WITH_A_FLOAT and type(args[-1]) is int and not kwargs:
+            tensor, number = args[0], args[-1]
             if type(tensor) in TENSORS and tensor.is_floating_point() and abs(number) < 2**24:
-                return self._operator(function, func, (tensor, float(number)), kwargs)
+                return self._operator(function, func, (*args[:-1], float(number)), kwargs)
         return self._unless_unrelated(cause, func, args, kwargs)
 
     def _unless_unrelated(self, cause: str, func: Any, args: Any, kwargs: Any) -> Any:
