@@ -44,10 +44,10 @@ class Function:
 _NEEDS = {
     **dict.fromkeys(
         allowed.METADATA
-        | words("_version grad grad_fn is_inference is_leaf is_meta is_nested is_quantized"),
+        | words("grad grad_fn is_inference is_leaf is_meta is_nested is_quantized"),
         Need.NOTHING,
     ),
-    **dict.fromkeys(words("__bool__ __float__ __index__ __int__ item tolist"), Need.VALUE),
+    **dict.fromkeys(words("__bool__ __float__ __index__ __int__ _version item tolist"), Need.VALUE),
     **dict.fromkeys(words("__array__ numpy"), Need.ARRAY),
     **dict.fromkeys(
         words("__cuda_array_interface__ __dlpack__ data_ptr storage untyped_storage"), Need.ADDRESS
