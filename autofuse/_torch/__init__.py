@@ -44,6 +44,7 @@ from autofuse._torch.tensors import (
     nbytes,
     real_dtype,
     storage_of,
+    use_count,
 )
 
 __all__ = [
@@ -82,6 +83,7 @@ __all__ = [
     "storage_of",
     "tensor_guard",
     "tuning_state",
+    "use_count",
     "version_bumper",
     "why_not_dynamo",
     "without_autocast",

@@ -23,6 +23,11 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     return getattr(tensor, _STORAGE)()
 
 
+def use_count(storage: torch.UntypedStorage) -> int:
+    """It rises with every tensor on the storage, and every NumPy array that is taken from one."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 def allocator(
     shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], torch.Tensor]:
