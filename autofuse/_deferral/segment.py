@@ -32,6 +32,9 @@ class Segment:
         self._tensors: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._storages: dict[int, tuple[weakref.ref[Any], Value]] = {}
         self._fresh: list[tuple[tuple[weakref.ref[Any], Value], Callable[[], torch.Tensor]]] = []
+        #: The addresses of the storages that have entered, and of those that torch does not own.
+        self._spans: list[tuple[int, int]] = []
+        self._borrowed: list[tuple[int, int]] = []
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         known = self._tensors.get(id(tensor))
@@ -49,8 +52,15 @@ class Segment:
             _plain_kinds.add(kind)
         storage = tensor.untyped_storage()
         root = self._root_of(storage)
-        if (root and root.is_fresh) or (not storage.resizable() and self._is_shared(tensor)):
-            raise CannotWait
+        is_borrowed = not storage.resizable()
+        if root is not None:
+            if root.is_fresh:
+                raise CannotWait
+        elif is_borrowed or self._borrowed:
+            if self._has_twin(storage) or (is_borrowed and self._is_shared(tensor)):
+                raise CannotWait
+            if is_borrowed:
+                self._borrowed.append(_span(storage))
         needs_grad = tensor.requires_grad
         key = (kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, needs_grad, root)
         following = self.step.following
@@ -71,13 +81,30 @@ class Segment:
         known = self._storages.get(id(storage))
         return known[1] if known and known[0]() is storage else None
 
+    def _has_twin(self, storage: Any) -> bool:
+        """Whether another storage on the same memory has entered, as DLPack and NumPy can make."""
+        spans = self._borrowed
+        if not storage.resizable():
+            spans = self._spans
+            spans += (_span(tensor.untyped_storage()) for tensor in self.inputs[len(spans) :])
+        if not spans:
+            return False
+        start, stop = _span(storage)
+        return any(start < last and first < stop for first, last in spans)
+
     def touches(self, tensor: torch.Tensor) -> bool:
-        return not _has_memory(tensor) or bool(self._root_of(tensor.untyped_storage()))
+        if not _has_memory(tensor):
+            return True
+        storage = tensor.untyped_storage()
+        return bool(self._root_of(storage)) or self._has_twin(storage)
 
     def is_unset(self, tensor: torch.Tensor) -> bool:
         """Whether its memory does not yet hold what eager would have put there."""
-        root = self._root_of(tensor.untyped_storage()) if _has_memory(tensor) else None
-        return root is not None and (root.is_fresh or root in self.written)
+        if not _has_memory(tensor):
+            return False
+        storage = tensor.untyped_storage()
+        root = self._root_of(storage)
+        return (root.is_fresh or root in self.written) if root else self._has_twin(storage)
 
     def take(self, step: Step, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Let the step wait, and return what the function would have."""
@@ -121,6 +148,11 @@ class Segment:
 
 def _has_memory(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and _torch.has_storage(tensor)
+
+
+def _span(storage: Any) -> tuple[int, int]:
+    start = storage.data_ptr()
+    return start, start + storage.nbytes()
 
 
 def quick_view(function: Function, args: Any, view: Any) -> Callable[[Any], torch.Tensor] | None:
