@@ -47,7 +47,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.tree = Tree()
-        self.arrays = sharing.Arrays()
+        self.verdicts = sharing.Verdicts()
         self.has_met_gradients = False
         #: What split a call, in the order in which it was met.
         self.obstacles: dict[tuple[str, Location | None], None] = {}
@@ -59,7 +59,6 @@ class Call(TorchFunctionMode):
         self._memory, self._run = memory, run
         self._hook: Any = watch.hook(self)
         self._segment: Segment | None = None
-        self._exported: list[torch.Tensor] = []
         self._has_given_up = False
         self._segments = 0
         self._pause, self._resume = watch.pause_and_resume()
@@ -69,6 +68,7 @@ class Call(TorchFunctionMode):
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._frames = Frames()
+        self.arrays = sharing.Arrays(self._memory.verdicts, self._frames.variables)
         with watch.scripts_visible():
             try:
                 self.__enter__()
@@ -80,9 +80,6 @@ class Call(TorchFunctionMode):
                     sys.setprofile(None)
                 self._hook = None
                 self.give_up("")
-                for tensor in self._exported:
-                    self._memory.arrays.forget(tensor)
-                self._exported.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -112,12 +109,12 @@ class Call(TorchFunctionMode):
         need, cause = function.need, f"`{function.name}` needs the values"
         if need is Need.ADDRESS:
             self.give_up(f"`{function.name}` gives away an address")
-        elif need is not Need.NOTHING:
-            segment = self._segment
-            if need is Need.ARRAY:
-                self._exported.append(args[0])
-            if segment and (segment.touches if need is Need.ARRAY else segment.is_unset)(args[0]):
+        elif need is Need.ARRAY:
+            if self._segment and self._segment.touches(args[0]):
                 self.flush(cause)
+            return self.arrays.take(func, args, kwargs)
+        elif need is Need.VALUE and self._segment and self._segment.is_unset(args[0]):
+            self.flush(cause)
         return func(*args, **kwargs)
 
     def _operator(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
@@ -166,7 +163,7 @@ class Call(TorchFunctionMode):
             return None
         tree.segments += 1
         root = tree.roots.setdefault(_torch.operator_state(), Step())
-        self._segment = Segment(tree, root, self._is_shared)
+        self._segment = Segment(tree, root, self.arrays.share)
         return self._segment
 
     def _learn(
@@ -279,10 +276,6 @@ class Call(TorchFunctionMode):
     def _note(self, cause: str) -> None:
         if cause and len(self._memory.obstacles) < MAX_OPERATORS:
             self._memory.obstacles[cause, self._frames.line()] = None
-
-    def _is_shared(self, tensor: torch.Tensor) -> bool:
-        is_exported = storage_id(tensor) in map(storage_id, self._exported)
-        return is_exported or self._memory.arrays.share(tensor, self._frames.variables)
 
 
 def _is_better_run_ahead(function: Function, outcome: Outcome, tensors: list[torch.Tensor]) -> bool:

@@ -28,6 +28,12 @@ _ATOMS = frozenset((str, bytes, int, float, bool, complex, type(None), FrameType
 class Reach:
     tensors: list[torch.Tensor] = field(default_factory=list)
     arrays: list[np.ndarray] = field(default_factory=list)
+    #: How many objects were looked at.
+    visited: int = 0
+
+    @property
+    def is_complete(self) -> bool:
+        return self.visited < MAX_OBJECTS
 
 
 def reach(roots: Iterable[Any]) -> Reach:
@@ -57,6 +63,7 @@ def reach(roots: Iterable[Any]) -> Reach:
             queue += (*item[:_ENDS], *item[-_ENDS:])
         elif not issubclass(kind, ModuleType):
             queue += gc.get_referents(item)
+    found.visited = len(seen)
     return found
 
 

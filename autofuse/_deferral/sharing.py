@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autofuse import _torch
 from autofuse._deferral.reach import reach
 from autofuse._deferral.watch import TORCH
 
@@ -48,34 +49,69 @@ def _takes_tensors(path: str) -> bool:
         return False
 
 
-class Arrays:
-    """Whether a tensor that came from NumPy, or went to it, still has an array within reach."""
+class Verdicts:
+    """What the searches for arrays have found, from one call to the next."""
 
     def __init__(self) -> None:
-        self._verdicts: dict[int, tuple[weakref.ref[Any], bool]] = {}
+        #: By storage: a reference that removes the entry, its count of users, and the verdict.
+        self.known: dict[int, tuple[weakref.ref[Any], int, bool]] = {}
         #: Whether a tensor that was searched for has gone again, as those made in each call do.
-        self._some_are_passing = False
+        self.some_are_passing = False
 
-    def forget(self, tensor: torch.Tensor) -> None:
-        self._verdicts.pop(id(tensor.untyped_storage()), None)
-
-    def share(self, tensor: torch.Tensor, roots: Callable[[], Iterable[Any]]) -> bool:
-        storage = tensor.untyped_storage()
+    def add(self, storage: Any, users: int, is_shared: bool) -> None:
         key = id(storage)
+
+        def expire(_: Any) -> None:
+            self.known.pop(key, None)
+            self.some_are_passing = True
+
+        self.known[key] = (weakref.ref(storage, expire), users, is_shared)
+
+
+class Arrays:
+    """For one call: whether a tensor that came from NumPy, or went to it, still has an array."""
+
+    def __init__(self, verdicts: Verdicts, roots: Callable[[], Iterable[Any]]) -> None:
+        self._verdicts, self._roots = verdicts, roots
+        #: By storage: whether it has an array that this call did not take.
+        self._has_older: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        #: The tensors that own the memory of the arrays that it did take, while those live.
+        self._taken: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        #: The objects that its searches have looked at.
+        self.visited = 0
+
+    def take(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a function that turns its tensor into an array."""
+        storage = args[0].untyped_storage() if _torch.has_storage(args[0]) else None
+        is_first = storage is not None and storage.resizable()
+        owner = array = function(*args, **kwargs)
+        if is_first:
+            self._has_older[storage] = False
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, torch.Tensor):
+            self._taken[id(owner)] = owner
+        return array
+
+    def share(self, tensor: torch.Tensor) -> bool:
         if not tensor.is_cpu:
             return False
-        if key not in self._verdicts:
-            if storage.nbytes() < _WORTH_A_SEARCH and self._some_are_passing:
-                return True
-            memory = (ctypes.c_byte * storage.nbytes()).from_address(storage.data_ptr())
-            view = np.ctypeslib.as_array(memory)
-            is_shared = any(np.may_share_memory(view, array) for array in reach(roots()).arrays)
-            self._verdicts[key] = (weakref.ref(storage, self._expiry(key)), is_shared)
-        return self._verdicts[key][1]
+        storage = tensor.untyped_storage()
+        if self._taken and any(each.untyped_storage() is storage for each in self._taken.values()):
+            return True
+        if storage not in self._has_older:
+            self._has_older[storage] = self._judge(storage)
+        return self._has_older[storage]
 
-    def _expiry(self, key: int) -> Callable[[Any], None]:
-        def expire(_: Any) -> None:
-            self._verdicts.pop(key, None)
-            self._some_are_passing = True
-
-        return expire
+    def _judge(self, storage: Any) -> bool:
+        users, known = _torch.use_count(storage), self._verdicts.known.get(id(storage))
+        if known and known[1] == users:
+            return known[2]
+        if not known and storage.nbytes() < _WORTH_A_SEARCH and self._verdicts.some_are_passing:
+            return True
+        memory = (ctypes.c_byte * storage.nbytes()).from_address(storage.data_ptr())
+        view, found = np.ctypeslib.as_array(memory), reach(self._roots())
+        self.visited += found.visited
+        is_shared = not found.is_complete or any(np.may_share_memory(view, a) for a in found.arrays)
+        self._verdicts.add(storage, users, is_shared)
+        return is_shared
