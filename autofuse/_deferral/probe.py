@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +55,8 @@ def probe(
     operands = list(tensors_in((args, kwargs)))
     watcher = _Watcher(operands, unset)
     try:
-        with warnings.catch_warnings(), _torch.dispatch_mode(watcher.run):
-            warnings.simplefilter("error")  # it can warn only if it runs in the user's call
+        # It can warn only if it runs in the user's call.
+        with _warnings_as_errors(), _torch.dispatch_mode(watcher.run):
             result = function(*args, **kwargs)
     except Exception as error:
         raise watcher.refusal or Refusal(f"`{name}` raises or warns") from error
@@ -88,6 +90,27 @@ def probe(
         if is_fresh and len(devices | {results[0].device}) == 1 and all(map(_is_plain, results)):
             return Outcome(Effect.COMPUTES, 0, specs, container, watcher.checks_values)
     raise Refusal(f"`{name}` does more than compute on one device")
+
+
+class _OnThisThread(type):
+    thread: int
+
+    def __subclasscheck__(cls, _: type) -> bool:
+        return threading.get_ident() == cls.thread
+
+
+@contextlib.contextmanager
+def _warnings_as_errors() -> Iterator[None]:
+    """`catch_warnings` would reach other threads, and two at once can leave their filter behind."""
+    category = _OnThisThread("AnyWarning", (Warning,), {"thread": threading.get_ident()})
+    filters: Any = warnings.filters
+    rule = ("error", None, category, None, 0)
+    filters.insert(0, rule)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(rule)
 
 
 def returned_operand(args: Any, kwargs: dict[str, Any]) -> Any:
