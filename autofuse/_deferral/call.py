@@ -140,7 +140,7 @@ class Call(TorchFunctionMode):
             following[key] = step
         if type(step) is Step:
             if step.outcome.checks_values and self._frames.may_catch():  # type: ignore[union-attr]
-                return self._now("an index is checked within `try`", func, args, kwargs)
+                return self._now(f"`{function.name}` may raise within `try`", func, args, kwargs)
             result = segment.take(step, func, args, kwargs)
             if floats:
                 segment.floats += floats

@@ -18,7 +18,7 @@ from autofuse._capture import allowed
 from autofuse._capture.aten import check_operator, tensors_in
 from autofuse._capture.refusal import Refusal
 from autofuse._graph.graph import TensorSpec
-from autofuse._graph.memory import overlaps_itself, storage_id
+from autofuse._graph.memory import may_overlap, overlaps_itself, storage_id
 from autofuse._graph.operators import base_name, is_view
 
 
@@ -45,6 +45,7 @@ class Outcome:
 
 
 _CHECKS_VALUES = ("index", "gather", "scatter", "take", "put", "embedding")
+_DIVIDES = ("div", "floor_divide", "fmod", "remainder")
 _RESHAPES_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_", "detach_")
 
 
@@ -165,6 +166,9 @@ class _Watcher:
             return operator(*args, **kwargs)
         self.computes = True
         self.checks_values |= name.lstrip("_").startswith(_CHECKS_VALUES)
+        if name.rstrip("_") in _DIVIDES and named.get("rounding_mode", "always"):
+            tensors = tensors_in(args[:2])
+            self.checks_values |= not any(tensor.is_floating_point() for tensor in tensors)
         written = [p for p in operator._schema.arguments if p.alias_info and p.alias_info.is_write]
         targets = list(tensors_in([named.get(parameter.name) for parameter in written]))
         if len(targets) > 1:
@@ -177,6 +181,9 @@ class _Watcher:
         }
         target = targets[0] if targets else None
         if target is not None and storage_id(target) in self._storages:
+            # On the stand-in, torch's own check for this would pass.
+            if any(_partly_overlap(target, other) for other in tensors_in((args, kwargs))):
+                raise Refusal(f"`{name}` reads memory that it writes: clone what it reads")
             self.written.add(storage_id(target))
             stand_ins[id(target)] = _zeros_like(target)
         args, kwargs = tree_map_only(
@@ -188,6 +195,14 @@ class _Watcher:
         if (result.shape, result.stride()) != (target.shape, target.stride()):
             raise Refusal(f"`{name}` resizes its result")
         return target
+
+
+def _partly_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if storage_id(first) != storage_id(second) or not (first.numel() and second.numel()):
+        return False
+    distance = second.data_ptr() - first.data_ptr()
+    is_same = not distance and (first.shape, first.stride()) == (second.shape, second.stride())
+    return not is_same and may_overlap(TensorSpec.of(first), TensorSpec.of(second), distance)
 
 
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
