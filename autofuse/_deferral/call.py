@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from autofuse import _torch
 from autofuse._capture.aten import tensors_in
 from autofuse._capture.refusal import Location, Refusal
-from autofuse._deferral import program, sharing, watch
+from autofuse._deferral import sharing, watch
 from autofuse._deferral.arguments import (
     TENSORS,
     CannotWait,
@@ -60,7 +60,7 @@ class Call(TorchFunctionMode):
         self._hook: Any = watch.hook(self)
         self._segment: Segment | None = None
         self._has_given_up = False
-        self._segments = 0
+        self._has_run = False
         self._pause, self._resume = watch.pause_and_resume()
         self.is_busy = False
         #: The torch functions that it has been asked about.
@@ -247,16 +247,13 @@ class Call(TorchFunctionMode):
         was_busy, self.is_busy = self.is_busy, True
         try:
             with _torch.beneath_function_mode(self), torch.no_grad():
-                results = segment.results_in_use()
-                if results or segment.written:
-                    live, programs = tuple(results), segment.step.programs
-                    if live not in programs:
-                        programs[live] = program.write(segment.step, live)
-                    inputs = [segment.inputs[index] for index in programs[live].inputs]
-                    arguments = [*inputs, *results.values(), *segment.floats]
-                    self._segments += 1
-                    is_whole = self._segments == 1 and not self._hook
-                    self._run(Run(programs[live], arguments, [*results.values()], is_whole))
+                if run := segment.as_run(is_whole=not (self._has_run or self._hook)):
+                    self._has_run = True
+                    try:
+                        self._run(run)
+                    except BaseException as error:
+                        run.salvage(error)
+                        raise
                     self._note(cause)
         except BaseException:
             self._has_given_up = True  # Python removes a profile hook that raises

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +23,8 @@ class Program:
     piece: Piece
     #: Positions among the tensors that entered the segment.
     inputs: list[int]
+    #: For each live Value, the variable that holds it.
+    variables: list[str]
     #: The door's own notes on it.
     sightings: int = 0
     runner: Callable[..., Any] | None = None
@@ -33,6 +37,21 @@ class Run(NamedTuple):
     results: list[torch.Tensor]
     #: Whether it is all that its call does.
     is_whole: bool
+
+    def salvage(self, error: BaseException) -> None:
+        """If an operator raised, keep the results before it, and mark those after it with NaN.
+
+        Python has gone on as if they had all run, so the user's objects already hold them.
+        """
+        code = self.program.piece.function.__code__
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_code is code:
+                for result, variable in zip(self.results, self.program.variables, strict=True):
+                    if variable in frame.f_locals:
+                        result.copy_(frame.f_locals[variable])
+                    else:
+                        is_inexact = result.is_floating_point() or result.is_complex()
+                        result.fill_(math.nan if is_inexact else 0)
 
 
 def write(last: Step, live: Sequence[Value]) -> Program:
@@ -56,7 +75,8 @@ def write(last: Step, live: Sequence[Value]) -> Program:
     signature = ", ".join([*parameters, *results, *writer.floats])
     text = "\n".join([signature, *writer.source.lines, *writer.constants])
     count = sum(step.outcome.effect is not Effect.VIEWS for step in operators if step.outcome)
-    return Program(Piece(writer.source.function(signature), text, count, last.location), inputs)
+    piece = Piece(writer.source.function(signature), text, count, last.location)
+    return Program(piece, inputs, [writer.variables[value] for value in live])
 
 
 def _operands(step: Step) -> list[Value]:

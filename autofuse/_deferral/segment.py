@@ -10,6 +10,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture import allowed
+from autofuse._deferral import program
 from autofuse._deferral.arguments import CannotWait, Value
 from autofuse._deferral.functions import Function
 from autofuse._deferral.probe import Effect, returned_operand
@@ -136,7 +137,19 @@ class Segment:
         self._fresh.append((known, allocate))
         return tensor
 
-    def results_in_use(self) -> dict[Value, torch.Tensor]:
+    def as_run(self, is_whole: bool) -> program.Run | None:
+        """What is to be done for the steps so far, if anything could tell."""
+        results = self._results_in_use()
+        if not (results or self.written):
+            return None
+        live, programs = tuple(results), self.step.programs
+        if live not in programs:
+            programs[live] = program.write(self.step, live)
+        inputs = [self.inputs[index] for index in programs[live].inputs]
+        arguments = [*inputs, *results.values(), *self.floats]
+        return program.Run(programs[live], arguments, [*results.values()], is_whole)
+
+    def _results_in_use(self) -> dict[Value, torch.Tensor]:
         """By their storage, since a view or another alias may be all that is left of one."""
         in_use = {}
         for (reference, value), allocate in self._fresh:
