@@ -27,6 +27,7 @@ from autofuse._deferral.functions import FUNCTIONS, Function, Need
 from autofuse._deferral.probe import Effect, Outcome, probe
 from autofuse._deferral.program import Run
 from autofuse._deferral.segment import Segment, quick_view
+from autofuse._deferral.signals import Signals
 from autofuse._deferral.steps import MAX_STEPS, Site, Step, Tree
 from autofuse._errors import summarise
 from autofuse._graph.memory import storage_id
@@ -60,7 +61,9 @@ class Call(TorchFunctionMode):
         self._hook: Any = watch.hook(self)
         self._segment: Segment | None = None
         self._has_given_up = False
-        self._has_run = False
+        self._has_run = self._is_flushing = False
+        self._signals = Signals()
+        self._pending_signals = self._signals.pending
         self._pause, self._resume = watch.pause_and_resume()
         self.is_busy = False
         #: The torch functions that it has been asked about.
@@ -69,17 +72,20 @@ class Call(TorchFunctionMode):
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._frames = Frames()
         self.arrays = sharing.Arrays(self._memory.verdicts, self._frames.variables)
-        with watch.scripts_visible():
+        with self._signals.held_for(self), watch.scripts_visible():
             try:
                 self.__enter__()
                 if not watch.install(self._hook):
                     self.give_up("Python is tracing, as at a debugger's prompt")
                 return function(*args, **kwargs)
             finally:
-                if sys.getprofile() is self._hook:
+                hook, self._hook = self._hook, None
+                if sys.getprofile() is hook:
                     sys.setprofile(None)
-                self._hook = None
                 self.give_up("")
+
+    def is_midway(self) -> bool:
+        return self._is_flushing or not self._hook or (self.is_busy and self._segment is not None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -101,6 +107,8 @@ class Call(TorchFunctionMode):
         finally:
             self._resume()
             self.is_busy = False
+            if self._pending_signals:
+                self._signals.deliver()
 
     def _other(self, function: Function | None, func: Any, args: Any, kwargs: Any) -> Any:
         if function is None:
@@ -244,7 +252,7 @@ class Call(TorchFunctionMode):
         segment, self._segment = self._segment, None
         if segment is None or not segment.step.operators:
             return
-        was_busy, self.is_busy = self.is_busy, True
+        was_busy, self.is_busy, self._is_flushing = self.is_busy, True, True
         try:
             with _torch.beneath_function_mode(self), torch.no_grad():
                 if run := segment.as_run(is_whole=not (self._has_run or self._hook)):
@@ -259,7 +267,8 @@ class Call(TorchFunctionMode):
             self._has_given_up = True  # Python removes a profile hook that raises
             raise
         finally:
-            self.is_busy = was_busy
+            self.is_busy, self._is_flushing = was_busy, False
+        self._signals.deliver()
 
     def give_up(self, cause: str) -> None:
         """Let the rest of the call run eagerly."""

@@ -11,6 +11,7 @@ import torch
 
 from autofuse._capture.piece import FEWEST_OPERATORS
 from autofuse._capture.refusal import Refusal
+from autofuse._deferral import signals
 from autofuse._deferral.call import Call, Memory
 from autofuse._deferral.program import Program, Run
 from autofuse._dispatch.door import Door, Tally
@@ -89,7 +90,8 @@ class DeferringDoor(Door):
         try:
             for tensor in run.results:  # a race reads and saves all its inputs
                 tensor.zero_()
-            yield
+            with signals.interruptible():
+                yield
         except BaseException:  # such as Ctrl-C. Python has gone on as if the operators had run.
             run.program.piece.function(*run.arguments)
             raise
