@@ -189,9 +189,10 @@ class Call(TorchFunctionMode):
         # A loop over parts of the state, unlike one over time, brings in new tensors.
         comes_round = site == before.first_site and before.function is not None
         limit = LOOP_OPERATORS if comes_round else MAX_OPERATORS
-        if before.operators >= limit:
-            return _START_ANEW
         tensors = list(tensors_in((args, kwargs)))
+        # Operators that run ahead are not counted, but the segment holds what they read.
+        if before.operators >= limit or len(segment.inputs) - len(tensors) >= MAX_OPERATORS:
+            return _START_ANEW
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             self._memory.has_met_gradients = True
             return f"`{function.name}` needs gradients"
