@@ -68,6 +68,8 @@ class Call(TorchFunctionMode):
         self.is_busy = False
         #: The torch functions that it has been asked about.
         self.functions = 0
+        #: Those that it had to try out, and the bytes of their operands.
+        self.probes = self.probed_bytes = 0
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._frames = Frames()
@@ -196,6 +198,8 @@ class Call(TorchFunctionMode):
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             self._memory.has_met_gradients = True
             return f"`{function.name}` needs gradients"
+        self.probes += 1
+        self.probed_bytes += sum(_torch.nbytes(tensor) for tensor in tensors if tensor.is_cpu)
         unset = {storage_id(tensor) for tensor in tensors if segment.is_unset(tensor)}
         try:
             outcome = probe(func, function.name, args, kwargs, unset)

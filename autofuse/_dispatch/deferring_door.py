@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 #: What a call costs the host for each torch function in it. On a CPU, eager's own share of that is
 #: in the time that a race gives for eager. On a GPU it is not, since there the kernels hide it.
 OVERHEAD_SECONDS = {"cpu": 15e-6, "cuda": 30e-6}
+#: What it costs to try out an operator, for each of its bytes, and to search an object for arrays.
+PROBE_SECONDS, BYTE_SECONDS, SEARCH_SECONDS = 300e-6, 1e-10, 1e-6
 #: So many programs of the first call are raced at once. Any other has to come round again first.
 RACED_AT_FIRST_SIGHT = 4
 #: Programs that one function races in one process.
@@ -40,6 +42,8 @@ class DeferringDoor(Door):
         super().__init__(function, options, owner)
         self._memory = Memory()
         self._device = "cpu"
+        #: How many calls in a row have had to learn something.
+        self._calls_learning = 0
 
     @property
     def is_unfit(self) -> bool:
@@ -56,7 +60,15 @@ class DeferringDoor(Door):
         try:
             return call.run(self._function, args, kwargs)
         finally:
-            self._tally().overhead_seconds += OVERHEAD_SECONDS[self._device] * call.functions
+            overhead = OVERHEAD_SECONDS[self._device] * call.functions
+            self._tally().overhead_seconds += overhead + self._endless_learning_seconds(call)
+
+    def _endless_learning_seconds(self, call: Call) -> float:
+        """What the first calls learn is repaid by all the later ones, unless it never stops."""
+        seconds = PROBE_SECONDS * call.probes + BYTE_SECONDS * call.probed_bytes
+        seconds += SEARCH_SECONDS * call.arrays.visited
+        self._calls_learning = self._calls_learning + 1 if seconds else 0
+        return seconds if self._calls_learning > self.calls_judged else 0.0
 
     def _run_program(self, run: Run) -> None:
         program, tally = run.program, self._tally()

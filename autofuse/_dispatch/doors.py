@@ -57,7 +57,12 @@ class Doors:
 
     def call(self, refusal: Report, args: Any, kwargs: Any) -> Any:
         problem = _problem(args)
-        way = self._ways.get(problem) or self._choose(problem, args, kwargs)
+        way = self._ways.get(problem)
+        if way is None:
+            way = self._choose(problem, args, kwargs)
+            if self._problems > _PROBLEMS_MEASURED_AT_ONCE:
+                # One account for all first calls, or problems that never repeat are never judged.
+                problem = None
         if way in (Way.DYNAMO_IF_WHOLE, Way.DYNAMO_IF_FEW) and self._fits(way):
             try:
                 return self._through(way, problem, refusal, args, kwargs)
