@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autofuse import _torch
+from autofuse._capture import allowed
 from autofuse._capture.aten import tensors_in
 from autofuse._capture.refusal import Location, Refusal
 from autofuse._deferral import sharing, watch
@@ -230,9 +231,11 @@ class Call(TorchFunctionMode):
         """Keep the number out of the path. A view that it selects enters as any tensor does."""
         name, cause = function.name.strip("_"), f"`{function.name}` takes a number that changes"
         if name in ("getitem", "setitem") and args[1] is not ... and is_basic_index(args[1]):
+            view = args[0][args[1]]
+            if name == "setitem" and _is_same_view(view, args[2]):
+                return None  # how `u[n] += source` ends
             if self._segment and self._segment.is_unset(args[0]):
                 self.flush(cause)
-            view = args[0][args[1]]
             if name == "getitem":
                 return view
             return self._operator(function, func, (view, ..., args[2]), kwargs)
@@ -287,6 +290,11 @@ class Call(TorchFunctionMode):
     def _note(self, cause: str) -> None:
         if cause and len(self._memory.obstacles) < MAX_OPERATORS:
             self._memory.obstacles[cause, self._frames.line()] = None
+
+
+def _is_same_view(view: torch.Tensor, other: Any) -> bool:
+    is_comparable = type(other) in TENSORS and not (view.requires_grad or allowed.oddity(other))
+    return is_comparable and view.dtype == other.dtype and view.is_set_to(other)
 
 
 def _is_better_run_ahead(function: Function, outcome: Outcome, tensors: list[torch.Tensor]) -> bool:
