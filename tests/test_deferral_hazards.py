@@ -2,6 +2,7 @@
 
 import cmath
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -56,6 +57,22 @@ def moves_a_window(s):
 )
 def test_any_kind_of_number_may_follow_the_time(fuse, step):
     follow(fuse, step, calls=14)
+
+
+class Grid:
+    @functools.cached_property
+    def opposite(self):
+        return np.argsort([3, 4, 5, 0, 1, 2]).astype(np.int32)
+
+
+def test_numpy_s_small_tables_do_not_split_a_step(fuse):
+    def step(s):
+        diffuse(s)
+        opposite = Grid().opposite
+        s.u[opposite[:2], 1:] = s.f[opposite][:2, 1:] * float(np.prod([1, 2]))
+        s.f = s.f * torch.from_numpy(opposite).clone()
+
+    assert len(follow(fuse, step).notes) == 1
 
 
 # Memory that is shared

@@ -12,6 +12,8 @@ from autofuse._graph.codec import TORCH_ENUMERATIONS
 
 #: Items of a list of indices.
 MAX_ITEMS = 4096
+#: A longer array of indices is likely to be data, and not a table such as a lattice's directions.
+_MAX_DIRECTIONS = 64
 
 TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 FLOATS = frozenset((float, np.float64, np.float32))
@@ -83,6 +85,19 @@ def is_basic_index(index: Any) -> bool:
     """Whether indexing by it gives a view."""
     parts = index if type(index) is tuple else (index,)
     return all(type(part) in _BOUNDS or type(part) is slice or part is ... for part in parts)
+
+
+def with_lists(index: Any) -> Any:
+    """The index with lists for its short NumPy vectors of integers, or None if it has none."""
+
+    def is_list(part: Any) -> bool:
+        is_vector = type(part) is np.ndarray and part.ndim == 1 and part.dtype.kind == "i"
+        return is_vector and 0 < len(part) <= _MAX_DIRECTIONS
+
+    parts = index if type(index) is tuple else (index,)
+    if not any(map(is_list, parts)):
+        return None
+    return tuple(part.tolist() if is_list(part) else part for part in parts)
 
 
 def is_plain(item: Any) -> bool:

@@ -22,6 +22,7 @@ from autofuse._deferral.arguments import (
     is_basic_index,
     is_plain,
     leaves,
+    with_lists,
 )
 from autofuse._deferral.frames import Frames
 from autofuse._deferral.functions import FUNCTIONS, Function, Need
@@ -138,6 +139,8 @@ class Call(TorchFunctionMode):
                 (*args, *kwargs.values()) if kwargs else args, segment.value_of, floats
             )
         except CannotWait:
+            if function.name in ("__getitem__", "__setitem__") and (index := with_lists(args[1])):
+                return self._operator(function, func, (args[0], index, *args[2:]), kwargs)
             cause = f"`{function.name}` takes NumPy's memory, or an unusual argument"
             return self._unless_unrelated(cause, func, args, kwargs)
         key = (func, segment.has_parameters and torch.is_grad_enabled(), *kwargs, *arguments)

@@ -48,6 +48,7 @@ _TORCH_NAMES = frozenset(
     """.split()  # noqa: SIM905
 )
 _FUNCTIONS = {*FUNCTIONS, *(getattr(torch._C, name, None) for name in _TORCH_NAMES)}
+_FUNCTIONS.add(torch.from_numpy)
 _TENSOR_METHODS = frozenset(function.name for function in FUNCTIONS.values())
 
 
@@ -134,7 +135,11 @@ def _is_harmless(callee: Any, frame: FrameType) -> bool:
         is_harmless = owner in (object, *_TYPES)
     else:
         is_harmless = issubclass(kind, _TYPES) or callee.__qualname__.startswith("object.")
-    return is_harmless or frame.f_code.co_filename.startswith(OURS)
+        is_harmless = is_harmless or str(kind.__module__).partition(".")[0] == "numpy"
+    file = frame.f_code.co_filename
+    # `cached_property` takes a lock, which hands no tensor to another thread.
+    is_property = file == functools.__file__ and frame.f_code.co_name == "__get__"
+    return is_harmless or file.startswith(OURS) or (is_property and callee.__name__ == "__exit__")
 
 
 #: By identity, since hashing code is slow. Each holds its code, so that no identity is reused.
