@@ -367,3 +367,17 @@ def test_work_that_every_call_repeats_counts_against_deferring(fuse, monkeypatch
     for _ in range(20):
         fused(s)
     assert (fused.report().source == "fallback") == rests
+
+
+@pytest.mark.parametrize("heavy_calls", [1, 9])
+def test_watching_much_python_counts_against_deferring(fuse, monkeypatch, heavy_calls):
+    def step(s):
+        for _ in range(2000 * (s.n < heavy_calls)):
+            (lambda: None)()
+        diffuse(s)
+
+    monkeypatch.setattr(deferring_door, "WATCHING_SECONDS", 5e-3)
+    fused, s = fuse(step), State()
+    for _ in range(9):
+        fused(s)
+    assert (fused.report().source == "fallback") == (heavy_calls > 1)

@@ -70,6 +70,7 @@ class Call(TorchFunctionMode):
         self.is_busy = False
         #: The torch functions that it has been asked about.
         self.functions = 0
+        self.python_calls = 0
         #: Those that it had to try out, and the bytes of their operands.
         self.probes = self.probed_bytes = 0
 

@@ -65,6 +65,8 @@ class _Entry(enum.Enum):
 class Listener(Protocol):
     #: True while the code that runs is the listener's own, or has nothing waiting around it.
     is_busy: bool
+    #: The calls of Python functions that the hook has slowed down.
+    python_calls: int
 
     def flush(self, cause: str) -> None: ...
 
@@ -110,6 +112,7 @@ def hook(listener: Listener) -> Callable[..., None]:
                 listener.flush(f"`{callee.__name__}` may need the values")
                 caller, listener.is_busy = frame, True
         elif event == "call":
+            listener.python_calls += 1
             code = frame.f_code
             entry, _ = _entries.get(id(code)) or _remember(code)
             if entry is None:

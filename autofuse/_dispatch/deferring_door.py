@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 #: What a call costs the host for each torch function in it. On a CPU, eager's own share of that is
 #: in the time that a race gives for eager. On a GPU it is not, since there the kernels hide it.
 OVERHEAD_SECONDS = {"cpu": 15e-6, "cuda": 30e-6}
+#: What watching costs for each Python function that a call enters.
+WATCHING_SECONDS = 0.5e-6
 #: What it costs to try out an operator, for each of its bytes, and to search an object for arrays.
 PROBE_SECONDS, BYTE_SECONDS, SEARCH_SECONDS = 300e-6, 1e-10, 1e-6
 #: So many programs of the first call are raced at once. Any other has to come round again first.
@@ -44,6 +46,7 @@ class DeferringDoor(Door):
         self._device = "cpu"
         #: How many calls in a row have had to learn something.
         self._calls_learning = 0
+        self._python_calls = 0
 
     @property
     def is_unfit(self) -> bool:
@@ -61,6 +64,9 @@ class DeferringDoor(Door):
             return call.run(self._function, args, kwargs)
         finally:
             overhead = OVERHEAD_SECONDS[self._device] * call.functions
+            # The smaller of two calls' counts, since one of them may import a library.
+            overhead += WATCHING_SECONDS * min(call.python_calls, self._python_calls)
+            self._python_calls = call.python_calls
             self._tally().overhead_seconds += overhead + self._endless_learning_seconds(call)
 
     def _endless_learning_seconds(self, call: Call) -> float:
