@@ -1,6 +1,7 @@
 """Methods, modules and other Python that has to run, which Dynamo cuts into graphs."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -310,6 +311,17 @@ def test_the_budget_covers_all_the_graphs(rigged, races):
 @functools.cache
 def frozen_noise():
     return torch.rand(5, 5, dtype=torch.float64)
+
+
+def test_an_error_that_is_suppressed_does_not_escape_a_graph(fuse):
+    def step(s):
+        with contextlib.suppress(IndexError):
+            return laplacian(s.f)[s.q[0].long()]
+
+    fused, solver = fuse(step), Solver()
+    for value in (1.0, 50.0):
+        solver.q = torch.full_like(solver.f, value)
+        assert_same(fused(solver), step(solver))
 
 
 def with_except(solver):

@@ -121,7 +121,9 @@ def loaded_constants(code: CodeType) -> list[Any]:
 
 
 def catches_exceptions(code: CodeType) -> bool:
-    """Whether it has an `except` clause, as opposed to only `with` or `finally`."""
+    """Whether it has an `except` clause or `contextlib.suppress`, not just `with` or `finally`."""
+    if "suppress" in code.co_names:
+        return True
     ops = [instruction.opname for instruction in dis.get_instructions(code)]
     is_bare = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(ops)
     return is_bare or "CHECK_EXC_MATCH" in ops or "JUMP_IF_NOT_EXC_MATCH" in ops

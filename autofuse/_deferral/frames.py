@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from autofuse._capture import bytecode
@@ -15,10 +15,7 @@ from autofuse._deferral.reach import named_globals
 from autofuse._deferral.steps import Site
 from autofuse._deferral.watch import OURS, TORCH
 
-
-@functools.lru_cache(1024)
-def _catches_exceptions(code: CodeType) -> bool:
-    return bytecode.catches_exceptions(code) or "suppress" in code.co_names
+_catches_exceptions = functools.lru_cache(1024)(bytecode.catches_exceptions)
 
 
 class Frames:
