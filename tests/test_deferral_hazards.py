@@ -75,6 +75,16 @@ def test_numpy_s_small_tables_do_not_split_a_step(fuse):
     assert len(follow(fuse, step).notes) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*nested")
+def test_an_argument_without_a_shape(fuse):
+    def step(s, ragged):
+        diffuse(s)
+        return (ragged * 2).unbind()
+
+    ragged = torch.nested.nested_tensor([field(2), field(3)])
+    assert_same(fuse(step)(State(), ragged), step(State(), ragged))
+
+
 # Memory that is shared
 
 

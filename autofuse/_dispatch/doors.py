@@ -137,6 +137,6 @@ def _need_gradients(tensors: list[torch.Tensor]) -> bool:
 
 def _problem(args: tuple[Any, ...]) -> Hashable:
     """Tells a small problem from a large one: by its tensors' shapes, or else by its solver."""
-    shapes = tuple(argument.shape for argument in args if type(argument) is torch.Tensor)
+    shapes = tuple(each.shape for each in args if type(each) is torch.Tensor and not each.is_nested)
     solver = id(args[0]) if not shapes and args and hasattr(args[0], "__dict__") else None
     return shapes, solver, torch.is_grad_enabled()
