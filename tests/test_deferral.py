@@ -20,7 +20,7 @@ import torch
 from helpers import assert_same, field, run_script
 from torch.utils import cpp_extension
 
-from autofuse._deferral import call, sharing
+from autofuse._deferral import call, learning, sharing
 from autofuse._deferral.functions import FUNCTIONS, Need
 from autofuse._dispatch import deferring_door, doors, tune
 from autofuse._dispatch.doors import Way
@@ -333,7 +333,7 @@ def test_a_loop_of_steps_is_cut_into_equal_graphs(fuse, deferring, races):
 
     follow(fuse, run, calls=2)
     assert len(races) == 2  # and one for the remainder
-    assert max(len(graph.tape.nodes) for graph in races) < 2 * call.LOOP_OPERATORS
+    assert max(len(graph.tape.nodes) for graph in races) < 2 * learning.LOOP_OPERATORS
 
 
 def test_operators_that_never_repeat_go_back_to_eager(fuse, deferring, races, monkeypatch):

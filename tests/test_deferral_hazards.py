@@ -16,7 +16,7 @@ import torch
 from helpers import assert_same, field
 from test_deferral import State, diffuse, follow, laplacian
 
-from autofuse._deferral import call, probe, reach, segment
+from autofuse._deferral import learning, probe, reach, segment
 from autofuse._dispatch import deferring_door, doors, tune
 
 pytestmark = [pytest.mark.dynamo, pytest.mark.usefixtures("deferring")]
@@ -337,7 +337,7 @@ def test_a_long_loop_over_single_numbers_does_not_keep_them(fuse, monkeypatch):
             watchers.append(weakref.ref(time))
         return sum(watcher() is not None for watcher in watchers) <= 50
 
-    monkeypatch.setattr(call, "MAX_OPERATORS", 50)
+    monkeypatch.setattr(learning, "MAX_OPERATORS", 50)
     follow(fuse, run, calls=2)
 
 
@@ -348,7 +348,7 @@ def test_arguments_whose_shapes_never_repeat_go_back_to_eager(fuse, monkeypatch)
 
     monkeypatch.setattr(doors, "_PROBLEMS_MEASURED_AT_ONCE", 4)
     fused, s, probes = fuse(step), types.SimpleNamespace(n=0), []
-    monkeypatch.setattr(call, "probe", lambda *args: probes.append(0) or probe.probe(*args))
+    monkeypatch.setattr(learning, "probe", lambda *args: probes.append(0) or probe.probe(*args))
     for size in range(2, 40):
         assert_same(fused(s, field(size)), field(size) * 2)
     assert 4 < len(probes) <= 4 + deferring_door.DeferringDoor.calls_judged

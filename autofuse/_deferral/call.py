@@ -12,48 +12,24 @@ from torch.overrides import TorchFunctionMode
 from autofuse import _torch
 from autofuse._capture import allowed
 from autofuse._capture.aten import tensors_in
-from autofuse._capture.refusal import Location, Refusal
 from autofuse._deferral import sharing, watch
 from autofuse._deferral.arguments import (
     TENSORS,
     CannotWait,
-    Value,
     freeze,
     is_basic_index,
     is_plain,
-    leaves,
     with_lists,
 )
 from autofuse._deferral.frames import Frames
 from autofuse._deferral.functions import FUNCTIONS, Function, Need
-from autofuse._deferral.probe import Effect, Outcome, probe
+from autofuse._deferral.learning import RUN_AHEAD, START_ANEW, Learner, Memory
 from autofuse._deferral.program import Run
-from autofuse._deferral.segment import Segment, quick_view
+from autofuse._deferral.segment import Segment
 from autofuse._deferral.signals import Signals
-from autofuse._deferral.steps import MAX_STEPS, Site, Step, Tree
-from autofuse._errors import summarise
-from autofuse._graph.memory import storage_id
-from autofuse._options import strict
+from autofuse._deferral.steps import MAX_STEPS, Step
 
-#: Operators, views included, after which a segment ends where its loop comes round, or anywhere.
-LOOP_OPERATORS = 256
-MAX_OPERATORS = 2048
-
-# What may follow a Step, besides another Step and the reason why an operator cannot wait.
-_RUN_AHEAD, _START_ANEW = object(), object()
-_FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 _SAME_WITH_A_FLOAT = ("add", "sub", "rsub", "mul", "div", "rdiv", "fill", "setitem")
-
-
-class Memory:
-    """What the calls of one function have learnt."""
-
-    def __init__(self) -> None:
-        self.tree = Tree()
-        self.verdicts = sharing.Verdicts()
-        self.has_met_gradients = False
-        #: What split a call, in the order in which it was met.
-        self.obstacles: dict[tuple[str, Location | None], None] = {}
 
 
 class Call(TorchFunctionMode):
@@ -71,11 +47,10 @@ class Call(TorchFunctionMode):
         #: The torch functions that it has been asked about.
         self.functions = 0
         self.python_calls = 0
-        #: Those that it had to try out, and the bytes of their operands.
-        self.probes = self.probed_bytes = 0
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._frames = Frames()
+        self.learner = Learner(self._memory, self._frames)
         self.arrays = sharing.Arrays(self._memory.verdicts, self._frames.variables)
         with self._signals.held_for(self), watch.scripts_visible():
             try:
@@ -151,7 +126,7 @@ class Call(TorchFunctionMode):
             site = self._frames.site()
             if self._memory.tree.keeps_changing(site, function.name, tuple(arguments)):
                 return self._with_changing_number(function, func, args, kwargs)
-            step = self._learn(segment, site, function, func, args, kwargs, tuple(arguments))
+            step = self.learner.learn(segment, site, function, func, args, kwargs, tuple(arguments))
             following[key] = step
         if type(step) is Step:
             if step.outcome.checks_values and self._frames.may_catch():  # type: ignore[union-attr]
@@ -160,9 +135,9 @@ class Call(TorchFunctionMode):
             if floats:
                 segment.floats += floats
             return result
-        if step is _RUN_AHEAD:
+        if step is RUN_AHEAD:
             return func(*args, **kwargs)
-        if step is _START_ANEW:
+        if step is START_ANEW:
             self.flush("")
             return self._operator(function, func, args, kwargs)
         return self._unless_unrelated(step, func, args, kwargs)
@@ -180,56 +155,6 @@ class Call(TorchFunctionMode):
         root = tree.roots.setdefault(_torch.operator_state(), Step())
         self._segment = Segment(tree, root, self.arrays.share)
         return self._segment
-
-    def _learn(
-        self,
-        segment: Segment,
-        site: Site,
-        function: Function,
-        func: Any,
-        args: Any,
-        kwargs: Any,
-        arguments: tuple[Any, ...],
-    ) -> Any:
-        before = segment.step
-        self._memory.tree.size += 1
-        # A loop over parts of the state, unlike one over time, brings in new tensors.
-        comes_round = site == before.first_site and before.function is not None
-        limit = LOOP_OPERATORS if comes_round else MAX_OPERATORS
-        tensors = list(tensors_in((args, kwargs)))
-        # Operators that run ahead are not counted, but the segment holds what they read.
-        if before.operators >= limit or len(segment.inputs) - len(tensors) >= MAX_OPERATORS:
-            return _START_ANEW
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            self._memory.has_met_gradients = True
-            return f"`{function.name}` needs gradients"
-        self.probes += 1
-        self.probed_bytes += sum(_torch.nbytes(tensor) for tensor in tensors if tensor.is_cpu)
-        unset = {storage_id(tensor) for tensor in tensors if segment.is_unset(tensor)}
-        try:
-            outcome = probe(func, function.name, args, kwargs, unset)
-        except Refusal as refusal:
-            return refusal.reason
-        except Exception as error:
-            if strict():
-                raise
-            return f"autofuse met an internal error, {summarise(error)}"
-        if not unset and _is_better_run_ahead(function, outcome, tensors):
-            return _RUN_AHEAD
-        operands = [leaf for leaf in leaves(arguments) if type(leaf) is Value]
-        step = Step(before, (), function, arguments, tuple(kwargs), outcome)
-        if outcome.effect is Effect.WRITES:
-            step.target = operands[outcome.operand].root
-        elif outcome.effect is Effect.VIEWS:
-            step.values = tuple(Value(operands[outcome.operand].root) for _ in outcome.results)
-            step.make = quick_view(function, args, func(*args, **kwargs))
-        else:
-            step.values = tuple(Value(is_fresh=True) for _ in outcome.results)
-            step.make = [_torch.allocator(*result) for result in outcome.results]
-        step.operators = before.operators + 1
-        step.first_site = before.first_site or site
-        step.location = before.location or self._frames.line()
-        return step
 
     def _with_changing_number(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
         """Keep the number out of the path. A view that it selects enters as any tensor does."""
@@ -292,18 +217,10 @@ class Call(TorchFunctionMode):
             _torch.remove_function_mode(self)
 
     def _note(self, cause: str) -> None:
-        if cause and len(self._memory.obstacles) < MAX_OPERATORS:
-            self._memory.obstacles[cause, self._frames.line()] = None
+        if cause:
+            self._memory.note(cause, self._frames.line())
 
 
 def _is_same_view(view: torch.Tensor, other: Any) -> bool:
     is_comparable = type(other) in TENSORS and not (view.requires_grad or allowed.oddity(other))
     return is_comparable and view.dtype == other.dtype and view.is_set_to(other)
-
-
-def _is_better_run_ahead(function: Function, outcome: Outcome, tensors: list[torch.Tensor]) -> bool:
-    """Python is likely to ask for a single number, and a list of numbers is no work to fuse."""
-    sizes = [*(result[0] for result in outcome.results), *(tensor.shape for tensor in tensors)]
-    is_one_number = all(size.numel() <= 1 for size in sizes)
-    is_table = function.name in _FROM_DATA and outcome.results[0][2] != torch.int64
-    return outcome.effect is Effect.COMPUTES and (is_one_number or is_table)

@@ -12,7 +12,8 @@ import torch
 from autofuse._capture.piece import FEWEST_OPERATORS
 from autofuse._capture.refusal import Refusal
 from autofuse._deferral import signals
-from autofuse._deferral.call import Call, Memory
+from autofuse._deferral.call import Call
+from autofuse._deferral.learning import Memory
 from autofuse._deferral.program import Program, Run
 from autofuse._dispatch.door import Door, Tally
 from autofuse._graph.memory import device_of
@@ -71,7 +72,7 @@ class DeferringDoor(Door):
 
     def _endless_learning_seconds(self, call: Call) -> float:
         """What the first calls learn is repaid by all the later ones, unless it never stops."""
-        seconds = PROBE_SECONDS * call.probes + BYTE_SECONDS * call.probed_bytes
+        seconds = PROBE_SECONDS * call.learner.probes + BYTE_SECONDS * call.learner.probed_bytes
         seconds += SEARCH_SECONDS * call.arrays.visited
         self._calls_learning = self._calls_learning + 1 if seconds else 0
         return seconds if self._calls_learning > self.calls_judged else 0.0
