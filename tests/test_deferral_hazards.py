@@ -88,6 +88,23 @@ def test_an_argument_without_a_shape(fuse):
 # Memory that is shared
 
 
+def updates_a_kept_view(s):
+    s.seen += 0.1 * laplacian(s.u)[1:-1, 1:-1]
+    diffuse(s)
+
+
+def moves_its_source(s):
+    s.u[s.n % 6] += 1
+    diffuse(s)
+
+
+@pytest.mark.parametrize("step", [updates_a_kept_view, moves_its_source])
+def test_a_view_that_overlaps_its_base_does_not_undo_the_fusing(fuse, step):
+    ours, theirs = State(), State()
+    ours.seen, theirs.seen = ours.u[1:-1, 1:-1], theirs.u[1:-1, 1:-1]
+    assert "a view and its base" in str(follow(fuse, step, ours, theirs, calls=7))
+
+
 def test_a_version_counter_counts_a_write_that_waits(fuse):
     def step(s):
         before = s.u._version

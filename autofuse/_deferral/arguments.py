@@ -31,11 +31,15 @@ class CannotWait(Exception):
 class Value:
     """A tensor in a sequence of steps."""
 
-    __slots__ = ("is_fresh", "root")
+    __slots__ = ("is_fresh", "origin", "root")
 
-    def __init__(self, root: Value | None = None, is_fresh: bool = False) -> None:
+    def __init__(
+        self, root: Value | None = None, is_fresh: bool = False, origin: Value | None = None
+    ) -> None:
         #: The first Value that lies in the same storage.
         self.root = root or self
+        #: The Value that entered or was computed, of which this one is a view.
+        self.origin = origin or self
         #: Whether a step that waits is to compute it.
         self.is_fresh = is_fresh
 

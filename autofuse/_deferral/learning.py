@@ -13,7 +13,7 @@ from autofuse._deferral import sharing
 from autofuse._deferral.arguments import Value, leaves
 from autofuse._deferral.frames import Frames
 from autofuse._deferral.functions import Function
-from autofuse._deferral.probe import Effect, Outcome, probe
+from autofuse._deferral.probe import Effect, Outcome, overlap, probe
 from autofuse._deferral.segment import Segment, quick_view
 from autofuse._deferral.steps import Site, Step, Tree
 from autofuse._errors import summarise
@@ -93,15 +93,44 @@ class Learner:
         if outcome.effect is Effect.WRITES:
             step.target = operands[outcome.operand].root
         elif outcome.effect is Effect.VIEWS:
-            step.values = tuple(Value(operands[outcome.operand].root) for _ in outcome.results)
+            base = operands[outcome.operand]
+            step.values = tuple(Value(base.root, origin=base.origin) for _ in outcome.results)
             step.make = quick_view(function, args, func(*args, **kwargs))
         else:
             step.values = tuple(Value(is_fresh=True) for _ in outcome.results)
             step.make = [_torch.allocator(*result) for result in outcome.results]
         step.operators = before.operators + 1
+        step.uses = _uses(before.uses, operands, outcome)
+        if step.uses is not before.uses and _writes_an_overlap(step.uses, segment):
+            # No graph takes such inputs, so they go to separate ones.
+            cause = "a view and its base are both used, and one is written: take the view here"
+            self._memory.note(cause, self._frames.line())
+            if before.uses:
+                return START_ANEW
+            step.operators = MAX_OPERATORS
         step.first_site = before.first_site or site
         step.location = before.location or self._frames.line()
         return step
+
+
+def _uses(before: dict[Value, bool], operands: list[Value], outcome: Outcome) -> dict[Value, bool]:
+    """The same object if nothing is new."""
+    if outcome.effect is Effect.VIEWS:
+        return before
+    uses = {value.origin: False for value in operands if not value.root.is_fresh} | before
+    if outcome.effect is Effect.WRITES and not operands[outcome.operand].root.is_fresh:
+        uses[operands[outcome.operand].origin] = True
+    return before if uses == before else uses
+
+
+def _writes_an_overlap(uses: dict[Value, bool], segment: Segment) -> bool:
+    written = [value for value, is_written in uses.items() if is_written]
+    pairs = [(a, b) for a in written for b in uses if a is not b and a.root is b.root]
+    if not pairs:
+        return False
+    entered = (step.values[0] for step in segment.step.path() if not step.function)
+    tensors = dict(zip(entered, segment.inputs, strict=True))
+    return any(overlap(tensors[a], tensors[b]) for a, b in pairs)
 
 
 def _is_better_run_ahead(function: Function, outcome: Outcome, tensors: list[torch.Tensor]) -> bool:

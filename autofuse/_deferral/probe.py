@@ -198,11 +198,16 @@ class _Watcher:
 
 
 def _partly_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if not overlap(first, second):
+        return False
+    return len({(t.storage_offset(), t.shape, t.stride()) for t in (first, second)}) > 1
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     if storage_id(first) != storage_id(second) or not (first.numel() and second.numel()):
         return False
     distance = second.data_ptr() - first.data_ptr()
-    is_same = not distance and (first.shape, first.stride()) == (second.shape, second.stride())
-    return not is_same and may_overlap(TensorSpec.of(first), TensorSpec.of(second), distance)
+    return may_overlap(TensorSpec.of(first), TensorSpec.of(second), distance)
 
 
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:

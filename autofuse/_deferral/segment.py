@@ -67,7 +67,9 @@ class Segment:
         following = self.step.following
         if key not in following:
             before = self.step
-            following[key] = Step(before, (Value(root),), operators=before.operators)
+            following[key] = Step(
+                before, (Value(root),), operators=before.operators, uses=before.uses
+            )
             following[key].first_site, following[key].location = before.first_site, before.location
             self._tree.size += 1
         self.step = following[key]

@@ -39,6 +39,8 @@ class Step:
     operators: int = 0
     first_site: Site | None = None
     location: Location | None = None
+    #: The Values from outside that operators have used up to here, and whether they wrote each.
+    uses: dict[Value, bool] = field(default_factory=dict)
     #: What has followed: a Step, or else what to do instead of waiting.
     following: dict[Hashable, Any] = field(default_factory=dict)
     #: The programs that have ended here, by the fresh Values that were still in use.
