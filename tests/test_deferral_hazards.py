@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import signal
+import sys
 import threading
 import types
 import warnings
@@ -328,6 +329,21 @@ def test_an_operator_that_warns_does_so_in_every_call(fuse):
     with pytest.warns(UserWarning, match="degrees of freedom") as heard:
         follow(fuse, step, calls=3)
     assert len(heard) == 6
+
+
+def test_the_user_s_own_compiler_is_not_shown_the_hook(fuse):
+    def helper(u):
+        hooks.append(sys.getprofile())
+        return laplacian(u)
+
+    def step(s):
+        diffuse(s)
+        s.f = compiled(s.f)
+
+    hooks, compiled = [], torch.compile(helper, backend="eager")
+    follow(fuse, step, calls=2)
+    assert hooks == [None] * 4
+    torch.compiler.reset()
 
 
 # Long calls and long runs

@@ -210,6 +210,8 @@ class Call(TorchFunctionMode):
     def give_up(self, cause: str) -> None:
         """Let the rest of the call run eagerly."""
         self._has_given_up = True
+        if sys.getprofile() is self._hook:  # it costs time, and torch.compile would compile it
+            sys.setprofile(None)
         self._note(cause and f"{cause}, so the rest runs eagerly")
         try:
             self.flush("")
