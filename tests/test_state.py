@@ -324,6 +324,27 @@ def test_an_error_that_is_suppressed_does_not_escape_a_graph(fuse):
         assert_same(fused(solver), step(solver))
 
 
+def formats_a_dict(s):
+    s.q = s.q + 0.1 * laplacian(s.q)
+    s.steps += 1
+    s.totals["steps"] = s.steps
+    return f"{s.totals}"
+
+
+def formats_a_tensor(s):
+    text = f"{s.q}"
+    s.q += 0.1 * laplacian(s.q)
+    return text
+
+
+@pytest.mark.parametrize("step", [formats_a_dict, formats_a_tensor])
+def test_text_shows_an_object_as_it_was_at_that_line(fuse, step):
+    fused, ours, theirs = fuse(step), Solver(), Solver()
+    ours.totals, theirs.totals = {"steps": 0}, {"steps": 0}
+    for _ in range(3):
+        assert fused(ours) == step(theirs)
+
+
 def with_except(solver):
     try:
         return torch.linalg.cholesky(solver.q + laplacian(solver.f) * 0)

@@ -18,6 +18,8 @@ import torch
 import torch._dynamo
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.misc import StringFormatVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
 
 from autofuse._capture import bytecode, raising
 from autofuse._capture.logs import Logs
@@ -70,6 +72,7 @@ _LOOSE_METHODS = {"storage_offset", "move_to_end"}
 #: It needs their arguments constant, so with a changing time it would recompile for ever.
 _CONSTANT_ONLY = (math.exp, math.expm1, math.log, math.log1p, math.log10, math.erf, math.pow)
 _MEMOISED = type(functools.cache(id))
+_IMMUTABLE = (StringFormatVariable, SymNodeVariable)
 _INERT_MODULES = ("abc", "collections.abc", "dataclasses", "enum", "numbers", "typing")
 
 
@@ -109,7 +112,8 @@ class Vetting:
 
         config = torch._dynamo.config
         known = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
-        with config.patch(known), mock.patch.object(VariableBuilder, "_wrap", vetted):
+        vetting = mock.patch.object(VariableBuilder, "_wrap", vetted)
+        with config.patch(known), vetting, _formatting_in_order():
             yield
 
     def _needs_constants(self, value: Any) -> str | None:
@@ -129,6 +133,22 @@ class Vetting:
         if len(ids) > 1:
             check = eval(f"lambda L: len({{{', '.join(ids)}}}) == {len(ids)}", scope)
             guarded.guard_manager.root.add_lambda_guard(check, ["objects are distinct"], None)
+
+
+def _formatting_in_order() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo puts off formatting to the end of the graph, where an object may hold other values."""
+    construct = StringFormatVariable.__init__
+
+    def checked(text: Any, form: str, args: Any, kwargs: Any, **rest: Any) -> None:
+        for part in (*args, *kwargs.values()):
+            if not (part.is_python_constant() or isinstance(part.realize(), _IMMUTABLE)):
+                reason = "formatting a tensor or an object"
+                torch._dynamo.exc.unimplemented(
+                    gb_type=reason, context="", explanation="", hints=[]
+                )
+        construct(text, form, args, kwargs, **rest)
+
+    return mock.patch.object(StringFormatVariable, "__init__", checked)
 
 
 def _is_mutable(value: Any) -> bool:
