@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same, field
-from test_deferral import State, diffuse, follow, laplacian
+from test_deferral import State, diffuse, follow, in_a_thread, laplacian
 
 from autofuse._deferral import learning, probe, reach, segment
 from autofuse._dispatch import deferring_door, doors, tune
@@ -331,19 +331,43 @@ def test_an_operator_that_warns_does_so_in_every_call(fuse):
     assert len(heard) == 6
 
 
-def test_the_user_s_own_compiler_is_not_shown_the_hook(fuse):
-    def helper(u):
-        hooks.append(sys.getprofile())
-        return laplacian(u)
+def test_a_call_that_gives_up_is_no_longer_watched(fuse):
+    def step(s):
+        diffuse(s)
+        s.u.data_ptr()
+        return sys.getprofile() is None
+
+    follow(fuse, step, calls=2)
+
+
+def test_deferring_goes_on_after_a_function_that_the_user_has_compiled(fuse):
+    def backend(module, _):
+        graphs.append(module)
+        return module
 
     def step(s):
         diffuse(s)
-        s.f = compiled(s.f)
+        s.f = 0.1 * compiled(s.f)
+        with contextlib.suppress(ValueError):
+            failing(s.u)
+        diffuse(s)
+        return s.u[0, 0].item() > 0, in_a_thread(s.f.clone)
 
-    hooks, compiled = [], torch.compile(helper, backend="eager")
-    follow(fuse, step, calls=2)
-    assert hooks == [None] * 4
     torch.compiler.reset()
+    graphs, counts = [], torch._dynamo.utils.counters["frames"]
+    compiled, failing = (
+        torch.compile(laplacian, backend=backend),
+        torch.compile(fails, backend="eager"),
+    )
+    step(State())
+    frames = counts["total"]
+    assert follow(fuse, step, calls=3).notes[0].startswith("46 of the 47 operators")
+    assert len(graphs) == 1 and counts["total"] == frames
+    torch.compiler.reset()
+
+
+def fails(u):
+    raise ValueError(u.shape)
 
 
 # Long calls and long runs

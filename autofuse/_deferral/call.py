@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -206,6 +207,19 @@ class Call(TorchFunctionMode):
         finally:
             self.is_busy, self._is_flushing = was_busy, False
         self._signals.deliver()
+
+    def step_aside(self, frame: FrameType) -> None:
+        """Leave torch as it would be without us, until this frame returns."""
+        cause = "a function under `torch.compile` is called"
+        if _torch.function_modes()[-1:] != [self]:  # it could not return to its place
+            return self.give_up(cause)
+        self.flush(f"{cause}: without that, its operators could join the graph")
+        _torch.remove_function_mode(self)
+        sys.setprofile(watch.until_return(frame, self._step_back))
+
+    def _step_back(self) -> None:
+        self.__enter__()
+        sys.setprofile(self._hook)
 
     def give_up(self, cause: str) -> None:
         """Let the rest of the call run eagerly."""

@@ -22,6 +22,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from autofuse import _torch
 from autofuse._deferral.functions import FUNCTIONS
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -58,7 +59,9 @@ class _Entry(enum.Enum):
     PING = enum.auto()
     #: It changes which device a tensor is made on.
     SPLITS = enum.auto()
-    #: It hides operators from function modes, or would compile ours.
+    #: It runs what the user has compiled, and would compile our code too.
+    COMPILED = enum.auto()
+    #: It hides operators from function modes, or belongs to a compiler.
     ENDS = enum.auto()
 
 
@@ -71,6 +74,8 @@ class Listener(Protocol):
     def flush(self, cause: str) -> None: ...
 
     def give_up(self, cause: str) -> None: ...
+
+    def step_aside(self, frame: FrameType) -> None: ...
 
 
 def pause_and_resume() -> tuple[Callable[[], Any], Callable[[], Any]]:
@@ -121,10 +126,22 @@ def hook(listener: Listener) -> Callable[..., None]:
                 frame.f_locals["heard"].append(None)
             elif entry is _Entry.SPLITS:
                 listener.flush("the default device changes")
+            elif entry is _Entry.COMPILED:
+                listener.step_aside(frame)
             else:
                 listener.give_up(f"`{code.co_name}` is compiled, or hides its operators")
 
     return on_event
+
+
+def until_return(frame: FrameType, resume: Callable[[], None]) -> Callable[..., None]:
+    """A hook that only waits for the frame to end."""
+
+    def on_event(current: FrameType, event: str, _: Any) -> None:
+        if current is frame and event == "return":
+            resume()
+
+    return _torch.hide_from_dynamo(on_event)
 
 
 def _is_harmless(callee: Any, frame: FrameType) -> bool:
@@ -159,6 +176,8 @@ def _judge(code: CodeType) -> _Entry | None:
     file = code.co_filename
     if file.startswith(OURS):
         return _Entry.PING if code is _ping.__code__ else None
+    if file.startswith(TORCH + "_dynamo") and code.co_name == "compile_wrapper":
+        return _Entry.COMPILED
     hides = any(
         name in ("DisableTorchFunction", "disable_torch_function") for name in code.co_names
     )
