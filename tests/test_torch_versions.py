@@ -248,6 +248,14 @@ def test_calls_that_older_torch_decomposes_differently(fuse, call):
     check(fuse(eval(f"lambda u: ({call})", {"torch": torch})), field(3, 4), winner="pure", ulps=0)
 
 
+def test_a_torch_without_a_default_device_refuses_to_pretend(monkeypatch):
+    monkeypatch.setattr("autofuse._torch.modes.DeviceContext", None)
+    with _torch.default_device(torch.device("cpu")):
+        assert torch.ones(1).device.type == "cpu"
+    with pytest.raises(RuntimeError, match="`device` keyword"):
+        _torch.default_device(torch.device("cuda"))
+
+
 def test_an_operator_that_older_torch_forgot_to_tag():
     with pytest.raises(Refusal, match="depends on the data"):
         check_operator(torch.ops.aten._unique.default, (field(3),), {})

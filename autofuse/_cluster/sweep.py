@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
 import itertools
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten
 
+from autofuse import _torch
 from autofuse._cache import store
 from autofuse._cluster import spelling
 from autofuse._cluster.named import Named
@@ -70,7 +70,7 @@ class SweepTask(Task):
 
     def _arguments(self) -> tuple[Iterable[Any], Mapping[str, Any]]:
         try:
-            with self.default_device or contextlib.nullcontext():
+            with _torch.default_device(self.default_device):
                 made = _loaded(self.inputs)(**self.point)
         except Exception as error:
             raise BadRequest(f"making its inputs raised {summarise(error)}") from None

@@ -69,6 +69,15 @@ def active_transform() -> str | None:
     return None if _C._is_torch_function_enabled() else "a tensor subclass's operator"
 
 
+def default_device(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
+    """A context in which tensors are made on this device, if one is given."""
+    if device is not None and DeviceContext is not None:
+        return device
+    if device is not None and device.type != _C._get_default_device():
+        raise RuntimeError("this torch has no default device, so it needs a `device` keyword")
+    return contextlib.nullcontext()
+
+
 def autocast_dtypes() -> dict[str, torch.dtype]:
     """For each kind of device on which autocast is on."""
     if _AUTOCAST_TAKES_A_DEVICE:

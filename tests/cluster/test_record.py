@@ -311,6 +311,7 @@ class Solver:
         self.u = self.u + dt * (self.u.roll(1) - 2 * self.u + self.u.roll(-1)).tanh()
 
 
+@pytest.mark.dynamo
 def test_a_method_is_recorded_with_its_changing_float(fuse, mode):
     mode("record")
     advance = fuse(Solver().advance)
