@@ -46,7 +46,8 @@ def pytest_collection_modifyitems(items):
 
 def _why_not_half_on_cpu():
     try:
-        torch.ones(1, dtype=torch.float16).floor().sqrt().clamp(0, 1).erf()
+        one = torch.ones(1, dtype=torch.float16)
+        one.floor().sqrt().clamp(0, 1).erf().atan2(one).hypot(one)
     except RuntimeError as error:
         return f"eager lacks float16 operators on the CPU: {error}"
     return None

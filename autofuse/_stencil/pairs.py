@@ -71,7 +71,7 @@ class _Rewriter:
         name = base_name(node.op)
         if not node.op.startswith("aten.") or name == "scalar_tensor":
             return False
-        if name in ("div", "abs") and _torch.squares_complex_parts(name, spec.device):
+        if name in ("div", "abs") and _torch.mishandles_huge_complex(name, spec.device):
             return False  # older eager, whose overflows depend on an element's place in a vector
         return spec.numel > 0 and all(
             other.device == spec.device and (other.dtype in _PARTS or not other.dtype.is_complex)

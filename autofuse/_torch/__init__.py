@@ -5,8 +5,8 @@ Each is chosen by what this torch has, and a substitute is as strict as what it 
 
 from autofuse._torch.arithmetic import (
     lerps_negative_weights_from_start,
+    mishandles_huge_complex,
     rounds_number_to_half,
-    squares_complex_parts,
 )
 from autofuse._torch.autograd import (
     backward_on_this_thread,
@@ -72,6 +72,7 @@ __all__ = [
     "itemsize",
     "lerps_negative_weights_from_start",
     "load_tensors",
+    "mishandles_huge_complex",
     "nbytes",
     "operator_state",
     "plain_operators",
@@ -80,7 +81,6 @@ __all__ = [
     "rounds_number_to_half",
     "safe_after_fork",
     "saves_through_hooks",
-    "squares_complex_parts",
     "storage_of",
     "tensor_guard",
     "tuning_state",

@@ -40,9 +40,9 @@ def lerps_negative_weights_from_start(device_type: str) -> bool:
 
 
 @functools.cache
-def squares_complex_parts(name: str, device_type: str) -> bool:
-    """Whether complex `div` or `abs` sums the squares of the parts, and does not scale them."""
+def mishandles_huge_complex(name: str, device_type: str) -> bool:
+    """Whether complex `div` or `abs` gives inf or NaN for huge values where the answer is finite."""
     with _unobserved() as ramp:
         huge = torch.complex(ramp + 1e30, ramp)
-        result = huge.abs() if name == "abs" else huge / huge
+        result = huge.abs() if name == "abs" else huge / huge + huge / (ramp + math.inf)
         return device_type == "cpu" and not result.isfinite().all()

@@ -14,7 +14,7 @@ def computed_by_aten(details):
 
 
 def left_to_older_eager(device, *names):
-    left = [name for name in names if _torch.squares_complex_parts(name, device)]
+    left = [name for name in names if _torch.mishandles_huge_complex(name, device)]
     assert not left or _torch.why_not_dynamo(), "a recent torch leaves none"
     return left
 
