@@ -41,7 +41,7 @@ def lerps_negative_weights_from_start(device_type: str) -> bool:
 
 @functools.cache
 def mishandles_huge_complex(name: str, device_type: str) -> bool:
-    """Whether complex `div` or `abs` gives inf or NaN for huge values where the answer is finite."""
+    """Whether complex `div` or `abs` gives inf or NaN for huge values, where it need not."""
     with _unobserved() as ramp:
         huge = torch.complex(ramp + 1e30, ramp)
         result = huge.abs() if name == "abs" else huge / huge + huge / (ramp + math.inf)
