@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from helpers import assert_same, check, field, run_script, trial
+from helpers import assert_same, check, check_fallback, field, run_script, trial
 
 from autofuse import _torch, autofuse
 from autofuse._backends import inductor, torchscript
@@ -242,10 +242,19 @@ def test_looking_for_hooks_on_saved_tensors_leaves_them_working():
 @pytest.mark.parametrize(
     "call",
     ["u.repeat_interleave(2)", "u.t().repeat_interleave(3, -1)", "u.repeat_interleave(0, dim=0)",
-     "torch.repeat_interleave(u, repeats=2, dim=1)", "(u > 0) | True, u.long() ^ 5"],
+     "torch.repeat_interleave(u, repeats=2, dim=1)", "u.long() | 3, u.long() ^ 5"],
 )  # fmt: skip
 def test_calls_that_older_torch_decomposes_differently(fuse, call):
     check(fuse(eval(f"lambda u: ({call})", {"torch": torch})), field(3, 4), winner="pure", ulps=0)
+
+
+@pytest.mark.parametrize("mask", ["(u > 0) | True", "torch.full((3,), True)"])
+def test_a_bool_is_never_traced_as_an_integer(fuse, mask):
+    fused = fuse(eval(f"lambda u: u * ~({mask})", {"torch": torch}))
+    if _torch.passes_bools_as_integers():
+        check_fallback(fused, field(3), because="as an integer")
+    else:
+        check(fused, field(3), winner="pure", ulps=0)
 
 
 def test_an_operator_that_older_torch_forgot_to_tag():

@@ -48,6 +48,14 @@ def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         raise Refusal("it runs batch normalisation in training mode")
 
 
+def check_result(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    if getattr(result, "dtype", None) == torch.int64 and _torch.passes_bools_as_integers():
+        given = named_arguments(Node(str(function), args, kwargs, ()))
+        numbers = [given[p.name] for p in function._schema.arguments if "number" in str(p.type)]
+        if any(type(number) is bool for number in numbers):
+            raise Refusal("this torch would trace its `True` or `False` as an integer")
+
+
 def repeat_interleave(tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """By a number, as a view and a copy. Older torch gives it a shape that depends on data."""
     given = dict(zip(("repeats", "dim"), args, strict=False)) | kwargs

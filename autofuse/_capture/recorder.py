@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autofuse._capture.aten import check_operator, functional_overload, tensors_in
+from autofuse._capture.aten import check_operator, check_result, functional_overload, tensors_in
 from autofuse._capture.purify import PARENT, Buffer, Purifier, View
 from autofuse._capture.refusal import Refusal
 from autofuse._graph import codec
@@ -131,6 +131,7 @@ class Recorder:
         if function._schema.is_mutable:
             return self._mutation(function, args, kwargs)
         result = function(*args, **kwargs)
+        check_result(function, args, kwargs, result)
         if name in _SPLITS:
             self._split(name, args, kwargs, result)
         elif is_view(op) or name == "_unsafe_view":

@@ -6,6 +6,7 @@ Each is chosen by what this torch has, and a substitute is as strict as what it 
 from autofuse._torch.arithmetic import (
     lerps_negative_weights_from_start,
     mishandles_huge_complex,
+    passes_bools_as_integers,
     rounds_number_to_half,
 )
 from autofuse._torch.autograd import (
@@ -73,6 +74,7 @@ __all__ = [
     "mishandles_huge_complex",
     "nbytes",
     "operator_state",
+    "passes_bools_as_integers",
     "plain_operators",
     "real_dtype",
     "remove_function_mode",

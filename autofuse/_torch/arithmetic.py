@@ -46,3 +46,10 @@ def mishandles_huge_complex(name: str, device_type: str) -> bool:
         huge = torch.complex(ramp + 1e30, ramp)
         result = huge.abs() if name == "abs" else huge / huge + huge / (ramp + math.inf)
         return device_type == "cpu" and not result.isfinite().all()
+
+
+@functools.cache
+def passes_bools_as_integers() -> bool:
+    """Whether `torch.ops` takes True for 1 where it expects a number, unlike torch's functions."""
+    with _unobserved() as ramp:
+        return torch.ops.aten.bitwise_or.Scalar(ramp > 0, True).dtype != torch.bool

@@ -76,8 +76,8 @@ def test_record_tune_export_import_and_two_ranks_without_a_compiler(workplace, t
     assert not list(workplace.rglob("*.pkl"))
     elsewhere = {"AUTOFUSE_CACHE": str(tmp_path / "empty")}
     python(tmp_path, "-m", "autofuse", "cache", "import", "tuned.zip", **elsewhere)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    job = [*torchrun, "--master-port=0", "solver.py", "--steps", "20"]
+    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    job = [*torchrun, "--master_port=0", "solver.py", "--steps", "20"]
     bare = {"AUTOFUSE_MODE": "require", "PATH": "", "OMP_NUM_THREADS": "1", **elsewhere}
     first, second = (results(python(tmp_path, *job, **bare)) for _ in range(2))
     assert [rank[:3] for rank in first] == [["stencil", "cache", "True"]] * 2
