@@ -397,6 +397,16 @@ def test_an_error_in_a_graph_leaves_eagers_state(fuse):
     assert solver.steps == 2 and torch.is_grad_enabled()
 
 
+def test_an_operator_that_is_only_asked_for_its_name(fuse):
+    def step(s, like):
+        return getattr(torch, like.__name__)(laplacian(s.q), s.f)
+
+    fused, solver = fuse(step), Solver()
+    for like in (torch.sub, torch.div, torch.Tensor.mul, torch.Tensor.add):
+        assert_same(fused(solver, like), step(solver, like))
+    assert fused.report().winner == "pure"
+
+
 def test_two_objects_that_become_one(fuse):
     def step(s):
         s.q = s.q + 0.1 * laplacian(s.q)

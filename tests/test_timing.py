@@ -59,3 +59,11 @@ def test_the_stopwatch_waits_for_the_device(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     measured = timing.Stopwatch(call, torch.device("cuda")).alone()
     assert abs(measured.seconds - 1e-4) < 1e-12
+
+
+def test_a_batch_outlasts_the_wait_for_a_shared_gpu(monkeypatch):
+    now, wait, work = [0.0], 5e-3, 1e-4
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(timing, "_wait_for", lambda devices: now.__setitem__(0, now[0] + wait))
+    stopwatch = timing.Stopwatch(lambda: now.__setitem__(0, now[0] + work), torch.device("cpu"))
+    assert stopwatch.batch() < 1.2 * work

@@ -16,10 +16,10 @@ from unittest import mock
 import numpy as np
 import torch
 import torch._dynamo
-from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.variables.builder import VariableBuilder
 
-from autofuse._capture import bytecode, raising
+from autofuse._capture import allowed, bytecode, raising
 from autofuse._capture.logs import Logs
 from autofuse._capture.refusal import Location, Refusal
 
@@ -105,6 +105,9 @@ class Vetting:
                 )
             if _is_mutable(value):
                 self._mutable.setdefault(id(value), (type(value), builder.source.name))
+            if _is_torch_function(value):
+                # Torch 2.11 guards it only if it is called, and not if its name is looked up.
+                builder.install_guards(GuardBuilder.ID_MATCH)
             return self.logs.wrap(builder, value) or wrap(builder, value)
 
         config = torch._dynamo.config
@@ -129,6 +132,11 @@ class Vetting:
         if len(ids) > 1:
             check = eval(f"lambda L: len({{{', '.join(ids)}}}) == {len(ids)}", scope)
             guarded.guard_manager.root.add_lambda_guard(check, ["objects are distinct"], None)
+
+
+def _is_torch_function(value: Any) -> bool:
+    is_method = type(value) is types.MethodDescriptorType
+    return is_method or (allowed.callable_name(value) or "").startswith("torch.")
 
 
 def _is_mutable(value: Any) -> bool:

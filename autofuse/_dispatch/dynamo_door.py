@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from autofuse._dispatch.dispatcher import Dispatcher
 
 #: What entering Dynamo, and each of its graphs, costs a call.
-OVERHEAD_SECONDS = 25e-6
+OVERHEAD_SECONDS = 40e-6
 
 
 class DynamoDoor(Door):

@@ -16,6 +16,7 @@ MARGIN = 0.03
 #: The largest chance that an identical challenger wins as many rounds by luck.
 _LUCK = 0.003
 _BATCH_SECONDS = 0.004
+_LONGEST_BATCH_SECONDS = 0.2
 _ROUNDS = (15, 30, 45)
 _FEWEST_ROUNDS = 9  # the fewest in which a clean sweep is beyond luck
 _DUEL_SECONDS = 3.0
@@ -55,8 +56,10 @@ class Stopwatch:
         self._devices = [device] if isinstance(device, torch.device) else device
         self._calls = 1
         seconds = self.batch()  # also the warm-up
-        while seconds * self._calls < _BATCH_SECONDS / 2:
-            self._calls = min(math.ceil(_BATCH_SECONDS / seconds), 10 * self._calls)
+        # On a GPU that other processes use too, a short batch would time only the wait for a turn.
+        wanted = max(_BATCH_SECONDS, min(16 * _turnaround(self._devices), _LONGEST_BATCH_SECONDS))
+        while seconds * self._calls < wanted / 2:
+            self._calls = min(math.ceil(wanted / seconds), 10 * self._calls)
             seconds = self.batch()
 
     def batch(self) -> float:
@@ -96,6 +99,18 @@ def gpus_in_use() -> list[torch.device]:
         return []
     used = [i for i in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(i)]
     return [torch.device("cuda", index) for index in used or [torch.cuda.current_device()]]
+
+
+def _turnaround(devices: Sequence[torch.device]) -> float:
+    """The seconds from launching the smallest kernel to knowing that it has run."""
+    gpus, samples = [device for device in devices if device.type == "cuda"], []
+    for _ in range(3):
+        start = time.perf_counter()
+        for gpu in gpus:
+            torch.zeros(1, device=gpu)
+        _wait_for(gpus)
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
 
 
 def _wait_for(devices: Sequence[torch.device]) -> None:
