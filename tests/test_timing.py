@@ -57,6 +57,7 @@ def test_the_stopwatch_waits_for_the_device(monkeypatch):
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: state["clock"])
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(torch, "zeros", lambda *args, **kwargs: None)
     measured = timing.Stopwatch(call, torch.device("cuda")).alone()
     assert abs(measured.seconds - 1e-4) < 1e-12
 
