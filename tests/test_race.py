@@ -110,7 +110,7 @@ def test_a_candidate_that_ran_out_of_memory_is_tried_again_with_a_larger_budget(
     rigged, monkeypatch
 ):
     def exhausted():
-        raise torch.OutOfMemoryError("CUDA out of memory")
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
 
     with monkeypatch.context() as patch:
         patch.setattr(FAKES["pure"], "on_build", exhausted)
