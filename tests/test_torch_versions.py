@@ -133,7 +133,7 @@ def test_a_torch_without_torchscript_loses_only_those_candidates(tmp_path, remov
         trials = {{}}
         for names in (["stencil"], {TORCHSCRIPT}):
             fused = autofuse(weno5, candidates=names, budget=600)
-            torch.testing.assert_close(fused(*inputs), weno5(*inputs))
+            assert torch.allclose(fused(*inputs), weno5(*inputs), rtol=1.3e-6, atol=1e-5)
             trials |= {{t.name: [t.status, t.reason] for t in fused.report().trials}}
         print(json.dumps(trials))
     """
@@ -170,11 +170,11 @@ def test_an_nvfuser_that_raises_on_entry_leaves_the_other_fusers_on(rigged, monk
     monkeypatch.setattr(torchscript, "_has_nvfuser", lambda: False)
     anywhere = torchscript.TorchScript(torchscript.NVFUSER.flags, torchscript.NVFUSER.group)
     monkeypatch.setattr(torchscript, "NVFUSER", anywhere)
-    with torchscript._flags({"nnc": True, "on_gpu": True}):
+    with torchscript._flags({"nnc": True, "on_cpu": True}):
         fused = autofuse(weno5, candidates=["nvfuser"])
         check(fused, *make_inputs(8), winner="eager")
         assert "CUDA builds" in trial(fused, "nvfuser").reason
-        assert torch._C._jit_texpr_fuser_enabled() and torch._C._jit_can_fuse_on_gpu()
+        assert torch._C._jit_texpr_fuser_enabled() and torch._C._jit_can_fuse_on_cpu()
 
 
 @pytest.fixture(params=["chosen", "python"])
