@@ -174,3 +174,19 @@ def test_memory_that_is_left_unwritten(fuse):
     fused, u = fuse(interior), field(500)
     assert_same(fused(u)[1:-1], interior(u)[1:-1])
     assert fused.report().winner == "pure"
+
+
+def test_overlap_is_noticed_among_many_arguments(fuse):
+    def step(*fields):
+        for index in range(6):
+            fields[index].add_(fields[index + 1].flip(0))
+
+    def rows(*starts):
+        memory = field(80)
+        return [memory[start : start + 8 : 2] for start in starts]
+
+    fused = fuse(step)
+    check(fused, *rows(0, 1, 10, 20, 30, 40, 50, 52), winner="pure")
+    check_fallback(fused, *rows(0, 1, 10, 20, 30, 40, 50, 4), because="overlaps")
+    check_fallback(fused, *rows(46, 1, 10, 20, 30, 60, 50, 70), because="overlaps")
+    check(fused, *rows(70, 60, 61, 20, 30, 40, 0, 0), winner="pure")

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
-
-import torch
 
 from autofuse import _torch
 from autofuse._backends.protocol import Runner
 from autofuse._capture.binding import Binding
 from autofuse._capture.scalars import ScalarProgram
 from autofuse._capture.survey import MISS, Survey
+from autofuse._dispatch.hazards import Hazards
 from autofuse._dispatch.limits import Patience
 from autofuse._graph import settings
-from autofuse._graph.graph import Graph, TensorSpec
-from autofuse._graph.memory import byte_span, device_of, may_overlap
+from autofuse._graph.memory import device_of
 from autofuse._graph.source import Source, tuple_of
 from autofuse._report import Report
 
@@ -39,49 +37,6 @@ class Owner(Protocol):
     ) -> Any: ...
 
 
-@dataclass(frozen=True)
-class Hazards:
-    """The pairs of inputs that must not overlap, because one of them is written."""
-
-    pairs: tuple[tuple[int, int, TensorSpec, TensorSpec], ...] = ()
-
-    @staticmethod
-    def of(graph: Graph, tensor_count: int) -> Hazards:
-        specs = {
-            i: spec for i, spec in enumerate(graph.inputs[:tensor_count]) if spec and spec.numel
-        }
-        written = graph.written_inputs
-        return Hazards(
-            tuple(
-                (first, second, specs[first], specs[second])
-                for first in written
-                for second in specs
-                if (second > first or second not in written)
-                and specs[first].device == specs[second].device
-            )
-        )
-
-    def condition(self, source: Source, tensors: list[str]) -> str:
-        """An expression that is true if they do overlap. Addresses alone usually settle it."""
-        involved = {index for pair in self.pairs for index in pair[:2]}
-        address = {index: source.assign(f"{tensors[index]}.data_ptr()") for index in involved}
-        tests = []
-        for first, second, first_spec, second_spec in self.pairs:
-            exact = functools.lru_cache(16)(functools.partial(may_overlap, first_spec, second_spec))
-            distance = f"{address[second]} - {address[first]}"
-            near = f"-{byte_span(second_spec)} < {distance} < {byte_span(first_spec)}"
-            tests.append(f"({near} and {source.name(exact)}({distance}))")
-        return " or ".join(tests) or "False"
-
-    def occur_in(self, tensors: list[torch.Tensor]) -> bool:
-        return any(
-            may_overlap(
-                first_spec, second_spec, tensors[second].data_ptr() - tensors[first].data_ptr()
-            )
-            for first, second, first_spec, second_spec in self.pairs
-        )
-
-
 @dataclass(eq=False)
 class Route:
     """What to do for the numbers that `scalars` admits."""
@@ -93,7 +48,7 @@ class Route:
     runner: Runner | None = None
     binding: Binding | None = None
     output_count: int = 0
-    hazards: Hazards = Hazards()
+    hazards: Hazards = field(default_factory=Hazards)
     #: For a Graph that depends on switches which torch's own guard does not watch.
     settings: dict[str, Any] | None = None
     #: Whether the runner sees to autocast and the default device itself.
@@ -155,7 +110,7 @@ class Plan:
 
     def _emit_route(self, source: Source, route: Route) -> None:
         values = route.scalars.emit(source, self._numbers, "break")
-        if route.hazards.pairs and self._overlapping:
+        if route.hazards.are_possible and self._overlapping:
             overlap = route.hazards.condition(source, self._tensors)
             source.lines.append(f"if {overlap}: {self._eagerly(source, self._overlapping)}")
         if route.report is None:

@@ -12,9 +12,10 @@ from autofuse._capture.refusal import Refusal
 from autofuse._capture.scalars import ScalarProgram
 from autofuse._capture.survey import Survey
 from autofuse._dispatch import signature, winners
+from autofuse._dispatch.hazards import Hazards
 from autofuse._dispatch.limits import VALUES_RACED_AT_ONCE, changing_numbers
 from autofuse._dispatch.lookup import Lookup
-from autofuse._dispatch.plan import Hazards, Plan, Route
+from autofuse._dispatch.plan import Plan, Route
 from autofuse._errors import CacheMiss, WarnOnce
 from autofuse._graph import settings
 from autofuse._graph.graph import Graph

@@ -16,7 +16,8 @@ from autofuse._cache.entry import WINNER, Entry
 from autofuse._capture.binding import Binding
 from autofuse._capture.scalars import ScalarProgram
 from autofuse._capture.survey import Survey
-from autofuse._dispatch.plan import Hazards, Route
+from autofuse._dispatch.hazards import Hazards
+from autofuse._dispatch.plan import Route
 from autofuse._graph import codec, settings
 from autofuse._graph.graph import Graph
 from autofuse._graph.memory import device_of

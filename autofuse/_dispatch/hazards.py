@@ -1,0 +1,77 @@
+"""Whether an input that a Graph writes to overlaps another, in which case eager has to run."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from autofuse._graph.graph import Graph, TensorSpec
+from autofuse._graph.memory import byte_span, may_overlap
+from autofuse._graph.source import Source, tuple_of
+
+#: With more inputs, a test for each pair takes longer than sorting their addresses.
+_MOST_TESTED_IN_PAIRS = 6
+
+_may_overlap = functools.lru_cache(1024)(may_overlap)
+
+
+@dataclass(frozen=True)
+class Hazards:
+    #: The inputs that are not empty, by position.
+    specs: dict[int, TensorSpec] = field(default_factory=dict)
+    written: frozenset[int] = frozenset()
+
+    @staticmethod
+    def of(graph: Graph, tensor_count: int) -> Hazards:
+        specs = {
+            i: spec for i, spec in enumerate(graph.inputs[:tensor_count]) if spec and spec.numel
+        }
+        return Hazards(specs, frozenset(graph.written_inputs))
+
+    @property
+    def are_possible(self) -> bool:
+        return bool(self.written) and len(self.specs) > 1
+
+    def _matters(self, first: int, second: int) -> bool:
+        is_written = first in self.written or second in self.written
+        return is_written and self.specs[first].device == self.specs[second].device
+
+    def condition(self, source: Source, tensors: list[str]) -> str:
+        """An expression that is true if they do overlap. Addresses alone usually settle it."""
+        address = {index: source.assign(f"{tensors[index]}.data_ptr()") for index in self.specs}
+        if len(address) > _MOST_TESTED_IN_PAIRS:
+            # A solver's tensors stay where they are, or take turns in a few places.
+            remembered = functools.lru_cache(32)(self._occur_at)
+            return f"{source.name(remembered)}({tuple_of(address.values())})"
+        tests = []
+        for first, second in itertools.combinations(self.specs, 2):
+            if self._matters(first, second):
+                one, other = self.specs[first], self.specs[second]
+                exact = functools.lru_cache(16)(functools.partial(may_overlap, one, other))
+                distance = f"{address[second]} - {address[first]}"
+                near = f"-{byte_span(other)} < {distance} < {byte_span(one)}"
+                tests.append(f"({near} and {source.name(exact)}({distance}))")
+        return " or ".join(tests) or "False"
+
+    def occur_in(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return self._occur_at(tuple(tensors[index].data_ptr() for index in self.specs))
+
+    @functools.cached_property
+    def _spans(self) -> list[int]:
+        return [byte_span(spec) for spec in self.specs.values()]
+
+    def _occur_at(self, addresses: tuple[int, ...]) -> bool:
+        reaching: list[tuple[int, int, int]] = []
+        for start, span, index in sorted(zip(addresses, self._spans, self.specs, strict=True)):
+            reaching = [each for each in reaching if each[0] + each[1] > start]
+            for other_start, _, other in reaching:
+                if self._matters(other, index) and _may_overlap(
+                    self.specs[other], self.specs[index], start - other_start
+                ):
+                    return True
+            reaching.append((start, span, index))
+        return False
