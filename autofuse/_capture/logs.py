@@ -64,6 +64,7 @@ class _Log(ListVariable):
     def var_getattr(self, tx: Any, name: str) -> VariableTracker:
         if name != "append":
             self.logs.read()
+        assert self.source is not None
         return _Append(source=torch._dynamo.source.AttrSource(self.source, name))
 
     tp_getattro_impl = var_getattr  # its name from torch 2.14 on
