@@ -1,8 +1,9 @@
-"""Calls a function and a method with a new dt each time, counting races and watching memory."""
+"""Calls a function and two methods with a new dt each time, counting races and watching memory."""
 
 import gc
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -27,7 +28,7 @@ MOST_RACES = 2
 # Over 90,000 calls this is 12 bytes each: less than any Python object.
 MOST_GROWTH_MIB = 1
 # Large enough that fusing a method pays, or this would watch the fallback.
-POINTS = 32
+POINTS = {"function": 32, "method": 32, "timed method": 48}
 
 
 class Conductor:
@@ -36,6 +37,11 @@ class Conductor:
 
     def step(self) -> None:
         self.following = heat.heat_step(self.u, self.dt, self.dx)
+
+    def timed_step(self) -> None:
+        """Dynamo would split it, so on a CPU its operators are deferred."""
+        self.step()
+        self.finished = time.perf_counter()
 
 
 @dataclass(frozen=True)
@@ -50,16 +56,17 @@ class Run:
 
 
 def measure(kind: str, calls: int, device: str, tuning: dict[str, Any]) -> Run:
-    u, longest, dx = heat.make_inputs(POINTS, torch.float64, device)
+    u, longest, dx = heat.make_inputs(POINTS[kind], torch.float64, device)
     solver = Conductor(u, longest, dx)
-    fused = autofuse(solver.step if kind == "method" else heat.heat_step, **tuning)
+    methods = {"method": solver.step, "timed method": solver.timed_step}
+    fused: Any = autofuse(methods.get(kind, heat.heat_step), **tuning)
 
     def call_method(dt: float) -> Tensor:
         solver.dt = dt
         fused()
         return solver.following
 
-    call: Callable[[float], Any] = call_method if kind == "method" else partial(fused, u, dx=dx)
+    call: Callable[[float], Any] = call_method if kind in methods else partial(fused, u, dx=dx)
     with mock.patch.object(tune, "race", wraps=tune.race) as race:
         for count in range(calls):
             dt = longest * (1 - 0.5 * count / calls)
@@ -94,7 +101,7 @@ def main() -> None:
     if options.calls < 100:
         parser.error("--calls must be at least 100, so that the first tenth covers the tuning")
     runs = {}
-    for kind in ("function", "method"):
+    for kind in POINTS:
         with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as cache:
             os.environ.update(AUTOFUSE_CACHE=cache, AUTOFUSE_QUIET="1")
             runs[kind] = measure(kind, options.calls, options.device, autofuse_options(options))
