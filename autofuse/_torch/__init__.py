@@ -5,8 +5,9 @@ Each is chosen by what this torch has, and a substitute is as strict as what it 
 
 from autofuse._torch.arithmetic import (
     lerps_negative_weights_from_start,
+    mishandles_huge_complex,
+    passes_bools_as_integers,
     rounds_number_to_half,
-    squares_complex_parts,
 )
 from autofuse._torch.autograd import (
     backward_on_this_thread,
@@ -71,15 +72,16 @@ __all__ = [
     "itemsize",
     "lerps_negative_weights_from_start",
     "load_tensors",
+    "mishandles_huge_complex",
     "nbytes",
     "operator_state",
+    "passes_bools_as_integers",
     "plain_operators",
     "real_dtype",
     "remove_function_mode",
     "rounds_number_to_half",
     "safe_after_fork",
     "saves_through_hooks",
-    "squares_complex_parts",
     "storage_of",
     "tensor_guard",
     "tuning_state",
