@@ -370,6 +370,14 @@ def fails(u):
     raise ValueError(u.shape)
 
 
+def test_the_report_names_the_user_s_line_and_not_the_standard_library_s(fuse):
+    def step(s):
+        diffuse(s)
+        in_a_thread(s.f.clone)
+
+    assert "ThreadPoolExecutor(1)" in follow(fuse, step, calls=2).notes[1]
+
+
 # Long calls and long runs
 
 

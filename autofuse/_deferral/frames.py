@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -15,7 +16,12 @@ from autofuse._deferral.reach import named_globals
 from autofuse._deferral.steps import Site
 from autofuse._deferral.watch import OURS, TORCH
 
+_STANDARD_LIBRARY = os.path.dirname(contextlib.__file__) + os.sep
 _catches_exceptions = functools.lru_cache(1024)(bytecode.catches_exceptions)
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
 
 
 class Frames:
@@ -40,7 +46,8 @@ class Frames:
         return tuple((id(frame.f_code), frame.f_lasti) for frame in self)
 
     def line(self) -> Location | None:
-        return next((Location(f.f_code.co_filename, f.f_lineno) for f in self._users()), None)
+        lines = (Location(frame.f_code.co_filename, frame.f_lineno) for frame in self._users())
+        return next((line for line in lines if not _is_standard(line.file)), None)
 
     def may_catch(self) -> bool:
         return any(_catches_exceptions(frame.f_code) for frame in self._users())
