@@ -167,7 +167,7 @@ def _jax(workload: Workload) -> Entrant:
     arrays = initial_arrays()
 
     def step_in_place() -> list[Any]:
-        arrays[:] = jitted(*arrays)
+        arrays[: len(donated)] = jitted(*arrays)
         return arrays
 
     loop = Loop(step_in_place if donated else partial(jitted, *arrays), jax.block_until_ready)

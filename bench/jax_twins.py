@@ -6,12 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 
 from kernels import (
+    cahn_hilliard,
+    elastic,
     euler,
     finite_volume,
     gray_scott,
     heat,
     jacobi,
     lattice_boltzmann,
+    mhd,
     shallow_water,
     spectral,
     wave,
@@ -154,6 +157,80 @@ def spectral_step(w: Array, kx: Array, ky: Array, dt: float) -> Array:
     return jnp.fft.irfft2(w_hat, s=w.shape)
 
 
+def mhd_step(q: Array, dt: float, dx: float) -> Array:
+    def dot(a: Array, b: Array) -> Array:
+        return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]  # fuses, where a sum is a reduction
+
+    def state_flux_and_speed(w: Array, axis: int) -> tuple[Array, Array, Array]:
+        density, v, pressure, b = w[0], w[1:4], w[4], w[5:]
+        energy = pressure / (mhd.GAMMA - 1) + 0.5 * (density * dot(v, v) + dot(b, b))
+        total_pressure = pressure + 0.5 * dot(b, b)
+        stress = [density * v[i] * v[axis] - b[i] * b[axis] for i in range(3)]
+        stress[axis] += total_pressure
+        power = (energy + total_pressure) * v[axis] - b[axis] * dot(v, b)
+        flux = [density * v[axis], *stress, power, *(b * v[axis] - v * b[axis])]
+        sound2 = mhd.GAMMA * pressure / density
+        both = sound2 + dot(b, b) / density
+        root = jnp.sqrt(jnp.maximum(both**2 - 4 * sound2 * b[axis] ** 2 / density, 0))
+        state = jnp.stack([density, *(density * v), energy, *b])
+        return state, jnp.stack(flux), jnp.sqrt(0.5 * (both + root))
+
+    def inflow(w: Array, axis: int) -> Array:
+        dim = 1 + axis
+        a, b = w - jnp.roll(w, 1, dim), jnp.roll(w, -1, dim) - w
+        slope = jnp.where(a * b > 0, jnp.sign(a) * jnp.minimum(jnp.abs(a), jnp.abs(b)), 0)
+        left, right = w + 0.5 * slope, jnp.roll(w - 0.5 * slope, -1, dim)
+        q_left, f_left, fast_left = state_flux_and_speed(left, axis)
+        q_right, f_right, fast_right = state_flux_and_speed(right, axis)
+        s_left = jnp.minimum(left[dim] - fast_left, right[dim] - fast_right)
+        s_right = jnp.maximum(left[dim] + fast_left, right[dim] + fast_right)
+        between = s_right * f_left - s_left * f_right + s_left * s_right * (q_right - q_left)
+        between /= s_right - s_left
+        flux = jnp.where(s_left >= 0, f_left, jnp.where(s_right <= 0, f_right, between))
+        return jnp.roll(flux, 1, dim) - flux
+
+    def rhs(q: Array) -> Array:
+        v, b = q[1:4] / q[0], q[5:]
+        pressure = (mhd.GAMMA - 1) * (q[4] - 0.5 * (q[0] * dot(v, v) + dot(b, b)))
+        w = jnp.stack([q[0], *v, pressure, *b])
+        return (inflow(w, 0) + inflow(w, 1)) / dx
+
+    predicted = q + dt * rhs(q)
+    return 0.5 * (q + predicted + dt * rhs(predicted))
+
+
+def cahn_hilliard_step(c: Array, dt: float, dx: float) -> Array:
+    def laplacian(a: Array) -> Array:
+        sides = sum(jnp.roll(a, shift, axis) for axis in (0, 1) for shift in (1, -1))
+        corners = sum(jnp.roll(a, (i, j), (0, 1)) for i in (1, -1) for j in (1, -1))
+        return (4 * sides + corners - 20 * a) / (6 * dx**2)
+
+    potential = c**3 - c - cahn_hilliard.KAPPA * laplacian(c)
+    return c + dt * cahn_hilliard.MOBILITY * laplacian(potential)
+
+
+def elastic_step(*arguments: Any) -> tuple[Array, ...]:
+    vx, vy, vz, sxx, syy, szz, sxy, sxz, syz, density, lam, mu, dt, dx = arguments
+    ahead: Callable[[Array, int], Array] = elastic.ahead
+    behind: Callable[[Array, int], Array] = elastic.behind
+    c = dt / dx
+    buoyancy = c / density[elastic.INNER]
+    # Padded increments, as in `fdtd_step`.
+    vx += jnp.pad(buoyancy * (ahead(sxx, 0) + behind(sxy, 1) + behind(sxz, 2)), 2)
+    vy += jnp.pad(buoyancy * (behind(sxy, 0) + ahead(syy, 1) + behind(syz, 2)), 2)
+    vz += jnp.pad(buoyancy * (behind(sxz, 0) + behind(syz, 1) + ahead(szz, 2)), 2)
+    exx, eyy, ezz = behind(vx, 0), behind(vy, 1), behind(vz, 2)
+    dilation = c * lam[elastic.INNER] * (exx + eyy + ezz)
+    shear = c * mu[elastic.INNER]
+    sxx += jnp.pad(dilation + 2 * shear * exx, 2)
+    syy += jnp.pad(dilation + 2 * shear * eyy, 2)
+    szz += jnp.pad(dilation + 2 * shear * ezz, 2)
+    sxy += jnp.pad(shear * (ahead(vx, 1) + ahead(vy, 0)), 2)
+    sxz += jnp.pad(shear * (ahead(vx, 2) + ahead(vz, 0)), 2)
+    syz += jnp.pad(shear * (ahead(vy, 2) + ahead(vz, 1)), 2)
+    return vx, vy, vz, sxx, syy, szz, sxy, sxz, syz
+
+
 TWINS: dict[str, Callable[..., Any]] = {
     "weno5": weno5_of_padded,
     "weno5_step": weno5_step,
@@ -167,4 +244,7 @@ TWINS: dict[str, Callable[..., Any]] = {
     "jacobi": jacobi_sweeps,
     "gray_scott": gray_scott_step,
     "spectral": spectral_step,
+    "mhd": mhd_step,
+    "cahn_hilliard": cahn_hilliard_step,
+    "elastic": elastic_step,
 }

@@ -1,4 +1,4 @@
-"""The parts that the Burgers and Euler solvers share: periodic WENO5 and Runge–Kutta."""
+"""The parts that the finite-volume solvers share: periodic WENO5 and Runge–Kutta."""
 
 from collections.abc import Callable
 

@@ -2,12 +2,15 @@
 
 from kernels import (
     burgers,
+    cahn_hilliard,
+    elastic,
     euler,
     fdtd,
     gray_scott,
     heat,
     jacobi,
     lattice_boltzmann,
+    mhd,
     shallow_water,
     spectral,
     wave,
@@ -29,4 +32,7 @@ GALLERY: dict[str, Case] = {
     "jacobi": jacobi.CASE,
     "gray_scott": gray_scott.CASE,
     "spectral": spectral.CASE,
+    "mhd": mhd.CASE,
+    "cahn_hilliard": cahn_hilliard.CASE,
+    "elastic": elastic.CASE,
 }

@@ -9,12 +9,15 @@ from torch.testing import assert_close
 
 from kernels import (
     GALLERY,
+    cahn_hilliard,
+    elastic,
     euler,
     gray_scott,
     heat,
     inversion,
     jacobi,
     lattice_boltzmann,
+    mhd,
     shallow_water,
     spectral,
     wave,
@@ -84,10 +87,12 @@ def test_the_five_views_are_the_padded_step():
     assert_within(GALLERY["weno5"].function(*views), weno5_step(*start("weno5_step", 16)), 0)
 
 
-@pytest.mark.parametrize("name", ["weno5_step", "burgers", "euler", "heat", "shallow_water"])
+@pytest.mark.parametrize(
+    "name", ["weno5_step", "burgers", "euler", "heat", "shallow_water", "mhd", "cahn_hilliard"]
+)
 def test_the_conserved_quantities_are_conserved(name):
     before, after = start(name, 16)[0], run(name, start(name, 16), 20)[0]
-    axes = (-2, -1) if name == "euler" else None
+    axes = (-2, -1) if name in ("euler", "mhd") else None
     assert (after - before).abs().max() > 1e-3
     assert_within(after.mean(axes), before.mean(axes), 1e-14)
 
@@ -223,6 +228,100 @@ def test_the_spectral_step_has_the_analytic_tendency():
     diffusion = -spectral.VISCOSITY * (torch.sin(x) + 4 * torch.sin(2 * y))
     tendency = (spectral.spectral_step(w, kx, ky, dt) - w) / dt
     assert_within(tendency, advection + diffusion, 1e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("wind", [0.0, 3.0, -3.0])  # supersonic, to reach HLL's upwind branches
+def test_mhd_carries_a_circular_alfven_wave_at_the_alfven_speed(axis, wind):
+    def state(n, t):
+        phase = angles(n, 1, "cpu")[0].unsqueeze(1 - axis) - 2 * math.pi * (wind + 0.5) * t
+        w = torch.zeros(8, *phase.shape, dtype=F64)
+        w[0], w[4], w[1 + axis], w[5 + axis] = 4.0, 1.0, wind, 1.0  # B / √density is 0.5
+        w[6 - axis], w[7] = 0.1 * torch.sin(phase), 0.1 * torch.cos(phase)
+        w[2 - axis], w[3] = -0.5 * w[6 - axis], -0.5 * w[7]
+        return mhd.conserved(w)
+
+    errors = []
+    for n in (64, 128):
+        final = run("mhd", (state(n, 0), 0.1 / n, 1 / n), n // 2)[0]
+        errors.append((final - state(n, 0.05)).abs().mean())
+    assert orders(errors) == pytest.approx([2], abs=0.25)
+
+
+def test_mhd_compression_across_the_field_travels_at_the_fast_speed():
+    n, steps, dt, amplitude = 64, 40, 0.002, 1e-5
+    x = angles(n, 1, "cpu")[0][:, None]
+    fast = math.sqrt(mhd.GAMMA + 1)
+
+    def state(t):
+        ripple = amplitude * torch.sin(x - 2 * math.pi * fast * t)
+        w = torch.zeros(8, n, 1, dtype=F64)
+        w[0], w[1], w[4], w[6] = 1 + ripple, fast * ripple, 1 + mhd.GAMMA * ripple, 1 + ripple
+        return w
+
+    final = run("mhd", (mhd.conserved(state(0)), dt, 1 / n), steps)[0]
+    assert_within(mhd.primitive(final), state(steps * dt), 0.04 * amplitude)
+    assert_within(mhd.fast_speed(state(0), 0), torch.full_like(x, fast), 2 * amplitude)
+
+
+@pytest.mark.parametrize("waves", [3, 6])  # one grows, and one is too short to
+def test_cahn_hilliard_follows_the_spinodal_dispersion_relation(waves):
+    n, dx = 128, 0.2
+    x, y = angles(n, 2, "cpu")
+    ripple, dt = 1e-6 * torch.sin(waves * (x + y)), 1e-5
+    k_squared = 2 * (2 * math.pi * waves / (n * dx)) ** 2
+    rate = cahn_hilliard.MOBILITY * k_squared * (1 - cahn_hilliard.KAPPA * k_squared)
+    tendency = (cahn_hilliard.cahn_hilliard_step(ripple, dt, dx) - ripple) / dt
+    assert_within(tendency, rate * ripple, 0.05e-6 * abs(rate))
+
+
+def test_cahn_hilliard_rests_at_the_tanh_profile_of_an_interface():
+    n, dx, dt = 512, 0.0625, 1e-5
+    x = angles(n, 2, "cpu")[0] * n * dx / (2 * math.pi)
+    distance = (x - 16).abs() - 8
+    profile = torch.tanh(distance / math.sqrt(2 * cahn_hilliard.KAPPA))
+    assert_within(cahn_hilliard.cahn_hilliard_step(profile, dt, dx), profile, 0.03 * dt)
+
+
+@pytest.mark.parametrize("kind", ["pressure", "shear"])
+def test_elastic_plane_waves_travel_at_their_speeds(kind):
+    n, steps, dt, density, lam, mu = 32, 3, 0.005, 2.0, 3.0, 1.5
+    direction = torch.tensor([1, 2, -2], dtype=F64) / 3
+    motion = direction if kind == "pressure" else torch.tensor([2, 1, 2], dtype=F64) / 3
+    speed = math.sqrt((lam + 2 * mu if kind == "pressure" else mu) / density)
+    strain = torch.outer(direction, motion)
+    stress = -(lam * strain.trace() * torch.eye(3) + mu * (strain + strain.T)) / speed
+    phase = sum(k * angle for k, angle in zip(direction, angles(n, 3, "cpu"), strict=True))
+
+    def sample(staggered_axes, t):
+        offset = sum(direction[axis] for axis in staggered_axes) / (2 * n)
+        return torch.sin(phase + 2 * math.pi * (offset - speed * t))
+
+    def state(t):
+        pairs = [(0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2)]
+        velocities = [motion[i] * sample([i], t - dt / 2) for i in range(3)]
+        return velocities + [stress[i, j] * sample({i} ^ {j}, t) for i, j in pairs]
+
+    medium = [torch.full_like(phase, value) for value in (density, lam, mu)]
+    final = run("elastic", (*state(0), *medium, dt, 1 / n), steps)[:9]
+    beyond_the_walls_reach = (slice(None), *[slice(12, -12)] * 3)
+    error = torch.stack(final) - torch.stack(state(steps * dt))
+    assert error[beyond_the_walls_reach].abs().max() < 1e-4
+
+
+def test_elastic_waves_keep_their_energy_in_a_layered_medium():
+    def energy(arguments):
+        """Leapfrog conserves it exactly, with the product of two successive velocities."""
+        v, (density, lam, mu) = torch.stack(arguments[:3]), arguments[9:12]
+        normal, shear = torch.stack(arguments[3:6]), torch.stack(arguments[6:9])
+        bulk = lam / (3 * lam + 2 * mu) * normal.sum(0) ** 2
+        strain = ((normal**2).sum(0) + 2 * (shear**2).sum(0) - bulk) / (2 * mu)
+        elastic.elastic_step(*arguments)
+        return (density * (v * torch.stack(arguments[:3])).sum(0) + strain).sum().item()
+
+    arguments = start("elastic", 16)
+    before = energy(arguments)
+    assert energy(run("elastic", arguments, 50)) == pytest.approx(before, rel=1e-12)
 
 
 def test_stirred_dye_is_conserved_while_it_moves():
