@@ -8,6 +8,8 @@ import torch
 
 from bench.environment import ROOT
 
+RESULTS = ROOT / "bench" / "results"
+
 
 def parser_with_device_and_out(prog: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=prog, description=description)
@@ -16,7 +18,7 @@ def parser_with_device_and_out(prog: str, description: str | None) -> argparse.A
     parser.add_argument(
         "--out",
         type=Path,
-        default=ROOT / "bench" / "results",
+        default=RESULTS,
         help="the folder for results (default: bench/results)",
     )
     return parser
