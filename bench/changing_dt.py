@@ -1,8 +1,6 @@
 """Calls a function and a method with a new dt each time, counting races and watching memory."""
 
 import gc
-import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -15,7 +13,7 @@ from torch import Tensor
 
 from autofuse import autofuse
 from autofuse._dispatch import tune
-from bench.environment import describe
+from bench.environment import describe, empty_cache
 from bench.options import add_autofuse_options, autofuse_options, parser_with_device_and_out
 from bench.results import write_json
 from bench.summary import table
@@ -95,8 +93,7 @@ def main() -> None:
         parser.error("--calls must be at least 100, so that the first tenth covers the tuning")
     runs = {}
     for kind in ("function", "method"):
-        with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as cache:
-            os.environ.update(AUTOFUSE_CACHE=cache, AUTOFUSE_QUIET="1")
+        with empty_cache():
             runs[kind] = measure(kind, options.calls, options.device, autofuse_options(options))
     targets = [str(verdict) for kind, run in runs.items() for verdict in verdicts(kind, run)]
     write_json(

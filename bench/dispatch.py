@@ -1,7 +1,5 @@
 """Measures the microseconds that the decorator adds to a call, with one tensor and with five."""
 
-import os
-import tempfile
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 from autofuse import autofuse
-from bench.environment import describe
+from bench.environment import describe, empty_cache
 from bench.options import parser_with_device_and_out
 from bench.results import write_json
 from bench.summary import table
@@ -48,8 +46,7 @@ def measure(function: Callable[..., Tensor], device: str) -> dict[str, float]:
 
 def main() -> None:
     options = parser_with_device_and_out("python -m bench.dispatch", __doc__).parse_args()
-    with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as cache:
-        os.environ.update(AUTOFUSE_CACHE=cache, AUTOFUSE_QUIET="1")
+    with empty_cache():
         figures = {
             "one tensor": measure(one_tensor, options.device),
             "five tensors": measure(five_tensors, options.device),

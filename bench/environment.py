@@ -1,9 +1,14 @@
 """The machine and the versions that a result belongs to."""
 
+import os
 import platform
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -16,6 +21,16 @@ def usable_cores() -> int:
     if hasattr(process, "cpu_affinity"):
         return len(process.cpu_affinity())
     return psutil.cpu_count() or 1
+
+
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    """Inside, autofuse starts cold and prints no progress."""
+    with (
+        tempfile.TemporaryDirectory(prefix="autofuse-bench-") as cache,
+        mock.patch.dict(os.environ, AUTOFUSE_CACHE=cache, AUTOFUSE_QUIET="1"),
+    ):
+        yield
 
 
 def describe(device: str) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """How often does the race's timer let a challenger displace a leader that is the same code?"""
 
 import argparse
-import json
 from functools import partial
 
 import torch
 
 from autofuse._tuning import timing
 from bench.options import parser_with_device_and_out
+from bench.results import write_json
 from kernels import GALLERY
 
 MOST_UPSETS_IN_100 = 2
@@ -37,9 +37,8 @@ def main() -> None:
     met = 100 * max(counts.values()) <= MOST_UPSETS_IN_100 * options.races
     target = f"an identical candidate displaces the leader in at most {MOST_UPSETS_IN_100} of 100"
     print(f"{'pass' if met else 'MISS'}: {target}")
-    options.out.mkdir(parents=True, exist_ok=True)
     summary = {"races": options.races, "size": options.size, "upsets": counts, "met": met}
-    (options.out / "fairness.json").write_text(json.dumps(summary, indent=1))
+    write_json(options.out / "fairness.json", summary)
 
 
 if __name__ == "__main__":

@@ -18,9 +18,14 @@ class Unsafe(PermissionError):
 
 def roots() -> list[Path]:
     """In the order in which they are searched. The first is written."""
-    listed = [item.strip() for item in os.environ.get("AUTOFUSE_CACHE", "").split(os.pathsep)]
-    paths = [Path(os.path.expanduser(item)).absolute() for item in listed if item]
+    items = [item.strip() for item in os.environ.get("AUTOFUSE_CACHE", "").split(os.pathsep)]
+    paths = [Path(os.path.expanduser(item)).absolute() for item in items if item]
     return list(dict.fromkeys(paths)) or [platformdirs.user_cache_path("autofuse")]
+
+
+def listed() -> str:
+    """The roots, for a message."""
+    return ", ".join(map(str, roots()))
 
 
 def require_safe(root: Path, folder: Path, files: Iterable[Path] = ()) -> None:

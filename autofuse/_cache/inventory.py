@@ -35,13 +35,17 @@ def key_folders(root: Path, kinds: Iterable[str] = KINDS) -> list[Path]:
     return sorted(p for p in found if p.is_dir() and not (p.is_symlink() or p.parent.is_symlink()))
 
 
+def entry_files(root: Path, kinds: Iterable[str]) -> Iterator[Path]:
+    for folder in key_folders(root, kinds):
+        yield from sorted(folder.glob("[!.]*.json"))
+
+
 def items(
     roots: Iterable[Path], kinds: Iterable[str] = KINDS, *, read_parts: bool = False
 ) -> Iterator[Item]:
     for root in roots:
-        for folder in key_folders(root, kinds):
-            for path in sorted(folder.glob("[!.]*.json")):
-                yield _examine(root, path, read_parts)
+        for path in entry_files(root, kinds):
+            yield _examine(root, path, read_parts)
 
 
 def _examine(root: Path, path: Path, read_parts: bool) -> Item:

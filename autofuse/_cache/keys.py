@@ -76,6 +76,10 @@ def environment(device: torch.device) -> dict[str, Any]:
     return {**found, "gpu": model, "cuda": torch.version.cuda or torch.version.hip}
 
 
+def cpu_model() -> str:
+    return _processor()["cpu"]
+
+
 def thread_count(device: torch.device) -> int | None:
     """None on a GPU, where it decides nothing."""
     return torch.get_num_threads() if device.type == "cpu" else None

@@ -23,7 +23,7 @@ def command(
         print(f"autofuse: leaving out {path}: {problem}", file=sys.stderr)
     entries = [item.entry for item in items if item.entry and item.state == "sound"]
     if not entries:
-        raise BadRequest(f"there is nothing to export in {', '.join(map(str, folders.roots()))}")
+        raise BadRequest(f"there is nothing to export in {folders.listed()}")
     written = archive.write(entries, target.expanduser())
     if as_json:
         print_json({"exported": written, "left_out": left_out})

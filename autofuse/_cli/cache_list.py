@@ -11,7 +11,7 @@ def command(names: Names = None, as_json: AsJson = False) -> None:
     if as_json:
         return print_json(entries)
     if not entries:
-        return print(f"There is nothing in {', '.join(map(str, folders.roots()))}.")
+        return print(f"There is nothing in {folders.listed()}.")
     rows = [("id", "call", "winner", "threads", "hardware", "note")] + [
         (
             entry["id"] or "",

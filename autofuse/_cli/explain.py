@@ -28,8 +28,6 @@ from autofuse._cluster.named import Named
 from autofuse._cluster.task import Result
 from autofuse._diagnosis import plot as plotting
 from autofuse._diagnosis.explanation import ExplainTask
-from autofuse._errors import BadRequest
-from autofuse._options import Options
 from autofuse._report import Report
 from autofuse._units import share, with_spread
 
@@ -78,18 +76,14 @@ def _candidates(text: str | None) -> tuple[str, ...] | None:
     if text is None:
         return None
     names = [name.strip().lower() for name in text.split(",")]
-    try:
-        return Options.parse(REGISTRY if names == ["all"] else names, None, False, 1, ()).candidates
-    except ValueError as error:
-        raise BadRequest(str(error).removeprefix("autofuse: ")) from None
+    return campaign.requested_options(REGISTRY if names == ["all"] else names).candidates
 
 
 def _hardware(tasks: Sequence[ExplainTask]) -> str:
-    cpu = keys.environment(torch.device("cpu"))["cpu"]
     names = [
         torch.cuda.get_device_name(task.sweep.point.get("device"))
         if task.threads is None
-        else f"{cpu}, {count(task.threads, 'thread', 'threads')}"
+        else f"{keys.cpu_model()}, {count(task.threads, 'thread', 'threads')}"
         for task in tasks
         if not task.on_gpu or torch.cuda.is_available()
     ]

@@ -17,8 +17,16 @@ from autofuse._cluster.recorded import recorded_tasks
 from autofuse._cluster.sweep import Function, sweep_tasks
 from autofuse._cluster.task import Result, Task, attempt
 from autofuse._errors import BadRequest
-from autofuse._options import Options, quiet
+from autofuse._options import DEFAULT_BUDGET, Options, quiet
 from autofuse._tuning.progress import say
+
+
+def requested_options(candidates: Any = None, budget: Any = DEFAULT_BUDGET) -> Options:
+    """Checked as the decorator checks them."""
+    try:
+        return Options.parse(candidates, None, False, budget, ())
+    except (TypeError, ValueError) as error:
+        raise BadRequest(str(error).removeprefix("autofuse: ")) from None
 
 
 def tasks_for(
@@ -32,10 +40,7 @@ def tasks_for(
     if threads is not None and not (isinstance(threads, numbers.Integral) and threads > 0):
         raise BadRequest(f"threads must be a whole number from 1 up, not {threads!r}")
     if budget is not None:
-        try:
-            budget = Options.parse(None, None, False, budget, ()).budget
-        except (TypeError, ValueError) as error:
-            raise BadRequest(str(error).removeprefix("autofuse: ")) from None
+        budget = requested_options(budget=budget).budget
     threads = threads and int(threads)
     if function is None:
         if inputs is not None or sweep or device is not None:

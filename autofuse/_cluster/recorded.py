@@ -104,7 +104,7 @@ def recorded_tasks(threads: int | None, budget: float | None) -> list[Task]:
     )
     if not tasks:
         raise BadRequest(
-            f"nothing is recorded in {', '.join(map(str, folders.roots()))}"
+            f"nothing is recorded in {folders.listed()}"
             + f", apart from {stale}" * bool(outdated)
             + ". Run your program with AUTOFUSE_MODE=record, or name a function to sweep"
         )

@@ -69,9 +69,7 @@ def read(path: Path) -> tuple[list[Race], list[str]]:
             return _races(path, readers)
     if not path.is_dir():
         raise BadRequest(f"there is no cache folder or archive {path}")
-    folders = inventory.key_folders(path, [WINNER])
-    files = [file for folder in folders for file in sorted(folder.glob("[!.]*.json"))]
-    files.sort(key=lambda file: -file.stat().st_mtime)
+    files = sorted(inventory.entry_files(path, [WINNER]), key=lambda file: -file.stat().st_mtime)
     return _races(path, [(file, functools.partial(Entry.read, file)) for file in files])
 
 

@@ -36,8 +36,7 @@ def processor() -> Processor:
     siblings = 1
     with contextlib.suppress(OSError, ValueError):
         siblings = max(1, int(_SIBLINGS.read_text().replace(",", ""), 16).bit_count())
-    name = keys.environment(torch.device("cpu"))["cpu"]
-    return Processor(name, torch.get_num_threads(), allowances, siblings, busy)
+    return Processor(keys.cpu_model(), torch.get_num_threads(), allowances, siblings, busy)
 
 
 def _cpu_quotas() -> Iterator[float]:
