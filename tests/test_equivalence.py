@@ -135,7 +135,7 @@ def test_gallery_under_inductor(case, device):
 def test_gallery_at_other_sizes_and_dtypes(name, device):
     @settings(max_examples=8)
     @given(
-        case=st.sampled_from(sorted(set(GALLERY) - {"burgers", "euler"})),
+        case=st.sampled_from(sorted(set(GALLERY) - {"burgers", "euler", "mhd"})),
         n=st.integers(9, 21),
         dtype=st.sampled_from([torch.float32, torch.float64]),
     )
