@@ -33,6 +33,8 @@ _SILENT_POLLS = 60
 #: For compilers, in a job that tunes for a GPU.
 _CORES_WITH_A_GPU = 4
 _RESERVED = ("array", "output", "error", "wrap", "wait", "parsable", "partition", "constraint")
+#: The options whose variable is not SBATCH_ and their own name.
+_VARIABLE_OF = {"array": "array_inx", "time": "timelimit", "mem": "mem_per_node"}
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ def run(
             try:
                 submitted = _submit(submitit.SlurmExecutor(logs), group, pool | request.options)
             except (RuntimeError, OSError) as error:
-                refusal = " ".join(str(error).split())
+                refusal = " ".join(str(error).split()) or "sbatch failed, and gave no reason"
                 yield from (Result(task.label, None, refusal) for task in group)
             else:
                 waiting += submitted
@@ -144,7 +146,10 @@ def _submit(executor: Any, tasks: list[Task], options: dict[str, Any]) -> list[_
         setup=[f"export PYTHONPATH={shlex.quote(process.environment()['PYTHONPATH'])}"],
         additional_parameters=options,
     )
-    jobs = executor.map_array(_work, shares, [folders.roots()] * count)
+    # Sbatch's variables override the job script, and would move a job to another partition.
+    ours = ("array", "output", "error", "wait", *options)
+    with variables(**{f"SBATCH_{_VARIABLE_OF.get(name, name).upper()}": None for name in ours}):
+        jobs = executor.map_array(_work, shares, [folders.roots()] * count)
     return [_Submitted(job, share) for job, share in zip(jobs, shares, strict=True)]
 
 

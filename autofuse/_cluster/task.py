@@ -82,14 +82,19 @@ def _torch_as_for(task: Task) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def variables(**values: str) -> Iterator[None]:
+def variables(**values: str | None) -> Iterator[None]:
+    """Set environment variables for a while. None unsets one."""
     before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
+    _assign(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        _assign(before)
+
+
+def _assign(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

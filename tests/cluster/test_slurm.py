@@ -129,3 +129,14 @@ def test_ctrl_c_cancels_the_jobs(workplace):
         tuning.send_signal(signal.SIGINT)
         assert tuning.wait(60) != 0
     assert not queued() and not list(workplace.glob("autofuse-slurm-*"))
+
+
+def test_sbatch_s_variables_do_not_override_the_request(workplace, cli, monkeypatch):
+    monkeypatch.chdir(workplace)
+    habits = {"SBATCH_PARTITION": "absent", "SBATCH_WAIT": "1", "SBATCH_MEM_PER_NODE": "99T"}
+    for name, value in habits.items():
+        monkeypatch.setenv(name, value)
+    sweep = ("tune", "solver.py:step", "--sweep", "n=8", "--sbatch", "mem=900M")
+    assert "invalid partition" in cli(*sweep).errors  # where none is named, it is the default
+    assert cli(*sweep, "--partition", "main").output == "1 tuned.\n"
+    assert habits.items() <= os.environ.items()
