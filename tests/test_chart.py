@@ -4,8 +4,10 @@ import sys
 
 import pytest
 
-from bench import chart
 from bench.results import Measurement, Outcome, Results
+
+pytest.importorskip("matplotlib")
+from bench import chart
 
 
 def row(case, size="large", **seconds):
