@@ -208,7 +208,7 @@ def test_random_numbers_are_eagers_and_tuning_draws_none(fuse, device):
 
 
 def test_other_random_operators_run_eagerly(fuse):
-    fused = fuse(lambda u: torch.nn.functional.dropout(u, 0.5))
+    fused = fuse(lambda u: torch.poisson(u.abs()))
     torch.manual_seed(1)
     expected = fused.__wrapped__(field(40))
     torch.manual_seed(1)

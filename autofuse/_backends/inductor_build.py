@@ -26,6 +26,8 @@ _EXACT = {
     "joint_graph_constant_folding": False,
     # Its caches do not notice a damaged file, and ours holds the result anyway.
     "fx_graph_cache": False,
+    # Or dropout gets other random numbers than eager's.
+    "fallback_random": True,
 }
 
 

@@ -10,6 +10,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture.refusal import Refusal
+from autofuse._graph.effects import BATCH_NORMS, draws, is_attention
 from autofuse._graph.graph import Node
 from autofuse._graph.operators import base_name, named_arguments
 
@@ -38,14 +39,18 @@ def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         name != "index" or any(index.dtype in masks for index in tensors_in(args[1]))
     ):
         raise Refusal(f"the shape that `{name}` returns depends on the data")
-    if _torch.has_tag(function, "nondeterministic_seeded"):
+    node = Node(str(function), args, kwargs, ())
+    is_repeatable = draws(node) or is_attention(node.op)
+    if _torch.has_tag(function, "nondeterministic_seeded") and not is_repeatable:
         raise Refusal(f"it draws random numbers with `{name}`")
     if name in _LAYOUT_READERS or name in ("resize_", "resize_as_", "set_", "as_strided_"):
         raise Refusal(f"it addresses memory directly with `{name}`")
-    if "batch_norm" in name and named_arguments(Node(str(function), args, kwargs, ())).get(
-        "training"
-    ):  # it changes its running statistics, though its schema does not say so
-        raise Refusal("it runs batch normalisation in training mode")
+    if (
+        "batch_norm" in name
+        and node.op not in BATCH_NORMS
+        and named_arguments(node).get("training")
+    ):
+        raise Refusal(f"it runs `{name}` in training mode")
 
 
 @functools.cache

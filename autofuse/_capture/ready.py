@@ -13,7 +13,7 @@ from autofuse._capture.refusal import Refusal
 from autofuse._capture.scalars import ScalarProgram
 from autofuse._graph import codec
 from autofuse._graph.graph import Graph, TensorSpec
-from autofuse._graph.replay import replay_tape
+from autofuse._graph.replay import replay_with_strides
 
 
 class Ready:
@@ -22,7 +22,7 @@ class Ready:
     def __init__(self, name: str, graph: Graph, device: torch.device) -> None:
         self.__name__ = name
         self._graph = graph
-        self._run = replay_tape(graph, device)
+        self._run = replay_with_strides(graph, device)
         self.digest = hashlib.sha256(json.dumps(codec.encode_graph(graph)).encode()).hexdigest()
 
     def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:

@@ -12,7 +12,7 @@ import torch
 from autofuse._capture.aten import check_operator, functional_overload, tensors_in
 from autofuse._capture.purify import PARENT, Buffer, Purifier, View
 from autofuse._capture.refusal import Refusal
-from autofuse._graph import codec
+from autofuse._graph import codec, effects
 from autofuse._graph.graph import (
     CONSTANT,
     GETITEM,
@@ -42,6 +42,9 @@ _DRAWS = {"rand": "uniform_", "randn": "normal_"}
 # Their answers depend on metadata alone.
 _QUESTIONS = ("can_cast", "is_same_size", "promote_types", "result_type")
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
+_UPDATING_BATCH_NORM = "_batch_norm_with_update_functional"
+#: Results of attention that hold whatever was in memory, unless it drops out.
+_GENERATOR_STATES = ("philox_seed", "philox_offset", "rng_state")
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,17 @@ class Recorder:
         if name.removesuffix("_like") in _DRAWS and kwargs.get("generator") is None:
             return self._draw(name, args, kwargs)
         check_operator(function, args, kwargs)
+        call = Node(op, args, kwargs, ())
+        if effects.running_statistics(call):
+            return self._batch_norm(function, args)
+        if not effects.draws(call):
+            return self._operator(function, args, kwargs)
+        with effects.restoring(effects.generators_on(args[0].device)):
+            return self._operator(function, args, kwargs)
+
+    def _operator(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op = str(function)
+        name = base_name(op)
         if name in ("squeeze_", "unsqueeze_", "t_", "transpose_"):
             return self._view_in_place(function, args, kwargs)
         if function._schema.is_mutable:
@@ -154,6 +168,8 @@ class Recorder:
 
     def _draw(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
         """Random numbers are drawn eagerly before the Graph runs, so they are its inputs."""
+        if any(map(effects.draws, self._pure.nodes)):
+            raise Refusal(f"it draws random numbers with `{name}` after dropout")
         options = {key: value for key, value in kwargs.items() if key != "generator"}
         tensor = (torch.empty_like if name.endswith("_like") else torch.empty)(*args, **options)
         method = _DRAWS[name.removesuffix("_like")]
@@ -193,24 +209,49 @@ class Recorder:
 
     def _computed(self, op: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         results = list(result) if isinstance(result, (tuple, list)) else [result]
-        if not results or not all(isinstance(item, torch.Tensor) for item in results):
+        storages = [storage_id(item) for item in tensors_in(results)]
+        # A gradient that nobody wants is None, and attention also returns its lengths.
+        plain = (torch.Tensor, type(None), *([int] if effects.is_attention(op) else []))
+        if not storages or not all(isinstance(item, plain) for item in results):
             raise Refusal(f"`{base_name(op)}` does not simply return tensors")
-        storages = [storage_id(item) for item in results]
         operands = {storage_id(tensor) for tensor in tensors_in((args, kwargs))}
         if len(set(storages) - operands) < len(storages):
             raise Refusal(f"`{base_name(op)}` shares memory without saying so")
-        specs = tuple(map(TensorSpec.of, results))
+        specs = tuple(TensorSpec.of(item) if torch.is_tensor(item) else None for item in results)
         if isinstance(result, torch.Tensor):
             value = self._pure_value(op, args, kwargs, specs[0])
             self._fresh(result, value, self._on_tape(op, args, kwargs, specs[0]))
             return
-        value, tape = (
-            self._pure_value(op, args, kwargs, specs),
-            self._on_tape(op, args, kwargs, specs),
-        )
-        for position, (item, spec) in enumerate(zip(results, specs, strict=True)):
-            selected = self._on_tape(GETITEM, (tape, position), {}, spec)
-            self._fresh(item, self._pure.add(GETITEM, (value, position), spec), selected)
+        value = self._pure_value(op, args, kwargs, specs)
+        self._several(results, value, self._on_tape(op, args, kwargs, specs))
+
+    def _several(self, results: Sequence[Any], value: Ref, tape: Ref) -> None:
+        unset = _unset_results(self._tape[tape.index])
+        for position, item in enumerate(results):
+            if isinstance(item, torch.Tensor):
+                spec = TensorSpec.of(item)
+                if position in unset:
+                    selected = self._pure.full(spec, 0)
+                else:
+                    selected = self._pure.add(GETITEM, (value, position), spec)
+                self._fresh(item, selected, self._on_tape(GETITEM, (tape, position), {}, spec))
+
+    def _batch_norm(self, function: Any, args: tuple[Any, ...]) -> Any:
+        """In training mode. Its pure form returns the new running statistics."""
+        statistics, op = args[3:5], f"aten.{_UPDATING_BATCH_NORM}.default"
+        is_whole = all(tensor is not None for tensor in statistics)
+        if not is_whole or not hasattr(torch.ops.aten, _UPDATING_BATCH_NORM):
+            raise Refusal("it runs batch normalisation in training mode")
+        pure_args = (*args[:5], *args[6:])
+        specs = tuple(map(TensorSpec.of, overload(op)(*pure_args)))
+        value = self._pure_value(op, pure_args, {}, specs)
+        results = function(*args)
+        tape = self._on_tape(str(function), args, {}, tuple(map(TensorSpec.of, results)))
+        self._several(results, value, tape)
+        for position, tensor in enumerate(statistics, len(specs) - 2):
+            updated = self._pure.add(GETITEM, (value, position), specs[position])
+            self._pure.write(self.view(tensor), updated)
+        return results
 
     def _pure_value(self, op: str, args: Any, kwargs: dict[str, Any], spec: Any) -> Ref:
         name = base_name(op).removeprefix("new_").removesuffix("_like")
@@ -222,6 +263,8 @@ class Recorder:
             return self._pure.add(scatter, (zeros, part, *args[2:]), spec)
         if op == SCALAR:
             return self._pure.full(spec, args[0])
+        if op == "aten.bernoulli.p":
+            return self._mask(TensorSpec.of(args[0]), args[1] if args[1:] else kwargs.get("p", 0.5))
 
         def read(tensor: torch.Tensor) -> Ref:
             value = self._pure.read(self.view(tensor))
@@ -233,6 +276,15 @@ class Recorder:
 
         args, kwargs = _frozen((args, kwargs), read)
         return self._pure.add(op, args, spec, **kwargs)
+
+    def _mask(self, spec: TensorSpec, probability: float) -> Ref:
+        """`bernoulli_` fills a tensor in the order of its memory, which a Graph leaves open."""
+        order = sorted(range(len(spec.shape)), key=lambda axis: -spec.stride[axis])
+        shape = tuple(spec.shape[axis] for axis in order)
+        dense = dataclasses.replace(spec, shape=shape, stride=torch.empty(shape, device="meta").stride())
+        mask = self._pure.add("aten.bernoulli.p", (self._pure.full(dense, 0), probability), dense)
+        back = tuple(map(order.index, range(len(order))))
+        return self._pure.add("aten.permute.default", (mask, back), spec)
 
     def _mutation(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op, name = str(function), base_name(str(function))
@@ -265,7 +317,8 @@ class Recorder:
         refs, writes = self._pure.results(outputs, [buffer for _, buffer in self._arguments])
         scalars = [ref for _, ref in sorted(self._scalars.items())]
         inputs = [*(ref for ref, _ in self._arguments), *scalars, *self._drawn]
-        live = _needed(self._pure.nodes, [*refs, *(write.value for write in writes)])
+        drawing = [Ref(i) for i, node in enumerate(self._pure.nodes) if effects.draws(node)]
+        live = _needed(self._pure.nodes, [*refs, *(write.value for write in writes), *drawing])
         nodes, number = renumbered({Ref(i): self._pure.nodes[i] for i in live}, inputs)
         tape, tape_number = renumbered({Ref(i): node for i, node in enumerate(self._tape)}, inputs)
         return Graph(
@@ -275,6 +328,13 @@ class Recorder:
             writes=tuple(dataclasses.replace(w, value=number[w.value]) for w in writes),
             tape=Tape(tape, tuple(tape_number[self._buffers_on_tape[b]] for b in outputs)),
         )
+
+
+def _unset_results(node: Node) -> list[int]:
+    if not effects.is_attention(node.op):
+        return []
+    unset = ("unused",) if effects.draws(node) else ("unused", *_GENERATOR_STATES)
+    return [i for i, result in enumerate(overload(node.op)._schema.returns) if result.name in unset]
 
 
 def _attach(tensor: torch.Tensor, view: View, tape: Ref) -> None:

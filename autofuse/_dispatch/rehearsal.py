@@ -15,6 +15,7 @@ from autofuse._capture.rebuild import StandIns
 from autofuse._capture.refusal import Raised
 from autofuse._capture.survey import Survey
 from autofuse._errors import summarise
+from autofuse._graph import effects
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.memory import storage_id
 from autofuse._graph.operators import is_uninitialised
@@ -115,8 +116,8 @@ class Rehearsal:
 
     def _same_random_numbers(self) -> contextlib.AbstractContextManager[Any]:
         """Afterwards the generators are as they were."""
-        gpus = [self._job.device] if self._job.device.type == "cuda" else []
-        return torch.random.fork_rng(gpus) if self._binding.draws else contextlib.nullcontext()
+        draws = self._binding.draws or effects.has_draws(self._job.graph)
+        return effects.restoring(effects.generators_on(self._job.device) if draws else [])
 
 
 class _Comparison:

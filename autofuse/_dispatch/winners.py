@@ -17,10 +17,9 @@ from autofuse._capture.binding import Binding
 from autofuse._capture.scalars import ScalarProgram
 from autofuse._capture.survey import Survey
 from autofuse._dispatch.plan import Hazards, Route
-from autofuse._graph import codec, settings
+from autofuse._graph import codec, effects, settings
 from autofuse._graph.graph import Graph
 from autofuse._graph.memory import device_of
-from autofuse._graph.operators import base_name
 from autofuse._report import Origin, Report, Trial
 
 
@@ -102,7 +101,7 @@ class Winner:
     def route(self, runner: Runner | None, report: Report, tensor_count: int) -> Route:
         if runner is None:
             return Route(self.binding.scalars, report)
-        uses_cudnn = any(base_name(node.op) == "convolution" for node in self.graph.nodes)
+        uses_cudnn = any("convolution" in node.op for node in self.graph.nodes)
         return Route(
             self.binding.scalars,
             report,
@@ -158,4 +157,11 @@ def job_for(graph: Graph, binding: Binding, survey: Survey, lossy: bool) -> Job:
 
 def load(name: str, job: Job, artifact: Artifact) -> Runner | None:
     """None for eager, where the user's own function serves."""
-    return None if name == EAGER else backend_at(REGISTRY[name].location).load(job, artifact)
+    if name == EAGER:
+        return None
+    with effects.generators_kept(job.graph, job.device):  # a backend may warm up
+        runner = backend_at(REGISTRY[name].location).load(job, artifact)
+    # An earlier eager call may have saved these, and its backward pass would refuse a new version.
+    if unversioned := effects.unversioned_inputs(job.graph):
+        return lambda *xs: runner(*(x.data if i in unversioned else x for i, x in enumerate(xs)))
+    return runner

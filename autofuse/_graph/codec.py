@@ -90,6 +90,7 @@ def encode_graph(graph: Graph) -> dict[str, Any]:
         "outputs": encode(graph.outputs),
         "writes": [encode((write.input, write.region, write.value)) for write in graph.writes],
         "tape": encode((graph.tape.nodes, graph.tape.outputs)),
+        **({"saved_outputs": graph.saved_outputs} if graph.saved_outputs else {}),
     }
 
 
@@ -100,4 +101,5 @@ def decode_graph(data: dict[str, Any]) -> Graph:
         outputs=decode(data["outputs"]),
         writes=tuple(Write(*write) for write in decode(data["writes"])),
         tape=Tape(*decode(data["tape"])),
+        saved_outputs=data.get("saved_outputs", 0),
     )

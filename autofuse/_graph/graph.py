@@ -57,7 +57,8 @@ class Node:
     kwargs: dict[str, Any]
     #: A tuple where the operator has several results. Shape and dtype are binding. The strides
     #: of an intermediate are a hint, since no operator in a Graph can observe them.
-    spec: TensorSpec | tuple[TensorSpec, ...]
+    #: In a tuple, None stands for a result that is not a tensor, and that no node reads.
+    spec: TensorSpec | tuple[TensorSpec | None, ...]
 
     def refs(self) -> Iterator[Ref]:
         return refs_in((self.args, tuple(self.kwargs.values())))
@@ -102,6 +103,8 @@ class Graph:
     outputs: tuple[Ref, ...]
     writes: tuple[Write, ...]
     tape: Tape
+    #: This many of the last outputs are saved for a backward pass, and never reach the user.
+    saved_outputs: int = 0
 
     def spec(self, ref: Ref) -> TensorSpec:
         """The spec of a value that is one tensor."""

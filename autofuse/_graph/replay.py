@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, refs_in
+from autofuse._graph.memory import restrided
 from autofuse._graph.operators import bind, constant_tensor
 from autofuse._graph.source import Source, tuple_of
 
+#: For some operators, a function to call in their place.
+Substitutes = Mapping[str, Callable[..., Any]]
+
 
 def call_expression(
-    source: Source, node: Node, device: torch.device, variable: Callable[[Ref], str]
+    source: Source,
+    node: Node,
+    device: torch.device,
+    variable: Callable[[Ref], str],
+    substitutes: Substitutes | None = None,
 ) -> str:
     """The Python expression that computes a node."""
     if node.op == CONSTANT:
@@ -25,6 +33,7 @@ def call_expression(
         return tuple_of(map(render, argument)) if any(refs_in(argument)) else source.name(argument)
 
     function, args, kwargs = bind(node, device)
+    function = (substitutes or {}).get(node.op, function)
     rendered = [*map(render, args)]
     if kwargs:
         pairs = (f"{source.name(name)}: {render(value)}" for name, value in kwargs.items())
@@ -46,7 +55,11 @@ def last_uses(nodes: Sequence[Node], input_count: int, kept: Sequence[Ref]) -> l
 
 
 def replay(
-    nodes: Sequence[Node], input_count: int, results: Sequence[Ref], device: torch.device
+    nodes: Sequence[Node],
+    input_count: int,
+    results: Sequence[Ref],
+    device: torch.device,
+    substitutes: Substitutes | None = None,
 ) -> Callable[..., tuple[torch.Tensor, ...]]:
     def variable(ref: Ref) -> str:
         return f"x{ref.index}"
@@ -55,12 +68,24 @@ def replay(
     dying = last_uses(nodes, input_count, results)
     for position, node in enumerate(nodes):
         target = variable(Ref(input_count + position))
-        source.lines.append(f"{target} = {call_expression(source, node, device, variable)}")
+        call = call_expression(source, node, device, variable, substitutes)
+        source.lines.append(f"{target} = {call}")
         source.lines.extend(f"del {variable(ref)}" for ref in dying[position])
     source.lines.append(f"return {tuple_of(map(variable, results))}")
     return source.function(", ".join(variable(Ref(index)) for index in range(input_count)))
 
 
-def replay_tape(graph: Graph, device: torch.device) -> Callable[..., tuple[torch.Tensor, ...]]:
+def replay_tape(
+    graph: Graph, device: torch.device, substitutes: Substitutes | None = None
+) -> Callable[..., tuple[torch.Tensor, ...]]:
     """Eager's own sequence of operators. It changes its inputs as the user's function does."""
-    return replay(graph.tape.nodes, len(graph.inputs), graph.tape.outputs, device)
+    return replay(graph.tape.nodes, len(graph.inputs), graph.tape.outputs, device, substitutes)
+
+
+def replay_with_strides(
+    graph: Graph, device: torch.device, substitutes: Substitutes | None = None
+) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """For a tape that is not quite eager's, and so may lay an output out differently."""
+    run = replay_tape(graph, device, substitutes)
+    strides = [graph.spec(ref).stride for ref in graph.outputs]
+    return lambda *inputs: tuple(map(restrided, run(*inputs), strides))

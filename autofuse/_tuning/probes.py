@@ -15,10 +15,13 @@ from autofuse._graph.analysis import checked_inputs, is_inexact, passes_checks, 
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, overlaps_itself, storage_id
 from autofuse._graph.operators import base_name
+from autofuse._tuning.rounding import PRODUCTS
 
 #: Below this many elements a probe says little and costs little, so there are more of them.
 _SMALL = 4096
 _NON_FINITE = (math.nan, math.inf, -math.inf)
+#: Whether these make inf or NaN of an inf depends on their algorithm, in eager too.
+_NORMALISING = ("batch_norm", "layer_norm", "group_norm", "softmax", "attention")
 
 
 class Probe(NamedTuple):
@@ -61,6 +64,9 @@ def probe_inputs(graph: Graph, real: Sequence[Any], probe: Probe) -> list[Any]:
 def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) -> list[Any]:
     inputs = copy_inputs(real)
     fixed_storages = {storage_id(inputs[i]) for i in fixed if graph.inputs[i] is not None}
+    # Layers of products would take weights of size one to overflow, where rounding decides all.
+    is_deep = sum(base_name(node.op) in PRODUCTS for node in graph.nodes) > 2
+    normalises = any(word in node.op for node in graph.nodes for word in _NORMALISING)
     for index, spec in enumerate(graph.inputs):
         seed = (index * 16 + probe.seed) * 8 + list(_CHANGES).index(probe.kind)
         if spec is None:
@@ -75,8 +81,14 @@ def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) ->
             # A NaN in a coefficient would hide every other element of the result.
             is_field = spec.numel >= min(16, _largest_input(graph))
             _vary(tensor, probe if is_field else PERTURBED, generator)
-            if probe.kind == THRESHOLDS.kind and is_field and is_inexact(spec.dtype):
+            if not is_field or not is_inexact(spec.dtype):
+                continue
+            if probe.kind == THRESHOLDS.kind:
                 _scale_to(thresholds(graph), tensor, generator)
+            elif probe.kind in (RANDOM.kind, SIGNED_ZEROS.kind) and is_deep:
+                tensor.mul_(real[index].abs().nan_to_num(0.0, 0.0, 0.0).max().item() or 1.0)
+            elif probe.kind == NON_FINITE.kind and normalises:
+                tensor.masked_fill_(tensor.isinf(), math.nan)
     return inputs
 
 

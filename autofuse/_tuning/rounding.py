@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from autofuse import _torch
+from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact
-from autofuse._graph.graph import GETITEM, Graph
+from autofuse._graph.graph import GETITEM, Graph, Node
 from autofuse._graph.operators import base_name, evaluate, is_view
 from autofuse._graph.replay import last_uses
 
@@ -28,6 +29,8 @@ _JUMPS = frozenset(
     angle atan2 ceil copysign floor floor_divide fmod frac heaviside remainder round sgn sign trunc
     """.split()  # noqa: SIM905
 )
+#: Libraries sum their products in any order, and by default cuDNN rounds the factors to TF32.
+PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"))
 _POOL_SLACK = 4096
 
 
@@ -38,17 +41,15 @@ def with_and_without_noise(
     every rounded value, and without.
 
     Decisions are shared: if noise could flip a comparison, a threshold would excuse any error.
+    The noisy side's float32 products are exact, so the difference includes eager's own error.
     """
     noise = _Noise(seed)
     plain: list[Any] = list(inputs)
     noisy: list[Any] = [noise.added(value) for value in inputs]
     dying = last_uses(graph.nodes, len(inputs), graph.results)
     for node, dead in zip(graph.nodes, dying, strict=True):
-        exact = evaluate(node, plain, device)
-        if isinstance(exact, torch.Tensor) and not is_inexact(exact.dtype):
-            result = exact
-        else:
-            result = evaluate(node, noisy, device)
+        exact, result = _both(node, plain, noisy, device)
+        if result is not exact:
             if base_name(node.op) in _JUMPS or node.kwargs.get("rounding_mode"):
                 result = _without_jumps(result, exact)
             if node.op == GETITEM or not (is_view(node.op) or base_name(node.op) in MOVES):
@@ -58,6 +59,26 @@ def with_and_without_noise(
         for ref in dead:
             plain[ref.index] = noisy[ref.index] = None
     return [noisy[ref.index] for ref in graph.results], [plain[ref.index] for ref in graph.results]
+
+
+def _both(node: Node, plain: list[Any], noisy: list[Any], device: torch.device) -> tuple[Any, Any]:
+    if effects.draws(node):
+        with effects.restoring(effects.generators_on(device)):
+            result = evaluate(node, noisy, device)
+        return evaluate(node, plain, device), result
+    exact = evaluate(node, plain, device)
+    if isinstance(exact, torch.Tensor) and not is_inexact(exact.dtype):
+        return exact, exact
+    operands = {ref.index: noisy[ref.index] for ref in node.refs()}
+    if base_name(node.op) not in PRODUCTS or any(
+        t.dtype != torch.float32 for t in operands.values()
+    ):
+        return exact, evaluate(node, noisy, device)
+    wide: Any = {index: tensor.double() for index, tensor in operands.items()}
+    result = evaluate(node, wide, device)
+    if isinstance(result, torch.Tensor):
+        return exact, result.float()
+    return exact, [None if each is None else each.float() for each in result]
 
 
 def _without_jumps(noisy: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from autofuse import _torch
 from autofuse._backends.protocol import Job, Runner
+from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.memory import copy_inputs, pack, storage_id
@@ -44,6 +47,8 @@ class Verifier:
         self._noise: dict[Probe, list[list[float]]] = {}
         self._names = [f"output {position}" for position in range(len(job.graph.outputs))]
         self._names += [f"the write to input {write.input}" for write in job.graph.writes]
+        self._generators = effects.generators_on(job.device) if effects.has_draws(job.graph) else []
+        self._names += ["the state of the random generator"] * len(self._generators)
         self._zero_signs_are_fixed = tolerance is None and all(
             is_view(node.op) or base_name(node.op) in _FIXED_ZERO_SIGNS for node in job.graph.nodes
         )
@@ -57,9 +62,10 @@ class Verifier:
             if expected is None:
                 continue
             inputs = copy_inputs(before)
-            outputs = list(runner(*inputs))
-            self._check_layout(outputs, [*inputs, *(earlier or ())])
-            actual = self._observe(outputs, inputs)
+            with self._seeded(probe):
+                outputs = list(runner(*inputs))
+                self._check_layout(outputs, [*inputs, *(earlier or ())])
+                actual = self._observe(outputs, inputs)
             self._check_untouched(inputs, before)
             for position, pair in enumerate(zip(actual, expected, strict=True)):
                 worst = max(worst, self.compare(*pair, probe, position))
@@ -106,7 +112,8 @@ class Verifier:
         if probe not in self._expected:
             inputs = copy_inputs(before)
             try:
-                results = self._observe(self._eager(*inputs), inputs)
+                with self._seeded(probe):
+                    results = self._observe(self._eager(*inputs), inputs)
             except (RuntimeError, IndexError) as error:
                 if probe == probes.REAL or isinstance(error, torch.cuda.OutOfMemoryError):
                     raise
@@ -118,7 +125,16 @@ class Verifier:
     def _observe(
         self, outputs: Sequence[torch.Tensor], inputs: Sequence[Any]
     ) -> list[torch.Tensor]:
-        return [*outputs, *(inputs[w.input][w.slices].clone() for w in self._graph.writes)]
+        written = (inputs[write.input][write.slices].clone() for write in self._graph.writes)
+        return [*outputs, *written, *(generator.get_state() for generator in self._generators)]
+
+    @contextlib.contextmanager
+    def _seeded(self, probe: Probe) -> Iterator[None]:
+        """Every run on a probe drops out the same elements."""
+        with effects.restoring(self._generators):
+            for generator in self._generators:
+                generator.manual_seed(zlib.crc32(repr(probe).encode()))
+            yield
 
     def _noise_sample(self, probe: Probe, sample: int) -> list[float]:
         samples = self._noise.setdefault(probe, [])
@@ -126,7 +142,9 @@ class Verifier:
             graph, count = self._graph, len(self._graph.outputs)
             inputs = probes.probe_inputs(graph, self._job.inputs, probe)
             observed = []
-            for results in rounding.with_and_without_noise(graph, inputs, self._job.device, sample):
+            with self._seeded(probe):
+                both = rounding.with_and_without_noise(graph, inputs, self._job.device, sample)
+            for results in both:
                 for write, value in zip(graph.writes, results[count:], strict=True):
                     inputs[write.input][write.slices] = value
                 observed.append(self._observe(results[:count], inputs))
