@@ -169,7 +169,7 @@ def test_a_custom_function_keeps_its_own_backward(fuse):
 @pytest.mark.parametrize(
     ("function", "because"),
     [
-        (lambda u, k: (u + k).exp(), "more memory"),
+        (lambda u, k: torch.where(u > k, u, k), "more memory"),
         (lambda u, k: u * k.detach().add_(1), "detach"),
     ],
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture.recorder import Recorder
-from autofuse._graph.graph import SCALAR, Graph
+from autofuse._graph.cuts import Part, behind, part_of
+from autofuse._graph.graph import CONSTANT, SCALAR, Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, storage_id
-from autofuse._graph.operators import evaluate, place
+from autofuse._graph.operators import evaluate, is_view, place
 from autofuse._graph.replay import last_uses, replay_tape
 
 
@@ -24,9 +25,33 @@ class EagerAutograd:
 
     #: For each output, where its gradient flows next: inputs, and outputs numbered after them.
     reaches: list[tuple[int, ...]]
-    #: The inputs that it saves as they are. Changing one before the backward pass is an error.
-    saved_inputs: set[int]
+    #: The inputs and outputs that it saves. Changing one before the backward pass is an error.
+    saved_as_is: set[Ref]
     saved_bytes: int
+    #: Whether some input that is written has a gradient, before or afterwards.
+    writes_history: bool
+
+
+@dataclass(frozen=True)
+class Adjoint:
+    """A forward Graph's nodes and those of one backward pass, as one Graph."""
+
+    graph: Graph
+    #: Where the forward's values are in it, but for views and constants.
+    forward: dict[Ref, Ref]
+    tangents: list[Ref]
+    gradients: tuple[Ref, ...]
+
+    def reads(self) -> list[Ref]:
+        """The forward's values that the backward pass reads."""
+        read = set(behind(self.graph, self.gradients, set(self.forward.values())))
+        return [ref for ref, here in self.forward.items() if here in read]
+
+    def backward(self, given: Mapping[Ref, TensorSpec | None]) -> Part:
+        """The backward pass. It is offered these values of the forward, and then the tangents."""
+        layouts = {self.forward[ref]: spec for ref, spec in given.items() if spec}
+        offered = [*(self.forward[ref] for ref in given), *self.tangents]
+        return part_of(self.graph, offered, self.gradients, layouts=layouts)
 
 
 def leaves(inputs: Sequence[Any], differentiable: Collection[int]) -> list[Any]:
@@ -48,8 +73,8 @@ def observe_eager(
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):  # type: ignore[arg-type]
         outputs = replay_tape(graph, device)(*copies)
-    storages = [storage_id(c) if isinstance(c, torch.Tensor) else None for c in copies]
-    values = [*copies, *outputs]
+    values, refs = [*copies, *outputs], [*map(Ref, range(len(copies))), *graph.outputs]
+    storages = [storage_id(v) if isinstance(v, torch.Tensor) else None for v in values]
     sources = {
         _torch.gradient_edge(value): index
         for index, value in enumerate(values)
@@ -57,8 +82,13 @@ def observe_eager(
     }
     return EagerAutograd(
         reaches=[_nearest(output.grad_fn, sources) for output in outputs],
-        saved_inputs={i for i, s in enumerate(storages) if s in saved and storages.count(s) == 1},
+        saved_as_is={
+            ref
+            for ref, storage in zip(refs, storages, strict=True)
+            if storage in saved and storages.count(storage) == 1
+        }.difference(map(Ref, graph.written_inputs)),
         saved_bytes=sum(_torch.storage_of(tensor).nbytes() for tensor in saved.values()),
+        writes_history=any(copies[index].requires_grad for index in graph.written_inputs),
     )
 
 
@@ -119,14 +149,12 @@ def trace_backward(
     differentiable: Collection[int],
     wanted: Sequence[int],
     device: torch.device,
-) -> Graph:
-    """From the forward's tensors, the tangents of these outputs and then the forward's scalars,
-    to the gradients of the `wanted` values. It computes again what it needs of the forward pass,
-    which for a stencil is cheaper than storing it.
-    """
+) -> Adjoint:
+    """From the tangents of these outputs to the gradients of the `wanted` values."""
     values = leaves([*inputs, *tangents.values()], differentiable)
     values, seeds = values[: len(inputs)], values[len(inputs) :]
-    recorder = Recorder([*(v for v in values if isinstance(v, torch.Tensor)), *seeds])
+    tensors = [index for index, spec in enumerate(graph.inputs) if spec]
+    recorder = Recorder([*(values[index] for index in tensors), *seeds])
     scalars = [index for index, spec in enumerate(graph.inputs) if spec is None]
     for position in range(len(scalars)):
         recorder.declare_scalar(position)
@@ -137,6 +165,7 @@ def trace_backward(
         for i, on in [(node.args[0].index, place(graph.spec(ref).device, device))]
     }
     dying = last_uses(graph.nodes, len(inputs), graph.outputs)
+    buffers = {}
     with (
         _torch.plain_operators(),
         torch.enable_grad(),
@@ -145,10 +174,24 @@ def trace_backward(
     ):
         for (ref, node), dead in zip(graph.numbered_nodes(), dying, strict=True):
             values.append(lifted[ref] if ref in lifted else evaluate(node, values, device))
+            if (
+                torch.is_tensor(values[-1])
+                and node.op not in (CONSTANT, SCALAR)
+                and not is_view(node.op)
+            ):
+                buffers[ref] = recorder.view(values[-1]).buffer
             for unneeded in dead:
                 values[unneeded.index] = None
         ends = [*values[: len(inputs)], *(values[ref.index] for ref in graph.outputs)]
         found = gradients(ends, len(inputs), dict(zip(tangents, seeds, strict=True)), wanted)
         # Each gradient gets memory of its own, as the outputs of a Graph must.
         results = [gradient.detach().clone() for gradient in found]
-    return recorder.finish([recorder.view(result).buffer for result in results])
+    both = recorder.finish([*buffers.values(), *(recorder.view(each).buffer for each in results)])
+    order = [*tensors, *[None] * len(seeds), *scalars]
+    forward = {Ref(index): Ref(here) for here, index in enumerate(order) if index is not None}
+    return Adjoint(
+        both,
+        forward | dict(zip(buffers, both.outputs, strict=False)),
+        [Ref(here) for here, index in enumerate(order) if index is None],
+        both.outputs[len(buffers) :],
+    )

@@ -21,26 +21,20 @@ def renumbered(
     return tuple(map(rewritten, nodes.values())), number
 
 
-def used_inputs(graph: Graph) -> list[int]:
-    used = {ref.index for node in graph.nodes for ref in node.refs()}
-    return [index for index in range(len(graph.inputs)) if index in used]
-
-
-def with_inputs(graph: Graph, inputs: Sequence[int], keep_tape: bool) -> Graph:
-    """A Graph without writes, over these of its inputs in this order.
-
-    Without its own tape, which may read other inputs, its pure nodes serve as one.
-    """
+def with_inputs(graph: Graph, inputs: Sequence[int]) -> Graph:
+    """A Graph without writes, with its inputs in another order."""
     assert not graph.writes
     refs = [Ref(index) for index in inputs]
     nodes, number = renumbered(dict(graph.numbered_nodes()), refs)
-    outputs = tuple(number[ref] for ref in graph.outputs)
-    tape = Tape(nodes, outputs)
-    if keep_tape:
-        taped = {Ref(i): node for i, node in enumerate(graph.tape.nodes, len(graph.inputs))}
-        tape_nodes, number = renumbered(taped, refs)
-        tape = Tape(tape_nodes, tuple(number[ref] for ref in graph.tape.outputs))
-    return Graph(tuple(graph.inputs[index] for index in inputs), nodes, outputs, (), tape)
+    taped = {Ref(i): node for i, node in enumerate(graph.tape.nodes, len(graph.inputs))}
+    tape_nodes, on_tape = renumbered(taped, refs)
+    return Graph(
+        tuple(graph.inputs[index] for index in inputs),
+        nodes,
+        tuple(number[ref] for ref in graph.outputs),
+        (),
+        Tape(tape_nodes, tuple(on_tape[ref] for ref in graph.tape.outputs)),
+    )
 
 
 def without_detach(graph: Graph) -> Graph:

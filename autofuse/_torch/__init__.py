@@ -6,6 +6,7 @@ Each is chosen by what this torch has, and a substitute is as strict as what it 
 from autofuse._torch.autograd import (
     backward_on_this_thread,
     gradient_edge,
+    graph_is_kept,
     saves_through_hooks,
     version_bumper,
 )
@@ -47,6 +48,7 @@ __all__ = [
     "function_modes",
     "global_state_guard",
     "gradient_edge",
+    "graph_is_kept",
     "has_storage",
     "has_tag",
     "hide_from_dynamo",

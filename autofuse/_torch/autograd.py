@@ -28,6 +28,11 @@ def saves_through_hooks() -> bool:
     return False
 
 
+def graph_is_kept() -> bool:
+    """Whether the backward pass that is running may be followed by another, as far as is known."""
+    return getattr(_autograd, "_get_current_graph_task_keep_graph", lambda: True)()
+
+
 def gradient_edge(tensor: torch.Tensor) -> tuple[Any, int]:
     """The node that a tensor's gradient flows into, as `next_functions` would list it."""
     if tensor.grad_fn is not None:

@@ -1,0 +1,100 @@
+"""Autograd's own graph for a call, rebuilt from its saved values, for second derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._graph import effects
+from autofuse._graph.graph import Graph, Ref, TensorSpec
+from autofuse._graph.operators import evaluate, place
+
+
+class Links:
+    """Keeps the place of some tensors in autograd's graph, and none of their memory."""
+
+    def __init__(self, specs: Sequence[TensorSpec], device: torch.device) -> None:
+        self._specs, self._device = specs, device
+        #: One link stands for all the tensors of a dtype and device, end to end.
+        self._kinds: dict[tuple[torch.dtype, str], list[int]] = {}
+        for position, spec in enumerate(specs):
+            self._kinds.setdefault((spec.dtype, spec.device), []).append(position)
+        self._lengths = [sum(specs[i].numel for i in members) for members in self._kinds.values()]
+
+    def to(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return _Link.apply(self, *tensors) if tensors else ()
+
+    def unlinked(self) -> tuple[torch.Tensor, ...]:
+        return tuple(
+            torch.empty_strided((length,), (0,), dtype=dtype, device=place(where, self._device))
+            for (dtype, where), length in zip(self._kinds, self._lengths, strict=True)
+        )
+
+    def apart(self, links: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """For each tensor, its stretch of the links, or of their gradients."""
+        found = {}
+        for link, members in zip(links, self._kinds.values(), strict=True):
+            stretches = link.split([self._specs[position].numel for position in members])
+            found.update(zip(members, stretches, strict=True))
+        return [found[position].reshape(spec.shape) for position, spec in enumerate(self._specs)]
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, links: Links, *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        context.links = links
+        return links.unlinked()
+
+    @staticmethod
+    @_torch.hide_from_dynamo
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+        return (None, *context.links.apart(gradients))
+
+
+def completed(graph: Graph, known: Mapping[Ref, Any], device: torch.device) -> list[Any]:
+    """The Graph's inputs, with ones for those that were not saved."""
+
+    def ones(spec: TensorSpec) -> torch.Tensor:
+        where = place(spec.device, device)
+        storage = torch.ones(spec.span, dtype=spec.dtype, device=where)
+        return storage.as_strided(spec.shape, spec.stride)
+
+    refs = map(Ref, range(len(graph.inputs)))
+    return [known[ref] if ref in known else ones(graph.spec(ref)) for ref in refs]
+
+
+def replayed(
+    graph: Graph,
+    known: Mapping[Ref, Any],
+    histories: Mapping[Ref, torch.Tensor | None],
+    device: torch.device,
+) -> list[Any]:
+    """The inputs and then the outputs, with a graph between them that autograd has recorded.
+
+    Only what follows from the `known` values is right, but no gradient reads anything else.
+    Gradients start at the values in `histories`, and flow on into those that are tensors.
+    """
+
+    def settled(ref: Ref, value: Any) -> Any:
+        if ref not in histories:
+            return value
+        if (history := histories[ref]) is None:
+            return value.detach().requires_grad_()
+        return _overwritten(torch.empty_like(value).copy_(history), value)
+
+    inputs = [v.detach() if torch.is_tensor(v) else v for v in completed(graph, known, device)]
+    values = [settled(Ref(index), value) for index, value in enumerate(inputs)]
+    with effects.generators_kept(graph, device):
+        for ref, node in graph.numbered_nodes():
+            value = evaluate(node, values, device)
+            values.append(settled(ref, _overwritten(value, known[ref]) if ref in known else value))
+    return [*values[: len(inputs)], *(values[ref.index] for ref in graph.outputs)]
+
+
+def _overwritten(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Behind autograd's back, since the operator that made the tensor may have saved it."""
+    tensor.data.copy_(value.detach())
+    return tensor

@@ -1,0 +1,47 @@
+"""Which values a forward pass saves. The backward pass computes the rest again."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from autofuse._graph import effects
+from autofuse._graph.analysis import is_inexact
+from autofuse._graph.cuts import cheapest_cut, producer
+from autofuse._graph.graph import GETITEM, Graph, Node, Ref, TensorSpec
+from autofuse._graph.memory import byte_span
+from autofuse._graph.operators import base_name, is_view
+
+#: Library calls do not fuse with their readers, so a second run would cost as much as the first.
+_LIBRARY_WORDS = frozenset(
+    """
+    addbmm addmm addmv attention baddbmm bmm convolution fft linalg mm mv norm rnn softmax
+    """.split()  # noqa: SIM905
+)
+
+
+def values_to_save(graph: Graph, needed: Collection[Ref], as_is: Collection[Ref]) -> list[Ref]:
+    """Those that give the `needed` ones for the fewest bytes moved.
+
+    The `as_is` tensors exist anyway and need only be read. Any other is written first.
+    """
+    sources = {Ref(index) for index, spec in enumerate(graph.inputs) if spec}
+    sources |= {ref for ref, node in graph.numbered_nodes() if _runs_once(node)}
+
+    def cost(ref: Ref) -> int | None:
+        node = producer(graph, ref)
+        spec = node.spec if node else graph.inputs[ref.index]
+        if not isinstance(spec, TensorSpec) or (node and is_view(node.op)):
+            return None
+        is_source = (
+            node is None or ref in sources or (node.op == GETITEM and node.args[0] in sources)
+        )
+        # A mask or an index would be an output that rounding can flip, and so fail verification.
+        if not (is_source or is_inexact(spec.dtype)):
+            return None
+        return byte_span(spec) * (1 if ref in as_is else 2)
+
+    return cheapest_cut(graph, sources, needed, cost)
+
+
+def _runs_once(node: Node) -> bool:
+    return effects.draws(node) or not _LIBRARY_WORDS.isdisjoint(base_name(node.op).split("_"))

@@ -1,0 +1,124 @@
+"""Where to cut a Graph in two, and the Graph of one side."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, Tape, TensorSpec, Write
+from autofuse._graph.operators import is_view
+from autofuse._graph.rewrite import renumbered
+
+
+class Part(NamedTuple):
+    graph: Graph
+    #: For each of its inputs, the position among the values that it was offered.
+    takes: list[int]
+
+
+def producer(graph: Graph, ref: Ref) -> Node | None:
+    position = ref.index - len(graph.inputs)
+    return graph.nodes[position] if position >= 0 else None
+
+
+def behind(graph: Graph, refs: Iterable[Ref], stops: Collection[Ref]) -> list[Ref]:
+    """These values and all that they are computed from, up to and including `stops`, in order."""
+    found = set(refs)
+    for ref, node in reversed(list(graph.numbered_nodes())):
+        if ref in found and ref not in stops:
+            found.update(node.refs())
+    return sorted(found, key=lambda ref: ref.index)
+
+
+def cheapest_cut(
+    graph: Graph,
+    sources: Collection[Ref],
+    sinks: Collection[Ref],
+    cost: Callable[[Ref], int | None],
+) -> list[Ref]:
+    """The values that stand between the sources and the sinks at the least cost, and of equal
+    choices the one that leaves least to compute. A value without a cost is never chosen.
+    """
+    import networkx
+
+    values = behind(graph, sinks, sources)
+    network: networkx.DiGraph[Any] = networkx.DiGraph()
+    network.add_nodes_from(("source", "sink"))
+    network.add_edges_from(((ref, "out"), "sink") for ref in sinks)
+    for ref in values:
+        price, node = cost(ref), producer(graph, ref)
+        network.add_edge((ref, "in"), (ref, "out"))
+        if price is not None:  # an edge without a capacity is unlimited
+            network.edges[(ref, "in"), (ref, "out")]["capacity"] = price + 1
+        if ref in sources:
+            network.add_edge("source", (ref, "in"))
+        elif node:
+            network.add_edges_from(((operand, "out"), (ref, "in")) for operand in node.refs())
+    _, (before, after) = networkx.minimum_cut(network, "source", "sink")
+    return [ref for ref in values if (ref, "in") in before and (ref, "out") in after]
+
+
+def part_of(
+    graph: Graph,
+    offered: Sequence[Ref | None],
+    outputs: Sequence[Ref],
+    writes: Sequence[Write] = (),
+    kept: Sequence[Ref] = (),
+    layouts: Mapping[Ref, TensorSpec] | None = None,
+) -> Part:
+    """The nodes between some values and others. It takes tensors before scalars.
+
+    A write's `input` is a position in `offered`, and `kept` nodes run even if nothing reads them.
+    `layouts` is for offered tensors whose strides are not the Graph's.
+    """
+
+    def spec(ref: Ref) -> Any:
+        node = producer(graph, ref)
+        return (layouts or {}).get(ref) or (node.spec if node else graph.inputs[ref.index])
+
+    position = {ref: index for index, ref in enumerate(offered) if ref}
+    wanted = [*outputs, *(write.value for write in writes)]
+    targets = [ref for ref, index in position.items() if any(w.input == index for w in writes)]
+    needed = behind(graph, [*wanted, *kept, *targets], position)
+    inputs = [ref for ref in needed if ref in position or not producer(graph, ref)]
+    inputs.sort(key=lambda ref: (spec(ref) is None, position[ref]))
+    nodes = {ref: node for ref in needed if ref not in position and (node := producer(graph, ref))}
+
+    results: list[Ref] = []
+    for ref in wanted:
+        node = nodes.get(ref)
+        if node is None or ref in results or node.op == CONSTANT or is_view(node.op):
+            copy = Node("aten.clone.default", (ref,), {}, _dense_like(spec(ref)))
+            nodes[ref := Ref(len(graph.inputs) + len(graph.nodes) + len(results))] = copy
+        results.append(ref)
+
+    pure, number = renumbered(nodes, inputs)
+    takes, numbered = [position[ref] for ref in inputs], [number[ref] for ref in results]
+    ends = tuple(numbered[: len(outputs)])
+    landing = tuple(
+        Write(takes.index(write.input), write.region, value)
+        for write, value in zip(writes, numbered[len(outputs) :], strict=True)
+    )
+    unrun = Graph(tuple(map(spec, inputs)), pure, ends, landing, Tape((), ()))
+    return Part(dataclasses.replace(unrun, tape=_tape(unrun)), takes)
+
+
+def _dense_like(spec: TensorSpec) -> TensorSpec:
+    shadow = torch.empty_strided(spec.shape, spec.stride, device="meta")
+    return dataclasses.replace(spec, stride=torch.empty_like(shadow).stride())
+
+
+def _tape(graph: Graph) -> Tape:
+    """The pure nodes, and then the writes."""
+    nodes = list(graph.nodes)
+    for write in graph.writes:
+        target, spec = Ref(write.input), graph.spec(write.value)
+        for axis, bounds in enumerate(write.region):
+            if bounds != (0, graph.spec(Ref(write.input)).shape[axis], 1):
+                nodes.append(Node("aten.slice.Tensor", (target, axis, *bounds), {}, spec))
+                target = Ref(len(graph.inputs) + len(nodes) - 1)
+        nodes.append(Node("aten.copy_.default", (target, write.value), {}, spec))
+    return Tape(tuple(nodes), graph.outputs)

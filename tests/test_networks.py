@@ -1,0 +1,60 @@
+"""Neural networks: batch normalisation, dropout and attention, in inference and in training."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_same, field
+
+from autofuse import autofuse
+from bench.libraries.networks import PatchTransformer, convolutional
+
+NETWORKS = {
+    "conv2d": (lambda: convolutional(2, (4, 8)), (4, 3, 8, 8)),
+    "conv3d": (lambda: convolutional(3, (4,)), (2, 3, 4, 4, 4)),
+    "transformer": (lambda: PatchTransformer(8, 16, 2, 1), (3, 3, 8, 8)),
+}
+
+
+def generator_state(device):
+    return torch.cuda.get_rng_state() if device == "cuda" else torch.get_rng_state()
+
+
+def steps(network, shape, device, training, autocast):
+    """All that two calls show: results, gradients, running statistics and the generator."""
+    torch.manual_seed(1)
+    network.train(training)
+    seen = []
+    for seed in range(2):
+        batch = field(*shape, dtype=torch.float32, device=device, seed=seed)
+        with torch.set_grad_enabled(training), torch.autocast(device, torch.bfloat16, autocast):
+            result = network(batch)
+        seen.append(result.detach())
+        if training:
+            gradients = torch.autograd.grad(result.square().sum(), list(network.parameters()))
+            seen.append(torch.cat([each.flatten() for each in gradients]).to(result.dtype))
+    return seen, list(network.buffers()), generator_state(device)
+
+
+def compare(name, winner, device, training, autocast=False):
+    torch.manual_seed(0)
+    build, shape = NETWORKS[name]
+    network = build().to(device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = steps(copy.deepcopy(network), shape, device, training, autocast)
+        fused = autofuse(network, candidates=[winner], budget=600)
+        actual = steps(fused, shape, device, training, autocast)
+    report = fused.report()
+    assert [graph.winner for graph in report.graphs] == [winner] * (1 + training), report
+    fused_count, captured = (int(word) for word in report.notes[0].split() if word.isdigit())
+    assert fused_count == captured and len(report.notes) == 1, report
+    assert_same(actual, expected, ulps=4 if autocast else 64)
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize(
+    ("name", "autocast"), [*((name, False) for name in NETWORKS), ("transformer", True)]
+)
+def test_a_network_is_one_graph_and_matches_eager(rigged, device, name, autocast, training):
+    compare(name, "pure", device, training, autocast)
