@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import assert_same, field
 
 from autofuse import autofuse
@@ -56,5 +55,23 @@ def compare(name, winner, device, training, autocast=False):
 @pytest.mark.parametrize(
     ("name", "autocast"), [*((name, False) for name in NETWORKS), ("transformer", True)]
 )
-def test_a_network_is_one_graph_and_matches_eager(rigged, device, name, autocast, training):
+def test_a_network_is_one_graph_and_matches_eager(
+    rigged, monkeypatch, device, name, autocast, training
+):
+    if autocast:  # as torch itself does for a GPU's autocast
+        monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)
     compare(name, "pure", device, training, autocast)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "winner", "autocast"),
+    [
+        ("conv2d", "eager+cudagraph", False),
+        ("conv2d", "inductor+cudnn-benchmark+cudagraph", False),
+        ("transformer", "eager+cudagraph", True),
+        ("transformer", "inductor", False),
+    ],
+)
+def test_training_under_other_candidates(rigged, without_cuda_toolkit, name, winner, autocast):
+    compare(name, winner, "cuda", training=True, autocast=autocast)

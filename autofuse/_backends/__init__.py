@@ -6,6 +6,8 @@ import importlib
 from typing import NamedTuple
 
 from autofuse._backends.protocol import Backend
+from autofuse._graph.graph import Graph
+from autofuse._graph.operators import CONVOLUTIONS, PRODUCTS, base_name
 
 EAGER = "eager"
 
@@ -19,6 +21,22 @@ class Candidate(NamedTuple):
     refines: str | None = None
     #: Its artifacts hold no machine code, so loading one needs a compiler.
     compiles_on_load: bool = False
+    #: A candidate whose builds this one loads in another way. Such variants are for GPUs.
+    varies: str | None = None
+    #: If any, a variant is only for graphs with one of these operators.
+    affects: tuple[str, ...] = ()
+    #: It changes more than rounding. Without `lossy=True` it is measured, but never serves.
+    lossy: bool = False
+
+    def applies_to(self, graph: Graph) -> bool:
+        names = {base_name(node.op) for node in graph.nodes}
+        is_affected = not self.affects or not names.isdisjoint(self.affects)
+        return self.varies is None or (graph.device == "cuda" and is_affected)
+
+
+def _variant(of: str, name: str, affects: tuple[str, ...] = (), lossy: bool = False) -> Candidate:
+    location = f"autofuse._backends.variants:{name}"
+    return Candidate(location, slow_to_build=of != EAGER, varies=of, affects=affects, lossy=lossy)
 
 
 #: In the order of the race: the quickest to build and load first.
@@ -26,12 +44,22 @@ REGISTRY = {
     EAGER: Candidate("autofuse._backends.eager:BACKEND"),
     "stencil": Candidate("autofuse._backends.stencil:BACKEND"),
     "stencil+cudagraph": Candidate("autofuse._backends.cudagraph:STENCIL"),
+    "eager+tf32": _variant(EAGER, "EAGER_TF32", PRODUCTS, lossy=True),
+    "eager+cudnn-benchmark": _variant(EAGER, "EAGER_BENCHMARK", CONVOLUTIONS),
+    "eager+cudnn-heuristic": _variant(EAGER, "EAGER_HEURISTIC", CONVOLUTIONS),
+    "eager+no-cudnn": _variant(EAGER, "EAGER_NO_CUDNN", CONVOLUTIONS),
+    "eager+cudagraph": _variant(EAGER, "EAGER_CUDAGRAPH"),
     "jit": Candidate("autofuse._backends.torchscript:JIT"),
     "nnc": Candidate("autofuse._backends.torchscript:NNC", compiles_on_load=True),
     "legacy": Candidate("autofuse._backends.torchscript:LEGACY", compiles_on_load=True),
     "nvfuser": Candidate("autofuse._backends.torchscript:NVFUSER", compiles_on_load=True),
     "onednn": Candidate("autofuse._backends.torchscript:ONEDNN", compiles_on_load=True),
     "inductor": Candidate("autofuse._backends.inductor:DEFAULT", slow_to_build=True),
+    "inductor+cudnn-benchmark": _variant("inductor", "INDUCTOR_BENCHMARK", CONVOLUTIONS),
+    "inductor+cudagraph": _variant("inductor", "INDUCTOR_CUDAGRAPH"),
+    "inductor+cudnn-benchmark+cudagraph": _variant(
+        "inductor", "INDUCTOR_BENCHMARK_CUDAGRAPH", CONVOLUTIONS
+    ),
     "inductor-autotune": Candidate(
         "autofuse._backends.inductor:AUTOTUNE", slow_to_build=True, refines="inductor"
     ),

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 
 from autofuse._backends.protocol import Artifact, Job, Runner
-from autofuse._graph.replay import replay_tape
+from autofuse._graph.replay import Substitutes, replay_tape, replay_with_strides
 
 
 class Eager:
@@ -16,4 +17,16 @@ class Eager:
         return replay_tape(job.graph, job.device)
 
 
+@dataclasses.dataclass(frozen=True)
+class Substituting(Eager):
+    """For variants that serve calls, with other functions in the place of some operators."""
+
+    #: It may raise Unavailable.
+    substitutes: Callable[[Job], Substitutes]
+
+    def load(self, job: Job, artifact: Artifact) -> Runner:
+        return replay_with_strides(job.graph, job.device, self.substitutes(job))
+
+
 BACKEND = Eager()
+WITH_STRIDES = Substituting(lambda job: {})

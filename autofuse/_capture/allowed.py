@@ -40,6 +40,8 @@ _OPERATORS = words(
 _NUMPY_FUNCTIONS = words("abs arctan ceil cos cosh exp floor log log10 sin sinh sqrt tan tanh")
 # They bring in data or state that no guard sees.
 _DENIED_FUNCTIONS = words("from_file frombuffer from_numpy get_device")
+#: What torch's attention modules call for inference. Autocast reaches inside them, unseen.
+WHOLE_LAYERS = words("_native_multi_head_attention _transformer_encoder_layer_fwd")
 _NAMED_NUMBERS = words("e inf nan newaxis pi tau")
 
 # They expose values, addresses or autograd state. The tracer catches other leaks as they happen.
@@ -112,6 +114,7 @@ def known_callables() -> dict[int, tuple[str, Any]]:
     for name in {*dir(torch._C._VariableFunctions), *torch.functional.__all__} - _DENIED_FUNCTIONS:
         if name[0] != "_" and _is_torch_function(vars(torch).get(name)):
             known[f"torch.{name}"] = getattr(torch, name)
+    known |= {f"torch.{name}": getattr(torch, name, None) for name in WHOLE_LAYERS}
     for module in (torch.nn.functional, torch.fft, torch.linalg, torch.special):
         for name, item in vars(module).items():
             if name[0] != "_" and _is_torch_function(item):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from autofuse import _torch
 from autofuse._capture import allowed, dynamo
 from autofuse._capture.piece import FEWEST_OPERATORS, Piece
 from autofuse._capture.refusal import Refusal
@@ -97,6 +98,8 @@ def _is_closed(node: Node) -> bool:
         return allowed.is_attribute(str(node.target))
     if node.target is getattr:
         return allowed.is_attribute(str(node.args[1]))
+    if getattr(node.target, "__name__", None) in allowed.WHOLE_LAYERS and _torch.autocast_dtypes():
+        return False
     return node.op == "call_function" and allowed.callable_name(node.target) is not None
 
 

@@ -35,7 +35,7 @@ class Links:
 
     def apart(self, links: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """For each tensor, its stretch of the links, or of their gradients."""
-        found = {}
+        found: dict[int, torch.Tensor] = {}
         for link, members in zip(links, self._kinds.values(), strict=True):
             stretches = link.split([self._specs[position].numel for position in members])
             found.update(zip(members, stretches, strict=True))

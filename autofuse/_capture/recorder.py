@@ -211,7 +211,7 @@ class Recorder:
         results = list(result) if isinstance(result, (tuple, list)) else [result]
         storages = [storage_id(item) for item in tensors_in(results)]
         # A gradient that nobody wants is None, and attention also returns its lengths.
-        plain = (torch.Tensor, type(None), *([int] if effects.is_attention(op) else []))
+        plain: Any = (torch.Tensor, type(None), *([int] if effects.is_attention(op) else []))
         if not storages or not all(isinstance(item, plain) for item in results):
             raise Refusal(f"`{base_name(op)}` does not simply return tensors")
         operands = {storage_id(tensor) for tensor in tensors_in((args, kwargs))}
@@ -281,7 +281,9 @@ class Recorder:
         """`bernoulli_` fills a tensor in the order of its memory, which a Graph leaves open."""
         order = sorted(range(len(spec.shape)), key=lambda axis: -spec.stride[axis])
         shape = tuple(spec.shape[axis] for axis in order)
-        dense = dataclasses.replace(spec, shape=shape, stride=torch.empty(shape, device="meta").stride())
+        dense = dataclasses.replace(
+            spec, shape=shape, stride=torch.empty(shape, device="meta").stride()
+        )
         mask = self._pure.add("aten.bernoulli.p", (self._pure.full(dense, 0), probability), dense)
         back = tuple(map(order.index, range(len(order))))
         return self._pure.add("aten.permute.default", (mask, back), spec)

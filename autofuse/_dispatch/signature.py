@@ -45,6 +45,10 @@ def guard_signature(survey: Survey) -> None:
             f"{guard.name(torch.cuda.current_device)}() == {torch.cuda.current_device()}"
         )
 
+    if _attends(survey):
+        kernels = settings.attention_kernels
+        survey.require(f"{guard.name(kernels)}() == {guard.name(kernels())}")
+
     if survey.differentiable:
         hooked = _torch.saves_through_hooks()
         survey.require(f"{guard.name(_torch.saves_through_hooks)}() is {hooked}")
@@ -53,6 +57,10 @@ def guard_signature(survey: Survey) -> None:
 
     if len({tensor.device for tensor in tensors.values if tensor.is_cuda}) > 1:
         raise Refusal("its tensors are on several GPUs")
+
+
+def _attends(survey: Survey) -> bool:
+    return any(isinstance(item, str) and "attention" in item for item in survey.description)
 
 
 def _default_devices() -> list[Any]:
@@ -92,6 +100,7 @@ def key_of(survey: Survey, options: Options) -> keys.Key:
         "default_device": [_describe_device(named, device) for named in _default_devices()],
         "gpu_index": device.index if survey.reads_index else None,
         **settings.current(),
+        **({"attention": settings.attention_kernels()} if _attends(survey) else {}),
     }
     chosen = {name: getattr(options, name) for name in ("candidates", "tolerance", "lossy")}
     return keys.Key(keys.digest(survey.description), signature, chosen, keys.environment(device))

@@ -11,6 +11,10 @@ import torch
 
 from autofuse._graph.graph import CONSTANT, GETITEM, Node, TensorSpec, map_refs
 
+CONVOLUTIONS = ("convolution", "convolution_backward")
+#: Libraries sum their products in any order, and may round the factors to TF32.
+PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", *CONVOLUTIONS)
+
 
 @functools.cache
 def overload(op: str) -> Any:

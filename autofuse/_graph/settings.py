@@ -84,3 +84,9 @@ def adopt(settings: dict[str, Any]) -> None:
     for name, (read, write) in _SWITCHES.items():
         if read() != settings[name]:
             write(settings[name])
+
+
+def attention_kernels() -> list[bool]:
+    """Which of them torch may choose. They differ in their dropout, and in second derivatives."""
+    names = ("flash", "mem_efficient", "math", "cudnn")
+    return [getattr(_backends.cuda, f"{name}_sdp_enabled", bool)() for name in names]

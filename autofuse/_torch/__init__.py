@@ -37,6 +37,7 @@ from autofuse._torch.tensors import (
     load_tensors,
     nbytes,
     real_dtype,
+    storage_holders,
     storage_of,
 )
 
@@ -69,6 +70,7 @@ __all__ = [
     "remove_function_mode",
     "safe_after_fork",
     "saves_through_hooks",
+    "storage_holders",
     "storage_of",
     "tensor_guard",
     "tuning_state",

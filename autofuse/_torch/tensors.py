@@ -44,3 +44,8 @@ def load_tensors(path: Path) -> Any:
     """What `torch.save` wrote, mapped rather than read where torch can."""
     mapped: Any = {"mmap": True} if "mmap" in inspect.signature(torch.load).parameters else {}
     return torch.load(str(path), weights_only=True, **mapped)
+
+
+def storage_holders(storage_id: int) -> int:
+    """How many tensors and other owners a storage has."""
+    return torch._C._storage_Use_Count(storage_id)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from autofuse._backends import backend_at
 from autofuse._backends.protocol import UNFUSED, Artifact, Job, Runner, Unavailable
 from autofuse._errors import summarise
 from autofuse._graph.memory import copy_inputs
-from autofuse._tuning import timing
+from autofuse._tuning import probes, timing
 from autofuse._tuning.floor import floor_seconds
 from autofuse._tuning.verify import Verifier, Wrong
 
@@ -57,6 +58,11 @@ class Arena:
         if reason := saved_artifact(self._folder, number).details.get(UNFUSED):
             raise Unavailable(reason)
         return deviation
+
+    def deviation(self, number: int) -> float:
+        """However large it is."""
+        on = [probes.REAL, probes.PERTURBED]
+        return Verifier(self._job, math.inf).check(self._runners[number], on)
 
     def time(self, number: int) -> timing.Timing:
         return self._stopwatch(number).alone()

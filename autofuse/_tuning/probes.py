@@ -14,8 +14,7 @@ import torch
 from autofuse._graph.analysis import checked_inputs, is_inexact, passes_checks, thresholds
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, overlaps_itself, storage_id
-from autofuse._graph.operators import base_name
-from autofuse._tuning.rounding import PRODUCTS
+from autofuse._graph.operators import PRODUCTS, base_name
 
 #: Below this many elements a probe says little and costs little, so there are more of them.
 _SMALL = 4096

@@ -6,13 +6,14 @@ import dataclasses
 import itertools
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autofuse._backends import EAGER, REGISTRY
+from autofuse._backends import EAGER, REGISTRY, Candidate
 from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job
+from autofuse._graph import effects
 from autofuse._options import Options
 from autofuse._report import Trial
 from autofuse._tuning.arena import save_artifact, saved_artifact
@@ -23,6 +24,8 @@ from autofuse._tuning.venue import Lost, Venue
 NEAR_FLOOR = 1.08
 #: A compiler that is this many times slower than the leader gets no more of the budget.
 HOPELESS = 1.5
+#: No flag or CUDA graph makes up for being this many times slower than the leader.
+BEYOND_VARIANTS = 8
 #: Eager is the reference, so the budget does not cut it short.
 _EAGER_SECONDS = 3600
 OUT_OF_BUDGET = "the budget ran out"
@@ -60,13 +63,22 @@ def race(
     with (
         tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder,
         Venue(job, options.tolerance, Path(folder)) as venue,
+        effects.generators_kept(job.graph, job.device),  # the race may be in this process
     ):
-        return _Race(venue, options, Path(folder)).run(announce, earlier)
+        # Whoever names candidates wants to see them all.
+        names = options.candidates or [n for n, c in REGISTRY.items() if c.applies_to(job.graph)]
+        return _Race(venue, options, Path(folder), announce).run(names, earlier)
 
 
 class _Race:
-    def __init__(self, venue: Venue, options: Options, folder: Path) -> None:
+    def __init__(
+        self, venue: Venue, options: Options, folder: Path, announce: Callable[[str], None]
+    ) -> None:
         self._venue, self._options, self._folder = venue, options, folder
+        self._announce = announce
+        self._waiting: list[str] = []
+        #: Lossy builds, in a race that does not allow them.
+        self._barred: dict[str, _Build] = {}
         self._numbers = itertools.count()
         self._leader = _Build(EAGER, next(self._numbers))
         self._best = {EAGER: self._leader}
@@ -75,9 +87,8 @@ class _Race:
         self._deadline = self._limit = 0.0
         self._unfinished: list[str] = []
 
-    def run(self, announce: Callable[[str], None], earlier: Outcome | None) -> Outcome:
-        names = self._options.candidates or tuple(REGISTRY)
-        announce(EAGER)
+    def run(self, names: Sequence[str], earlier: Outcome | None) -> Outcome:
+        self._announce(EAGER)
         self._venue.open()
         self._deadline = time.monotonic() + self._options.budget
         try:
@@ -88,16 +99,9 @@ class _Race:
                 raise
             self._time_eager()
         settled = self._resume(earlier) if earlier else {}
-        for name in names[1:]:
-            if name in settled:
-                continue
-            announce(name)
-            try:
-                self._enter(name)
-            except Lost as loss:
-                self._losses[name] = loss
-                if any(words in loss.reason for words in _PASSING_TROUBLE):
-                    self._unfinished.append(name)
+        self._waiting = [name for name in names[1:] if name not in settled]
+        while self._waiting:
+            self._take_turn(self._waiting[0])
         others = sorted(self._best.values(), key=lambda build: build.relative)
         ranking = [self._leader, *(build for build in others if build.name != self._leader.name)]
         return Outcome(
@@ -108,6 +112,16 @@ class _Race:
             ranking=[(b.name, saved_artifact(self._folder, b.number)) for b in ranking],
             unfinished=tuple(self._unfinished),
         )
+
+    def _take_turn(self, name: str) -> None:
+        self._waiting.remove(name)
+        self._announce(name)
+        try:
+            self._enter(name)
+        except Lost as loss:
+            self._losses[name] = loss
+            if any(words in loss.reason for words in _PASSING_TROUBLE):
+                self._unfinished.append(name)
 
     def _ask(self, step: str, *arguments: Any) -> Any:
         return self._venue.ask(step, *arguments, seconds=self._limit - time.monotonic())
@@ -141,20 +155,28 @@ class _Race:
         if self._options.candidates is None:  # whoever names candidates wants to see them all
             if self._leader.relative * self._eager_seconds <= NEAR_FLOOR * self._floor:
                 raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
-            if self._is_hopeless(candidate.refines):
-                raise Lost("skipped", f"{candidate.refines} is far behind")
+            for other, gap in ((candidate.refines, HOPELESS), (candidate.varies, BEYOND_VARIANTS)):
+                if self._is_hopeless(other, gap):
+                    raise Lost("skipped", f"{other} is far behind")
         if time.monotonic() >= self._deadline:
             self._unfinished.append(name)
             raise Lost("skipped", OUT_OF_BUDGET)
+        if candidate.varies in self._losses and candidate.varies not in self._best:
+            self._unfinished += [name] * (candidate.varies in self._unfinished)
+            raise Lost("skipped", f"{candidate.varies} has no build to vary")
         self._venue.open()
         start = time.monotonic()
         left = self._deadline - start
         self._limit = self._deadline if candidate.slow_to_build else start + left / 2
         try:
-            while self._ask("build", number := next(self._numbers), candidate.location):
+            for number in self._builds(candidate):
                 self._ask("load", number, candidate.location)
+                if candidate.lossy and not self._options.lossy:
+                    build = _Build(name, number, self._ask("deviation", number))
+                    self._barred[name] = self._duel(build)[0]
+                    break
                 self._challenge(_Build(name, number, self._ask("verify", number)))
-                if candidate.slow_to_build and self._is_hopeless(name):
+                if candidate.slow_to_build and not self._deserves_another_build(name):
                     break
         except TimeoutError:
             self._unfinished.append(name)
@@ -164,21 +186,46 @@ class _Race:
                 "failed", f"it did not finish in {left / 2:.1f} s, half the budget left"
             ) from None
 
-    def _is_hopeless(self, name: str | None) -> bool:
-        return name in self._best and self._best[name].relative > HOPELESS * self._leader.relative
+    def _builds(self, candidate: Candidate) -> Iterator[int]:
+        if base := self._best.get(candidate.varies or ""):
+            artifact = saved_artifact(self._folder, base.number)
+            save_artifact(self._folder, number := next(self._numbers), artifact)
+            yield number
+            return
+        while self._ask("build", number := next(self._numbers), candidate.location):
+            yield number
 
-    def _challenge(self, build: _Build) -> None:
+    def _deserves_another_build(self, name: str) -> bool:
+        """Its variants need no build of their own, so they have their turns first."""
+        variants = [each for each in self._waiting if REGISTRY[each].varies == name]
+        for variant in variants:
+            self._take_turn(variant)
+        # A failure may have taken the worker with it, and its builds would start over.
+        has_failed = any(
+            v in self._unfinished or self._trial(v).status == "failed" for v in variants
+        )
+        is_outdone = REGISTRY[self._leader.name].varies == name
+        return not (has_failed or is_outdone or self._is_hopeless(name, HOPELESS))
+
+    def _is_hopeless(self, name: str | None, gap: float) -> bool:
+        return name in self._best and self._best[name].relative > gap * self._leader.relative
+
+    def _duel(self, build: _Build) -> tuple[_Build, bool]:
+        """The build with its time, and whether it beat the leader."""
         leader = self._leader
         self._ask("load", leader.number, REGISTRY[leader.name].location)  # a new worker lacks it
         *timings, ratio, wins = self._ask("duel", leader.number, build.number)
         leading, challenging = (Timing(*timing) for timing in timings)
         self._eager_seconds = leading.seconds / leader.relative
-        build = dataclasses.replace(
-            build, relative=leader.relative * ratio, spread=challenging.spread
-        )
+        relative = leader.relative * ratio
+        return dataclasses.replace(build, relative=relative, spread=challenging.spread), wins
+
+    def _challenge(self, build: _Build) -> None:
+        leader = self._leader
+        build, wins = self._duel(build)
         if build.name == leader.name:  # nobody is displaced, so the median is evidence enough
             loads_faster = saved_artifact(self._folder, build.number).details.get(LOADS_FASTER)
-            wins = ratio < (1 + MARGIN if loads_faster else 1 - MARGIN)
+            wins = build.relative / leader.relative < (1 + MARGIN if loads_faster else 1 - MARGIN)
         if wins:
             self._leader = self._best[build.name] = build
         elif build.name != leader.name:
@@ -186,6 +233,15 @@ class _Race:
             self._best[build.name] = min(rivals, key=lambda rival: rival.relative)
 
     def _trial(self, name: str) -> Trial:
+        if barred := self._barred.get(name):
+            gain = self._leader.relative / barred.relative
+            reason = (
+                f"with lossy=True it would be {gain:.1f}x as fast as {self._leader.name},"
+                f" at a deviation of {barred.deviation:.1e}"
+                if gain > 1 + MARGIN
+                else "it needs lossy=True, and would not win"
+            )
+            return Trial(name, "skipped", deviation=barred.deviation, reason=reason)
         build, loss = self._best.get(name), self._losses.get(name)
         if build is None:
             loss = loss or Lost("unavailable", "it has no build for this graph")

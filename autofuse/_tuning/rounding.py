@@ -12,7 +12,7 @@ from autofuse import _torch
 from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact
 from autofuse._graph.graph import GETITEM, Graph, Node
-from autofuse._graph.operators import base_name, evaluate, is_view
+from autofuse._graph.operators import PRODUCTS, base_name, evaluate, is_view
 from autofuse._graph.replay import last_uses
 
 #: Operators that select or move values, and so add no rounding error.
@@ -29,8 +29,6 @@ _JUMPS = frozenset(
     angle atan2 ceil copysign floor floor_divide fmod frac heaviside remainder round sgn sign trunc
     """.split()  # noqa: SIM905
 )
-#: Libraries sum their products in any order, and by default cuDNN rounds the factors to TF32.
-PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"))
 _POOL_SLACK = 4096
 
 

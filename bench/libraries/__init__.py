@@ -1,0 +1,1 @@
+"""Times matrix products and networks through autofuse, beside hand-picked torch options."""

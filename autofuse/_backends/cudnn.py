@@ -1,0 +1,107 @@
+"""Convolutions under other cuDNN flags than the user's, which the user's other calls keep."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from autofuse._backends.protocol import Artifact, Backend, Job, Runner, Unavailable
+from autofuse._graph import settings
+from autofuse._graph.memory import copy_inputs
+from autofuse._graph.replay import Substitutes
+
+CONVOLUTION = "aten.convolution.default"
+
+
+def _require_cudnn(job: Job) -> None:
+    if job.device.type != "cuda" or not any("convolution" in n.op for n in job.graph.nodes):
+        raise Unavailable("this graph has no convolution on a GPU")
+    if not (torch.backends.cudnn.is_available() and settings.current()["cudnn"]):
+        raise Unavailable("cuDNN is missing, or switched off")
+
+
+def _is_deterministic() -> bool:
+    users = settings.current()
+    return bool(users["cudnn_deterministic"] or users["deterministic"])
+
+
+def convolution_with(**changes: bool) -> Callable[..., torch.Tensor]:
+    """The operator that takes as arguments the flags which `convolution` reads from the process."""
+    users = settings.current() | changes
+    flags: Any = users["cudnn_benchmark"], _is_deterministic(), users["cudnn"], users["cudnn_tf32"]
+    return lambda *args: torch._convolution(*args, *flags)
+
+
+def without_cudnn(job: Job) -> Substitutes:
+    def backward(*args: Any) -> Any:
+        with settings.overridden("cudnn", False):  # no form of it takes the flag
+            return torch.ops.aten.convolution_backward.default(*args)
+
+    _require_cudnn(job)
+    if _is_deterministic():
+        raise Unavailable("you asked for determinism, which is a promise of cuDNN's")
+    return {
+        CONVOLUTION: convolution_with(cudnn=False),
+        "aten.convolution_backward.default": backward,
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Replanned:
+    """The inner backend, with cuDNN's algorithms chosen by timing them, or by its heuristic."""
+
+    inner: Backend
+    benchmark: bool
+
+    def build(self, job: Job) -> Iterator[Artifact]:
+        self._check(job)
+        yield next(iter(self.inner.build(job)))
+
+    def load(self, job: Job, artifact: Artifact) -> Runner:
+        self._check(job)
+        return _OnItsOwnThread(self.inner.load(job, artifact), job, self.benchmark)
+
+    def _check(self, job: Job) -> None:
+        _require_cudnn(job)
+        if settings.current()["cudnn_benchmark"] == self.benchmark:
+            raise Unavailable(f"cudnn.benchmark is {self.benchmark} already")
+        if self.benchmark and _is_deterministic():
+            raise Unavailable("you asked for determinism, and its choice can differ between runs")
+
+
+class _OnItsOwnThread:
+    """Torch keeps cuDNN's plans for each thread, and the benchmark flag is not in their key.
+
+    On the caller's thread the flag would come too late, and its plans would serve the user's other
+    calls. A new thread needs the flag only for its first call.
+    """
+
+    def __init__(self, runner: Runner, job: Job, benchmark: bool) -> None:
+        def plan(*inputs: Any) -> Sequence[torch.Tensor]:
+            torch.cuda.synchronize(job.device)  # which gives this thread its CUDA context
+            with settings.overridden("cudnn_benchmark", benchmark):
+                return runner(*inputs)
+
+        self._runner, self._device = runner, job.device
+        self._thread = ThreadPoolExecutor(1, "autofuse-cudnn")
+        self._there(plan, copy_inputs(job.inputs))
+
+    def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        return self._there(self._runner, inputs)
+
+    def _there(self, runner: Runner, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+        stream, inference = (
+            torch.cuda.current_stream(self._device),
+            torch.is_inference_mode_enabled(),
+        )
+
+        def run() -> Sequence[torch.Tensor]:
+            torch.cuda.set_stream(stream)
+            with torch.inference_mode(inference), torch.no_grad():
+                return runner(*inputs)
+
+        return self._thread.submit(run).result()

@@ -1,0 +1,181 @@
+"""Library flags and CUDA graphs as variants of other candidates."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_same, check, field, trial
+
+from autofuse import autofuse
+from autofuse._backends import REGISTRY, Candidate, cudagraph, cudnn
+from autofuse._graph import settings
+
+pytestmark = pytest.mark.usefixtures("rigged")
+CUDNN = ["eager+cudnn-benchmark", "eager+cudnn-heuristic", "eager+no-cudnn"]
+
+
+def single(*shape, seed=0):
+    return field(*shape, dtype=torch.float32, device="cuda", seed=seed)
+
+
+def convolved(images, weights):
+    return F.conv2d(images, weights, padding=1).tanh()
+
+
+def chain(u, k):
+    return ((u @ k).tanh() @ k).sin() * u
+
+
+def test_a_lossy_candidate_serves_only_when_allowed_and_is_otherwise_reported():
+    name = "single_precision"
+    REGISTRY[name] = Candidate(f"fakes:{name}", lossy=True)
+    for source in ("tuned", "cache"):
+        # A tolerance alone does not admit it.
+        fused = autofuse(lambda u: u * 1.1, candidates=[name], tolerance=1e-3)
+        check(fused, field(50), winner="eager", ulps=0)
+        barred = trial(fused, name)
+        assert (barred.status, barred.seconds, fused.report().source) == ("skipped", None, source)
+        assert 1e-9 < barred.deviation < 1e-7
+        assert "lossy=True it would be 4.0x as fast as eager" in barred.reason
+    fused = autofuse(lambda u: u * 1.1, candidates=[name], tolerance=1e-3, lossy=True)
+    check(fused, field(50), winner=name, ulps=2**29)
+
+
+def test_a_variant_takes_the_build_of_its_candidate():
+    REGISTRY["variant"] = Candidate("fakes:build_raises", varies="pure")
+    check(autofuse(lambda u: u * 2, candidates=["pure", "variant"]), field(5), winner="variant")
+    alone = autofuse(lambda u: u * 2, candidates=["variant"])
+    check(alone, field(5), winner="eager")
+    assert trial(alone, "variant").status == "failed"
+
+
+def test_flags_enter_only_races_that_they_affect(device):
+    for name in [name for name, each in REGISTRY.items() if name != "eager" and not each.varies]:
+        del REGISTRY[name]
+
+    def entered(function, *args):
+        fused = autofuse(function)
+        fused(*args)
+        return {each.name for each in fused.report().trials if each.name.startswith("eager+")}
+
+    u, on_gpu = field(2, 2, 3, 3, device=device), device == "cuda"
+    for name in [name for name in REGISTRY if name.startswith("inductor")]:
+        del REGISTRY[name]
+    assert entered(lambda u: u * 2, u) == ({"eager+cudagraph"} if on_gpu else set())
+    assert entered(lambda u: u @ u, u) == ({"eager+cudagraph", "eager+tf32"} if on_gpu else set())
+    assert (set(CUDNN) <= entered(convolved, u, u + 1)) is on_gpu
+
+
+def test_an_overridden_flag_is_restored_and_no_other_thread_takes_it_for_the_users():
+    users, seen = settings.current(), []
+    reader = threading.Thread(target=lambda: seen.append(settings.current()))
+    with pytest.raises(KeyError), settings.overridden("cudnn", False):
+        assert not torch.backends.cudnn.enabled
+        reader.start()
+        reader.join(0.05)
+        raise KeyError
+    reader.join()
+    assert seen == [users] == [settings.current()]
+
+
+def test_a_convolution_takes_the_users_other_flags_as_arguments(monkeypatch):
+    monkeypatch.setattr(torch, "_convolution", lambda *args: args)
+    with torch.backends.cudnn.flags(True, benchmark=False, deterministic=True, allow_tf32=False):
+        assert cudnn.convolution_with(cudnn_tf32=True)("u") == ("u", False, True, True, True)
+
+
+@pytest.mark.needs_dynamo
+def test_a_loan_is_out_while_anything_holds_its_memory():
+    loan = cudagraph.Loan([torch.ones(4), torch.ones(3)])
+    view = loan.lend()[1][1:]
+    assert loan.is_out()
+    del view
+    assert not loan.is_out()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CUDNN)
+def test_cudnn_variants_match_eager_and_leave_the_flags_alone(name):
+    def gradients(function):
+        inputs = [single(4, 3, 9, 9).requires_grad_(), (single(5, 3, 3, 3) / 5).requires_grad_()]
+        result = function(*inputs)
+        return result.detach(), torch.autograd.grad(result.square().sum(), inputs)
+
+    with torch.backends.cudnn.flags(True, benchmark="heuristic" in name, allow_tf32=False):
+        users, expected = settings.current(), gradients(convolved)
+        for source in ("tuned", "cache"):
+            fused = autofuse(convolved, candidates=[name])
+            assert_same(gradients(fused), expected, ulps=64)
+            assert [(g.winner, g.source) for g in fused.report().graphs] == [(name, source)] * 2
+            assert settings.current() == users
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["eager+cudnn-benchmark", "eager+no-cudnn"])
+def test_asking_for_determinism_after_a_race_retires_its_winner(name):
+    fused, inputs = autofuse(convolved, candidates=[name]), (single(4, 3, 9, 9), single(5, 3, 3, 3))
+    with torch.backends.cudnn.flags(True, allow_tf32=False):
+        check(fused, *inputs, winner=name, ulps=64)
+    with torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False):
+        check(fused, *inputs, winner="eager", ulps=0)
+    assert "determinism" in trial(fused, name).reason
+
+
+@pytest.mark.gpu
+def test_an_exact_convolution_passes_where_eager_rounds_to_tf32():
+    fused = autofuse(lambda u, w: F.conv2d(u, w), candidates=["eager+no-cudnn"])
+    check(fused, single(8, 64, 32, 32), single(64, 64, 3, 3), winner="eager+no-cudnn", ulps=2**13)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: a @ b[:, :96],
+        lambda a, b: a.t() @ b[::2, ::2].repeat(2, 1),
+        lambda a, b: F.linear(a, b[:64], b[0, :64]),
+        lambda a, b: torch.addmm(a, a, b, beta=0.5, alpha=-2),
+        lambda a, b: a.view(2, 64, 128) @ b.view(2, 64, 128).transpose(1, 2),
+        lambda a, b: torch.baddbmm(b[:64], a.view(2, 64, 128), b.expand(2, 128, 128)),
+    ],
+)
+def test_tf32_products(function):
+    inputs, users = (single(128, 128), single(128, 128, seed=1)), settings.current()
+    fused = autofuse(function, candidates=["eager+tf32"], lossy=True, tolerance=2e-3)
+    check(fused, *inputs, winner="eager+tf32", ulps=2**14)
+    assert trial(fused, "eager+tf32").deviation > 1e-5 and settings.current() == users
+    exact = autofuse(function, candidates=["eager+tf32"])
+    check(exact, *inputs, winner="eager", ulps=0)
+    assert "lossy=True" in trial(exact, "eager+tf32").reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("most_bytes", [1 << 20, 5000], ids=["copied", "lent"])
+def test_a_cuda_graph_overwrites_neither_results_nor_saved_values(monkeypatch, most_bytes):
+    monkeypatch.setattr(cudagraph, "MOST_BYTES", most_bytes)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    u, k = (field(16, 16, device="cuda", seed=seed).requires_grad_() for seed in range(2))
+
+    def scenario(function):
+        first, second = function(u, k), function(u * 2, k)
+        both = torch.autograd.grad((first * second).sum(), [u, k])
+        alone = [torch.autograd.grad(function(u * n, k).sum(), k) for n in range(4)]
+        return first.detach(), second.detach(), both, alone
+
+    fused = autofuse(chain, candidates=["eager+cudagraph"])
+    for _ in range(2):
+        replays.clear()
+        assert_same(scenario(fused), scenario(chain), ulps=256)
+    assert [graph.winner for graph in fused.report().graphs] == ["eager+cudagraph"] * 2
+    assert len(replays) >= 5
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_follows_large_inputs_that_change_or_move(monkeypatch):
+    monkeypatch.setattr(cudagraph, "MOST_BYTES", 1000)
+    fused = autofuse(lambda u: (u.sin() * u + 1).sum(0), candidates=["eager+cudagraph"])
+    fields = [field(64, 16, device="cuda", seed=seed) for seed in range(2)]
+    for which in (0, 0, 0, 1, 0, 1, 1, 1):
+        check(fused, fields[which].mul_(1.1), winner="eager+cudagraph")
