@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import assert_same, field
 from torch.utils.checkpoint import checkpoint
 
 from autofuse import autofuse
+from autofuse._capture import stages
+from bench.memory import peak_bytes
 from kernels import GALLERY
 
 
@@ -211,3 +214,98 @@ def test_a_partial_backward_pass_needs_no_entry_when_entries_are_required(fuse, 
     compare(fuse(pair), backward)
     monkeypatch.setenv("AUTOFUSE_MODE", "require")
     compare(fuse(pair), first_only)
+
+
+def wave(u, k):
+    return u + (k * 0.5) ** 2 * (u.roll(1, 0) + u.roll(-1, 1) - 2 * u)
+
+
+def layered(u, k):
+    return F.dropout(F.layer_norm((u * 2) @ (k + 1).t(), [5]).exp(), 0.3).t().tanh() * 2
+
+
+@pytest.mark.parametrize("function", [wave, layered])
+def test_second_derivatives_after_the_inputs_have_changed(fuse, device, function):
+    def scenario(function, u, k):
+        torch.manual_seed(0)
+        sources = u * 1, k * 1
+        result = function(*sources)
+        for source in sources:
+            source.detach().zero_()
+        slopes = torch.autograd.grad(result.square().sum(), [u, k], create_graph=True)
+        bends = torch.autograd.grad(sum(slope.square().sum() for slope in slopes), [u, k])
+        return bends, torch.rand(3, device=device)
+
+    compare(fuse(function), scenario, device=device)
+
+
+def test_second_derivatives_by_an_output_that_another_reads(fuse):
+    def pair(u, k):
+        state = wave(u, k)
+        return state, (state + 1).sin() * (k + 1)
+
+    def scenario(function, u, k):
+        state, other = function(u, k)
+        (slope,) = torch.autograd.grad(other.sum(), k, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [state, u, k])
+
+    compare(fuse(pair), scenario)
+
+
+def test_a_backward_pass_repeats_no_library_call(fuse, races):
+    compare(fuse(layered), lambda *call: (torch.manual_seed(0), backward(*call))[1])
+    repeated = {"aten.native_layer_norm.default", "aten.bernoulli.p"}
+    assert [len(repeated & {node.op for node in graph.nodes}) for graph in races] == [2, 0]
+
+
+def test_an_output_that_eager_saves_is_not_copied(fuse):
+    fused = fuse(lambda u, k: (u + k).exp())
+    compare(fused, backward)
+    result = fused(*leaves(2))
+    assert result.grad_fn.saved_tensors[0].data_ptr() == result.data_ptr()
+
+
+def test_gradients_take_the_memory_of_the_saved_values(rigged, monkeypatch, device):
+    monkeypatch.setattr(stages, "FEWEST_BYTES", 0)
+    *inputs, dt, dx = GALLERY["wave"].make_inputs(12, torch.float64, device)
+    inputs, tangent = [x.requires_grad_() for x in inputs], field(12, 12, 12, device=device)
+    fused = autofuse(GALLERY["wave"].function, candidates=["stencil"], budget=600)
+
+    def gradients(function, repeats):
+        result = function(*inputs, dt, dx)
+        kept = [torch.autograd.grad(result, inputs, tangent, True) for _ in range(repeats)]
+        return kept, torch.autograd.grad(result, inputs, tangent)
+
+    assert_same(gradients(fused, 2), gradients(fused.__wrapped__, 2), ulps=256)
+    assert [graph.winner for graph in fused.report().graphs] == ["stencil"] * 4
+    # The result and the three gradients.
+    assert peak_bytes(lambda: gradients(fused, 0), device) == 4 * 8 * 12**3
+
+
+def normalised(u, k, mean, variance):
+    return F.batch_norm(u * k, mean, variance, training=True).sin()
+
+
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_new_running_statistics_do_not_spoil_an_earlier_eager_call(fuse, with_gradients):
+    def scenario(function, u, k):
+        statistics = field(6), field(6).abs()
+        earlier = normalised(u, k, *statistics)
+        with torch.set_grad_enabled(with_gradients):
+            later = function(k, u + 1, *statistics)
+        return torch.autograd.grad((earlier * later).sum(), [u, k]), statistics
+
+    compare(fuse(normalised), scenario)
+
+
+def test_a_write_beside_gradients(fuse):
+    def counted(u, k, count):
+        scaled = u * (count + 1)
+        count[1:, ::2] += 1
+        return scaled * k
+
+    def scenario(function, u, k):
+        count = field(5, 6)
+        return backward(lambda u, k: function(function(u, k, count), k, count), u, k), count
+
+    compare(fuse(counted), scenario)

@@ -9,6 +9,8 @@ from helpers import assert_same, field
 from autofuse import autofuse
 from bench.libraries.networks import PatchTransformer, convolutional
 
+pytestmark = pytest.mark.dynamo
+
 NETWORKS = {
     "conv2d": (lambda: convolutional(2, (4, 8)), (4, 3, 8, 8)),
     "conv3d": (lambda: convolutional(3, (4,)), (2, 3, 4, 4, 4)),

@@ -85,7 +85,7 @@ def test_a_convolution_takes_the_users_other_flags_as_arguments(monkeypatch):
         assert cudnn.convolution_with(cudnn_tf32=True)("u") == ("u", False, True, True, True)
 
 
-@pytest.mark.needs_dynamo
+@pytest.mark.torch_has("_C._storage_Use_Count")
 def test_a_loan_is_out_while_anything_holds_its_memory():
     loan = cudagraph.Loan([torch.ones(4), torch.ones(3)])
     view = loan.lend()[1][1:]

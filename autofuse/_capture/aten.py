@@ -47,7 +47,7 @@ def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         raise Refusal(f"it addresses memory directly with `{name}`")
     if (
         "batch_norm" in name
-        and node.op not in BATCH_NORMS
+        and node.op not in (*BATCH_NORMS, *BATCH_NORMS.values())
         and named_arguments(node).get("training")
     ):
         raise Refusal(f"it runs `{name}` in training mode")

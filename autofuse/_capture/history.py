@@ -17,21 +17,20 @@ class Links:
     """Keeps the place of some tensors in autograd's graph, and none of their memory."""
 
     def __init__(self, specs: Sequence[TensorSpec], device: torch.device) -> None:
-        self._specs, self._device = specs, device
+        self._specs = specs
         #: One link stands for all the tensors of a dtype and device, end to end.
         self._kinds: dict[tuple[torch.dtype, str], list[int]] = {}
         for position, spec in enumerate(specs):
             self._kinds.setdefault((spec.dtype, spec.device), []).append(position)
-        self._lengths = [sum(specs[i].numel for i in members) for members in self._kinds.values()]
+        self.blanks = [
+            torch.zeros((), dtype=dtype, device=place(where, device)).expand(
+                sum(specs[position].numel for position in members)
+            )
+            for (dtype, where), members in self._kinds.items()
+        ]
 
     def to(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         return _Link.apply(self, *tensors) if tensors else ()
-
-    def unlinked(self) -> tuple[torch.Tensor, ...]:
-        return tuple(
-            torch.empty_strided((length,), (0,), dtype=dtype, device=place(where, self._device))
-            for (dtype, where), length in zip(self._kinds, self._lengths, strict=True)
-        )
 
     def apart(self, links: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """For each tensor, its stretch of the links, or of their gradients."""
@@ -46,7 +45,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, links: Links, *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.links = links
-        return links.unlinked()
+        return tuple(blank.data for blank in links.blanks)
 
     @staticmethod
     @_torch.hide_from_dynamo

@@ -42,9 +42,6 @@ _DRAWS = {"rand": "uniform_", "randn": "normal_"}
 # Their answers depend on metadata alone.
 _QUESTIONS = ("can_cast", "is_same_size", "promote_types", "result_type")
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
-_UPDATING_BATCH_NORM = "_batch_norm_with_update_functional"
-#: Results of attention that hold whatever was in memory, unless it drops out.
-_GENERATOR_STATES = ("philox_seed", "philox_offset", "rng_state")
 
 
 @dataclass(frozen=True)
@@ -226,7 +223,7 @@ class Recorder:
         self._several(results, value, self._on_tape(op, args, kwargs, specs))
 
     def _several(self, results: Sequence[Any], value: Ref, tape: Ref) -> None:
-        unset = _unset_results(self._tape[tape.index])
+        unset = effects.unset_results(self._tape[tape.index])
         for position, item in enumerate(results):
             if isinstance(item, torch.Tensor):
                 spec = TensorSpec.of(item)
@@ -237,12 +234,12 @@ class Recorder:
                 self._fresh(item, selected, self._on_tape(GETITEM, (tape, position), {}, spec))
 
     def _batch_norm(self, function: Any, args: tuple[Any, ...]) -> Any:
-        """In training mode. Its pure form returns the new running statistics."""
-        statistics, op = args[3:5], f"aten.{_UPDATING_BATCH_NORM}.default"
+        """In training mode, where it writes to its running statistics."""
+        statistics, op = args[3:5], effects.BATCH_NORMS[str(function)]
         is_whole = all(tensor is not None for tensor in statistics)
-        if not is_whole or not hasattr(torch.ops.aten, _UPDATING_BATCH_NORM):
+        if not is_whole or not hasattr(torch.ops.aten, base_name(op)):
             raise Refusal("it runs batch normalisation in training mode")
-        pure_args = (*args[:5], *args[6:])
+        pure_args = args if "native" in op else (*args[:5], *args[6:])  # without `training`
         specs = tuple(map(TensorSpec.of, overload(op)(*pure_args)))
         value = self._pure_value(op, pure_args, {}, specs)
         results = function(*args)
@@ -330,13 +327,6 @@ class Recorder:
             writes=tuple(dataclasses.replace(w, value=number[w.value]) for w in writes),
             tape=Tape(tape, tuple(tape_number[self._buffers_on_tape[b]] for b in outputs)),
         )
-
-
-def _unset_results(node: Node) -> list[int]:
-    if not effects.is_attention(node.op):
-        return []
-    unset = ("unused",) if effects.draws(node) else ("unused", *_GENERATOR_STATES)
-    return [i for i, result in enumerate(overload(node.op)._schema.returns) if result.name in unset]
 
 
 def _attach(tensor: torch.Tensor, view: View, tape: Ref) -> None:

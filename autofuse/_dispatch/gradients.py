@@ -27,7 +27,7 @@ from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, device_of, restrided
 from autofuse._graph.operators import is_view, place
 from autofuse._graph.replay import replay_tape
-from autofuse._graph.rewrite import with_inputs, without_detach
+from autofuse._graph.rewrite import with_all_results, with_inputs, without_detach
 from autofuse._options import mode
 from autofuse._report import Report, combined
 from autofuse._tuning import probes
@@ -79,7 +79,7 @@ class Differentiable:
         differentiable: Sequence[int],
         dispatcher_for: Callable[[Ready], GraphDispatcher],
     ) -> None:
-        graph = job.graph
+        graph = with_all_results(job.graph)
         if not set(differentiable).isdisjoint(graph.written_inputs):
             raise Refusal("it writes to an argument that needs gradients")
         self.name, self.graph, self.device = name, graph, job.device

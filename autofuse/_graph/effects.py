@@ -8,10 +8,15 @@ from collections.abc import Iterator
 import torch
 
 from autofuse._graph.graph import Graph, Node, Ref
-from autofuse._graph.operators import base_name, named_arguments
+from autofuse._graph.operators import base_name, named_arguments, overload
 
 #: In training mode they change their running statistics, though their schemas do not say so.
-BATCH_NORMS = ("aten.native_batch_norm.default", "aten.cudnn_batch_norm.default")
+#: Each has its pure form, which runs the same kernel and returns the new statistics last.
+BATCH_NORMS = {
+    "aten.native_batch_norm.default": "aten._native_batch_norm_legit_functional.default",
+    "aten.cudnn_batch_norm.default": "aten._batch_norm_with_update_functional.default",
+}
+_GENERATOR_STATES = ("philox_seed", "philox_offset", "rng_state")
 _DROPOUTS = ("aten.native_dropout.default", "aten.bernoulli.p", "aten.bernoulli_.float")
 
 
@@ -29,6 +34,14 @@ def draws(node: Node) -> bool:
             not base_name(node.op).endswith("backward") and named_arguments(node)["dropout_p"] > 0
         )
     return node.op in _DROPOUTS
+
+
+def unset_results(node: Node) -> list[int]:
+    """The positions of those that hold whatever was in memory."""
+    if not is_attention(node.op):
+        return []
+    unset = ("unused",) if draws(node) else ("unused", *_GENERATOR_STATES)
+    return [i for i, result in enumerate(overload(node.op)._schema.returns) if result.name in unset]
 
 
 def has_draws(graph: Graph) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from autofuse._graph.graph import Graph, Node, Ref, Tape, map_refs
+from autofuse._graph.effects import unset_results
+from autofuse._graph.graph import GETITEM, Graph, Node, Ref, Tape, map_refs
 
 
 def renumbered(
@@ -35,6 +36,19 @@ def with_inputs(graph: Graph, inputs: Sequence[int]) -> Graph:
         (),
         Tape(tape_nodes, tuple(on_tape[ref] for ref in graph.tape.outputs)),
     )
+
+
+def with_all_results(graph: Graph) -> Graph:
+    """With a node for each result that nothing reads, since a backward pass may."""
+    present = {node.args for node in graph.nodes if node.op == GETITEM}
+    missing = [
+        Node(GETITEM, (ref, position), {}, spec)
+        for ref, node in graph.numbered_nodes()
+        if isinstance(node.spec, tuple)
+        for position, spec in enumerate(node.spec)
+        if spec and (ref, position) not in present and position not in unset_results(node)
+    ]
+    return dataclasses.replace(graph, nodes=(*graph.nodes, *missing))
 
 
 def without_detach(graph: Graph) -> Graph:

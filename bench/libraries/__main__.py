@@ -35,7 +35,6 @@ def measure(options: argparse.Namespace) -> list[Measurement]:
             work = process.submit(
                 prepare, name, team, device, options.scale, autofuse_options(options)
             )
-            stack.callback(lambda pid=pid: kill(family(pid.result())))  # type: ignore[misc]
             if device == "cpu":  # a second compiler would disturb autofuse's race
                 wait([work], end - time.monotonic())
             jobs.append((rows[name], team, process, pid, work))
