@@ -47,7 +47,7 @@ def compare(name, winner, device, training, autocast=False):
         fused = autofuse(network, candidates=[winner], budget=600)
         actual = steps(fused, shape, device, training, autocast)
     report = fused.report()
-    assert [graph.winner for graph in report.graphs] == [winner] * (1 + training), report
+    assert [graph.winner for graph in report.graphs] == [winner] * (1 + training), str(report)
     fused_count, captured = (int(word) for word in report.notes[0].split() if word.isdigit())
     assert fused_count == captured and len(report.notes) == 1, report
     assert_same(actual, expected, ulps=4 if autocast else 64)

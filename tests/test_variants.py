@@ -107,7 +107,8 @@ def test_cudnn_variants_match_eager_and_leave_the_flags_alone(name):
         for source in ("tuned", "cache"):
             fused = autofuse(convolved, candidates=[name])
             assert_same(gradients(fused), expected, ulps=64)
-            assert [(g.winner, g.source) for g in fused.report().graphs] == [(name, source)] * 2
+            served = [(graph.winner, graph.source) for graph in fused.report().graphs]
+            assert served == [(name, source)] * 2, str(fused.report())
             assert settings.current() == users
 
 

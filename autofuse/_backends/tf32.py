@@ -8,8 +8,8 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from ctypes import c_float, c_int, c_longlong, c_void_p
-from typing import Any
+from ctypes import c_float, c_longlong, c_void_p
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,15 +18,18 @@ from autofuse._backends.protocol import Job, Unavailable
 from autofuse._graph import settings
 from autofuse._graph.operators import overload
 from autofuse._graph.replay import Substitutes
+from autofuse._stencil.runtime import private
+
+_Sizes = tuple[int, ...]
 
 # From cublas_api.h and library_types.h.
 _AS_IT_IS, _TRANSPOSED = 0, 1
 _FLOAT32 = 0
-_COMPUTE_IN_TF32 = 77
+_IN_TF32 = 77
 _ANY_ALGORITHM = -1
 _LARGEST_INT = 2**31 - 1
-_PRODUCTS = ("aten.mm.default", "aten.bmm.default")
-_PRODUCTS_WITH_A_SUM = ("aten.addmm.default", "aten.baddbmm.default")
+
+_PRODUCTS = ("aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.baddbmm.default")
 
 
 def in_tf32(job: Job) -> Substitutes:
@@ -36,7 +39,7 @@ def in_tf32(job: Job) -> Substitutes:
         raise Unavailable("this GPU is older than TF32")
     users, substitutes = settings.current(), dict[str, Callable[..., Any]]()
     if users["matmul_precision"] == "highest":
-        for op in (*_PRODUCTS, *_PRODUCTS_WITH_A_SUM):
+        for op in _PRODUCTS:
             substitutes[op] = functools.partial(_product, overload(op))
     if users["cudnn"] and not users["cudnn_tf32"]:
         substitutes[CONVOLUTION] = convolution_with(cudnn_tf32=True)
@@ -50,59 +53,87 @@ def in_tf32(job: Job) -> Substitutes:
 def _gemm() -> Any:
     """From the very library that torch has loaded, since the handle is torch's."""
     library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}")
-    function, number = library.cublasGemmStridedBatchedEx, ctypes.POINTER(c_float)
-    matrix = (c_void_p, c_int, c_int, c_longlong)
-    function.argtypes = (
-        c_void_p,
-        *[c_int] * 5,
-        number,
-        *matrix,
-        *matrix,
-        number,
-        *matrix,
-        *[c_int] * 3,
-    )
-    return function
+    return library.cublasGemmStridedBatchedEx
 
 
 def _product(
-    exact: Callable[..., torch.Tensor], *operands: torch.Tensor, **factors: float
+    exact: Callable[..., torch.Tensor], *operands: torch.Tensor, alpha: float = 1, beta: float = 1
 ) -> torch.Tensor:
     """`beta * addend + alpha * left @ right`, with or without the addend and a batch axis."""
     *addend, left, right = operands
-    if left.dtype != torch.float32 or not left.is_cuda or not (left.numel() and right.numel()):
-        return exact(*operands, **factors)
-    if left.get_device() != torch.cuda.current_device():
+    layouts = left.shape, left.stride(), right.shape, right.stride()
+    plan = (
+        left.is_cuda and left.dtype is torch.float32 and _plan(*layouts, alpha, beta * len(addend))
+    )
+    if not plan:
+        return exact(*operands, alpha=alpha, beta=beta) if addend else exact(*operands)
+    if left.get_device() != private.current_device_getter()():
         with torch.cuda.device(left.device):
-            return _product(exact, *operands, **factors)
-    (*batch, rows, inner), columns = left.shape, right.shape[-1]
-    left, left_form, left_step = _for_cublas(left)
-    right, right_form, right_step = _for_cublas(right)
-    if max(*batch, rows, inner, columns, left_step, right_step) > _LARGEST_INT:
-        return exact(*operands, **factors)
-    result = left.new_empty((*batch, rows, columns))
+            return _product(exact, *operands, alpha=alpha, beta=beta)
+    left = left.contiguous() if plan.copies_left else left
+    right = right.contiguous() if plan.copies_right else right
+    result = left.new_empty(plan.shape)
     if addend:
         result.copy_(addend[0])
-    # cuBLAS stores by columns, so it is asked for the transpose: right.T @ left.T.
     status = _gemm()(
-        *(torch.cuda.current_blas_handle(), right_form, left_form, columns, rows, inner),
-        c_float(factors.get("alpha", 1)),
-        *(right.data_ptr(), _FLOAT32, right_step, right.stride(0) if batch else 0),
-        *(left.data_ptr(), _FLOAT32, left_step, left.stride(0) if batch else 0),
-        c_float(factors.get("beta", 1) if addend else 0),
-        *(result.data_ptr(), _FLOAT32, columns, rows * columns),
-        *(batch[0] if batch else 1, _COMPUTE_IN_TF32, _ANY_ALGORITHM),
+        *(c_void_p(torch.cuda.current_blas_handle()), *plan.before_right),
+        *(c_void_p(right.data_ptr()), *plan.before_left),
+        *(c_void_p(left.data_ptr()), *plan.before_result),
+        *(c_void_p(result.data_ptr()), *plan.last),
     )
     if status:
         raise RuntimeError(f"cuBLAS returned the status {status}")
     return result
 
 
-def _for_cublas(matrix: torch.Tensor) -> tuple[torch.Tensor, int, int]:
-    """The matrix or a copy, whether it is stored transposed, and the step between its lines."""
-    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+class _Plan(NamedTuple):
+    shape: tuple[int, ...]
+    copies_left: bool
+    copies_right: bool
+    #: The arguments of `cublasGemmStridedBatchedEx` between its pointers.
+    before_right: tuple[Any, ...]
+    before_left: tuple[Any, ...]
+    before_result: tuple[Any, ...]
+    last: tuple[Any, ...]
+
+
+@functools.lru_cache(1024)
+def _plan(
+    left_shape: _Sizes,
+    left_stride: _Sizes,
+    right_shape: _Sizes,
+    right_stride: _Sizes,
+    alpha: float,
+    beta: float,
+) -> _Plan | None:
+    """cuBLAS stores by columns, so it is asked for the transpose: `right.T @ left.T`."""
+    (*batch, rows, inner), columns = left_shape, right_shape[-1]
+    left, right = _layout(left_shape, left_stride), _layout(right_shape, right_stride)
+    if not all(0 < size <= _LARGEST_INT for size in (*left_shape, columns, left.line, right.line)):
+        return None
+    return _Plan(
+        (*batch, rows, columns),
+        left.needs_copy,
+        right.needs_copy,
+        (right.form, left.form, columns, rows, inner, ctypes.pointer(c_float(alpha))),
+        (_FLOAT32, right.line, c_longlong(right.matrix)),
+        (_FLOAT32, left.line, c_longlong(left.matrix), ctypes.pointer(c_float(beta))),
+        (_FLOAT32, columns, c_longlong(rows * columns), *(batch or [1]), _IN_TF32, _ANY_ALGORITHM),
+    )
+
+
+class _Layout(NamedTuple):
+    form: int
+    #: The steps from one row or column to the next, and from one matrix to the next.
+    line: int
+    matrix: int
+    needs_copy: bool = False
+
+
+def _layout(shape: _Sizes, stride: _Sizes) -> _Layout:
+    (rows, columns), (*batch, down, across) = shape[-2:], stride
     if across == 1 and down >= columns:
-        return matrix, _AS_IT_IS, down
+        return _Layout(_AS_IT_IS, down, sum(batch))
     if down == 1 and across >= rows:
-        return matrix, _TRANSPOSED, across
-    return matrix.contiguous(), _AS_IT_IS, columns
+        return _Layout(_TRANSPOSED, across, sum(batch))
+    return _Layout(_AS_IT_IS, columns, rows * columns, needs_copy=True)

@@ -47,19 +47,26 @@ class _Pass:
     """A Graph behind a dispatcher of its own."""
 
     def __init__(self, owner: Differentiable, name: str, part: Part) -> None:
-        self._takes = part.takes
+        count = len(part.takes) - part.graph.inputs.count(None)
+        self._tensors, self._scalars = part.takes[:count], part.takes[count:]
         self._ready = Ready(f"{owner.name}.{name}", without_detach(part.graph), owner.device)
         self._dispatcher = owner.dispatcher_for(self._ready)
 
     def __call__(self, offered: Sequence[Any]) -> Sequence[torch.Tensor]:
-        # Detached, so that one tensor in two roles is still two objects, as when it was traced.
-        arguments = tuple(_detached(offered[index]) for index in self._takes)
-        with torch.no_grad(), _torch.without_autocast():
-            return self._dispatcher.call(arguments, {})
+        """With gradients off."""
+        tensors = [offered[index] for index in self._tensors]
+        # One tensor in two roles must still be two objects, as when it was traced.
+        repeats = len(set(map(id, tensors))) < len(tensors)
+        plain = [
+            t.detach() if repeats or t.requires_grad or type(t) is not torch.Tensor else t
+            for t in tensors
+        ]
+        with _torch.without_autocast():
+            return self._dispatcher.call((*plain, *[offered[index] for index in self._scalars]), {})
 
     def replay(self, offered: Sequence[Any]) -> Sequence[torch.Tensor]:
         with _torch.tuning_state():
-            return self._ready(*(offered[index] for index in self._takes))
+            return self._ready(*(offered[index] for index in (*self._tensors, *self._scalars)))
 
     @property
     def report(self) -> Report:
@@ -134,10 +141,11 @@ class Differentiable:
             with effects.generators_kept(self.graph, self.device):
                 values = [*job.inputs, *self._forward.replay(copy_inputs(job.inputs))]
             group.check(values)
-        values = [*job.inputs, *self._forward(copy_inputs(job.inputs))]
         shares = [(self._forward, 1.0)]
-        for group in self._groups:
-            shares += group.tune(values)
+        with torch.no_grad():
+            values = [*job.inputs, *self._forward(copy_inputs(job.inputs))]
+            for group in self._groups:
+                shares += group.tune(values)
         self.reports = [each.report for each, _ in shares]
         fused = FUNCTION_SECONDS * len(self._groups)
         eager = 0.0
@@ -155,7 +163,8 @@ class Differentiable:
         values = list(inputs)
         for index in self._unversioned:
             values[index] = values[index].data
-        values += self._forward(values)
+        with torch.no_grad():
+            values += self._forward(values)
         for group in self._groups:
             places = [len(inputs) + position for position in group.outputs]
             results, sources = ([values[i] for i in part] for part in (places, group.sources))
@@ -396,10 +405,6 @@ def route_with_gradients(
         raise
     report, count = combined(runner.reports, plan.call), len(graph.outputs)
     return Route(binding.scalars, report, runner, binding, count, hazards, manages_modes=True)
-
-
-def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, torch.Tensor) else value
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
