@@ -7,7 +7,7 @@ from fakes import FAKES
 from hypothesis import HealthCheck, settings
 
 from autofuse import _torch, autofuse
-from autofuse._backends import REGISTRY, Candidate
+from autofuse._backends import REGISTRY, Candidate, torchscript
 from autofuse._backends.inductor import why_not_inductor
 from autofuse._dispatch import doors, tune
 from autofuse._tuning import timing
@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(items):
         "gpu": None if torch.cuda.is_available() else "no CUDA device",
         "dynamo": _torch.why_not_dynamo(),
         "inductor": why_not_inductor(),
+        "nnc_on_cpu": torchscript.NNC.why_not("cpu"),
+        "half_on_cpu": _why_not_half_on_cpu(),
     }
     for item in items:
         reasons = [why for name, why in obstacles.items() if why and item.get_closest_marker(name)]
@@ -40,6 +42,14 @@ def pytest_collection_modifyitems(items):
             reasons += [f"this torch has no torch.{n}" for n in marker.args if not _torch_has(n)]
         if reasons:
             item.add_marker(pytest.mark.skip(reason=reasons[0]))
+
+
+def _why_not_half_on_cpu():
+    try:
+        torch.ones(1, dtype=torch.float16).floor().sqrt().clamp(0, 1).erf()
+    except RuntimeError as error:
+        return f"eager lacks float16 operators on the CPU: {error}"
+    return None
 
 
 def _torch_has(name):

@@ -8,7 +8,7 @@ import functools
 import inspect
 import math
 import operator
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -115,7 +115,8 @@ def known_callables() -> dict[int, tuple[str, Any]]:
         if name[0] != "_" and _is_torch_function(vars(torch).get(name)):
             known[f"torch.{name}"] = getattr(torch, name)
     known |= {f"torch.{name}": getattr(torch, name, None) for name in WHOLE_LAYERS}
-    for module in (torch.nn.functional, torch.fft, torch.linalg, torch.special):
+    # Dynamo's graphs call the built-in functions behind `torch.nn.functional`.
+    for module in (torch.nn.functional, torch._C._nn, torch.fft, torch.linalg, torch.special):
         for name, item in vars(module).items():
             if name[0] != "_" and _is_torch_function(item):
                 known[f"{module.__name__}.{name}"] = item
@@ -129,6 +130,8 @@ def _is_torch_function(item: Any) -> bool:
     if isinstance(item, FunctionType):
         return item.__globals__.get("__name__") in homes
     operators = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+    if isinstance(item, BuiltinFunctionType) and item.__module__ in homes:
+        return True  # some releases relabel `pad`
     return getattr(item, "__module__", None) in operators or getattr(
         item, "__qualname__", ""
     ).startswith("_VariableFunctionsClass.")

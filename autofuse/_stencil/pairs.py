@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, map_refs
 from autofuse._graph.operators import base_name, is_view, named_arguments
 
@@ -67,8 +68,11 @@ class _Rewriter:
             self._pairs[ref] = pair
 
     def _is_plain(self, node: Node, spec: TensorSpec) -> bool:
-        if not node.op.startswith("aten.") or base_name(node.op) == "scalar_tensor":
+        name = base_name(node.op)
+        if not node.op.startswith("aten.") or name == "scalar_tensor":
             return False
+        if name in ("div", "abs") and _torch.squares_complex_parts(name, spec.device):
+            return False  # older eager, whose overflows depend on an element's place in a vector
         return spec.numel > 0 and all(
             other.device == spec.device and (other.dtype in _PARTS or not other.dtype.is_complex)
             for other in map(self._graph.spec, node.refs())

@@ -27,7 +27,7 @@ def why_not_dynamo() -> str | None:
     if release >= _OLDEST_DYNAMO:
         return None
     oldest = ".".join(map(str, _OLDEST_DYNAMO))
-    return f"fusing such a function needs torch {oldest} or later, and this is {torch.__version__}"
+    return f"fusing parts of it needs torch {oldest} or later, and this is {torch.__version__}"
 
 
 def hide_from_dynamo(function: F) -> F:
@@ -40,7 +40,6 @@ def hide_from_dynamo(function: F) -> F:
         return function
     set_eval_frame = _frames.set_eval_frame
 
-    @functools.wraps(function)
     def hidden(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
@@ -52,4 +51,4 @@ def hide_from_dynamo(function: F) -> F:
 
     for code in (hidden.__code__, is_dynamo_compiling.__code__):
         _frames.skip_code(code)
-    return hidden  # type: ignore[return-value]
+    return functools.wraps(function)(hidden)  # type: ignore[return-value]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 try:
@@ -127,6 +128,18 @@ def tuning_state() -> Iterator[None]:
         yield
 
 
+def function_mode(handler: Callable[..., Any]) -> TorchFunctionMode:
+    """A context in which calls of torch's Python API go to `handler(function, args, kwargs)`."""
+
+    class Mode(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handler(func, tuple(args), kwargs or {})
+
+    return Mode()
+
+
 def dispatch_mode(handler: Callable[..., Any]) -> TorchDispatchMode:
     """A context in which every ATen call goes to `handler(operator, args, kwargs)`."""
 
@@ -138,6 +151,15 @@ def dispatch_mode(handler: Callable[..., Any]) -> TorchDispatchMode:
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            return handler(func, tuple(args), kwargs or {})
+            return handler(_accepting(func, args), tuple(args), kwargs or {})
 
     return Mode()
+
+
+def _accepting(operator: Any, args: Any) -> Any:
+    """Older torch shows `x | 1` as an overload for two tensors, which then rejects the number."""
+    if len(args) == 2 and type(args[1]) in (int, bool):
+        packet, _, overload = operator.__name__.partition(".")
+        if packet.startswith("bitwise_") and overload == "Tensor":
+            return getattr(operator.overloadpacket, "Scalar", operator)
+    return operator

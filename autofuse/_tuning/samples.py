@@ -6,6 +6,7 @@ every point, such as a positive pressure, also holds in the inputs that are made
 
 from __future__ import annotations
 
+import ctypes
 import math
 import zlib
 from collections.abc import Collection, Sequence
@@ -47,7 +48,8 @@ class Samples:
             shapes.append(list(sample.shape))
             flat = torch.empty(sample.numel(), dtype=sample.dtype, device="cpu")
             flat.view(sample.shape).copy_(sample)
-            chunks.append(flat.view(torch.uint8).numpy().tobytes())
+            # Not through NumPy, whose later releases an older torch cannot use.
+            chunks.append(ctypes.string_at(flat.data_ptr(), _torch.nbytes(flat)))
         description = {
             "layout": codec.encode(layout),
             "stretches": [stretch.numel() for stretch in stretches],

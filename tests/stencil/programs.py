@@ -111,7 +111,7 @@ class Program:
         if kind == "edge" and len(shape) < 4:
             widths = sum(((r * (dim in dims),) * 2 for dim in reversed(range(len(shape)))), ())
             mode = random.choice(["reflect", "replicate", "circular"])
-            padded = self.define(f"F.pad({x}[None], {widths}, mode={mode!r})[0]")
+            padded = self.define(f"F.pad({x}[None, None], {widths}, mode={mode!r})[0, 0]")
 
         def window(moved=None, by=0):
             starts = [r + by * (dim == moved) for dim in range(len(shape))]

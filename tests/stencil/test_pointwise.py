@@ -8,7 +8,8 @@ from stencil.harness import check, check_job, first_build, job_for, noise, whole
 from autofuse._backends.protocol import Job
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec, map_refs
 
-FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+HALF = pytest.param(torch.float16, marks=pytest.mark.half_on_cpu)
+FLOATS = [torch.float32, torch.float64, HALF, torch.bfloat16]
 INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 0.1, -2.5, 3.0, 1.5, math.inf, -math.inf, math.nan]
 

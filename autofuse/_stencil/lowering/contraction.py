@@ -70,12 +70,13 @@ def _quantifier(op: Operation) -> Expr:
     return functools.reduce(combine, [cast(term, torch.bool) for term in _reduced_terms(op)])
 
 
-@lowers("linalg_vector_norm")
+@lowers("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim")
 def _norm(op: Operation) -> Expr:
     terms = _reduced_terms(op)
-    if op["ord"] == 1 or (len(terms) == 1 and op["ord"] == 2):
+    order = op["p" if op.name == "norm" else "ord"]
+    if order == 1 or (len(terms) == 1 and order == 2):
         return _sum(op, (apply("abs", term) for term in terms))
-    if op["ord"] != 2:
+    if order != 2:
         raise NotLowered
     return apply("sqrt", _sum(op, (term * term for term in terms)))
 

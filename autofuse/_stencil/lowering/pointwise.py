@@ -196,7 +196,8 @@ def _add_scaled(op: Operation) -> Expr:
 @lowers("lerp")
 def _lerp(op: Operation) -> Expr:
     start, end, weight = op.operand("self"), op.operand("end"), op.factor("weight")
-    is_near_start = apply("lt", apply("abs", weight), 0.5)
+    is_signed = _torch.lerps_negative_weights_from_start(op.device)
+    is_near_start = apply("lt", weight if is_signed else apply("abs", weight), 0.5)
     slope = where(is_near_start, weight, weight - 1)
     return op.add(where(is_near_start, start, end), slope * (end - start))
 
