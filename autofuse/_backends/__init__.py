@@ -28,6 +28,11 @@ class Candidate(NamedTuple):
     #: It changes more than rounding. Without `lossy=True` it is measured, but never serves.
     lossy: bool = False
 
+    @property
+    def picks_convolutions(self) -> bool:
+        """How far a NaN spreads in a convolution depends on the algorithm, in eager too."""
+        return self.affects == CONVOLUTIONS
+
     def applies_to(self, graph: Graph) -> bool:
         names = {base_name(node.op) for node in graph.nodes}
         is_affected = not self.affects or not names.isdisjoint(self.affects)

@@ -43,6 +43,8 @@ def builds(job: Job, autotune: bool) -> Iterator[Artifact]:
     options = _EXACT | (
         torch._inductor.list_mode_options("max-autotune-no-cudagraphs") if autotune else {}
     )
+    if job.graph.saved_outputs:  # each would have to be put back from channels-last
+        options["layout_optimization"] = False
     aligned = [i for i, t in enumerate(arguments) if t.is_cuda and t.data_ptr() % ALIGNMENT == 0]
     # A GPU's package takes several times as long to build as its source. So the source goes first,
     # and the race asks for the package only if Inductor stands a chance.

@@ -55,8 +55,10 @@ class Arena:
             artifact = saved_artifact(self._folder, number)
             self._runners[number] = backend_at(location).load(self._job, artifact)
 
-    def verify(self, number: int) -> float:
-        deviation = self._verifier.check(self._runners[number])
+    def verify(self, number: int, finite_only: bool = False) -> float:
+        on = probes.probes_for(self._job.graph)
+        on = [probe for probe in on if not (finite_only and probe.kind == probes.NON_FINITE.kind)]
+        deviation = self._verifier.check(self._runners[number], on)
         if reason := saved_artifact(self._folder, number).details.get(UNFUSED):
             raise Unavailable(reason)
         return deviation

@@ -165,7 +165,7 @@ class _Race:
             try:
                 self._venue.open()
                 self._ask("load", number, REGISTRY[name].location)
-                self._challenge(_Build(name, number, self._ask("verify", number)))
+                self._challenge(self._verified(name, number))
             except Lost:
                 settled.pop(name, None)
         return settled
@@ -199,7 +199,7 @@ class _Race:
                     build = _Build(name, number, self._ask("deviation", number))
                     self._barred[name] = self._duel(build)[0]
                     break
-                self._challenge(_Build(name, number, self._ask("verify", number)))
+                self._challenge(self._verified(name, number))
                 if candidate.slow_to_build and not self._deserves_another_build(name):
                     break
         except TimeoutError:
@@ -209,6 +209,9 @@ class _Race:
             raise Lost(
                 "failed", f"it did not finish in {left / 2:.1f} s, half the budget left"
             ) from None
+
+    def _verified(self, name: str, number: int) -> _Build:
+        return _Build(name, number, self._ask("verify", number, REGISTRY[name].picks_convolutions))
 
     def _builds(self, candidate: Candidate) -> Iterator[int]:
         if base := self._best.get(candidate.varies or ""):

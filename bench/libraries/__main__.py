@@ -6,7 +6,6 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import ExitStack
 from dataclasses import asdict
 
 from bench.environment import describe
@@ -22,33 +21,55 @@ from bench.targets import Verdict
 MOST_SLOWDOWN = 1.05
 
 
+class _Job:
+    """One team of contenders on one case, in a process of its own."""
+
+    def __init__(self, name: str, team: tuple[str, ...], options: argparse.Namespace) -> None:
+        self.name, self._team, self._device = name, team, options.device
+        self.process = ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))
+        self._pid = self.process.submit(os.getpid)
+        arguments = name, team, options.device, options.scale, autofuse_options(options)
+        self.preparation = self.process.submit(prepare, *arguments)
+        self._is_late = False
+
+    def stop_if_late(self) -> None:
+        self._is_late = not self.preparation.done()
+        if self._is_late:
+            kill(family(self._pid.result()))
+
+    def timed(self) -> dict[str, Outcome]:
+        if self._is_late:
+            return dict.fromkeys(self._team, Outcome("timeout"))
+        try:
+            return self.process.submit(
+                time_prepared, self.preparation.result(), self._device
+            ).result()
+        except Exception as error:
+            return dict.fromkeys(self._team, Outcome("failed", str(error.__cause__ or error)))
+
+
 def measure(options: argparse.Namespace) -> list[Measurement]:
     """All are prepared side by side. Then they are timed one process at a time."""
-    device, spawn = options.device, multiprocessing.get_context("spawn")
+    multiprocessing.set_forkserver_preload(["torch"])
     rows = {name: Measurement(name, "library", 0, "float32") for name in options.cases}
-    end = time.monotonic() + options.limit
-    with ExitStack() as stack:
-        jobs = []
-        for name, team in ((n, team) for n in rows for team in teams_for(CASES[n], device)):
-            process = stack.enter_context(ProcessPoolExecutor(1, spawn))
-            pid = process.submit(os.getpid)
-            work = process.submit(
-                prepare, name, team, device, options.scale, autofuse_options(options)
-            )
-            if device == "cpu":  # a second compiler would disturb autofuse's race
-                wait([work], end - time.monotonic())
-            jobs.append((rows[name], team, process, pid, work))
-        _, late = wait([work for *_, work in jobs], end - time.monotonic())
-        kill(p for *_, pid, work in jobs if work in late for p in family(pid.result()))
-        for row, team, process, _, work in jobs:
-            if work in late:
-                row.outcomes |= dict.fromkeys(team, Outcome("timeout"))
-            elif error := work.exception():
-                row.outcomes |= dict.fromkeys(
-                    team, Outcome("failed", str(error.__cause__ or error))
-                )
-            else:
-                row.outcomes |= process.submit(time_prepared, work.result(), device).result()
+    jobs, end = [], time.monotonic() + options.limit
+    for name in rows:
+        for team in teams_for(CASES[name], options.device):
+            jobs.append(_Job(name, team, options))
+            if options.device == "cpu":  # a second compiler would disturb autofuse's race
+                wait([jobs[-1].preparation], end - time.monotonic())
+    wait([job.preparation for job in jobs], end - time.monotonic())
+    for job in jobs:
+        job.stop_if_late()
+    for job in jobs:
+        outcomes = job.timed()
+        rows[job.name].outcomes |= outcomes
+        for contender, outcome in outcomes.items():
+            figure = f"{outcome.seconds * 1e6:,.1f} µs" if outcome.seconds else outcome.status
+            account = outcome.reason or outcome.details.get("report", "")
+            print(f"{job.name}, {contender}: {figure}\n{account}".strip(), flush=True)
+    for job in jobs:
+        job.process.shutdown(wait=False)
     return list(rows.values())
 
 
@@ -95,10 +116,7 @@ def main() -> None:
     targets = [str(verdict(row)) for row in rows]
     results = {"measurements": [asdict(row) for row in rows], "targets": targets}
     write_json(options.out / "libraries.json", {"environment": describe(options.device), **results})
-    for row in rows:
-        reasons = dict.fromkeys(filter(None, (outcome.reason for outcome in row.outcomes.values())))
-        print(row.case, row.outcomes["autofuse"].details.get("report", ""), *reasons, "", sep="\n")
-    print(as_table(rows), "", *targets, sep="\n")
+    print("", as_table(rows), "", *targets, sep="\n", flush=True)
 
 
 if __name__ == "__main__":
