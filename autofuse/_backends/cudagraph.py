@@ -22,6 +22,8 @@ from autofuse._graph.operators import is_view
 FEWEST_LAUNCHES = 4
 #: Copied in, and copied out. Beyond it the copies cost more than launches, and so does the memory.
 MOST_BYTES = 16 << 20
+#: A graph may copy as much out again for every this many nodes, since it saves more launches.
+_LONG_GRAPH = 256
 #: Each takes as long as hundreds of calls, so inputs that keep moving must not cause them for ever.
 MOST_RECORDINGS = 16
 
@@ -56,7 +58,8 @@ class CudaGraph:
             raise Unavailable("the call takes a changing number, or has a value on the CPU")
         results = graph.outputs[: len(graph.outputs) - graph.saved_outputs]
         writes_fit = set(graph.written_inputs) <= set(_copied_inputs(graph))
-        if _bytes(graph, results) > MOST_BYTES or not writes_fit:
+        room = MOST_BYTES * (1 + len(graph.nodes) // _LONG_GRAPH)
+        if _bytes(graph, results) > room or not writes_fit:
             raise Unavailable("its results are too large to copy")
         _require_launches(sum(not is_view(node.op) for node in graph.nodes))
 
