@@ -23,11 +23,11 @@ def generator_state(device):
 
 
 def steps(network, shape, device, training, autocast):
-    """All that two calls show: results, gradients, running statistics and the generator."""
+    """All that a few calls show: results, gradients, running statistics and the generator."""
     torch.manual_seed(1)
     network.train(training)
     seen = []
-    for seed in range(2):
+    for seed in range(2 if device == "cpu" else 12):  # by when CUDA graphs have been recorded again
         batch = field(*shape, dtype=torch.float32, device=device, seed=seed)
         with torch.set_grad_enabled(training), torch.autocast(device, torch.bfloat16, autocast):
             result = network(batch)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from helpers import assert_same, check, field, trial
 
 from autofuse import autofuse
-from autofuse._backends import REGISTRY, Candidate, cudagraph, cudnn
+from autofuse._backends import REGISTRY, Candidate, cudagraph, cudnn, replaying
 from autofuse._graph import settings
 
 pytestmark = pytest.mark.usefixtures("rigged")
@@ -87,7 +87,7 @@ def test_a_convolution_takes_the_users_other_flags_as_arguments(monkeypatch):
 
 @pytest.mark.torch_has("_C._storage_Use_Count")
 def test_a_loan_is_out_while_anything_holds_its_memory():
-    loan = cudagraph.Loan([torch.ones(4), torch.ones(3)])
+    loan = replaying.Loan([torch.ones(4), torch.ones(3)])
     view = loan.lend()[1][1:]
     assert loan.is_out()
     del view
@@ -178,5 +178,48 @@ def test_a_cuda_graph_follows_large_inputs_that_change_or_move(monkeypatch):
     monkeypatch.setattr(cudagraph, "MOST_BYTES", 1000)
     fused = autofuse(lambda u: (u.sin() * u + 1).sum(0), candidates=["eager+cudagraph"])
     fields = [field(64, 16, device="cuda", seed=seed) for seed in range(2)]
-    for which in (0, 0, 0, 1, 0, 1, 1, 1):
+    for which in [0] * 8 + [1, 0] + [1] * 8:
         check(fused, fields[which].mul_(1.1), winner="eager+cudagraph")
+
+
+def test_a_cuda_graph_pins_the_inputs_that_stay_put(monkeypatch):
+    monkeypatch.setattr(replaying, "FEW_INPUTS", 1)
+    watch = replaying.Watch(3, copyable=[0, 1])
+    asked = [watch.to_record([call, 50, 60]) for call in range(6)]
+    assert asked == [[2], None, None, [1, 2], None, None]
+    assert watch.fits([9, 50, 60]) and not watch.fits([9, 51, 60])
+    assert [watch.to_record([0, 50 + call % 2, 61]) for call in range(4)][-1] == [0, 2]
+    # Nothing can be recorded while an input that is too large to copy keeps moving.
+    assert not any(watch.to_record([0, 50, 70 + call]) for call in range(20))
+
+
+def test_inputs_that_keep_settling_elsewhere_end_up_copied(monkeypatch):
+    monkeypatch.setattr(replaying, "FEW_INPUTS", 0)
+    watch = replaying.Watch(1, copyable=[0])
+    asked = [watch.to_record([call // 8]) for call in range(1000)]
+    recordings = [pinned for pinned in asked if pinned is not None]
+    assert len(recordings) == replaying.MOST_RECORDINGS and recordings[-1] == []
+    assert watch.fits([12345])
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_writes_and_drops_out_once_a_call_while_it_records_again(monkeypatch):
+    monkeypatch.setattr(replaying, "FEW_INPUTS", 0)
+
+    def step(u, count):
+        count += 1
+        return F.dropout(u.sin() * u, 0.5) + count
+
+    def history(function):
+        torch.manual_seed(0)
+        u, counts = field(64, device="cuda"), [field(64, device="cuda") for _ in range(2)]
+        results = []
+        for which in [0] * 10 + [1] * 10:
+            version = counts[which]._version
+            results.append(function(u.add_(1), counts[which]))
+            assert counts[which]._version > version
+        return results, counts, torch.cuda.get_rng_state()
+
+    fused = autofuse(step, candidates=["eager+cudagraph"])
+    assert_same(history(fused), history(step), ulps=0)
+    assert fused.report().winner == "eager+cudagraph"

@@ -47,6 +47,15 @@ class Adjoint:
         read = set(behind(self.graph, self.gradients, set(self.forward.values())))
         return [ref for ref, here in self.forward.items() if here in read]
 
+    def new_work(self, given: Collection[Ref]) -> float:
+        """The share of the backward pass that is no repeat of the forward, so eager does it too."""
+        stops, repeatable = {self.forward[ref] for ref in given}, set(self.forward.values())
+        run = set(behind(self.graph, self.gradients, stops)) - stops
+        computed = [
+            ref for ref, n in self.graph.numbered_nodes() if ref in run and not is_view(n.op)
+        ]
+        return sum(ref not in repeatable for ref in computed) / len(computed)
+
     def backward(self, given: Mapping[Ref, TensorSpec | None]) -> Part:
         """The backward pass. It is offered these values of the forward, and then the tangents."""
         layouts = {self.forward[ref]: spec for ref, spec in given.items() if spec}

@@ -25,7 +25,7 @@ from autofuse._graph import effects
 from autofuse._graph.cuts import Part, behind, part_of
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, device_of, restrided
-from autofuse._graph.operators import is_view, place
+from autofuse._graph.operators import place
 from autofuse._graph.replay import replay_tape
 from autofuse._graph.rewrite import with_all_results, with_inputs, without_detach
 from autofuse._options import mode
@@ -298,7 +298,7 @@ class _Group:
     def tune(self, values: Sequence[Any]) -> list[tuple[_Pass, float]]:
         """The passes, each with the share of its work that eager does too."""
         self._whole.run(self._offered(values), is_last=False)
-        share = _new_work(self._whole.part, first_tangent=len(self._given))
+        share = self.adjoint.new_work(self._given)
         return [(each, share) for each in self._whole.passes]
 
     def backward(
@@ -409,14 +409,3 @@ def route_with_gradients(
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch.Tensor and _torch.has_storage(tensor)
-
-
-def _new_work(backward: Part, first_tangent: int) -> float:
-    """The share of a backward pass that follows from the tangents. Eager has the rest stored."""
-    graph = backward.graph
-    new = {position for position, index in enumerate(backward.takes) if index >= first_tangent}
-    for ref, node in graph.numbered_nodes():
-        if any(operand.index in new for operand in node.refs()):
-            new.add(ref.index)
-    computed = [ref.index for ref, node in graph.numbered_nodes() if not is_view(node.op)]
-    return sum(index in new for index in computed) / len(computed)

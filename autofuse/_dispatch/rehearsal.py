@@ -69,9 +69,8 @@ class Rehearsal:
         with self._same_random_numbers():
             eager = timing.Stopwatch(self._function(stand_ins), self._job.device, reset)
             with _torch.plain_operators():
-                challenger = timing.Stopwatch(
-                    self._through(runner, stand_ins), self._job.device, reset
-                )
+                timing.settle(call := self._through(runner, stand_ins), self._job.device)
+                challenger = timing.Stopwatch(call, self._job.device, reset)
             return timing.duel(eager.batch, challenge)
 
     def _stand_ins(self, probe: probes.Probe) -> StandIns:

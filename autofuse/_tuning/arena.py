@@ -88,6 +88,7 @@ class Arena:
             for index in self._job.graph.written_inputs:
                 inputs[index].copy_(self._job.inputs[index])
 
+        timing.settle(lambda: runner(*inputs), self._job.device)
         return timing.Stopwatch(lambda: runner(*inputs), self._job.device, reset)
 
 

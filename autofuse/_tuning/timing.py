@@ -21,6 +21,7 @@ _FEWEST_ROUNDS = 9  # the fewest in which a clean sweep is beyond luck
 _DUEL_SECONDS = 3.0
 #: Three rounds decide when every one of them shows a gap this wide.
 _ROUT = 2.0
+_SETTLING_CALLS, _SETTLING_SECONDS = 8, 0.2
 
 
 class Timing(NamedTuple):
@@ -102,6 +103,14 @@ def _wait_for(devices: Sequence[torch.device]) -> None:
     for device in devices:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
+
+
+def settle(call: Callable[[], Any], device: torch.device) -> None:
+    """A CUDA graph is recorded again after a few calls on new tensors, which must not be timed."""
+    end = time.perf_counter() + _SETTLING_SECONDS
+    for _ in range(_SETTLING_CALLS if device.type == "cuda" else 0):
+        if time.perf_counter() < end:
+            call()
 
 
 def duel(leader: Callable[[], float], challenger: Callable[[], float]) -> Duel:

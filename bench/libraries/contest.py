@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from autofuse import autofuse
-from bench.contenders import WARM_UP_CALLS
 from bench.libraries.cases import CASES, Case, Network, Wrap
 from bench.results import Outcome
 from bench.timer import BATCH_SECONDS, Loop, time_interleaved, torch_loop
 from kernels.runner import deviation
 
 TEAMS = (("eager", "compile", "reduce-overhead"), ("cudnn-benchmark", "no-cudnn"), ("autofuse",))
+#: CUDA graphs, torch's and ours, are recorded again once the addresses have settled.
+WARM_UP_CALLS = 24
 PEERS = [name for team in TEAMS[:-1] for name in team]
 
 # Kept here between being prepared and being timed.
