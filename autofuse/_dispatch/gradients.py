@@ -17,8 +17,9 @@ from autofuse._capture.refusal import Refusal
 from autofuse._capture.saving import values_to_save
 from autofuse._capture.survey import Survey
 from autofuse._capture.tracer import trace
+from autofuse._dispatch.hazards import Hazards
 from autofuse._dispatch.limits import changing_numbers
-from autofuse._dispatch.plan import Hazards, Plan, Route
+from autofuse._dispatch.plan import Plan, Route
 from autofuse._dispatch.rehearsal import Rehearsal
 from autofuse._dispatch.winners import job_for
 from autofuse._graph import effects

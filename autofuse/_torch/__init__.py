@@ -5,8 +5,8 @@ Each is chosen by what this torch has, and a substitute is as strict as what it 
 
 from autofuse._torch.arithmetic import (
     lerps_negative_weights_from_start,
+    mishandles_huge_complex,
     rounds_number_to_half,
-    squares_complex_parts,
 )
 from autofuse._torch.autograd import (
     backward_on_this_thread,
@@ -73,6 +73,7 @@ __all__ = [
     "itemsize",
     "lerps_negative_weights_from_start",
     "load_tensors",
+    "mishandles_huge_complex",
     "nbytes",
     "operator_state",
     "plain_operators",
