@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from helpers import assert_same, field
+import torch.nn.functional as F
+from helpers import assert_same, check, field
 
 from autofuse import autofuse
 from bench.libraries.networks import PatchTransformer, convolutional
@@ -77,3 +78,34 @@ def test_a_network_is_one_graph_and_matches_eager(
 )
 def test_training_under_other_candidates(rigged, without_cuda_toolkit, name, winner, autocast):
     compare(name, winner, "cuda", training=True, autocast=autocast)
+
+
+@pytest.mark.parametrize("name", ["pure", "stencil"])
+def test_dropout_draws_eagers_numbers_and_tuning_draws_none(rigged, device, name):
+    def dropped(u):
+        F.dropout(u, 0.2)  # nothing reads it, but it moves the generator on
+        return F.dropout((u * 2).t()) + F.dropout(u + 1, 0.7).t()
+
+    def history(function):
+        torch.manual_seed(0)
+        results = [function(field(6, 7, device=device, seed=seed)) for seed in range(3)]
+        return results, generator_state(device)
+
+    for source in ("tuned", "cache"):
+        fused = autofuse(dropped, candidates=[name])
+        assert_same(history(fused), history(dropped))
+        assert (fused.report().winner, fused.report().source) == (name, source), fused.report()
+
+
+def test_a_draw_after_dropout_runs_eagerly(fuse):
+    fused = fuse(lambda u: F.dropout(u) + torch.rand_like(u))
+    fused(field(5))
+    assert "after dropout" in fused.report().reason
+
+
+def test_another_attention_kernel_is_another_graph(fuse, races):
+    fused = fuse(lambda u: F.scaled_dot_product_attention(u, u * 2, u + 1))
+    check(fused, field(1, 2, 4, 8), winner="pure")
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        check(fused, field(1, 2, 4, 8), winner="pure")
+    assert [any("attention" in node.op for node in graph.nodes) for graph in races] == [True, False]

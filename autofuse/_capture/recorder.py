@@ -28,6 +28,7 @@ from autofuse._graph.operators import (
     base_name,
     is_uninitialised,
     is_view,
+    named_arguments,
     overload,
 )
 from autofuse._graph.rewrite import renumbered
@@ -261,7 +262,7 @@ class Recorder:
         if op == SCALAR:
             return self._pure.full(spec, args[0])
         if op == "aten.bernoulli.p":
-            return self._mask(TensorSpec.of(args[0]), args[1] if args[1:] else kwargs.get("p", 0.5))
+            return self._mask(TensorSpec.of(args[0]), args[1])
 
         def read(tensor: torch.Tensor) -> Ref:
             value = self._pure.read(self.view(tensor))
@@ -300,6 +301,8 @@ class Recorder:
             value = self._pure.full(view.spec, args[1] if name == "fill_" else 0)
         else:
             pure_op = functional_overload(function)
+            if pure_op == "aten.bernoulli.p":  # only the form that mutates has a default
+                args = (args[0], named_arguments(Node(op, args, kwargs, ()))["p"])
             pure_kwargs = {key: item for key, item in kwargs.items() if key != written[0].name}
             spec = TensorSpec.of(overload(pure_op)(*args, **pure_kwargs))
             retyped = written[0].kwarg_only and spec.dtype != target.dtype
