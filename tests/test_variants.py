@@ -10,6 +10,7 @@ from helpers import assert_same, check, field, trial
 from autofuse import autofuse
 from autofuse._backends import REGISTRY, Candidate, cudagraph, cudnn, replaying
 from autofuse._graph import settings
+from autofuse._tuning import timing
 
 pytestmark = pytest.mark.usefixtures("rigged")
 CUDNN = ["eager+cudnn-benchmark", "eager+cudnn-heuristic", "eager+no-cudnn"]
@@ -48,6 +49,16 @@ def test_a_variant_takes_the_build_of_its_candidate():
     alone = autofuse(lambda u: u * 2, candidates=["variant"])
     check(alone, field(5), winner="eager")
     assert trial(alone, "variant").status == "failed"
+
+
+@pytest.mark.parametrize(("frees_host", "winner"), [(True, "variant"), (False, "pure")])
+def test_a_tie_goes_to_a_variant_that_frees_the_host(monkeypatch, frees_host, winner):
+    second, ratios = timing.Timing(1.0, 0.0), iter([0.25, 1.01, 0.25])
+    monkeypatch.setattr(
+        timing, "duel", lambda *_: timing.Duel(second, second, ratio := next(ratios), ratio < 1)
+    )
+    REGISTRY["variant"] = Candidate("fakes:pure", varies="pure", frees_host=frees_host)
+    check(autofuse(lambda u: u * 2, candidates=["pure", "variant"]), field(5), winner=winner)
 
 
 def test_flags_enter_only_races_that_they_affect(device):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autofuse._backends.protocol import Backend
 from autofuse._graph.graph import Graph
@@ -27,6 +27,9 @@ class Candidate(NamedTuple):
     affects: tuple[str, ...] = ()
     #: It changes more than rounding. Without `lossy=True` it is measured, but never serves.
     lossy: bool = False
+    #: It takes less of the host's time, which the rest of a step can use, so it wins a tie with
+    #: what it varies.
+    frees_host: bool = False
 
     @property
     def picks_convolutions(self) -> bool:
@@ -39,9 +42,9 @@ class Candidate(NamedTuple):
         return self.varies is None or (graph.device == "cuda" and is_affected)
 
 
-def _variant(of: str, name: str, affects: tuple[str, ...] = (), lossy: bool = False) -> Candidate:
+def _variant(of: str, name: str, affects: tuple[str, ...] = (), **traits: Any) -> Candidate:
     location = f"autofuse._backends.variants:{name}"
-    return Candidate(location, slow_to_build=of != EAGER, varies=of, affects=affects, lossy=lossy)
+    return Candidate(location, slow_to_build=of != EAGER, varies=of, affects=affects, **traits)
 
 
 #: In the order of the race: the quickest to build and load first.
@@ -61,9 +64,9 @@ REGISTRY = {
     "onednn": Candidate("autofuse._backends.torchscript:ONEDNN", compiles_on_load=True),
     "inductor": Candidate("autofuse._backends.inductor:DEFAULT", slow_to_build=True),
     "inductor+cudnn-benchmark": _variant("inductor", "INDUCTOR_BENCHMARK", CONVOLUTIONS),
-    "inductor+cudagraph": _variant("inductor", "INDUCTOR_CUDAGRAPH"),
+    "inductor+cudagraph": _variant("inductor", "INDUCTOR_CUDAGRAPH", frees_host=True),
     "inductor+cudnn-benchmark+cudagraph": _variant(
-        "inductor", "INDUCTOR_BENCHMARK_CUDAGRAPH", CONVOLUTIONS
+        "inductor", "INDUCTOR_BENCHMARK_CUDAGRAPH", CONVOLUTIONS, frees_host=True
     ),
     "inductor-autotune": Candidate(
         "autofuse._backends.inductor:AUTOTUNE", slow_to_build=True, refines="inductor"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,9 +29,8 @@ class Links:
             )
             for (dtype, where), members in self._kinds.items()
         ]
-
-    def to(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        return _Link.apply(self, *tensors) if tensors else ()
+        #: Takes the tensors, and gives the links.
+        self.to = functools.partial(_torch.bare_apply(_Link), self)
 
     def apart(self, links: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """For each tensor, its stretch of the links, or of their gradients."""
@@ -45,7 +45,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, links: Links, *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.links = links
-        return tuple(blank.data for blank in links.blanks)
+        return tuple([blank.data for blank in links.blanks])
 
     @staticmethod
     @_torch.hide_from_dynamo

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import graphlib
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 
 from autofuse import _torch
-from autofuse._backends.protocol import Job
-from autofuse._capture import adjoint, history, stages
+from autofuse._backends.protocol import Job, Runner
+from autofuse._capture import adjoint, history
 from autofuse._capture.ready import Ready
 from autofuse._capture.refusal import Refusal
 from autofuse._capture.saving import values_to_save
@@ -19,18 +20,20 @@ from autofuse._capture.survey import Survey
 from autofuse._capture.tracer import trace
 from autofuse._dispatch.hazards import Hazards
 from autofuse._dispatch.limits import changing_numbers
+from autofuse._dispatch.passes import Backward, GraphDispatcher, Pass
 from autofuse._dispatch.plan import Plan, Route
 from autofuse._dispatch.rehearsal import Rehearsal
 from autofuse._dispatch.winners import job_for
 from autofuse._graph import effects
 from autofuse._graph.cuts import Part, behind, part_of
 from autofuse._graph.graph import Graph, Ref, TensorSpec
-from autofuse._graph.memory import copy_inputs, device_of, restrided
+from autofuse._graph.memory import copy_inputs, device_of
 from autofuse._graph.operators import place
 from autofuse._graph.replay import replay_tape
-from autofuse._graph.rewrite import with_all_results, with_inputs, without_detach
+from autofuse._graph.rewrite import with_all_results, with_inputs
+from autofuse._graph.source import Source, tuple_of
 from autofuse._options import mode
-from autofuse._report import Report, combined
+from autofuse._report import combined
 from autofuse._tuning import probes
 from autofuse._tuning.verify import Verifier, Wrong
 
@@ -38,44 +41,8 @@ from autofuse._tuning.verify import Verifier, Wrong
 FUNCTION_SECONDS = 40e-6
 
 
-class GraphDispatcher(Protocol):
-    latest: Report
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-
-
-class _Pass:
-    """A Graph behind a dispatcher of its own."""
-
-    def __init__(self, owner: Differentiable, name: str, part: Part) -> None:
-        count = len(part.takes) - part.graph.inputs.count(None)
-        self._tensors, self._scalars = part.takes[:count], part.takes[count:]
-        self._ready = Ready(f"{owner.name}.{name}", without_detach(part.graph), owner.device)
-        self._dispatcher = owner.dispatcher_for(self._ready)
-
-    def __call__(self, offered: Sequence[Any]) -> Sequence[torch.Tensor]:
-        """With gradients off."""
-        tensors = [offered[index] for index in self._tensors]
-        # One tensor in two roles must still be two objects, as when it was traced.
-        repeats = len(set(map(id, tensors))) < len(tensors)
-        plain = [
-            t.detach() if repeats or t.requires_grad or type(t) is not torch.Tensor else t
-            for t in tensors
-        ]
-        with _torch.without_autocast():
-            return self._dispatcher.call((*plain, *[offered[index] for index in self._scalars]), {})
-
-    def replay(self, offered: Sequence[Any]) -> Sequence[torch.Tensor]:
-        with _torch.tuning_state():
-            return self._ready(*(offered[index] for index in (*self._tensors, *self._scalars)))
-
-    @property
-    def report(self) -> Report:
-        return self._dispatcher.latest
-
-
 class Differentiable:
-    """A Runner whose outputs take part in autograd. It refuses where eager is better.
+    """Makes a Runner whose outputs take part in autograd. It refuses where eager is better.
 
     A call's values are its inputs, its outputs, and then what else the forward pass saves.
     """
@@ -90,11 +57,10 @@ class Differentiable:
         graph = with_all_results(job.graph)
         if not set(differentiable).isdisjoint(graph.written_inputs):
             raise Refusal("it writes to an argument that needs gradients")
-        self.name, self.graph, self.device = name, graph, job.device
-        self.differentiable, self.dispatcher_for = differentiable, dispatcher_for
+        self._name, self.graph, self.device = name, graph, job.device
+        self.differentiable, self._dispatcher_for = differentiable, dispatcher_for
         #: The Graph's name for each input and output.
         self.ends = [*map(Ref, range(len(graph.inputs))), *graph.outputs]
-        self._unversioned = effects.unversioned_inputs(graph)
         with _torch.plain_operators():
             eager = adjoint.observe_eager(graph, job.inputs, differentiable, job.device)
         if eager.writes_history:
@@ -124,7 +90,7 @@ class Differentiable:
             raise Refusal("a fused backward pass would keep more memory than eager's")
         own = [ref for ref in saved if ref not in eager.saved_as_is]
         forward = _forward_part(graph, own)
-        self._forward = _Pass(self, "forward", forward)
+        self._forward = self.new_pass("forward", forward)
         specs = [*graph.inputs, *map(forward.graph.spec, forward.graph.outputs)]
         places = {ref: self.ends.index(ref) for ref in saved if ref not in own}
         places |= {ref: position for position, ref in enumerate(own, len(self.ends))}
@@ -132,19 +98,18 @@ class Differentiable:
             group.plan(places, specs, may_overwrite=len(self._groups) == 1)
 
     def _race(self, job: Job) -> None:
-        count = len(self.graph.outputs)
+        count, shares = len(self.graph.outputs), [(self._forward, 1.0)]
         with _torch.tuning_state():  # the race's reference is no longer eager's own operators
             Verifier(job, None).check(
                 lambda *inputs: self._forward.replay(inputs)[:count],
                 [probes.REAL, probes.PERTURBED],
             )
-        for group in self._groups:
             with effects.generators_kept(self.graph, self.device):
                 values = [*job.inputs, *self._forward.replay(copy_inputs(job.inputs))]
-            group.check(values)
-        shares = [(self._forward, 1.0)]
-        with torch.no_grad():
-            values = [*job.inputs, *self._forward(copy_inputs(job.inputs))]
+            for group in self._groups:
+                group.check(values)
+        with torch.no_grad(), _torch.without_autocast():
+            values = [*job.inputs, *self._forward.call(copy_inputs(job.inputs))]
             for group in self._groups:
                 shares += group.tune(values)
         self.reports = [each.report for each, _ in shares]
@@ -160,19 +125,23 @@ class Differentiable:
         if fused >= eager:
             raise Refusal("with gradients, eager is faster than the fused passes together")
 
-    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        values = list(inputs)
-        for index in self._unversioned:
-            values[index] = values[index].data
-        with torch.no_grad():
-            values += self._forward(values)
+    def new_pass(self, name: str, part: Part) -> Pass:
+        return Pass(f"{self._name}.{name}", part, self.device, self._dispatcher_for)
+
+    def runner(self) -> Runner:
+        source, inputs = Source(), [f"x{index}" for index in range(len(self.graph.inputs))]
+        unversioned = effects.unversioned_inputs(self.graph)
+        plain = [
+            name if spec is None else f"{name}.data" if index in unversioned else f"{name}.detach()"
+            for index, (name, spec) in enumerate(zip(inputs, self.graph.inputs, strict=True))
+        ]
+        values = [*inputs, *self._forward.emit(source, plain)]
+        modes = f"{source.name(torch.no_grad)}(), {source.name(_torch.without_autocast)}()"
+        source.indent_from(0, f"with {modes}:")
         for group in self._groups:
-            places = [len(inputs) + position for position in group.outputs]
-            results, sources = ([values[i] for i in part] for part in (places, group.sources))
-            attached = _Attach.apply(group, *group.to_keep(values), results, *sources)
-            for index, result in zip(places, attached, strict=True):
-                values[index] = result
-        return values[len(inputs) : len(self.ends)]
+            group.emit_attaching(source, values)
+        source.lines.append(f"return {tuple_of(values[len(inputs) : len(self.ends)])}")
+        return source.function(", ".join(inputs))
 
 
 def _forward_part(graph: Graph, saved: list[Ref]) -> Part:
@@ -183,27 +152,6 @@ def _forward_part(graph: Graph, saved: list[Ref]) -> Part:
     drawing = [ref for ref, node in graph.numbered_nodes() if effects.draws(node)]
     part = part_of(graph, inputs, [*graph.outputs, *saved], graph.writes, drawing)
     return Part(dataclasses.replace(part.graph, saved_outputs=len(saved)), part.takes)
-
-
-class _Backward:
-    """One backward pass, in one or more stages."""
-
-    def __init__(self, owner: Differentiable, part: Part, spent: Sequence[int]) -> None:
-        self.part = part
-        own = [position for position, index in enumerate(part.takes) if index in spent]
-        parts, self._results = stages.in_stages(part.graph, own)
-        self.passes = [_Pass(owner, "backward", each) for each in parts]
-        self._overwritten = {each.takes[i] for each in parts for i in each.graph.written_inputs}
-
-    def run(
-        self, offered: Sequence[Any], is_last: bool, call: Callable[..., Any] = _Pass.__call__
-    ) -> list[torch.Tensor]:
-        values = [offered[index] for index in self.part.takes]
-        for index in self._overwritten:
-            values[index] = values[index].detach() if is_last else values[index].clone()
-        for each in self.passes:
-            values += call(each, values)
-        return [values[index] for index in self._results]
 
 
 class _Group:
@@ -232,9 +180,8 @@ class _Group:
         #: What a backward pass is given, before the tangents.
         self._given = {ref: specs[places[ref]] for ref in saved}
         self._given |= dict.fromkeys(map(Ref, self._scalars))
-        spent = [i for i, at in enumerate(self._places) if may_overwrite and at >= len(owner.ends)]
-        self._whole = _Backward(owner, self.adjoint.backward(self._given), spent)
-        self._passes = {(True,) * len(self.outputs): self._whole}
+        self._whole = self._backward(self.adjoint, may_overwrite)
+        self._partials: dict[tuple[bool, ...], Backward] = {}
         # An input that is saved as it is keeps its own history.
         derived = [ref for ref in saved if places[ref] >= len(graph.inputs)]
         upstream = set(behind(graph, derived, ()))
@@ -245,12 +192,26 @@ class _Group:
         ]
         self._links = history.Links([graph.spec(owner.ends[i]) for i in self._linked], owner.device)
 
-    def to_keep(self, values: Sequence[Any]) -> tuple[list[torch.Tensor], list[float]]:
-        """The tensors and the scalars that a backward pass needs."""
-        outputs = range(len(self._owner.graph.inputs), len(self._owner.ends))
-        tensors = [values[i].detach() if i in outputs else values[i] for i in self._places]
-        tensors += self._links.to([values[index] for index in self._linked])
-        return tensors, [values[index] for index in self._scalars]
+    def _backward(self, traced: adjoint.Adjoint, may_overwrite: bool) -> Backward:
+        own = [i for i, place in enumerate(self._places) if place >= len(self._owner.ends)]
+        new_pass = functools.partial(self._owner.new_pass, "backward")
+        return Backward(
+            traced.backward(self._given), new_pass, len(self._given), own, may_overwrite
+        )
+
+    def emit_attaching(self, source: Source, values: Sequence[str]) -> None:
+        def some(places: Iterable[int]) -> str:
+            return tuple_of(values[place] for place in places)
+
+        count = len(self._owner.graph.inputs)
+        outputs = range(count, len(self._owner.ends))
+        kept = [values[place] + ".detach()" * (place in outputs) for place in self._places]
+        if self._linked:
+            kept.append(f"*{source.name(self._links.to)}{some(self._linked)}")
+        results = some(count + position for position in self.outputs)
+        arguments = f"({source.name(self)}, {tuple_of(kept)}, {some(self._scalars)}, {results})"
+        attach = source.name(_torch.bare_apply(_Attach))
+        source.lines.append(f"{results} = {attach}({arguments}, *{some(self.sources)})")
 
     def _random_tangents(self) -> list[torch.Tensor]:
         tangents = []
@@ -286,7 +247,7 @@ class _Group:
                 ends = [*inputs, *replay_tape(owner.graph, owner.device)(*inputs)]
             expected = adjoint.gradients(ends, count, tangents, self.sources)
         with _torch.tuning_state():
-            actual = self._whole.run(offered, is_last=False, call=_Pass.replay)
+            actual = self._whole.replay(*offered)
             verifier = Verifier(
                 Job(part.graph, [offered[i] for i in part.takes], owner.device), None
             )
@@ -296,9 +257,9 @@ class _Group:
             except Wrong as error:
                 raise Refusal(f"its traced gradient is not eager's: {error}") from None
 
-    def tune(self, values: Sequence[Any]) -> list[tuple[_Pass, float]]:
+    def tune(self, values: Sequence[Any]) -> list[tuple[Pass, float]]:
         """The passes, each with the share of its work that eager does too."""
-        self._whole.run(self._offered(values), is_last=False)
+        self._whole.run(*self._offered(values))
         share = self.adjoint.new_work(self._given)
         return [(each, share) for each in self._whole.passes]
 
@@ -307,28 +268,33 @@ class _Group:
         kept: Sequence[torch.Tensor],
         scalars: Sequence[float],
         tangents: Sequence[torch.Tensor | None],
+        present: Sequence[torch.Tensor],
     ) -> Sequence[torch.Tensor | None]:
         """An output without a tangent is left out. A tangent of zeros could turn inf into NaN."""
-        present = self._present(tangents).values()
         if not present:
             return [None] * len(self.sources)
-        given, links = [*kept[: len(self._places)], *scalars], kept[len(self._places) :]
-        # A pass from only some outputs is first met here, so no recording holds it.
-        is_unrecorded = len(present) < len(tangents) and mode() != "tune"
-        is_unusual = _torch.active_transform() or not all(map(_is_plain, present))
-        if torch.is_grad_enabled() or is_unrecorded or is_unusual:
-            return self._by_autograd(given, links, tangents)
-        pairs = zip(tangents, self._specs, strict=True)
-        tangents = [
-            t if t is None else restrided(t.resolve_conj(), spec.stride) for t, spec in pairs
-        ]
-        pattern, owner = tuple(tangent is not None for tangent in tangents), self._owner
-        if pattern not in self._passes:
+        given, is_whole = (*kept[: len(self._places)], *scalars), len(present) == len(tangents)
+        if (
+            torch.is_grad_enabled()
+            or _torch.active_transform()
+            or not all(map(_is_plain, present))
+            # A pass from only some outputs is first met here, so no recording holds it.
+            or not (is_whole or mode() == "tune")
+        ):
+            return self._by_autograd(given, kept[len(self._places) :], tangents)
+        return (self._whole if is_whole else self._partial(given, tangents)).run(*given, *present)
+
+    def _partial(self, given: Sequence[Any], tangents: Sequence[torch.Tensor | None]) -> Backward:
+        pattern, owner = tuple(tangent is None for tangent in tangents), self._owner
+        if pattern not in self._partials:
             known = dict(zip(self._given, given, strict=True))
-            traced = self._traced(history.completed(owner.graph, known, owner.device), tangents)
-            self._passes[pattern] = _Backward(owner, traced.backward(self._given), ())
-        offered = [*given, *self._present(tangents).values()]
-        return self._passes[pattern].run(offered, is_last=not _torch.graph_is_kept())
+            pairs = zip(pattern, self._random_tangents(), strict=True)
+            traced = self._traced(
+                history.completed(owner.graph, known, owner.device),
+                [None if is_absent else tangent for is_absent, tangent in pairs],
+            )
+            self._partials[pattern] = self._backward(traced, may_overwrite=False)
+        return self._partials[pattern]
 
     def _by_autograd(
         self,
@@ -356,26 +322,21 @@ class _Attach(torch.autograd.Function):
     """Gives results that are already computed their place in autograd's graph."""
 
     @staticmethod
-    def forward(
-        context: Any,
-        group: _Group,
-        kept: list[torch.Tensor],
-        scalars: list[float],
-        results: list[torch.Tensor],
-        *_: Any,
-    ) -> tuple[torch.Tensor, ...]:
-        context.group, context.scalars, context.left_over = group, scalars, None
+    def forward(context: Any, call: tuple[Any, ...], *_: Any) -> tuple[torch.Tensor, ...]:
+        context.group, kept, context.scalars, results = call
+        context.left_over = None
         context.save_for_backward(*kept)
         context.set_materialize_grads(False)
-        return tuple(results)
+        return results
 
     @staticmethod
     @_torch.hide_from_dynamo
     def backward(context: Any, *tangents: torch.Tensor | None) -> tuple[Any, ...]:
         kept = context.left_over or context.saved_tensors
+        present = [tangent for tangent in tangents if tangent is not None]
         # Eager may allow a later pass from the other outputs, after this one has freed its own.
-        context.left_over = kept if any(tangent is None for tangent in tangents) else None
-        return (None, None, None, None, *context.group.backward(kept, context.scalars, tangents))
+        context.left_over = kept if len(present) < len(tangents) else None
+        return (None, *context.group.backward(kept, context.scalars, tangents, present))
 
 
 def route_with_gradients(
@@ -396,7 +357,7 @@ def route_with_gradients(
             torch.autograd.set_detect_anomaly(False),  # our tangents are made up
             effects.generators_kept(graph, job.device),
         ):
-            runner = Differentiable(
+            passes = Differentiable(
                 plan.call.partition("(")[0], job, survey.differentiable, dispatcher_for
             )
     except Wrong as error:
@@ -404,8 +365,10 @@ def route_with_gradients(
     except Refusal as refusal:
         refusal.scalars = binding.scalars
         raise
-    report, count = combined(runner.reports, plan.call), len(graph.outputs)
-    return Route(binding.scalars, report, runner, binding, count, hazards, manages_modes=True)
+    report, count = combined(passes.reports, plan.call), len(graph.outputs)
+    return Route(
+        binding.scalars, report, passes.runner(), binding, count, hazards, manages_modes=True
+    )
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

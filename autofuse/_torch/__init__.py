@@ -10,6 +10,7 @@ from autofuse._torch.arithmetic import (
 )
 from autofuse._torch.autograd import (
     backward_on_this_thread,
+    bare_apply,
     gradient_edge,
     graph_is_kept,
     saves_through_hooks,
@@ -53,6 +54,7 @@ __all__ = [
     "allocator",
     "autocast_dtypes",
     "backward_on_this_thread",
+    "bare_apply",
     "beneath_function_mode",
     "cpu_capability",
     "dispatch_keys",

@@ -28,6 +28,11 @@ def saves_through_hooks() -> bool:
     return False
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, without the Python that looks for torch.func transforms in every argument."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
 def graph_is_kept() -> bool:
     """Whether the backward pass that is running may be followed by another, as far as is known."""
     return getattr(_autograd, "_get_current_graph_task_keep_graph", lambda: True)()

@@ -253,6 +253,8 @@ class _Race:
         if build.name == leader.name:  # nobody is displaced, so the median is evidence enough
             loads_faster = saved_artifact(self._folder, build.number).details.get(LOADS_FASTER)
             wins = build.relative / leader.relative < (1 + MARGIN if loads_faster else 1 - MARGIN)
+        elif _frees_host(build.name, leader.name):
+            wins = build.relative / leader.relative < 1 + MARGIN
         if wins:
             self._leader = self._best[build.name] = build
         elif build.name != leader.name:
@@ -276,3 +278,8 @@ class _Race:
         note = f"another of its builds lost: {loss.reason}" if loss else None
         seconds = build.relative * self._eager_seconds
         return Trial(name, "ok", seconds, build.deviation, note, build.spread)
+
+
+def _frees_host(challenger: str, leader: str) -> bool:
+    ours, theirs = REGISTRY[challenger], REGISTRY[leader]
+    return ours.frees_host and not theirs.frees_host and ours.varies in (leader, theirs.varies)
