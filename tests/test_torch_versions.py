@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from helpers import assert_same, check, field, run_script, trial
+from helpers import assert_same, check, check_fallback, field, run_script, trial
 
 from autofuse import _torch, autofuse
 from autofuse._backends import inductor, torchscript
@@ -133,7 +133,7 @@ def test_a_torch_without_torchscript_loses_only_those_candidates(tmp_path, remov
         trials = {{}}
         for names in (["stencil"], {TORCHSCRIPT}):
             fused = autofuse(weno5, candidates=names, budget=600)
-            torch.testing.assert_close(fused(*inputs), weno5(*inputs))
+            assert torch.allclose(fused(*inputs), weno5(*inputs), rtol=1.3e-6, atol=1e-5)
             trials |= {{t.name: [t.status, t.reason] for t in fused.report().trials}}
         print(json.dumps(trials))
     """
@@ -170,11 +170,11 @@ def test_an_nvfuser_that_raises_on_entry_leaves_the_other_fusers_on(rigged, monk
     monkeypatch.setattr(torchscript, "_has_nvfuser", lambda: False)
     anywhere = torchscript.TorchScript(torchscript.NVFUSER.flags, torchscript.NVFUSER.group)
     monkeypatch.setattr(torchscript, "NVFUSER", anywhere)
-    with torchscript._flags({"nnc": True, "on_gpu": True}):
+    with torchscript._flags({"nnc": True, "on_cpu": True}):
         fused = autofuse(weno5, candidates=["nvfuser"])
         check(fused, *make_inputs(8), winner="eager")
         assert "CUDA builds" in trial(fused, "nvfuser").reason
-        assert torch._C._jit_texpr_fuser_enabled() and torch._C._jit_can_fuse_on_gpu()
+        assert torch._C._jit_texpr_fuser_enabled() and torch._C._jit_can_fuse_on_cpu()
 
 
 @pytest.fixture(params=["chosen", "python"])
@@ -242,10 +242,19 @@ def test_looking_for_hooks_on_saved_tensors_leaves_them_working():
 @pytest.mark.parametrize(
     "call",
     ["u.repeat_interleave(2)", "u.t().repeat_interleave(3, -1)", "u.repeat_interleave(0, dim=0)",
-     "torch.repeat_interleave(u, repeats=2, dim=1)", "(u > 0) | True, u.long() ^ 5"],
+     "torch.repeat_interleave(u, repeats=2, dim=1)", "u.long() | 3, u.long() ^ 5"],
 )  # fmt: skip
 def test_calls_that_older_torch_decomposes_differently(fuse, call):
     check(fuse(eval(f"lambda u: ({call})", {"torch": torch})), field(3, 4), winner="pure", ulps=0)
+
+
+@pytest.mark.parametrize("mask", ["(u > 0) | True", "torch.full((3,), True)"])
+def test_a_bool_is_never_traced_as_an_integer(fuse, mask):
+    fused = fuse(eval(f"lambda u: u * ~({mask})", {"torch": torch}))
+    if _torch.passes_bools_as_integers():
+        check_fallback(fused, field(3), because="as an integer")
+    else:
+        check(fused, field(3), winner="pure", ulps=0)
 
 
 def test_an_operator_that_older_torch_forgot_to_tag():
