@@ -266,6 +266,7 @@ def test_an_output_that_eager_saves_is_not_copied(fuse):
     assert result.grad_fn.saved_tensors[0].data_ptr() == result.data_ptr()
 
 
+@pytest.mark.torch_has("_C._autograd._get_current_graph_task_keep_graph")
 def test_gradients_take_the_memory_of_the_saved_values(rigged, monkeypatch, device):
     monkeypatch.setattr(stages, "FEWEST_BYTES", 0)
     *inputs, dt, dx = GALLERY["wave"].make_inputs(12, torch.float64, device)
@@ -287,6 +288,7 @@ def normalised(u, k, mean, variance):
     return F.batch_norm(u * k, mean, variance, training=True).sin()
 
 
+@pytest.mark.torch_has("ops.aten._native_batch_norm_legit_functional")
 @pytest.mark.parametrize("with_gradients", [False, True])
 def test_new_running_statistics_do_not_spoil_an_earlier_eager_call(fuse, with_gradients):
     def scenario(function, u, k):

@@ -14,6 +14,10 @@ pytestmark = pytest.mark.dynamo
 
 NETWORKS = {
     "conv2d": (lambda: convolutional(2, (4, 8)), (4, 3, 8, 8)),
+    "channels-last": (
+        lambda: convolutional(2, (4,)).to(memory_format=torch.channels_last),
+        (2, 3, 4, 4),
+    ),
     "conv3d": (lambda: convolutional(3, (4,)), (2, 3, 4, 4, 4)),
     "transformer": (lambda: PatchTransformer(8, 16, 2, 1), (3, 3, 8, 8)),
 }

@@ -126,6 +126,12 @@ class Recorder:
             return self._constant(args[0])
         if name.removesuffix("_like") in _DRAWS and kwargs.get("generator") is None:
             return self._draw(name, args, kwargs)
+        if (
+            name == "as_strided_"
+            and self.view(args[0]).buffer.input is None
+            and _moves_nothing(*args)
+        ):
+            return function(*args, **kwargs)
         check_operator(function, args, kwargs)
         call = Node(op, args, kwargs, ())
         if effects.running_statistics(call):
@@ -331,6 +337,16 @@ class Recorder:
             writes=tuple(dataclasses.replace(w, value=number[w.value]) for w in writes),
             tape=Tape(tape, tuple(tape_number[self._buffers_on_tape[b]] for b in outputs)),
         )
+
+
+def _moves_nothing(
+    tensor: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offset: int | None = None
+) -> bool:
+    """As when pooling to one element marks its result as channels-last."""
+    if tuple(shape) != tensor.shape or offset not in (None, tensor.storage_offset()):
+        return False
+    steps = zip(shape, stride, tensor.stride(), strict=True)
+    return all(size == 1 or new == old for size, new, old in steps)
 
 
 def _attach(tensor: torch.Tensor, view: View, tape: Ref) -> None:

@@ -77,6 +77,7 @@ class Backward:
     ) -> None:
         """The `own` tensors were made only to be saved."""
         self.part, self._first_tangent, self._own = part, first_tangent, own
+        may_overwrite &= _torch.graph_is_kept is not None
         spent = [at for at, index in enumerate(part.takes) if may_overwrite and index in own]
         parts, self._results = stages.in_stages(part.graph, spent)
         self.passes = list(map(new_pass, parts))

@@ -11,6 +11,10 @@ import torch
 
 _autograd: Any = torch._C._autograd
 _SHOWS_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")
+#: Whether the backward pass that is running may be followed by another. None if torch cannot say.
+graph_is_kept: Callable[[], bool] | None = getattr(
+    _autograd, "_get_current_graph_task_keep_graph", None
+)
 
 
 def saves_through_hooks() -> bool:
@@ -31,11 +35,6 @@ def saves_through_hooks() -> bool:
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply`, without the Python that looks for torch.func transforms in every argument."""
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
-
-
-def graph_is_kept() -> bool:
-    """Whether the backward pass that is running may be followed by another, as far as is known."""
-    return getattr(_autograd, "_get_current_graph_task_keep_graph", lambda: True)()
 
 
 def gradient_edge(tensor: torch.Tensor) -> tuple[Any, int]:
