@@ -43,6 +43,7 @@ def test_it_waits_for_the_gpu_that_works_and_opens_no_other(clock, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: index == 2)
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(torch, "zeros", lambda size, device: waited.add(device.index))
     clock["queued"] = 5.0  # earlier work, which is not the function's
     times = timeit(lambda: clock.update(queued=clock["queued"] + 1e-3))
     assert (times.first, times.seconds) == pytest.approx((1e-3, 1e-3))
