@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from autofuse._graph.graph import Graph, Node, Ref, Tape, map_refs
+from autofuse._graph.effects import unset_results
+from autofuse._graph.graph import GETITEM, Graph, Node, Ref, Tape, map_refs
 
 
 def renumbered(
@@ -21,26 +22,33 @@ def renumbered(
     return tuple(map(rewritten, nodes.values())), number
 
 
-def used_inputs(graph: Graph) -> list[int]:
-    used = {ref.index for node in graph.nodes for ref in node.refs()}
-    return [index for index in range(len(graph.inputs)) if index in used]
-
-
-def with_inputs(graph: Graph, inputs: Sequence[int], keep_tape: bool) -> Graph:
-    """A Graph without writes, over these of its inputs in this order.
-
-    Without its own tape, which may read other inputs, its pure nodes serve as one.
-    """
+def with_inputs(graph: Graph, inputs: Sequence[int]) -> Graph:
+    """A Graph without writes, with its inputs in another order."""
     assert not graph.writes
     refs = [Ref(index) for index in inputs]
     nodes, number = renumbered(dict(graph.numbered_nodes()), refs)
-    outputs = tuple(number[ref] for ref in graph.outputs)
-    tape = Tape(nodes, outputs)
-    if keep_tape:
-        taped = {Ref(i): node for i, node in enumerate(graph.tape.nodes, len(graph.inputs))}
-        tape_nodes, number = renumbered(taped, refs)
-        tape = Tape(tape_nodes, tuple(number[ref] for ref in graph.tape.outputs))
-    return Graph(tuple(graph.inputs[index] for index in inputs), nodes, outputs, (), tape)
+    taped = {Ref(i): node for i, node in enumerate(graph.tape.nodes, len(graph.inputs))}
+    tape_nodes, on_tape = renumbered(taped, refs)
+    return Graph(
+        tuple(graph.inputs[index] for index in inputs),
+        nodes,
+        tuple(number[ref] for ref in graph.outputs),
+        (),
+        Tape(tape_nodes, tuple(on_tape[ref] for ref in graph.tape.outputs)),
+    )
+
+
+def with_all_results(graph: Graph) -> Graph:
+    """With a node for each result that nothing reads, since a backward pass may."""
+    present = {node.args for node in graph.nodes if node.op == GETITEM}
+    missing = [
+        Node(GETITEM, (ref, position), {}, spec)
+        for ref, node in graph.numbered_nodes()
+        if isinstance(node.spec, tuple)
+        for position, spec in enumerate(node.spec)
+        if spec and (ref, position) not in present and position not in unset_results(node)
+    ]
+    return dataclasses.replace(graph, nodes=(*graph.nodes, *missing))
 
 
 def without_detach(graph: Graph) -> Graph:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from autofuse._backends import backend_at
 from autofuse._backends.protocol import UNFUSED, Artifact, Job, Runner, Unavailable
 from autofuse._errors import summarise
 from autofuse._graph.memory import copy_inputs
-from autofuse._tuning import timing
+from autofuse._tuning import probes, timing
 from autofuse._tuning.floor import floor_seconds
 from autofuse._tuning.roofline import limits_of
 from autofuse._tuning.verify import Verifier, Wrong
@@ -54,11 +55,18 @@ class Arena:
             artifact = saved_artifact(self._folder, number)
             self._runners[number] = backend_at(location).load(self._job, artifact)
 
-    def verify(self, number: int) -> float:
-        deviation = self._verifier.check(self._runners[number])
+    def verify(self, number: int, finite_only: bool = False) -> float:
+        on = probes.probes_for(self._job.graph)
+        on = [probe for probe in on if not (finite_only and probe.kind == probes.NON_FINITE.kind)]
+        deviation = self._verifier.check(self._runners[number], on)
         if reason := saved_artifact(self._folder, number).details.get(UNFUSED):
             raise Unavailable(reason)
         return deviation
+
+    def deviation(self, number: int) -> float:
+        """However large it is."""
+        on = [probes.REAL, probes.PERTURBED]
+        return Verifier(self._job, math.inf).check(self._runners[number], on)
 
     def time(self, number: int) -> timing.Timing:
         return self._stopwatch(number).alone()
@@ -80,6 +88,7 @@ class Arena:
             for index in self._job.graph.written_inputs:
                 inputs[index].copy_(self._job.inputs[index])
 
+        timing.settle(lambda: runner(*inputs), self._job.device)
         return timing.Stopwatch(lambda: runner(*inputs), self._job.device, reset)
 
 
