@@ -2,8 +2,6 @@
 
 import argparse
 import multiprocessing
-import os
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -15,7 +13,7 @@ import torch
 
 from autofuse import autofuse
 from bench.contenders import WARM_UP_CALLS
-from bench.environment import describe
+from bench.environment import describe, empty_cache
 from bench.memory import peak_bytes
 from bench.options import add_autofuse_options, autofuse_options, parser_with_device_and_out
 from bench.ratios import speed_up
@@ -27,7 +25,7 @@ from kernels import GALLERY
 from kernels.case import tensors_in
 from kernels.runner import allowed_deviation, deviation
 
-SIZES = {"shallow_water": {"cpu": 1024, "cuda": 2048}, "wave": {"cpu": 128, "cuda": 256}}
+SIZES = {"shallow_water": {"cpu": 1024, "cuda": 2048}, "wave": {"cpu": 128, "cuda": 384}}
 LEAST_SPEED_UP = 1.3
 
 # A case's process keeps its loops here, between being prepared and being timed.
@@ -136,8 +134,7 @@ def main() -> None:
     parser.add_argument("--n", type=int, help="points along each axis (default: large)")
     add_autofuse_options(parser)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as cache:
-        os.environ.update(AUTOFUSE_CACHE=cache, AUTOFUSE_QUIET="1")
+    with empty_cache():
         rows = measure(options)
     targets = [str(verdict) for row in rows for verdict in verdicts(row)]
     write_json(

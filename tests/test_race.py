@@ -81,6 +81,14 @@ def test_the_race_ends_at_the_floor(rigged, monkeypatch):
     assert "as fast as a copy" in trial(fused, "inductor").reason
 
 
+def test_one_slow_copy_does_not_end_the_race(rigged, monkeypatch):
+    floors = iter([5.0, 1e-6])
+    monkeypatch.setattr(arena.Arena, "floor", lambda self: next(floors))
+    for name in set(race.REGISTRY) - {"eager", "pure"}:
+        monkeypatch.delitem(race.REGISTRY, name)
+    check(autofuse(lambda u: u * 2), field(3), winner="pure")
+
+
 def test_the_worker_is_reused_and_replaced_once_it_has_left():
     def tune(size):
         autofuse(weno5, candidates=["jit"])(*make_inputs(size))

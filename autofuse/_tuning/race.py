@@ -91,7 +91,7 @@ class _Race:
         self._deadline = self._limit = 0.0
         self._unfinished: list[str] = []
         self._limits: Limits | None = None
-        self._has_tried_limits = False
+        self._has_tried_limits = self._has_retimed_floor = False
 
     def run(self, names: Sequence[str], earlier: Outcome | None) -> Outcome:
         self._announce(EAGER)
@@ -145,6 +145,14 @@ class _Race:
     def _is_at_floor(self) -> bool:
         return self._leader.relative * self._eager_seconds <= NEAR_FLOOR * self._floor
 
+    def _floor_holds(self) -> bool:
+        """A copy that was timed in a busy moment must not end the race."""
+        if not self._has_retimed_floor:
+            self._has_retimed_floor = True
+            self._venue.open()
+            self._floor = min(self._floor, self._venue.ask("floor", seconds=_EAGER_SECONDS))
+        return self._is_at_floor()
+
     def _measure_limits(self) -> None:
         """Once, and outside the budget. They only explain, so the race can do without them."""
         if not self._has_tried_limits:
@@ -174,7 +182,7 @@ class _Race:
         """Race each of a candidate's builds against the leader."""
         candidate = REGISTRY[name]
         if self._options.candidates is None:  # whoever names candidates wants to see them all
-            if self._is_at_floor():
+            if self._is_at_floor() and self._floor_holds():
                 raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
             for other, gap in ((candidate.refines, HOPELESS), (candidate.varies, BEYOND_VARIANTS)):
                 if self._is_hopeless(other, gap):

@@ -3,12 +3,11 @@
 import argparse
 import multiprocessing
 import os
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import asdict
 
-from bench.environment import describe
+from bench.environment import describe, empty_cache
 from bench.libraries.cases import CASES
 from bench.libraries.contest import PEERS, prepare, teams_for, time_prepared
 from bench.options import add_autofuse_options, autofuse_options, parser_with_device_and_out
@@ -110,8 +109,7 @@ def main() -> None:
     parser.add_argument("--limit", type=float, default=1800, help="seconds to prepare all cases")
     add_autofuse_options(parser)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as cache:
-        os.environ["AUTOFUSE_CACHE"] = cache
+    with empty_cache():
         rows = measure(options)
     targets = [str(verdict(row)) for row in rows]
     results = {"measurements": [asdict(row) for row in rows], "targets": targets}

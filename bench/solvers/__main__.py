@@ -1,15 +1,13 @@
 """Times public solvers under eager, torch.compile and autofuse. Writes solvers.md and .json."""
 
 import argparse
-import os
 import signal
 import sys
-import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from importlib.util import find_spec
 
-from bench.environment import describe
+from bench.environment import describe, empty_cache
 from bench.options import add_autofuse_options, autofuse_options, parser_with_device_and_out
 from bench.results import Measurement, write_json
 from bench.solvers import SOLVERS, summary
@@ -28,8 +26,7 @@ def main() -> None:
         if (options.device, size) != ("cpu", "million")
     ]
     trials = [(row, contender) for row in rows for contender in options.contenders]
-    with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as cache:
-        os.environ.update(AUTOFUSE_CACHE=cache, AUTOFUSE_QUIET="1")
+    with empty_cache():
         try:
             for first in range(0, len(trials), options.jobs):
                 _run_together(trials[first : first + options.jobs], options)
