@@ -3,80 +3,79 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
 from autofuse._backends import stencil
 from autofuse._backends.protocol import Artifact, Backend, Job, Runner, Unavailable
+from autofuse._backends.replaying import Replay
+from autofuse._graph.graph import GETITEM, Graph, Ref
 from autofuse._graph.memory import byte_span, overlaps_itself
+from autofuse._graph.operators import is_view
 
 #: Copying in, replaying and copying out are three launches themselves.
 FEWEST_LAUNCHES = 4
-#: Of inputs and outputs. Beyond it the copies cost more than launches, and so does the memory.
+#: Copied in, and copied out. Beyond it the copies cost more than launches, and so does the memory.
 MOST_BYTES = 16 << 20
+#: A graph may copy as much out again for every this many nodes, since it saves more launches.
+_LONG_GRAPH = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class CudaGraph:
     inner: Backend
+    #: Whether the inner backend runs the tape, and not the pure nodes.
+    on_tape: bool = False
 
     def build(self, job: Job) -> Iterator[Artifact]:
+        self._check(job)
+        artifact = next(iter(self.inner.build(job)))
+        details = artifact.details
+        if "kernels" in details:
+            _require_launches(details["kernels"] + len(details["aten_calls"]))
+        yield artifact
+
+    def load(self, job: Job, artifact: Artifact) -> Runner:
+        self._check(job)
+        lends = _bytes(job.graph, job.graph.outputs) > MOST_BYTES
+        return Replay(self.inner.load(job, artifact), job, _copyable_inputs(job.graph), lends)
+
+    def _check(self, job: Job) -> None:
         graph = job.graph
         if job.device.type != "cuda":
             raise Unavailable("CUDA graphs need a GPU")
         if not hasattr(torch, "_foreach_copy_"):
             raise Unavailable("this torch is too old: it needs torch 2.1 or later")
-        specs = [*graph.inputs, *(node.spec for node in graph.nodes)]
-        if graph.writes or any(s is None or getattr(s, "device", "cuda") != "cuda" for s in specs):
-            raise Unavailable("the call writes to an argument, or takes a changing or CPU value")
-        moved = [spec for spec in (*graph.inputs, *map(graph.spec, graph.outputs)) if spec]
-        if sum(map(byte_span, moved)) > MOST_BYTES or any(map(overlaps_itself, moved)):
-            raise Unavailable("its tensors are too large to copy, or are broadcast views")
-        artifact = next(iter(self.inner.build(job)))
-        if artifact.details["kernels"] + len(artifact.details["aten_calls"]) < FEWEST_LAUNCHES:
-            raise Unavailable("the call has few launches already")
-        yield artifact
-
-    def load(self, job: Job, artifact: Artifact) -> Runner:
-        return _Replay(self.inner.load(job, artifact), job)
+        taped = [node for node in graph.tape.nodes if self.on_tape and node.op != GETITEM]
+        specs = [*graph.inputs, *(node.spec for node in (*graph.nodes, *taped))]
+        if any(spec is None or getattr(spec, "device", "cuda") != "cuda" for spec in specs):
+            raise Unavailable("the call takes a changing number, or has a value on the CPU")
+        results = graph.outputs[: len(graph.outputs) - graph.saved_outputs]
+        writes_fit = set(graph.written_inputs) <= set(_copyable_inputs(graph))
+        room = MOST_BYTES * (1 + len(graph.nodes) // _LONG_GRAPH)
+        if _bytes(graph, results) > room or not writes_fit:
+            raise Unavailable("its results are too large to copy")
+        _require_launches(sum(not is_view(node.op) for node in graph.nodes))
 
 
-class _Replay:
-    """The graph owns fixed buffers. Outputs are copied out, so a later call cannot change them."""
-
-    def __init__(self, runner: Runner, job: Job) -> None:
-        self._runner, self._device = runner, job.device
-        self._lock = threading.Lock()
-        self._inputs = [_like(tensor).copy_(tensor) for tensor in job.inputs]
-        self._stream = torch.cuda.current_stream(job.device)
-        self._graph = torch.cuda.CUDAGraph()
-        side = torch.cuda.Stream(job.device)
-        side.wait_stream(self._stream)
-        with torch.cuda.device(job.device):
-            with torch.cuda.stream(side):
-                runner(*self._inputs)  # libraries make their plans on the first call
-            with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
-                self._outputs = runner(*self._inputs)
-
-    def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
-        if torch.cuda.is_current_stream_capturing():  # the user's own graph takes the launches
-            return self._runner(*inputs)
-        with self._lock:
-            stream = torch.cuda.current_stream(self._device)
-            if stream != self._stream:  # the last call may still be using the buffers
-                stream.wait_stream(self._stream)
-                self._stream = stream
-            if inputs:
-                torch._foreach_copy_(self._inputs, inputs)
-            self._graph.replay()
-            return [_like(output).copy_(output) for output in self._outputs]
+def _require_launches(count: int) -> None:
+    if count < FEWEST_LAUNCHES:
+        raise Unavailable("the call has few launches already")
 
 
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+def _bytes(graph: Graph, refs: Sequence[Ref]) -> int:
+    return sum(byte_span(graph.spec(ref)) for ref in refs)
+
+
+def _copyable_inputs(graph: Graph) -> list[int]:
+    """The written ones and then the smallest, while there is room."""
+    specs = {i: spec for i, spec in enumerate(graph.inputs) if spec and not overlaps_itself(spec)}
+    written, copied, room = graph.written_inputs, [], MOST_BYTES
+    for index in sorted(specs, key=lambda i: (i not in written, byte_span(specs[i]))):
+        if (room := room - byte_span(specs[index])) >= 0:
+            copied.append(index)
+    return copied
 
 
 STENCIL = CudaGraph(stencil.BACKEND)

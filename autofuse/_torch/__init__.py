@@ -11,7 +11,9 @@ from autofuse._torch.arithmetic import (
 )
 from autofuse._torch.autograd import (
     backward_on_this_thread,
+    bare_apply,
     gradient_edge,
+    graph_is_kept,
     saves_through_hooks,
     version_bumper,
 )
@@ -44,6 +46,7 @@ from autofuse._torch.tensors import (
     load_tensors,
     nbytes,
     real_dtype,
+    storage_holders,
     storage_of,
     use_count,
 )
@@ -53,6 +56,7 @@ __all__ = [
     "allocator",
     "autocast_dtypes",
     "backward_on_this_thread",
+    "bare_apply",
     "beneath_function_mode",
     "cpu_capability",
     "dispatch_keys",
@@ -64,6 +68,7 @@ __all__ = [
     "function_modes",
     "global_state_guard",
     "gradient_edge",
+    "graph_is_kept",
     "has_storage",
     "has_tag",
     "hide_from_dynamo",
@@ -82,6 +87,8 @@ __all__ = [
     "rounds_number_to_half",
     "safe_after_fork",
     "saves_through_hooks",
+    "squares_complex_parts",
+    "storage_holders",
     "storage_of",
     "tensor_guard",
     "tuning_state",
