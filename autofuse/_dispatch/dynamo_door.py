@@ -60,7 +60,8 @@ class DynamoDoor(Door):
 
         def graph(*values: Any) -> Any:
             tally = self._tally()
-            tally.overhead_seconds += OVERHEAD_SECONDS
+            # A part of a call comes with frames around it that Dynamo looks at and passes over.
+            tally.overhead_seconds += OVERHEAD_SECONDS * (1 if is_whole else 2)
             tally.operators += operators
             grad_mode, versions = torch.is_grad_enabled(), _versions(values)
             try:
