@@ -18,8 +18,11 @@ from autofuse._errors import summarise
 from autofuse._graph.memory import copy_inputs
 
 
-def dry_run(module: GraphModule, inputs: Sequence[Any]) -> None:
-    """A graph that raises halfway through a call cannot be undone, so try it on copies first."""
+def dry_run(module: GraphModule, inputs: Sequence[Any]) -> list[int]:
+    """A graph that raises halfway through a call cannot be undone, so try it on copies first.
+
+    It returns the positions of the inputs that the graph may write to.
+    """
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     for tensor in tensors:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
@@ -32,6 +35,8 @@ def dry_run(module: GraphModule, inputs: Sequence[Any]) -> None:
         if getattr(value, "requires_grad", False):
             copies[position].requires_grad_()
             copies[position] = copies[position] if value.is_leaf else copies[position].clone()
+    positions = [i for i, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
+    before = versions(copies, positions)
     try:
         with (
             torch.random.fork_rng(gpus),
@@ -41,6 +46,15 @@ def dry_run(module: GraphModule, inputs: Sequence[Any]) -> None:
             module.forward(*copies)
     except Exception as error:
         raise Refusal(f"Dynamo's graph raises {summarise(error)}") from None
+    after = versions(copies, positions)
+    return [i for i in positions if before is None or after is None or before[i] != after[i]]
+
+
+def versions(values: Sequence[Any], positions: Sequence[int]) -> dict[int, int] | None:
+    try:
+        return {position: values[position]._version for position in positions}
+    except RuntimeError:  # inference tensors have none
+        return None
 
 
 def split(module: GraphModule, wrap: Callable[[Piece], Callable[..., Any]]) -> tuple[Any, int]:

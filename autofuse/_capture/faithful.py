@@ -7,6 +7,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -36,6 +37,7 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later is never run
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
+    "record_runtime_overhead": False,  # marks for the profiler, which cost 10 µs a call
     "suppress_errors": False,  # we catch them, to tell the user
     "fail_on_recompile_limit_hit": False,
     "recompile_limit": 64,  # ours applies first
@@ -71,6 +73,8 @@ _OBJECTS = {
 _LOOSE_METHODS = {"storage_offset", "move_to_end"}
 #: It needs their arguments constant, so with a changing time it would recompile for ever.
 _CONSTANT_ONLY = (math.exp, math.expm1, math.log, math.log1p, math.log10, math.erf, math.pow)
+#: These are shared only if their modules are, and a network has too many to guard on every call.
+_MODULE_TABLE = re.compile(r"\._(modules|parameters|buffers|\w+_hooks)$")
 _MEMOISED = type(functools.cache(id))
 _IMMUTABLE = (StringFormatVariable, SymNodeVariable)
 _INERT_MODULES = ("abc", "collections.abc", "dataclasses", "enum", "numbers", "typing")
@@ -106,7 +110,7 @@ class Vetting:
                 torch._dynamo.exc.unimplemented(
                     gb_type=reason, context="", explanation="", hints=[]
                 )
-            if _is_mutable(value):
+            if _is_mutable(value) and not _MODULE_TABLE.search(builder.source.name):
                 self._mutable.setdefault(id(value), (type(value), builder.source.name))
             if _is_torch_function(value):
                 # Torch 2.11 guards it only if it is called, and not if its name is looked up.

@@ -55,7 +55,7 @@ class DynamoDoor(Door):
     def _compile(
         self, module: torch.fx.GraphModule, inputs: list[Any], is_whole: bool
     ) -> Callable[..., Any]:
-        cutting.dry_run(module, inputs)
+        written = cutting.dry_run(module, inputs)
         function, operators = cutting.split(module, functools.partial(self._dispatched, is_whole))
 
         def graph(*values: Any) -> Any:
@@ -63,22 +63,16 @@ class DynamoDoor(Door):
             # A part of a call comes with frames around it that Dynamo looks at and passes over.
             tally.overhead_seconds += OVERHEAD_SECONDS * (1 if is_whole else 2)
             tally.operators += operators
-            grad_mode, versions = torch.is_grad_enabled(), _versions(values)
+            grad_mode, versions = torch.is_grad_enabled(), cutting.versions(values, written)
             try:
                 return function(*values)
             except BaseException as error:
                 torch.set_grad_enabled(grad_mode)  # the graph has no `with` to restore it
                 # Python's side effects follow the graph, so none has happened yet.
                 is_users = isinstance(error, Exception) and not isinstance(error, Fatal)
-                if is_whole and is_users and versions is not None and versions == _versions(values):
+                is_intact = versions is not None and versions == cutting.versions(values, written)
+                if is_whole and is_users and is_intact:
                     self._current.harmless_error = error
                 raise
 
         return graph
-
-
-def _versions(values: tuple[Any, ...]) -> list[int] | None:
-    try:
-        return [value._version for value in values if isinstance(value, torch.Tensor)]
-    except RuntimeError:  # inference tensors have none
-        return None
