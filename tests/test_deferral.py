@@ -547,7 +547,7 @@ def test_a_gpu_s_rule_stays_with_dynamo_for_a_few_graphs(fuse, monkeypatch, step
 
 def test_recorded_tuned_and_required_without_dynamo(tmp_path):
     script = """
-        import sys, types, torch
+        import os, sys, types, torch
         from autofuse import autofuse
         from autofuse._dispatch import doors
 
@@ -557,10 +557,12 @@ def test_recorded_tuned_and_required_without_dynamo(tmp_path):
         def step(s):
             for _ in range(4):
                 s.u = s.u + 0.1 * (s.u.roll(1, 0) + s.u.roll(-1, 0) - 2 * s.u)
+            s.trace[s.n] = s.u[0]
 
-        s = types.SimpleNamespace(u=torch.linspace(0, 1, 1 << 18))
-        step(s)
-        print(step.report().source, "torch._dynamo" in sys.modules, round(s.u[0].item(), 4))
+        s = types.SimpleNamespace(u=torch.linspace(0, 1, 1 << 18), trace=torch.zeros(6))
+        for s.n in range(3 if os.environ["AUTOFUSE_MODE"] == "record" else 6):
+            step(s)
+        print(step.report().source, "torch._dynamo" in sys.modules, round(s.trace[0].item(), 4))
     """
     path = tmp_path / "script.py"
     assert run_script(path, script, AUTOFUSE_MODE="record")[0] == "fallback False 0.2565\n"

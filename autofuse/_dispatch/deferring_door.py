@@ -17,7 +17,7 @@ from autofuse._deferral.learning import Memory
 from autofuse._deferral.program import Program, Run
 from autofuse._dispatch.door import Door, Tally
 from autofuse._graph.memory import device_of
-from autofuse._options import Options
+from autofuse._options import Options, mode
 from autofuse._report import Report, fallback
 
 if TYPE_CHECKING:
@@ -99,7 +99,8 @@ class DeferringDoor(Door):
             return f"it has fewer than {FEWEST_OPERATORS} operators"
         if program.piece.text not in self._dispatchers and len(self._dispatchers) >= MAX_PROGRAMS:
             return f"{MAX_PROGRAMS} graphs of this function have been raced, which is the limit"
-        if program.sightings > 1 or (tally.is_first and len(tally.raced()) < RACED_AT_FIRST_SIGHT):
+        is_early = tally.is_first and len(tally.raced()) < RACED_AT_FIRST_SIGHT
+        if program.sightings > 1 or is_early or mode() == "record":  # which may end any moment
             return None
         return "it is new, and will be raced if it comes round again"
 
