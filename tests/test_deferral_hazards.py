@@ -253,7 +253,15 @@ def test_a_late_error_leaves_no_arbitrary_values(fuse, monkeypatch, good_calls):
     assert ours.seen.isnan().all() if good_calls else ours.seen == []
 
 
-def test_ctrl_c_waits_until_the_results_are_filled(fuse, monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """A job that was started in the background inherits a SIGINT that is ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_waits_until_the_results_are_filled(fuse, monkeypatch, ctrl_c):
     def interrupted(door, run):
         os.kill(os.getpid(), signal.SIGINT)
         run_program(door, run)
@@ -290,7 +298,7 @@ def test_a_signal_handler_saves_no_unfilled_tensor(fuse, monkeypatch, owner, nam
     assert_same((saved[-1], vars(ours)), (theirs.u, vars(theirs)))
 
 
-def test_ctrl_c_does_not_wait_for_a_race(fuse, monkeypatch):
+def test_ctrl_c_does_not_wait_for_a_race(fuse, monkeypatch, ctrl_c):
     def interrupted(*_):
         os.kill(os.getpid(), signal.SIGINT)
         went_on.append(True)
