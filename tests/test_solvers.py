@@ -7,6 +7,8 @@ import torch
 from helpers import assert_same
 
 from autofuse import _torch
+from autofuse._dispatch import doors
+from autofuse._dispatch.doors import Way
 from bench.results import Measurement, Outcome
 from bench.solvers import SOLVERS, summary
 from bench.solvers.simulation import restored_defaults
@@ -73,10 +75,13 @@ MEDDLERS = {
 
 @pytest.mark.dynamo
 @pytest.mark.parametrize("name", SOLVERS)
-def test_a_public_solver_follows_its_eager_twin(fuse, device, name, capfd):
+@pytest.mark.parametrize("door", ["dynamo", "deferring"])
+def test_a_public_solver_follows_its_eager_twin(fuse, device, name, door, capfd, monkeypatch):
     pytest.importorskip(name)
+    if door == "deferring":
+        monkeypatch.setattr(doors, "_way_for", lambda _: Way.DEFERRING)
     ours, theirs = (SOLVERS[name](8, device) for _ in range(2))
-    fused, winners = fuse(ours.hot), set()
+    fused, winners = fuse(ours.hot), []
     capfd.readouterr()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -85,10 +90,11 @@ def test_a_public_solver_follows_its_eager_twin(fuse, device, name, capfd):
                 MEDDLERS[name](simulation, count)
                 simulation.step(function)
             assert_same(ours.state(), theirs.state(), ulps=64)
-            winners.add(fused.report().winner)
+            winners.append(fused.report().winner)
     assert [str(warning.message) for warning in caught] == []
     assert capfd.readouterr() == ("", "")
-    assert winners == {"pure"}, fused.report()
+    # A deferred graph that is new runs eagerly once, and the meddling brings up to three.
+    assert winners.count("pure") >= STEPS - 3 * (door == "deferring"), fused.report()
 
 
 @pytest.mark.dynamo
