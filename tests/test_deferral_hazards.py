@@ -3,10 +3,12 @@
 import cmath
 import contextlib
 import functools
+import gc
 import os
 import signal
 import sys
 import threading
+import time
 import types
 import warnings
 import weakref
@@ -464,3 +466,16 @@ def test_watching_much_python_counts_against_deferring(fuse, monkeypatch, heavy_
     for _ in range(9):
         fused(s)
     assert (fused.report().source == "fallback") == (heavy_calls > 1)
+
+
+def test_a_watcher_of_the_garbage_collector_splits_no_graph(fuse):
+    def step(s):
+        diffuse(s)
+        gc.callbacks[-1]("start", {})  # as the collector does, at any moment
+        diffuse(s)
+
+    gc.callbacks.append(lambda phase, info: time.perf_counter())
+    try:
+        assert len(follow(fuse, step).notes) == 1
+    finally:
+        gc.callbacks.pop()

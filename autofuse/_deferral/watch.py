@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import enum
 import functools
+import gc
 import os
 import random
 import re
@@ -159,7 +160,10 @@ def _is_harmless(callee: Any, frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     # `cached_property` takes a lock, which hands no tensor to another thread.
     is_property = file == functools.__file__ and frame.f_code.co_name == "__get__"
-    return is_harmless or file.startswith(OURS) or (is_property and callee.__name__ == "__exit__")
+    if is_harmless or file.startswith(OURS) or (is_property and callee.__name__ == "__exit__"):
+        return True
+    # The garbage collector's watchers run at any moment, so no two calls would be cut alike.
+    return any(getattr(watcher, "__code__", None) is frame.f_code for watcher in gc.callbacks)
 
 
 #: By identity, since hashing code is slow. Each holds its code, so that no identity is reused.
