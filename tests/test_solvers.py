@@ -1,5 +1,6 @@
 """Whole solvers, public ones included, follow an eager twin while their users meddle with them."""
 
+import gc
 import warnings
 
 import pytest
@@ -82,6 +83,7 @@ def test_a_public_solver_follows_its_eager_twin(fuse, device, name, door, capfd,
         monkeypatch.setattr(doors, "_way_for", lambda _: Way.DEFERRING)
     ours, theirs = (SOLVERS[name](8, device) for _ in range(2))
     fused, winners = fuse(ours.hot), []
+    gc.collect()  # a finaliser of another test's could split a deferred call
     capfd.readouterr()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
