@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import textwrap
 import warnings
 from collections.abc import Hashable
 
+from autofuse._paths import OURS
+
 _LONGEST_SUMMARY = 300
-_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class Fatal(RuntimeError):
@@ -46,6 +46,6 @@ class WarnOnce:
             return
         self._topics.add(topic)
         frame, level = sys._getframe(), 1
-        while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, "<autofuse>")):
+        while frame.f_back and frame.f_code.co_filename.startswith(OURS):
             frame, level = frame.f_back, level + 1
         warnings.warn(f"autofuse: {message}", RuntimeWarning, stacklevel=level)

@@ -22,18 +22,19 @@ from torch._dynamo import convert_frame
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from autofuse._capture import faithful
-from autofuse._capture.faithful import PACKAGE, TORCH, is_users, start_of, yields_floats
+from autofuse._capture.faithful import is_users, start_of, yields_floats
 from autofuse._capture.logs import Logs
 from autofuse._capture.refusal import Location, NotWhole, Refusal
 from autofuse._errors import summarise
 from autofuse._options import strict
+from autofuse._paths import OURS, PACKAGE, TORCH
 
 #: Compilations of one frame, and those of them that one and the same guard may cause.
 MAX_COMPILATIONS = 8
 MAX_FAILURES_OF_A_GUARD = 3
 
 # Dynamo's model of an optimiser takes real steps while it traces.
-_NEVER_COMPILED = (PACKAGE, "<autofuse>", TORCH + "optim")
+_NEVER_COMPILED = (*OURS, TORCH + "optim")
 _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 _STATE_DEPTH, _STATE_WIDTH = 6, 1000
 _NUMBER = re.compile(r"(?<![\w\[])-?\d[\d.]*(e-?\d+)?")

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import math
-import os
 import re
 import sys
 import types
@@ -25,9 +24,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from autofuse._capture import allowed, bytecode, raising
 from autofuse._capture.logs import Logs
 from autofuse._capture.refusal import Location, Refusal
-
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-TORCH = torch.__path__[0] + os.sep
+from autofuse._paths import PACKAGE, TORCH
 
 _SETTINGS = {
     # Or it simplifies arithmetic on changing floats, so that `(dt + 1e8) - 1e8` becomes `dt`.

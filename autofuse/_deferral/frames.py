@@ -14,7 +14,7 @@ from autofuse._capture import bytecode
 from autofuse._capture.refusal import Location
 from autofuse._deferral.reach import named_globals
 from autofuse._deferral.steps import Site
-from autofuse._deferral.watch import OURS, TORCH
+from autofuse._paths import OURS, TORCH
 
 _STANDARD_LIBRARY = os.path.dirname(contextlib.__file__) + os.sep
 _catches_exceptions = functools.lru_cache(1024)(bytecode.catches_exceptions)

@@ -16,7 +16,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._deferral.reach import reach
-from autofuse._deferral.watch import TORCH
+from autofuse._paths import TORCH
 
 #: They keep arrays of their own on a tensor's memory, and work on them in compiled code.
 _LIBRARIES = ("cupy", "mpi4py.MPI", "numba.cuda", "petsc4py", "pycuda", "taichi", "warp")

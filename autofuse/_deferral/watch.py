@@ -25,10 +25,8 @@ import torch
 
 from autofuse import _torch
 from autofuse._deferral.functions import FUNCTIONS
+from autofuse._paths import OURS, TORCH
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-TORCH = torch.__path__[0] + os.sep
-OURS = (_PACKAGE, "<autofuse>")
 _MAX_ENTRIES = 1 << 14
 
 #: Their built-in functions reach a tensor only through its Python methods.

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import os
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -31,16 +30,7 @@ if TYPE_CHECKING:
 MAX_SIGNATURES = 128
 
 # One race at a time, since two would spoil each other's timings.
-_lock = threading.RLock()
-
-
-def _forget_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_lock)
+_lock = _torch.ForkSafeLock()
 
 # `os.environ.get` costs a microsecond, which is too much for every call.
 _ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
@@ -105,7 +95,7 @@ class Dispatcher:
         if strict():
             raise error
         if not isinstance(error, torch.cuda.OutOfMemoryError):
-            with _lock:
+            with _lock.current:
                 route.runner, route.report = None, report
                 self._install(plan)
             self._warnings.warn("raised", str(report))
@@ -118,7 +108,7 @@ class Dispatcher:
             reason = "its first call is inside a CUDA graph capture; call it once before that"
             return self.run_eagerly(self._fallback(reason), args, kwargs)
         door = self._piece_of
-        with door.around_tuning() if door else contextlib.nullcontext(), _lock:
+        with door.around_tuning() if door else contextlib.nullcontext(), _lock.current:
             finish = self._prepare(mode(), args, kwargs)
         return finish()
 
@@ -203,7 +193,7 @@ class Dispatcher:
         """If eager raises too, only this call was at fault, and the next may yet be fused."""
         assert route.report is not None
         result = self.run_eagerly(route.report, args, kwargs)
-        with _lock:
+        with _lock.current:
             plan.routes.append(route)
             self._install(plan)
         return result

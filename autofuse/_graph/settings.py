@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from autofuse import _torch
+
 _backends: Any = torch.backends
 #: Held while a switch is overridden, so that no other thread takes that for the user's choice.
-_lock = threading.RLock()
-
-
-def _forget_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_lock)
+_lock = _torch.ForkSafeLock()
 
 
 def _matmul_precision() -> str:
@@ -63,7 +54,7 @@ if not hasattr(torch._C, "_get_cublas_allow_bf16_reduced_precision_reduction"):
 
 
 def current() -> dict[str, Any]:
-    with _lock:
+    with _lock.current:
         return {name: read() for name, (read, _) in _SWITCHES.items()}
 
 
@@ -71,7 +62,7 @@ def current() -> dict[str, Any]:
 def overridden(name: str, value: Any) -> Iterator[None]:
     """Every thread sees the change, so it is only for switches that change no precision."""
     read, write = _SWITCHES[name]
-    with _lock:
+    with _lock.current:
         users = read()
         write(value)
         try:

@@ -18,7 +18,7 @@ from autofuse._torch.autograd import (
     version_bumper,
 )
 from autofuse._torch.dynamo import hide_from_dynamo, is_dynamo_compiling, why_not_dynamo
-from autofuse._torch.forking import forks, safe_after_fork
+from autofuse._torch.forking import ForkSafeLock, forks, safe_after_fork
 from autofuse._torch.guards import global_state_guard, tensor_guard
 from autofuse._torch.machine import cpu_capability, is_capturing
 from autofuse._torch.modes import (
@@ -52,6 +52,7 @@ from autofuse._torch.tensors import (
 )
 
 __all__ = [
+    "ForkSafeLock",
     "active_transform",
     "allocator",
     "autocast_dtypes",

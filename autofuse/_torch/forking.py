@@ -1,9 +1,10 @@
-"""Torch's threads in a forked process."""
+"""Torch's threads, and our locks, in a forked process."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -13,6 +14,18 @@ import torch
 forks: list[None] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: forks.append(None))
+
+
+class ForkSafeLock:
+    """Use `with lock.current`. A forked child gets a new one, since the holder may be gone."""
+
+    def __init__(self) -> None:
+        self._renew()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        self.current = threading.RLock()
 
 
 @contextlib.contextmanager
