@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from autofuse import _torch
 from autofuse._backends.protocol import Job, Runner
 from autofuse._graph import effects
 from autofuse._graph.memory import storage_id
-from autofuse._stencil.runtime import private
 
 #: Each takes as long as hundreds of calls, so inputs that keep moving must not cause them for ever.
 MOST_RECORDINGS = 16
@@ -105,6 +104,7 @@ class _Copier:
 class _Recording:
     graph: Any
     results: Sequence[torch.Tensor]
+    allocators: Sequence[Callable[[], torch.Tensor]]
     saved: Loan
     copy_in: _Copier
     copy_out: _Copier
@@ -127,10 +127,15 @@ class Replay:
         }
         self._lock, self._watch = threading.Lock(), Watch(len(job.inputs), copyable)
         self._stream = torch.cuda.current_stream(job.device)
+        self._current_device = _torch.current_device_getter()
+        self._current_stream = _torch.current_stream_getter()
         self._side = torch.cuda.Stream(job.device)
         self._recording: _Recording | None = None
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        if self._current_device() != self._device.index:
+            with torch.cuda.device(self._device):
+                return self(*inputs)
         if not torch.cuda.is_current_stream_capturing():  # or the user's graph takes the launches
             with self._lock:
                 if recording := self._recording_for(inputs):
@@ -138,7 +143,7 @@ class Replay:
         return self._runner(*inputs)
 
     def _replay(self, recording: _Recording, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        results = list(map(torch.empty_like, recording.results))
+        results = [allocate() for allocate in recording.allocators]
         recording.copy_in(self._buffers, inputs)
         recording.graph.replay()
         recording.copy_out(results, recording.results)
@@ -148,11 +153,11 @@ class Replay:
         return results + recording.saved.lend()
 
     def _recording_for(self, inputs: Sequence[Any]) -> _Recording | None:
-        if private.current_stream_getter()(self._device.index) != self._stream.cuda_stream:
+        if self._current_stream(self._device.index) != self._stream.cuda_stream:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_stream(self._stream)  # the last call may still be using the buffers
             self._stream = stream
-        addresses = [tensor.data_ptr() for tensor in inputs]
+        addresses = list(map(torch.Tensor.data_ptr, inputs))
         if (pinned := self._watch.to_record(addresses)) is not None:
             self._recording = None  # which frees its memory, and stays so if recording fails
             self._recording = self._record(inputs, pinned)
@@ -172,7 +177,7 @@ class Replay:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         _Copier(self._buffers, inputs)(self._buffers, inputs)
         self._side.wait_stream(self._stream)
-        with _torch.tuning_state(), torch.cuda.device(self._device), torch.cuda.stream(self._side):
+        with _torch.tuning_state(), torch.cuda.stream(self._side):
             with effects.generators_kept(self._graph, self._device):
                 # Libraries make their plans on the first call. It writes only to the buffers.
                 self._runner(*(self._buffers.get(i, each) for i, each in enumerate(inputs)))
@@ -188,6 +193,10 @@ class Replay:
         return _Recording(
             graph,
             results=outputs[: self._copied_out],
+            allocators=[
+                _torch.allocator(each.shape, each.stride(), each.dtype, self._device)
+                for each in outputs[: self._copied_out]
+            ],
             saved=Loan(outputs[self._copied_out :]),
             copy_in=_Copier(copied, inputs),
             copy_out=_Copier(range(self._copied_out), outputs),

@@ -5,28 +5,25 @@ Torch's flags would take precision from every thread's products, so cuBLAS is as
 
 from __future__ import annotations
 
-import ctypes
 import functools
+import math
 from collections.abc import Callable
-from ctypes import c_float, c_longlong, c_void_p
 from typing import Any, NamedTuple
 
 import torch
 
+from autofuse import _torch
+from autofuse._backends.cublas import Matrix, Product
 from autofuse._backends.cudnn import CONVOLUTION, convolution_with
 from autofuse._backends.protocol import Job, Unavailable
 from autofuse._graph import settings
 from autofuse._graph.operators import overload
 from autofuse._graph.replay import Substitutes
-from autofuse._stencil.runtime import private
 
 _Sizes = tuple[int, ...]
 
-# From cublas_api.h and library_types.h.
-_AS_IT_IS, _TRANSPOSED = 0, 1
-_FLOAT32 = 0
-_IN_TF32 = 77
-_ANY_ALGORITHM = -1
+#: No kernel asks for more bytes.
+_BEST_ALIGNMENT = 16
 _LARGEST_INT = 2**31 - 1
 
 _PRODUCTS = ("aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.baddbmm.default")
@@ -49,91 +46,71 @@ def in_tf32(job: Job) -> Substitutes:
     return substitutes
 
 
-@functools.cache
-def _gemm() -> Any:
-    """From the very library that torch has loaded, since the handle is torch's."""
-    library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}")
-    return library.cublasGemmStridedBatchedEx
-
-
 def _product(
     exact: Callable[..., torch.Tensor], *operands: torch.Tensor, alpha: float = 1, beta: float = 1
 ) -> torch.Tensor:
     """`beta * addend + alpha * left @ right`, with or without the addend and a batch axis."""
     *addend, left, right = operands
-    layouts = left.shape, left.stride(), right.shape, right.stride()
-    plan = (
-        left.is_cuda and left.dtype is torch.float32 and _plan(*layouts, alpha, beta * len(addend))
-    )
-    if not plan:
+    index, plan = left.get_device(), None
+    if index >= 0 and left.dtype is torch.float32:
+        if index != _torch.current_device_getter()():
+            with torch.cuda.device(index):
+                return _product(exact, *operands, alpha=alpha, beta=beta)
+        addresses = left.data_ptr() | right.data_ptr() | _BEST_ALIGNMENT
+        layouts = left.shape, left.stride(), right.shape, right.stride()
+        plan = _plan(*layouts, addresses & -addresses, index)
+    if plan is None:
         return exact(*operands, alpha=alpha, beta=beta) if addend else exact(*operands)
-    if left.get_device() != private.current_device_getter()():
-        with torch.cuda.device(left.device):
-            return _product(exact, *operands, alpha=alpha, beta=beta)
-    left = left.contiguous() if plan.copies_left else left
-    right = right.contiguous() if plan.copies_right else right
-    result = left.new_empty(plan.shape)
-    if addend:
-        result.copy_(addend[0])
-    status = _gemm()(
-        *(c_void_p(torch.cuda.current_blas_handle()), *plan.before_right),
-        *(c_void_p(right.data_ptr()), *plan.before_left),
-        *(c_void_p(left.data_ptr()), *plan.before_result),
-        *(c_void_p(result.data_ptr()), *plan.last),
-    )
-    if status:
-        raise RuntimeError(f"cuBLAS returned the status {status}")
+    product, new_result, new_workspace, copies_left, copies_right = plan
+    left = left.contiguous() if copies_left else left
+    right = right.contiguous() if copies_right else right
+    result = new_result().copy_(addend[0]) if addend else new_result()
+    workspace = new_workspace() if product.workspace_bytes else result
+    stream = _torch.current_stream_getter()(index)
+    pointers = right.data_ptr(), left.data_ptr(), result.data_ptr(), workspace.data_ptr()
+    product.launch(alpha, beta if addend else 0, *pointers, stream)
     return result
 
 
 class _Plan(NamedTuple):
-    shape: tuple[int, ...]
+    product: Product
+    new_result: Callable[[], torch.Tensor]
+    new_workspace: Callable[[], torch.Tensor]
     copies_left: bool
     copies_right: bool
-    #: The arguments of `cublasGemmStridedBatchedEx` between its pointers.
-    before_right: tuple[Any, ...]
-    before_left: tuple[Any, ...]
-    before_result: tuple[Any, ...]
-    last: tuple[Any, ...]
 
 
-@functools.lru_cache(1024)
+@functools.cache
 def _plan(
     left_shape: _Sizes,
     left_stride: _Sizes,
     right_shape: _Sizes,
     right_stride: _Sizes,
-    alpha: float,
-    beta: float,
+    alignment: int,
+    device_index: int,
 ) -> _Plan | None:
     """cuBLAS stores by columns, so it is asked for the transpose: `right.T @ left.T`."""
-    (*batch, rows, inner), columns = left_shape, right_shape[-1]
-    left, right = _layout(left_shape, left_stride), _layout(right_shape, right_stride)
-    if not all(0 < size <= _LARGEST_INT for size in (*left_shape, columns, left.line, right.line)):
-        return None
-    return _Plan(
-        (*batch, rows, columns),
-        left.needs_copy,
-        right.needs_copy,
-        (right.form, left.form, columns, rows, inner, ctypes.pointer(c_float(alpha))),
-        (_FLOAT32, right.line, c_longlong(right.matrix)),
-        (_FLOAT32, left.line, c_longlong(left.matrix), ctypes.pointer(c_float(beta))),
-        (_FLOAT32, columns, c_longlong(rows * columns), *(batch or [1]), _IN_TF32, _ANY_ALGORITHM),
+    shape = (*left_shape[:-1], right_shape[-1])
+    stride = torch.empty(shape, device="meta").stride()
+    (left, copies_left), (right, copies_right), (result, _) = map(
+        _transpose, (left_shape, right_shape, shape), (left_stride, right_stride, stride)
     )
+    if not all(0 < size <= _LARGEST_INT for size in (*left_shape, *shape, left.line, right.line)):
+        return None
+    product = Product(right, left, result, math.prod(shape[:-2]), alignment)
+    if not product.is_possible:
+        return None
+    device = torch.device("cuda", device_index)
+    new_result = _torch.allocator(shape, stride, torch.float32, device)
+    new_workspace = _torch.allocator([product.workspace_bytes], [1], torch.uint8, device)
+    return _Plan(product, new_result, new_workspace, copies_left, copies_right)
 
 
-class _Layout(NamedTuple):
-    form: int
-    #: The steps from one row or column to the next, and from one matrix to the next.
-    line: int
-    matrix: int
-    needs_copy: bool = False
-
-
-def _layout(shape: _Sizes, stride: _Sizes) -> _Layout:
+def _transpose(shape: _Sizes, stride: _Sizes) -> tuple[Matrix, bool]:
+    """A tensor's transpose as cuBLAS sees it, and whether that is of a contiguous copy."""
     (rows, columns), (*batch, down, across) = shape[-2:], stride
     if across == 1 and down >= columns:
-        return _Layout(_AS_IT_IS, down, sum(batch))
+        return Matrix(columns, rows, down, sum(batch)), False
     if down == 1 and across >= rows:
-        return _Layout(_TRANSPOSED, across, sum(batch))
-    return _Layout(_AS_IT_IS, columns, rows * columns, needs_copy=True)
+        return Matrix(rows, columns, across, sum(batch), is_transposed=True), False
+    return Matrix(columns, rows, columns, rows * columns), True

@@ -49,8 +49,8 @@ class Route:
     binding: Binding | None = None
     output_count: int = 0
     hazards: Hazards = field(default_factory=Hazards)
-    #: For a Graph that depends on switches which torch's own guard does not watch.
-    settings: dict[str, Any] | None = None
+    #: cuDNN's switches, for a Graph that depends on them.
+    cudnn: list[bool] | None = None
     #: Whether the runner sees to autocast and the default device itself.
     manages_modes: bool = False
 
@@ -118,8 +118,8 @@ class Plan:
         if route.runner is None or route.binding is None:
             source.lines.append(self._eagerly(source, route.report))
             return
-        if route.settings:
-            unchanged = f"{source.name(settings.current)}() == {source.name(route.settings)}"
+        if route.cudnn:
+            unchanged = f"{source.name(settings.of_cudnn)}() == {source.name(route.cudnn)}"
             source.lines.append(f"if not {unchanged}: break")
         source.lines.append(f"{source.name(self._owner)}.latest = {source.name(route.report)}")
         start = len(source.lines)
@@ -129,7 +129,8 @@ class Plan:
             f"{tuple_of(outputs)} = {source.name(route.runner)}({', '.join(inputs)})"
         )
         if self._needs_plain_operators and not route.manages_modes:
-            source.indent_from(start, f"with {source.name(_torch.plain_operators)}():")
+            switches = _torch.without_function_modes, _torch.without_autocast
+            source.indent_from(start, f"with {'(), '.join(map(source.name, switches))}():")
         source.indent_from(start, "try:")
         failure = source.variable()
         source.lines.append(f"except Exception as error: {failure} = error")

@@ -145,7 +145,7 @@ def _overlapping(graph: Graph, binding: Binding, survey: Survey) -> Route | None
 def _serves(route: Route, numbers: list[Any]) -> bool:
     return (
         route.report is not None
-        and route.settings in (None, settings.current())
+        and route.cudnn in (None, settings.of_cudnn())
         and route.scalars.evaluate(numbers) is not None
     )
 

@@ -115,7 +115,7 @@ class Winner:
             self.binding,
             len(self.graph.outputs),
             Hazards.of(self.graph, tensor_count),
-            settings.current() if uses_cudnn and self.graph.device == "cuda" else None,
+            settings.of_cudnn() if uses_cudnn and self.graph.device == "cuda" else None,
         )
 
 

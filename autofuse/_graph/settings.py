@@ -58,6 +58,15 @@ def current() -> dict[str, Any]:
         return {name: read() for name, (read, _) in _SWITCHES.items()}
 
 
+_CUDNN_READERS = [read for name, (read, _) in _SWITCHES.items() if name.startswith("cudnn")]
+
+
+def of_cudnn() -> list[bool]:
+    """The switches that torch's own guard does not watch."""
+    with _lock.current:
+        return [read() for read in _CUDNN_READERS]
+
+
 @contextlib.contextmanager
 def overridden(name: str, value: Any) -> Iterator[None]:
     """Every thread sees the change, so it is only for switches that change no precision."""

@@ -20,6 +20,12 @@ from autofuse._torch.autograd import (
 from autofuse._torch.dynamo import hide_from_dynamo, is_dynamo_compiling, why_not_dynamo
 from autofuse._torch.forking import ForkSafeLock, forks, safe_after_fork
 from autofuse._torch.guards import global_state_guard, tensor_guard
+from autofuse._torch.launching import (
+    allocator,
+    current_allocator,
+    current_device_getter,
+    current_stream_getter,
+)
 from autofuse._torch.machine import cpu_capability, is_capturing
 from autofuse._torch.modes import (
     active_transform,
@@ -39,7 +45,6 @@ from autofuse._torch.modes import (
 )
 from autofuse._torch.tags import has_tag
 from autofuse._torch.tensors import (
-    allocator,
     dispatch_keys,
     has_storage,
     itemsize,
@@ -60,6 +65,9 @@ __all__ = [
     "bare_apply",
     "beneath_function_mode",
     "cpu_capability",
+    "current_allocator",
+    "current_device_getter",
+    "current_stream_getter",
     "dispatch_keys",
     "dispatch_mode",
     "forks",
@@ -88,7 +96,6 @@ __all__ = [
     "rounds_number_to_half",
     "safe_after_fork",
     "saves_through_hooks",
-    "squares_complex_parts",
     "storage_holders",
     "storage_of",
     "tensor_guard",

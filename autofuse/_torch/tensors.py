@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +25,6 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
 def use_count(storage: torch.UntypedStorage) -> int:
     """It rises with every tensor on the storage, and every NumPy array that is taken from one."""
     return torch._C._storage_Use_Count(storage._cdata)
-
-
-def allocator(
-    shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Callable[[], torch.Tensor]:
-    """`empty_strided`, by Inductor's short cut where that gives the same tensor."""
-    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
-    is_current = device.type == "cpu" or device.index == torch.cuda.current_device()
-    if quick and is_current:
-        return functools.partial(quick, tuple(shape), tuple(stride), dtype)
-    return functools.partial(torch.empty_strided, shape, stride, dtype=dtype, device=device)
 
 
 def dispatch_keys(tensor: torch.Tensor) -> int:

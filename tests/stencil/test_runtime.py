@@ -10,11 +10,11 @@ import pytest
 import torch
 from stencil.harness import first_build, job_for, load, whole_numbers
 
+from autofuse import _torch
 from autofuse._backends.protocol import Job, Unavailable
 from autofuse._backends.stencil import BACKEND
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec
 from autofuse._stencil import toolchain
-from autofuse._stencil.runtime import private
 
 
 def smooth(u):
@@ -148,7 +148,7 @@ def test_a_thread_that_has_never_used_cuda_can_launch():
 @pytest.mark.gpu
 def test_it_switches_device_when_another_seems_current(monkeypatch):
     answers = [0, 1]
-    monkeypatch.setattr(private, "current_device_getter", lambda: answers.pop)
+    monkeypatch.setattr(_torch, "current_device_getter", lambda: answers.pop)
     u = whole_numbers(64, 64, device="cuda:0")
     run, _ = first_build(smooth, u)
     assert torch.equal(run(u)[0], smooth(u)) and not answers

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.source import Source
-from autofuse._stencil.runtime import private
 
 #: CUlaunchConfig: grid, block and shared bytes; then the stream; then a list of attributes.
 _GEOMETRY = struct.Struct("7I4x")
@@ -105,12 +105,12 @@ class Launcher:
         self._direction = f"{source.name(itertools.cycle(_DIRECTIONS).__next__)}()"
         self._index = torch.cuda.current_device() if device.index is None else device.index
         source.lines += [
-            f"if {source.name(private.current_device_getter())}() != {self._index}:",
+            f"if {source.name(_torch.current_device_getter())}() != {self._index}:",
             f"    with {source.name(torch.cuda.device)}({self._index}):",
             f"        return generated({parameters})",
         ]
         source.lines.append(
-            f"stream = {source.name(private.current_stream_getter())}({self._index})"
+            f"stream = {source.name(_torch.current_stream_getter())}({self._index})"
         )
 
     def launch(

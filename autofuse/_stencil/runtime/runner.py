@@ -12,7 +12,7 @@ from autofuse._graph.graph import CONSTANT, Graph, Ref, TensorSpec
 from autofuse._graph.operators import is_view
 from autofuse._graph.replay import call_expression, replay
 from autofuse._graph.source import Source, tuple_of
-from autofuse._stencil.runtime import cpu, cuda, private
+from autofuse._stencil.runtime import cpu, cuda
 
 
 def load(
@@ -69,7 +69,7 @@ class _Writer:
 
     def allocate(self, name: str, shape: list[int], stride: list[int], dtype: str) -> None:
         source = self._source
-        allocate = source.name(private.allocator(self._device))
+        allocate = source.name(_torch.current_allocator(self._device))
         arguments = f"{tuple(shape)}, {tuple(stride)}, {source.name(getattr(torch, dtype))}"
         source.lines.append(f"{name} = {allocate}({arguments})")
 

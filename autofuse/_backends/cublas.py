@@ -1,0 +1,124 @@
+"""A TF32 matrix product through cuBLASLt, planned once so that a call only launches it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+
+# From cublasLt.h, cublas_api.h and library_types.h.
+_FLOAT32, _IN_TF32 = 0, 77
+_TRANSPOSE_A, _TRANSPOSE_B = 3, 4
+_BATCH_COUNT, _BATCH_STRIDE = 5, 6
+_MOST_WORKSPACE, _ALIGNMENT_A, _ALIGNMENT_B = 1, 5, 6
+#: What NVIDIA recommends from Hopper on.
+_WORKSPACE_BYTES = 32 << 20
+
+
+class _Choice(ctypes.Structure):
+    _fields_ = (
+        ("algorithm", c_uint64 * 8),
+        ("workspace_bytes", c_size_t),
+        ("rest", c_int32 * 6),
+    )
+
+
+class Matrix(NamedTuple):
+    """As cuBLAS stores it, which is by columns."""
+
+    rows: int
+    columns: int
+    #: The steps from one column to the next, and from one matrix of a batch to the next.
+    line: int
+    matrix: int
+    is_transposed: bool = False
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """The very one that torch has loaded."""
+    return ctypes.CDLL(f"libcublasLt.so.{str(torch.version.cuda).partition('.')[0]}")
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError(f"cuBLAS returned the status {status}")
+
+
+def _created(name: str, *arguments: Any) -> c_void_p:
+    """It is never destroyed: there are a few for each shape that was raced."""
+    handle = c_void_p()
+    _check(getattr(_library(), f"cublasLt{name}Create")(byref(handle), *arguments))
+    return handle
+
+
+def _set(name: str, handle: c_void_p, attribute: int, value: Any) -> None:
+    setter = getattr(_library(), f"cublasLt{name}SetAttribute")
+    _check(setter(handle, attribute, byref(value), c_size_t(ctypes.sizeof(value))))
+
+
+@functools.cache
+def _handle(device_index: int) -> c_void_p:
+    return _created("")
+
+
+def _layout(matrix: Matrix, batch: int) -> c_void_p:
+    sizes = c_uint64(matrix.rows), c_uint64(matrix.columns), c_int64(matrix.line)
+    layout = _created("MatrixLayout", _FLOAT32, *sizes)
+    _set("MatrixLayout", layout, _BATCH_COUNT, c_int32(batch))
+    _set("MatrixLayout", layout, _BATCH_STRIDE, c_int64(matrix.matrix))
+    return layout
+
+
+class Product:
+    """`c = alpha * a @ b + beta * c` on the current device, which it is planned for."""
+
+    def __init__(self, a: Matrix, b: Matrix, c: Matrix, batch: int, alignment: int) -> None:
+        """`alignment` is the bytes that divide the addresses of `a` and `b`."""
+        self._handle = _handle(torch.cuda.current_device())
+        self._operation = _created("MatmulDesc", _IN_TF32, _FLOAT32)
+        _set("MatmulDesc", self._operation, _TRANSPOSE_A, c_int32(a.is_transposed))
+        _set("MatmulDesc", self._operation, _TRANSPOSE_B, c_int32(b.is_transposed))
+        self._a, self._b, self._c = (_layout(matrix, batch) for matrix in (a, b, c))
+        wishes = _created("MatmulPreference")
+        _set("MatmulPreference", wishes, _MOST_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
+        for attribute in (_ALIGNMENT_A, _ALIGNMENT_B):
+            _set("MatmulPreference", wishes, attribute, c_uint32(alignment))
+        choice, found = _Choice(), c_int32()
+        status = _library().cublasLtMatmulAlgoGetHeuristic(
+            *(self._handle, self._operation, self._a, self._b, self._c, self._c),
+            *(wishes, 1, byref(choice), byref(found)),
+        )
+        self.is_possible = not status and found.value > 0
+        self.workspace_bytes: int = choice.workspace_bytes
+        self._algorithm = ctypes.pointer(choice)
+        self._workspace_size = c_size_t(choice.workspace_bytes)
+        self._launch = _library().cublasLtMatmul
+
+    def launch(
+        self, alpha: float, beta: float, a: int, b: int, c: int, workspace: int, stream: int
+    ) -> None:
+        """The integers are addresses."""
+        result = c_void_p(c)
+        status = self._launch(
+            self._handle,
+            self._operation,
+            byref(c_float(alpha)),
+            c_void_p(a),
+            self._a,
+            c_void_p(b),
+            self._b,
+            byref(c_float(beta)),
+            result,
+            self._c,
+            result,
+            self._c,
+            self._algorithm,
+            c_void_p(workspace),
+            self._workspace_size,
+            c_void_p(stream),
+        )
+        _check(status)
