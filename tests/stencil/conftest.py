@@ -2,7 +2,8 @@ import dataclasses
 
 import pytest
 
-from autofuse._stencil.emit import cpu, cuda
+from autofuse._stencil.emit import cpu
+from autofuse._stencil.planning import threads
 from autofuse._stencil.planning.costs import MACHINES
 
 
@@ -14,7 +15,7 @@ def shrink_machines(patch):
     }.items():
         patch.setitem(MACHINES, target, dataclasses.replace(MACHINES[target], **changes))
     patch.setattr(cpu, "_WORTH_THREADS", 1000)
-    patch.setattr(cuda, "_ENOUGH_THREADS", 1)
+    patch.setattr(threads, "_ENOUGH_THREADS", 1)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import re
 
 from autofuse._stencil import compiler
+from autofuse._stencil.emit import cuda
 from autofuse._stencil.runtime import runner
 
 _CUDA = """
@@ -19,7 +20,7 @@ static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 
 def emulate(job, translation):
     launches = {a[1]: a[2] for a in translation.host["actions"] if a[0] == "launch"}
-    texts = [_CUDA]
+    texts = [_CUDA, cuda.PACK]
     for number, text in enumerate(translation.kernels):
         header, *lines, _ = text.splitlines()
         start = 1 + max(n for n, line in enumerate(lines) if line.startswith("  const Index b"))

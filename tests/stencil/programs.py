@@ -13,9 +13,9 @@ SHAPES += [(2, 5, 6, 18)]
 class Program:
     """It is run as it is written, so each statement can fit the shapes that are there."""
 
-    def __init__(self, random, device, statements):
+    def __init__(self, random, device, statements, shapes=SHAPES):
         self.random, self.lines, self.values = random, [], {}
-        shape = random.choice(SHAPES)
+        shape = random.choice(shapes)
         dtype = random.choice([torch.float32, torch.float64])
         self.inputs = {}
         for number in range(random.randint(1, 3)):

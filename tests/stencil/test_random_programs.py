@@ -7,7 +7,7 @@ from stencil.programs import Program
 
 from autofuse._graph.replay import replay_tape
 from autofuse._stencil import compiler
-from autofuse._stencil.planning.schedule import SCHEDULES
+from autofuse._stencil.planning.schedule import SCHEDULES, Schedule
 
 pytestmark = pytest.mark.usefixtures("small_machines")
 randoms = st.randoms(use_true_random=True)
@@ -43,3 +43,12 @@ def test_emulated_cuda_of_a_random_program_matches_eager_exactly(random, length)
     program = Program(random, "cpu", length)
     note(program.text)
     check_emulated(program, any_schedule(random, "cuda"))
+
+
+@settings(max_examples=15)
+@given(randoms, st.integers(2, 5))
+def test_a_random_program_matches_eager_with_neighbours_in_packs(device, random, length):
+    program = Program(random, device, length, shapes=[(72,), (12, 40), (5, 6, 16), (9, 264)])
+    note(program.text)
+    schedule = Schedule("cuda", "packed", False, 0, rows=random.choice([1, 2]), lanes=4)
+    (check_on_device if device == "cuda" else check_emulated)(program, schedule)

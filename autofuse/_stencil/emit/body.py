@@ -15,6 +15,7 @@ from autofuse._stencil.emit.symbols import Symbols
 from autofuse._stencil.expression import Expr, postorder
 from autofuse._stencil.planning.costs import price
 from autofuse._stencil.planning.nest import Assignment
+from autofuse._stencil.planning.packs import Pack
 
 #: An arm that costs less is computed everywhere, which spares a jump.
 _WORTH_A_JUMP = 30
@@ -38,10 +39,18 @@ def if_else(conditions: Sequence[str], then: list[str], otherwise: list[str]) ->
 
 
 def statements(
-    assignments: Sequence[Assignment], domain: Domain, symbols: Symbols, *, jumps: bool
+    assignments: Sequence[Assignment],
+    domain: Domain,
+    symbols: Symbols,
+    *,
+    jumps: bool,
+    lanes: int = 1,
 ) -> list[str]:
-    """With `jumps`, a costly arm of a branch is computed only where it is taken."""
-    return _Printer(assignments, domain, symbols, jumps).lines()
+    """With `jumps`, a costly arm of a branch is computed only where it is taken.
+
+    The fastest axis is at a multiple of `lanes`, so that many neighbours can move as one.
+    """
+    return _Printer(assignments, domain, symbols, jumps, lanes).lines()
 
 
 @dataclass(eq=False)
@@ -87,8 +96,14 @@ def _worth_jumping(order: Sequence[Expr], roots: Iterable[Expr]) -> set[Expr]:
 
 class _Printer:
     def __init__(
-        self, assignments: Sequence[Assignment], domain: Domain, symbols: Symbols, jumps: bool
+        self,
+        assignments: Sequence[Assignment],
+        domain: Domain,
+        symbols: Symbols,
+        jumps: bool,
+        lanes: int,
     ) -> None:
+        self._lanes = lanes
         self._assignments, self._domain, self._symbols = assignments, domain, symbols
         roots = [assignment.value for assignment in assignments]
         order = postorder(roots)
@@ -96,6 +111,8 @@ class _Printer:
             order, roots, _worth_jumping(order, roots) if jumps else set()
         )
         self._names: dict[Expr, str] = {}
+        #: The loads whose pack has been read, each with its part of it.
+        self._unpacked: dict[Expr, str] = {}
         # A product that is only ever fused needs no line of its own.
         self._named = set(roots)
         for expr in order:
@@ -105,19 +122,41 @@ class _Printer:
     def lines(self) -> list[str]:
         # Every load comes before every store, so that a point may replace what it reads.
         lines = self._scope(self._top)
+        symbols, domain = self._symbols, self._domain
+        stores: dict[tuple[str, ...], dict[Expr, str]] = defaultdict(dict)
         for target, value, guards in self._assignments:
+            conditions = tuple(part for test in guards for part in symbols.test(test, domain))
             text = self._names[value]
-            text = text if target.op == "tile" else scalars.to_memory(text, target.dtype)
-            place = self._symbols.element(target, self._domain, is_written=True)
-            conditions = [
-                part for test in guards for part in self._symbols.test(test, self._domain)
-            ]
-            lines += only_if(conditions, [f"{place} = {text};"])
+            stores[conditions][target] = (
+                text if target.op == "tile" else scalars.to_memory(text, target.dtype)
+            )
+        for conditions, texts in stores.items():
+            lines += only_if(conditions, self._stores(texts))
         return lines
 
+    def _stores(self, texts: dict[Expr, str]) -> list[str]:
+        symbols, domain, lines = self._symbols, self._domain, []
+        for pack in symbols.packs(texts, domain, self._lanes):
+            kind, place = symbols.pack(pack, domain, is_written=True)
+            element = scalars.STORED_TYPES[pack.owner.dtype]
+            parts = ", ".join(f"({element})({texts.pop(each)})" for each in pack.elements)
+            lines.append(f"{place} = {kind}{{{{{parts}}}}};")
+        for target, text in texts.items():
+            lines.append(f"{symbols.element(target, domain, is_written=True)} = {text};")
+        return lines
+
+    def _load(self, pack: Pack) -> str:
+        name, (kind, place) = f"w{len(self._unpacked)}", self._symbols.pack(pack, self._domain)
+        self._unpacked |= {load: f"{name}.at[{lane}]" for lane, load in enumerate(pack.elements)}
+        return f"const {kind} {name} = {place};"
+
     def _scope(self, scope: _Scope) -> list[str]:
-        lines = []
+        lines, loads = [], (expr for expr in scope.members if expr.op == "load")
+        packs = self._symbols.packs(loads, self._domain, self._lanes)
+        pack_of = {load: pack for pack in packs for load in pack.elements}
         for expr in reversed(scope.members):
+            if expr in pack_of and expr not in self._unpacked:
+                lines.append(self._load(pack_of[expr]))
             if expr.op == "constant":
                 self._names[expr] = scalars.literal(expr.detail, expr.dtype)
             elif expr.op == "scalar":
@@ -142,7 +181,8 @@ class _Printer:
     def _value(self, expr: Expr) -> str:
         symbols, domain, names = self._symbols, self._domain, self._names
         if expr.op == "load":
-            return scalars.from_memory(symbols.element(expr, domain), expr.dtype)
+            stored = self._unpacked.get(expr) or symbols.element(expr, domain)
+            return scalars.from_memory(stored, expr.dtype)
         if expr.op == "tile":
             return symbols.element(expr, domain)
         if expr.op == "index":

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from autofuse import _torch
 from autofuse._stencil.domain import Domain, Range, bounds
 from autofuse._stencil.emit.scalars import STORED_TYPES, TYPES
 from autofuse._stencil.expression import Expr, Field, dense_strides
@@ -19,6 +20,7 @@ from autofuse._stencil.planning.blocks import padded
 from autofuse._stencil.planning.kernel import Tile
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Nest
+from autofuse._stencil.planning.packs import Pack, packs
 
 #: Stands for the kernel's name until kernels with the same text have been merged.
 NAME = "KERNEL"
@@ -44,6 +46,7 @@ class Symbols:
         self.slides = slides
         self._buffers: dict[Field, str] = {}
         self._written: set[Field] = set()
+        self._alignments: dict[Field, int] = {}
         self._scalars: dict[int, str] = {}
         self._tables: dict[tuple[int, ...], str] = {}
         self._tiles = {tile: f"tile{number}" for number, tile in enumerate(nest.tiles)}
@@ -126,13 +129,33 @@ class Symbols:
 
     def element(self, expr: Expr, domain: Domain, is_written: bool = False) -> str:
         """The array element that a load or a tile stands for."""
-        source, point = expr.detail
         if expr.op == "tile":
-            return self._tile_element(source, point)
-        owner, offset, strides = self._layouts[source]
+            return self._tile_element(*expr.detail)
+        return self._in_memory(*self._layouts.address(expr, domain), domain, is_written)
+
+    def packs(self, loads: Iterable[Expr], domain: Domain, lanes: int) -> list[Pack]:
+        return packs(loads, self._layouts, domain, lanes) if lanes > 1 else []
+
+    def pack(self, pack: Pack, domain: Domain, is_written: bool = False) -> tuple[str, str]:
+        """Its type, and the memory that it stands for."""
+        owner, address, elements = pack
+        size = len(elements) * _torch.itemsize(owner.dtype)
+        self._alignments[owner] = max(size, self._alignments.get(owner, 0))
+        kind = f"Pack<{STORED_TYPES[owner.dtype]}, {len(elements)}>"
+        first = self._in_memory(owner, address, domain, is_written)
+        return kind, f"*({'' if is_written else 'const '}{kind}*)&{first}"
+
+    def alignment_tests(self) -> list[str]:
+        """What the packs so far require of the pointers."""
+        return [
+            f"(unsigned long long){self._buffers[owner]} % {size} == 0"
+            for owner, size in self._alignments.items()
+        ]
+
+    def _in_memory(self, owner: Field, address: Index, domain: Domain, is_written: bool) -> str:
         name = self._buffers.setdefault(owner, f"p{len(self._buffers)}")
         self._written.update([owner] if is_written else [])
-        return f"{name}[{self.index(domain.flatten(point, strides).shifted(offset), domain)}]"
+        return f"{name}[{self.index(address, domain)}]"
 
     def index(self, index: Index, domain: Domain) -> str:
         extremes = (bounds(Index((term,), 0), domain.box) for term in index.terms)

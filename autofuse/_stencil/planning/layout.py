@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from autofuse._graph.graph import Write
-from autofuse._stencil.expression import Field, dense_strides
+from autofuse._stencil.domain import Domain
+from autofuse._stencil.expression import Expr, Field, dense_strides
+from autofuse._stencil.index import Index
 from autofuse._stencil.planning.kernel import Kernel, Plan
 
 
@@ -37,3 +39,9 @@ class Layouts:
 
     def __getitem__(self, field: Field) -> Layout:
         return self._special.get(field) or Layout(field, 0, field.stride)
+
+    def address(self, load: Expr, domain: Domain) -> tuple[Field, Index]:
+        """The field whose tensor holds the element, and where."""
+        source, point = load.detail
+        owner, offset, strides = self[source]
+        return owner, domain.flatten(point, strides).shifted(offset)

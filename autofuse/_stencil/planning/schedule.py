@@ -16,6 +16,8 @@ class Schedule:
     recompute: float = 1.0
     #: CUDA only: the most points that a thread computes together, sharing their loads.
     rows: int = 4
+    #: CUDA only: the most neighbours in each of those rows, which are loaded and stored as one.
+    lanes: int = 1
     #: CUDA only: the fewest points that a block spans along the fastest axis.
     width: int = 64
     #: CUDA only: whether to hold a thread to 64 registers, so that more run at once.
@@ -32,6 +34,7 @@ SCHEDULES = {
     "cuda": (
         Schedule("cuda", "tiled"),
         Schedule("cuda", "inlined", tiles=False, recompute=0.25),
+        Schedule("cuda", "packed", tiles=False, recompute=0.25, rows=2, lanes=4, width=128),
         Schedule("cuda", "wide", recompute=0.25, rows=8, width=128),
         Schedule(
             "cuda", "stored", tiles=False, recompute=3.0, rows=2, width=128, few_registers=False

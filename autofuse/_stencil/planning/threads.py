@@ -1,0 +1,222 @@
+"""How a CUDA kernel's points are shared out among blocks and threads."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autofuse import _torch
+from autofuse._stencil.domain import Domain, Range, interior_of
+from autofuse._stencil.evaluate import Evaluator
+from autofuse._stencil.expression import Expr, postorder
+from autofuse._stencil.index import Point, axes, replaced
+from autofuse._stencil.planning import blocks
+from autofuse._stencil.planning.costs import MACHINES, is_slow, price
+from autofuse._stencil.planning.layout import Layouts
+from autofuse._stencil.planning.nest import Assignment, Nest
+from autofuse._stencil.planning.packs import packs
+from autofuse._stencil.planning.schedule import Schedule
+
+WARP = 32
+_THREADS = 256
+#: What every GPU lets a block declare.
+_SHARED_BYTES = 48 << 10
+#: About as many threads as a large GPU runs at once. Below this, each takes one point.
+_ENOUGH_THREADS = 1 << 17
+_ENOUGH_BLOCKS = 512
+#: A point that costs more than this is computed with fewer others than the schedule allows.
+_MOST_PER_THREAD = 130
+#: The most that one instruction loads or stores.
+_PACK_BYTES = 16
+
+
+class Run(NamedTuple):
+    """The points that one thread computes together.
+
+    They are `rows` of them, `step` apart on an axis, each with `lanes` along the fastest axis.
+    """
+
+    rank: int
+    axis: int
+    rows: int
+    step: int = 1
+    lanes: int = 1
+
+    @property
+    def points(self) -> int:
+        return self.rows * self.lanes
+
+    def walks(self) -> list[tuple[int, int, int]]:
+        """For each direction in which it has several points: the axis, the reach and the step."""
+        both = (self.axis, self.rows, self.step), (self.rank - 1, self.lanes, 1)
+        return [(axis, (count - 1) * step, step) for axis, count, step in both if count > 1]
+
+    def reach(self, axis: int | None) -> int:
+        return sum(reach for along, reach, _ in self.walks() if along == axis)
+
+    def stride(self, axis: int) -> int:
+        """From one run to the next."""
+        return self.reach(axis) + 1 if self.step == 1 else 1
+
+    def firsts(self, box: Sequence[Range]) -> list[Range]:
+        """The first points of the runs that lie wholly in a box."""
+        return [(first, last - self.reach(n)) for n, (first, last) in enumerate(box)]
+
+    def counts(self, shape: Sequence[int], halo: blocks.Halo) -> list[int]:
+        """How many cover a block and its halo, along each axis."""
+        counts = blocks.padded(shape, halo)
+        for axis, reach, step in self.walks():
+            counts[axis] = -(-counts[axis] // (reach // step + 1))
+        return counts
+
+    def together(self, body: Sequence[Assignment], starts: Domain) -> list[Assignment]:
+        """The assignments of all its points, with what they have in common done once."""
+        points: list[Point] = [axes(self.rank)]
+        for axis, reach, step in self.walks():
+            shifts = range(0, reach + 1, step)
+            points = [replaced(p, axis, p[axis].shifted(s)) for p in points for s in shifts]
+        evaluator, together = Evaluator(starts), []
+        for point in points:
+            for target, value, guards in body:
+                source, at = target.detail
+                place = Expr(target.op, target.dtype, detail=(source, starts.move(at, point)))
+                moved = tuple(starts.move_test(guard, point) for guard in guards)
+                together.append(Assignment(place, evaluator.value(value, point), moved))
+        return together
+
+
+@dataclass(frozen=True)
+class Sharing:
+    #: For each phase.
+    runs: dict[int, Run]
+    block: list[int]
+    threads: int
+    #: Along each axis, how far the last run may overshoot a tile.
+    spare: list[int]
+
+
+def fills_the_gpu(nest: Nest) -> bool:
+    return nest.kernel.points >= _ENOUGH_THREADS
+
+
+def share_out(nest: Nest, layouts: Layouts, schedule: Schedule) -> Sharing:
+    extents = nest.kernel.extents
+    interiors = {phase: nest.body(phase, interior_of(nest.box(phase))) for phase in nest.phases}
+    runs = {phase: _run(nest, body, layouts, schedule) for phase, body in interiors.items()}
+    spare = [
+        max((run.reach(n) for phase, run in runs.items() if phase), default=0)
+        for n in range(len(extents))
+    ]
+    shape: list[int] | None
+    if not nest.tiles:
+        shape = _plain_block(extents, interiors[0], runs[0], schedule.width)
+    elif (shape := _tiled_block(nest, runs[0], spare)) is None:
+        return share_out(nest, layouts, dataclasses.replace(schedule, rows=schedule.rows // 2))
+    if nest.tiles:
+        runs = {phase: _keeping_threads_busy(run, shape) for phase, run in runs.items()}
+    most = max(math.prod(run.counts(shape, nest.halos[phase])) for phase, run in runs.items())
+    return Sharing(runs, shape, min(_THREADS, -(-most // WARP) * WARP), spare)
+
+
+def _reads(body: Sequence[Assignment]) -> list[Expr]:
+    everything = postorder(assignment.value for assignment in body)
+    return [expr for expr in everything if expr.op in ("load", "tile")]
+
+
+def _run(nest: Nest, body: Sequence[Assignment], layouts: Layouts, schedule: Schedule) -> Run:
+    """Several points a thread keep more loads in flight, and neighbours share theirs."""
+    extents, rank = nest.kernel.extents, len(nest.kernel.extents)
+    values = postorder(assignment.value for assignment in body)
+    # Slow routines are bound by arithmetic and take many registers, so they gain nothing.
+    work = sum(price(expr) * (3 if is_slow(expr) else 1) for expr in values)
+    lanes, rows = _lanes(nest, body, layouts, schedule.lanes), schedule.rows
+    while rows > 1 and (
+        work * rows > _MOST_PER_THREAD * schedule.rows
+        or len(body) * rows > 4 * schedule.rows
+        or nest.kernel.points < _ENOUGH_THREADS * rows * lanes
+    ):
+        rows //= 2
+    if rank == 1:
+        is_spread = not nest.tiles and lanes == 1
+        return Run(1, 0, rows, _THREADS) if is_spread else Run(1, 0, 1, lanes=lanes)
+    reads = {expr.detail for expr in _reads(body)}
+    domain = Domain(nest.box(0))
+
+    def shared(number: int) -> int:
+        step = replaced(nest.own_point, number, nest.own_point[number].shifted(1))
+        return sum((source, domain.move(point, step)) in reads for source, point in reads)
+
+    long_enough = [n for n, extent in enumerate(extents[:-1]) if extent >= 2 * rows]
+    if not long_enough:
+        return Run(rank, 0, 1, lanes=lanes)
+    return Run(rank, max(long_enough, key=shared), rows, lanes=lanes)
+
+
+def _lanes(nest: Nest, body: Sequence[Assignment], layouts: Layouts, most: int) -> int:
+    """One, unless most of what the points load and store then comes in packs."""
+    if most == 1 or nest.tiles:
+        return 1
+
+    def accesses(assignments: Sequence[Assignment]) -> list[list[Expr]]:
+        return [_reads(assignments), [assignment.target for assignment in assignments]]
+
+    widest = max(_torch.itemsize(expr.dtype) for kind in accesses(body) for expr in kind)
+    lanes = min(most, _PACK_BYTES // widest)
+    if nest.kernel.points < _ENOUGH_THREADS * lanes or nest.kernel.extents[-1] < 2 * lanes:
+        return 1
+    run = Run(len(nest.own_point), 0, 1, lanes=lanes)
+    starts = Domain(run.firsts(nest.box(0)))
+    kinds = accesses(run.together(body, starts))
+    packed = sum(len(p.elements) for kind in kinds for p in packs(kind, layouts, starts, lanes))
+    return lanes if 2 * packed > sum(map(len, kinds)) else 1
+
+
+def _first_block(extents: Sequence[int], run: Run, width: int) -> tuple[list[int], list[int]]:
+    """The block to grow from, and its limits. It holds whole runs, so no two blocks share one."""
+    limits = [extent + -extent % run.stride(n) for n, extent in enumerate(extents)]
+    shape = [run.stride(n) for n in range(len(extents))]
+    shape[-1] = min(limits[-1], width)
+    return shape, limits
+
+
+def _plain_block(
+    extents: Sequence[int], body: Sequence[Assignment], run: Run, width: int
+) -> list[int]:
+    """One run for each thread, arranged so that they share their loads in the cache."""
+    if len(extents) == 1:
+        return [_THREADS * run.points]
+    read = [(_read_halo(body, len(extents)), 1)]
+    return blocks.grown(*_first_block(extents, run, width), read, _THREADS * run.points, math.inf)
+
+
+def _tiled_block(nest: Nest, run: Run, spare: Sequence[int]) -> list[int] | None:
+    """None if runs this long leave the tiles no room."""
+    footprint = [
+        (tuple((low, high + more) for (low, high), more in zip(halo, spare, strict=True)), size)
+        for halo, size in nest.footprint()
+    ]
+    shape, limits = _first_block(nest.kernel.extents, run, WARP)
+    if blocks.tile_bytes(shape, footprint) > _SHARED_BYTES:
+        if run.rows > 1 or any(spare):
+            return None
+        shape[-1] = 1
+    share = nest.kernel.points // _ENOUGH_BLOCKS
+    most = max(2 * WARP, min(MACHINES["cuda"].block_points, share))
+    return blocks.grown(shape, limits, footprint, most, _SHARED_BYTES)
+
+
+def _keeping_threads_busy(run: Run, shape: Sequence[int]) -> Run:
+    while run.rows > 1 and run.rows * _THREADS > math.prod(shape):
+        run = run._replace(rows=run.rows // 2)
+    return run
+
+
+def _read_halo(body: Sequence[Assignment], rank: int) -> blocks.Halo:
+    offsets = [[0] for _ in range(rank)]
+    for index in (index for expr in _reads(body) for index in expr.detail[1]):
+        if index.axis is not None and abs(index.offset) <= 16:
+            offsets[index.axis].append(index.offset)
+    return tuple((min(seen), max(seen)) for seen in offsets)
