@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_same, check, field, trial
 
-from autofuse import autofuse
+from autofuse import _driver, autofuse
 from autofuse._backends import REGISTRY, Candidate, cudagraph, cudnn, replaying
 from autofuse._graph import settings
 from autofuse._tuning import timing
@@ -163,6 +163,50 @@ def test_tf32_products(function):
 
 
 @pytest.mark.gpu
+def test_a_small_tf32_product_is_replayed_and_follows_its_operands(monkeypatch):
+    recordings, record = [], _driver.recorded
+    monkeypatch.setattr(
+        _driver, "recorded", lambda launch: recordings.append(record(launch)) or recordings[-1]
+    )
+    options = {"candidates": ["eager+tf32"], "lossy": True, "tolerance": 2e-3}
+    fused, store = autofuse(lambda a, b: a @ b, **options), single(96 * 96 + 1)
+    b, kept = single(96, 80, seed=1), []
+    for start in [0] * 40 + [1] * 20:
+        a = store.mul_(-1.01)[start : start + 96 * 96].view(96, 96)
+        kept.append((fused(a, b).clone(), a @ b))
+    assert fused.report().winner == "eager+tf32" and recordings and all(recordings)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = fused(a, b)
+    a.mul_(2)
+    graph.replay()
+    for ours, eager in [*kept, (captured, a @ b)]:
+        assert_same(ours, eager, ulps=2**14)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["eager+cudagraph", "inductor+cudagraph"])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_float32_attention_is_replayed_with_the_same_draws(name, dropout):
+    def attended(u):
+        for _ in range(2):
+            u = F.scaled_dot_product_attention(u.sin(), u.cos(), u * 2, dropout_p=dropout)
+        return u.tanh()
+
+    def history(function):
+        torch.manual_seed(2**63 + 5)
+        u, seen = single(2, 2, 16, 16).requires_grad_(), []
+        for _ in range(6):
+            first, second = function(u), function(u * 2)
+            seen += [first.detach(), *torch.autograd.grad((first * second).sum(), u)]
+        return seen, torch.cuda.get_rng_state()
+
+    fused = autofuse(attended, candidates=[name], budget=600)
+    assert_same(history(fused), history(attended), ulps=256)
+    assert [graph.winner for graph in fused.report().graphs] == [name] * 2, str(fused.report())
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("most_bytes", [1 << 20, 5000], ids=["copied", "lent"])
 def test_a_cuda_graph_overwrites_neither_results_nor_saved_values(monkeypatch, most_bytes):
     monkeypatch.setattr(cudagraph, "MOST_BYTES", most_bytes)
@@ -195,7 +239,7 @@ def test_a_cuda_graph_follows_large_inputs_that_change_or_move(monkeypatch):
 
 def test_a_cuda_graph_pins_the_inputs_that_stay_put(monkeypatch):
     monkeypatch.setattr(replaying, "FEW_INPUTS", 1)
-    watch = replaying.Watch(3, copyable=[0, 1])
+    watch = replaying.Watch(range(3), copyable=[0, 1])
     asked = [watch.to_record([call, 50, 60]) for call in range(6)]
     assert asked == [[2], None, None, [1, 2], None, None]
     assert watch.fits([9, 50, 60]) and not watch.fits([9, 51, 60])
@@ -204,9 +248,16 @@ def test_a_cuda_graph_pins_the_inputs_that_stay_put(monkeypatch):
     assert not any(watch.to_record([0, 50, 70 + call]) for call in range(20))
 
 
+def test_inputs_that_settle_only_after_the_first_calls_are_pinned_too(monkeypatch):
+    monkeypatch.setattr(replaying, "FEW_INPUTS", 1)
+    watch = replaying.Watch(range(2), copyable=[0, 1])
+    asked = [watch.to_record([min(call, 6), min(call, 6)]) for call in range(100)]
+    assert [pinned for pinned in asked if pinned is not None] == [[], [0, 1]]
+
+
 def test_inputs_that_keep_settling_elsewhere_end_up_copied(monkeypatch):
     monkeypatch.setattr(replaying, "FEW_INPUTS", 0)
-    watch = replaying.Watch(1, copyable=[0])
+    watch = replaying.Watch([0], copyable=[0])
     asked = [watch.to_record([call // 8]) for call in range(1000)]
     recordings = [pinned for pinned in asked if pinned is not None]
     assert len(recordings) == replaying.MOST_RECORDINGS and recordings[-1] == []

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections import Counter
+from collections.abc import Callable
 from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
+
+from autofuse import _driver
 
 # From cublasLt.h, cublas_api.h and library_types.h.
 _FLOAT32, _IN_TF32 = 0, 77
@@ -16,6 +20,16 @@ _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MOST_WORKSPACE, _ALIGNMENT_A, _ALIGNMENT_B = 1, 5, 6
 #: What NVIDIA recommends from Hopper on.
 _WORKSPACE_BYTES = 32 << 20
+#: With fewer multiplications, cuBLAS takes longer to launch a product than the GPU to compute it.
+_LAUNCH_BOUND = 1 << 32
+#: A launch that has been made this often, addresses and all, is replayed as a CUDA graph.
+REPEATS_BEFORE_RECORDING = 4
+_MOST_RECORDINGS = 64
+_MOST_WATCHED = 1024
+
+
+#: Alpha and beta, and the addresses of `a`, `b`, `c` and the workspace.
+Arguments = tuple[float, float, int, int, int, int]
 
 
 class _Choice(ctypes.Structure):
@@ -96,14 +110,29 @@ class Product:
         self.workspace_bytes: int = choice.workspace_bytes
         self._algorithm = ctypes.pointer(choice)
         self._workspace_size = c_size_t(choice.workspace_bytes)
-        self._launch = _library().cublasLtMatmul
+        is_small = a.rows * a.columns * c.columns * batch < _LAUNCH_BOUND
+        self._recordings_left = _MOST_RECORDINGS if is_small else 0
+        self._seen: Counter[Arguments] = Counter()
+        self._replays: dict[Arguments, Callable[[c_void_p], int] | None] = {}
 
-    def launch(
-        self, alpha: float, beta: float, a: int, b: int, c: int, workspace: int, stream: int
-    ) -> None:
-        """The integers are addresses."""
+    def launch(self, arguments: Arguments, stream: int) -> None:
+        replay = self._replays.get(arguments)
+        # A replay cannot join the user's own capture, and it fails on a thread new to CUDA.
+        if replay and not torch.cuda.is_current_stream_capturing() and not replay(c_void_p(stream)):
+            return
+        self._launch(arguments, stream)
+        if self._recordings_left > 0 and not torch.cuda.is_current_stream_capturing():
+            if len(self._seen) == _MOST_WATCHED:
+                self._seen.clear()
+            self._seen[arguments] += 1
+            if self._seen[arguments] == REPEATS_BEFORE_RECORDING:
+                self._recordings_left -= 1
+                self._replays[arguments] = _driver.recorded(lambda s: self._launch(arguments, s))
+
+    def _launch(self, arguments: Arguments, stream: int) -> None:
+        alpha, beta, a, b, c, workspace = arguments
         result = c_void_p(c)
-        status = self._launch(
+        status = _library().cublasLtMatmul(
             self._handle,
             self._operation,
             byref(c_float(alpha)),

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from autofuse._backends import stencil
+from autofuse._backends import seeds, stencil
 from autofuse._backends.protocol import Artifact, Backend, Job, Runner, Unavailable
 from autofuse._backends.replaying import Replay
-from autofuse._graph.graph import GETITEM, Graph, Ref
+from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import byte_span, overlaps_itself
 from autofuse._graph.operators import is_view
 
@@ -47,9 +47,11 @@ class CudaGraph:
             raise Unavailable("CUDA graphs need a GPU")
         if not hasattr(torch, "_foreach_copy_"):
             raise Unavailable("this torch is too old: it needs torch 2.1 or later")
-        taped = [node for node in graph.tape.nodes if self.on_tape and node.op != GETITEM]
-        specs = [*graph.inputs, *(node.spec for node in (*graph.nodes, *taped))]
-        if any(spec is None or getattr(spec, "device", "cuda") != "cuda" for spec in specs):
+        forms = [
+            (graph.nodes, graph.results),
+            *[(graph.tape.nodes, graph.tape.outputs)] * self.on_tape,
+        ]
+        if None in graph.inputs or any(seeds.has_others_on_cpu(graph.inputs, *f) for f in forms):
             raise Unavailable("the call takes a changing number, or has a value on the CPU")
         results = graph.outputs[: len(graph.outputs) - graph.saved_outputs]
         writes_fit = set(graph.written_inputs) <= set(_copyable_inputs(graph))
@@ -70,7 +72,11 @@ def _bytes(graph: Graph, refs: Sequence[Ref]) -> int:
 
 def _copyable_inputs(graph: Graph) -> list[int]:
     """The written ones and then the smallest, while there is room."""
-    specs = {i: spec for i, spec in enumerate(graph.inputs) if spec and not overlaps_itself(spec)}
+    specs = {
+        i: spec
+        for i, spec in enumerate(graph.inputs)
+        if spec and spec.device == "cuda" and not overlaps_itself(spec)
+    }
     written, copied, room = graph.written_inputs, [], MOST_BYTES
     for index in sorted(specs, key=lambda i: (i not in written, byte_span(specs[i]))):
         if (room := room - byte_span(specs[index])) >= 0:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
+from autofuse._backends import seeds
 from autofuse._backends.protocol import Job, Runner
 from autofuse._graph import effects
 from autofuse._graph.memory import storage_id
@@ -29,13 +30,13 @@ class Watch:
     The others are copied into fixed buffers, which is possible only for the `copyable` ones.
     """
 
-    def __init__(self, count: int, copyable: Collection[int]) -> None:
-        self._large = [index for index in range(count) if index not in copyable]
-        self._inputs = range(count) if len(copyable) > FEW_INPUTS else self._large
-        self._recordings = 0
+    def __init__(self, inputs: Sequence[int], copyable: Collection[int]) -> None:
+        self._large = [index for index in inputs if index not in copyable]
+        self._inputs = inputs if len(copyable) > FEW_INPUTS else self._large
+        self._recordings = self._calls = 0
         self._pinned: list[int] = []
         self._addresses: list[int] = []
-        #: The addresses of the calls since the first, or since one did not fit.
+        #: The addresses of the latest calls, while it is watching.
         self._seen: list[list[int]] = []
 
     def fits(self, addresses: list[int]) -> bool:
@@ -46,7 +47,12 @@ class Watch:
         if not self._recordings:
             self._seen = [addresses]
             return self._pin(self._large, addresses)
-        if self._recordings == MOST_RECORDINGS or (not self._seen and self.fits(addresses)):
+        self._calls += 1
+        # Inputs may settle late, as after a check on copies, so it looks again ever more rarely.
+        is_due = self._calls >= 4 * CALLS_WATCHED and self._calls.bit_count() == 1
+        if self._recordings == MOST_RECORDINGS or (
+            not (self._seen or is_due) and self.fits(addresses)
+        ):
             return None
         self._seen.append(addresses)
         if len(self._seen) < CALLS_WATCHED:
@@ -55,10 +61,10 @@ class Watch:
         still = [i for i in self._inputs if all(call[i] == addresses[i] for call in seen)]
         if not set(still).issuperset(self._large):
             return None
-        if self._recordings == MOST_RECORDINGS - 1:  # the last has to do for all later calls
-            return self._pin(self._large, addresses)
-        is_as_good = self.fits(addresses) and set(self._pinned).issuperset(still)
-        return None if is_as_good else self._pin(still, addresses)
+        if self.fits(addresses) and set(self._pinned).issuperset(still):
+            return None
+        is_last = self._recordings == MOST_RECORDINGS - 1  # so it has to do for all later calls
+        return self._pin(self._large if is_last else still, addresses)
 
     def _pin(self, pinned: list[int], addresses: list[int]) -> list[int]:
         self._recordings += 1
@@ -125,7 +131,10 @@ class Replay:
             for i, each in enumerate(job.inputs)
             if i in copyable
         }
-        self._lock, self._watch = threading.Lock(), Watch(len(job.inputs), copyable)
+        self._given = seeds.Given(job.graph, job.device)
+        self._drawn = seeds.Drawn(job.graph, job.device)
+        on_gpu = [i for i in range(len(job.inputs)) if i not in self._given.buffers]
+        self._lock, self._watch = threading.Lock(), Watch(on_gpu, copyable)
         self._stream = torch.cuda.current_stream(job.device)
         self._current_device = _torch.current_device_getter()
         self._current_stream = _torch.current_stream_getter()
@@ -145,12 +154,18 @@ class Replay:
     def _replay(self, recording: _Recording, inputs: Sequence[Any]) -> list[torch.Tensor]:
         results = [allocate() for allocate in recording.allocators]
         recording.copy_in(self._buffers, inputs)
+        if self._given.buffers:
+            self._given.send(inputs)
+        generator = self._drawn.state() if self._drawn.positions else None
         recording.graph.replay()
         recording.copy_out(results, recording.results)
         recording.copy_back(inputs, self._buffers)
         if recording.written_in_place:
             _torch.version_bumper()([inputs[index] for index in recording.written_in_place])
-        return results + recording.saved.lend()
+        results += recording.saved.lend()
+        if generator:
+            self._drawn.put_on_cpu(results, generator)
+        return results
 
     def _recording_for(self, inputs: Sequence[Any]) -> _Recording | None:
         if self._current_stream(self._device.index) != self._stream.cuda_stream:
@@ -178,10 +193,12 @@ class Replay:
         _Copier(self._buffers, inputs)(self._buffers, inputs)
         self._side.wait_stream(self._stream)
         with _torch.tuning_state(), torch.cuda.stream(self._side):
-            with effects.generators_kept(self._graph, self._device):
+            with effects.generators_kept(self._graph, self._device), self._drawn.learning() as made:
                 # Libraries make their plans on the first call. It writes only to the buffers.
-                self._runner(*(self._buffers.get(i, each) for i, each in enumerate(inputs)))
-            arguments = [self._buffers[i] if i in copied else each for i, each in enumerate(inputs)]
+                made += self._runner(*(self._buffers.get(i, x) for i, x in enumerate(inputs)))
+            made.clear()
+            fixed = {i: self._buffers[i] for i in copied} | self._given.buffers
+            arguments = [fixed.get(i, each) for i, each in enumerate(inputs)]
             gc.disable()  # freeing another graph would spoil the capture
             try:
                 with torch.cuda.graph(graph, stream=self._side, capture_error_mode="thread_local"):

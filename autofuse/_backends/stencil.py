@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from autofuse._backends.protocol import Artifact, Job, Runner, Unavailable
-from autofuse._stencil.pairs import in_pairs
 from autofuse._stencil.runtime import runner
+from autofuse._stencil.transforms import rewritten
 
 if TYPE_CHECKING:
     from autofuse._stencil.planning.schedule import Schedule
@@ -42,7 +42,7 @@ class StencilBackend:
             yield Artifact(payload, details)
 
     def load(self, job: Job, artifact: Artifact) -> Runner:
-        graph = in_pairs(job.graph) if artifact.details["pairs"] else job.graph
+        graph = rewritten(job.graph) if artifact.details["pairs"] else job.graph
         return runner.load(graph, job.device, artifact.payload, artifact.details["host"])
 
 

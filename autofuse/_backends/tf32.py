@@ -68,7 +68,7 @@ def _product(
     workspace = new_workspace() if product.workspace_bytes else result
     stream = _torch.current_stream_getter()(index)
     pointers = right.data_ptr(), left.data_ptr(), result.data_ptr(), workspace.data_ptr()
-    product.launch(alpha, beta if addend else 0, *pointers, stream)
+    product.launch((alpha, beta if addend else 0, *pointers), stream)
     return result
 
 

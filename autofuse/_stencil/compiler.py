@@ -18,12 +18,12 @@ from autofuse._stencil.emit.host import HostStep, host_plan
 from autofuse._stencil.emit.scalars import LIBRARY
 from autofuse._stencil.emit.symbols import NAME
 from autofuse._stencil.lowering.program import Call, Program, lower
-from autofuse._stencil.pairs import in_pairs
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Nest
 from autofuse._stencil.planning.partition import partition
 from autofuse._stencil.planning.schedule import SCHEDULES, Schedule
 from autofuse._stencil.planning.writes import land_writes
+from autofuse._stencil.transforms import rewritten
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Translation:
     aten_calls: list[str]
     #: Whether some write goes through a temporary.
     copies: bool = False
-    #: Whether it is of `in_pairs(graph)`, whose values are numbered differently.
+    #: Whether it is of `rewritten(graph)`, whose values are numbered differently.
     in_pairs: bool = False
 
 
@@ -75,7 +75,7 @@ def translations(
     graph: Graph, lossy: bool = False, schedules: Sequence[Schedule] | None = None
 ) -> Iterator[Translation]:
     """Those of the schedules that come out differently."""
-    schedules, real = schedules or SCHEDULES[graph.device], in_pairs(graph)
+    schedules, real = schedules or SCHEDULES[graph.device], rewritten(graph)
     program, seen = lower(real, lossy), []
     for schedule in schedules:
         translation = translate(program, schedule)

@@ -18,6 +18,8 @@ from bench.summary import table
 from bench.targets import Verdict
 
 MOST_SLOWDOWN = 1.05
+#: The processes take turns, so that a slow spell of the host does not fall on one alone.
+TURNS = 3
 
 
 class _Job:
@@ -60,8 +62,9 @@ def measure(options: argparse.Namespace) -> list[Measurement]:
     wait([job.preparation for job in jobs], end - time.monotonic())
     for job in jobs:
         job.stop_if_late()
-    for job in jobs:
-        outcomes = job.timed()
+    turns = [[job.timed() for job in jobs] for _ in range(TURNS)]
+    for job, timings in zip(jobs, zip(*turns, strict=True), strict=True):
+        outcomes = {name: _median([each[name] for each in timings]) for name in timings[0]}
         rows[job.name].outcomes |= outcomes
         for contender, outcome in outcomes.items():
             figure = f"{outcome.seconds * 1e6:,.1f} µs" if outcome.seconds else outcome.status
@@ -70,6 +73,10 @@ def measure(options: argparse.Namespace) -> list[Measurement]:
     for job in jobs:
         job.process.shutdown(wait=False)
     return list(rows.values())
+
+
+def _median(outcomes: list[Outcome]) -> Outcome:
+    return sorted(outcomes, key=lambda outcome: outcome.seconds or 0)[len(outcomes) // 2]
 
 
 def verdict(row: Measurement) -> Verdict:

@@ -47,6 +47,7 @@ class Network:
     batch: tuple[int, ...]
     training: bool = False
     autocast: bool = False
+    has_dropout: bool = False
     lossy = False
 
     def allowed_deviation(self) -> float:
@@ -90,7 +91,7 @@ class Network:
 
 Case = Product | Network
 
-_TRANSFORMER = Network(partial(PatchTransformer, 32, 128, 8, 8), (128, 3, 32, 32))
+_TRANSFORMER = Network(partial(PatchTransformer, 32, 128, 8, 8), (128, 3, 32, 32), has_dropout=True)
 _NETWORKS = {
     "conv2d": Network(partial(convolutional, 2, (32, 64, 128)), (64, 3, 64, 64)),
     "conv3d": Network(partial(convolutional, 3, (16, 32, 64)), (8, 3, 32, 32, 32)),

@@ -13,18 +13,22 @@ from bench.results import Outcome
 from bench.timer import BATCH_SECONDS, Loop, time_interleaved, torch_loop
 from kernels.runner import deviation
 
-TEAMS = (("eager", "compile", "reduce-overhead"), ("cudnn-benchmark", "no-cudnn"), ("autofuse",))
+_COMPILERS, _CUDNN_FLAGS = ("eager", "compile", "reduce-overhead"), ("cudnn-benchmark", "no-cudnn")
+#: `reduce-overhead` with eager's random numbers, which it otherwise replaces with its own.
+_SAME_DRAWS = ("same-draws",)
 #: CUDA graphs, torch's and ours, are recorded again once the addresses have settled.
 WARM_UP_CALLS = 24
-PEERS = [name for team in TEAMS[:-1] for name in team]
+PEERS = [*_COMPILERS, *_CUDNN_FLAGS, *_SAME_DRAWS]
 
 # Kept here between being prepared and being timed.
 _loops: dict[str, Loop] = {}
 
 
 def teams_for(case: Case, device: str) -> list[tuple[str, ...]]:
-    uses_cudnn = device == "cuda" and isinstance(case, Network)
-    return [team for team in TEAMS if uses_cudnn or "no-cudnn" not in team]
+    teams: list[tuple[str, ...]] = [_COMPILERS, ("autofuse",)]
+    if device == "cuda" and isinstance(case, Network):
+        teams += [_CUDNN_FLAGS, *[_SAME_DRAWS] * (case.training and case.has_dropout)]
+    return teams
 
 
 def prepare(
@@ -42,6 +46,11 @@ def prepare(
         "autofuse": fuse,
         "compile": partial(torch.compile, dynamic=False),
         "reduce-overhead": partial(torch.compile, dynamic=False, mode="reduce-overhead"),
+        "same-draws": partial(
+            torch.compile,
+            dynamic=False,
+            options={"triton.cudagraphs": True, "fallback_random": True},
+        ),
     }
     torch.backends.cudnn.benchmark = "cudnn-benchmark" in team
     expected = case.workload(_unchanged, device, batch_share).outcome()

@@ -2,9 +2,10 @@ import math
 
 import pytest
 import torch
-from stencil.harness import check, noise, whole_numbers
+from stencil.harness import check, check_job, job_for, noise, whole_numbers
 
 from autofuse import _torch
+from autofuse._stencil.transforms import rewritten
 
 VIEWS = {"resolve_conj", "view_as_real", "view_as_complex"}
 
@@ -52,3 +53,17 @@ def test_arithmetic_between_transforms_is_fused(device):
     left = left_to_older_eager(device, "div")
     assert paired["kernels"] == 1 + len(left)
     assert computed_by_aten(paired) == ["_fft_r2c", *left, "_fft_c2r"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm", ["backward", "ortho", "forward"])
+def test_the_kernel_after_an_inverse_transform_normalises_it_as_eager_would(norm):
+    def filtered(u):
+        spectrum = torch.fft.rfft2(u)
+        real = torch.fft.irfft2(spectrum, s=u.shape, norm=norm) * u
+        return real, torch.fft.ifft(spectrum, dim=0, norm=norm) * 2
+
+    job = job_for(filtered, noise(12, 15, device="cuda"))
+    inverses = [node for node in rewritten(job.graph).nodes if "_fft_c2" in node.op]
+    assert [node.args[2] for node in inverses] == [0, 0]
+    check_job(job, aten_calls=None, ulps=0)

@@ -14,10 +14,15 @@ from autofuse._stencil.planning.costs import operation_count
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Assignment, Nest
 from autofuse._stencil.planning.schedule import Schedule
-from autofuse._stencil.planning.threads import WARP, Run, Sharing, fills_the_gpu, share_out
+from autofuse._stencil.planning.threads import (
+    RESIDENT_THREADS,
+    WARP,
+    Run,
+    Sharing,
+    fills_the_gpu,
+    share_out,
+)
 
-#: A multiprocessor has 64 registers for each of this many threads.
-_RESIDENT_THREADS = 1024
 #: A body of more operations is costly to compile twice.
 _LARGE_BODY = 300
 
@@ -65,7 +70,7 @@ def emit(nest: Nest, layouts: Layouts, schedule: Schedule) -> KernelCode:
     signature = ", ".join(map(" ".join, [("int", "backwards"), *symbols.parameters()]))
     # The boundary's code would otherwise claim registers that the interior has no use for.
     is_held = schedule.few_registers and fills_the_gpu(nest)
-    limits = f"__launch_bounds__({threads}{f', {_RESIDENT_THREADS // threads}' * is_held})"
+    limits = f"__launch_bounds__({threads}{f', {RESIDENT_THREADS // threads}' * is_held})"
     header = f'extern "C" __global__ void {limits} {NAME}({signature})'
     launch = {"blocks": math.prod(counts), "threads": threads}
     return symbols.code(block(header, [index_type, *symbols.tables(), *tiles, *lines]), launch)

@@ -35,9 +35,10 @@ SCHEDULES = {
         Schedule("cuda", "tiled"),
         Schedule("cuda", "inlined", tiles=False, recompute=0.25),
         Schedule("cuda", "packed", tiles=False, recompute=0.25, rows=2, lanes=4, width=128),
+        Schedule("cuda", "paired", tiles=False, recompute=0.25, rows=2, lanes=2),
         Schedule("cuda", "wide", recompute=0.25, rows=8, width=128),
         Schedule(
-            "cuda", "stored", tiles=False, recompute=3.0, rows=2, width=128, few_registers=False
+            "cuda", "stored", tiles=False, recompute=3.0, rows=2, width=256, few_registers=False
         ),
     ),
 }

@@ -22,6 +22,10 @@ from autofuse._stencil.planning.schedule import Schedule
 
 WARP = 32
 _THREADS = 256
+#: For a block with more runs than that. The first wins a tie.
+_THREAD_COUNTS = (_THREADS, 192, 288, 320)
+#: A multiprocessor has 64 registers for each of this many threads.
+RESIDENT_THREADS = 1024
 #: What every GPU lets a block declare.
 _SHARED_BYTES = 48 << 10
 #: About as many threads as a large GPU runs at once. Below this, each takes one point.
@@ -117,8 +121,28 @@ def share_out(nest: Nest, layouts: Layouts, schedule: Schedule) -> Sharing:
         return share_out(nest, layouts, dataclasses.replace(schedule, rows=schedule.rows // 2))
     if nest.tiles:
         runs = {phase: _keeping_threads_busy(run, shape) for phase, run in runs.items()}
-    most = max(math.prod(run.counts(shape, nest.halos[phase])) for phase, run in runs.items())
-    return Sharing(runs, shape, min(_THREADS, -(-most // WARP) * WARP), spare)
+    loads = [
+        (math.prod(run.counts(shape, nest.halos[phase])), run.points * _work(interiors[phase]))
+        for phase, run in runs.items()
+    ]
+    return Sharing(runs, shape, _fitting_threads(loads), spare)
+
+
+def _fitting_threads(loads: Sequence[tuple[int, float]]) -> int:
+    """Each load is a number of runs and the work of one. Few threads should wait for the last."""
+    most = max(count for count, _ in loads)
+    if most <= _THREADS:
+        return -(-most // WARP) * WARP
+
+    def time(threads: int) -> float:
+        rounds = sum(-(-count // threads) * work for count, work in loads)
+        return rounds / (RESIDENT_THREADS // threads)
+
+    return min(_THREAD_COUNTS, key=time)
+
+
+def _work(body: Sequence[Assignment]) -> float:
+    return sum(map(price, postorder(assignment.value for assignment in body)))
 
 
 def _reads(body: Sequence[Assignment]) -> list[Expr]:
@@ -178,7 +202,8 @@ def _first_block(extents: Sequence[int], run: Run, width: int) -> tuple[list[int
     """The block to grow from, and its limits. It holds whole runs, so no two blocks share one."""
     limits = [extent + -extent % run.stride(n) for n, extent in enumerate(extents)]
     shape = [run.stride(n) for n in range(len(extents))]
-    shape[-1] = min(limits[-1], width)
+    # A staggered grid's extra columns are not worth a block of their own.
+    shape[-1] = limits[-1] if limits[-1] <= width + width // 8 else width
     return shape, limits
 
 

@@ -1,7 +1,4 @@
-"""Loads a cubin through the driver's C interface, and writes the Python that launches its kernels.
-
-It uses ctypes, which is quicker than `cuda-bindings` both to import and to call.
-"""
+"""Loads a cubin, and writes the Python that launches its kernels."""
 
 from __future__ import annotations
 
@@ -14,7 +11,7 @@ from typing import Any
 
 import torch
 
-from autofuse import _torch
+from autofuse import _driver, _torch
 from autofuse._graph.source import Source
 
 #: CUlaunchConfig: grid, block and shared bytes; then the stream; then a list of attributes.
@@ -26,32 +23,11 @@ _DIRECTIONS = (0, 1)
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _check(status: int) -> None:
-    if status:
-        message = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, ctypes.byref(message))
-        raise RuntimeError(f"CUDA driver error {status}: {(message.value or b'').decode()}")
-
-
-@functools.cache
-def _context(index: int) -> ctypes.c_void_p:
-    """The device's primary context, which is the one that torch uses."""
-    torch.cuda.init()
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    _check(_driver().cuInit(0))
-    _check(_driver().cuDeviceGet(ctypes.byref(device), index))
-    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
-    return context
-
-
-@functools.cache
 def _function(cubin: bytes, index: int, name: str) -> ctypes.c_void_p:
     function, module = ctypes.c_void_p(), _module(cubin, index)
-    _in_context(index, _driver().cuModuleGetFunction, ctypes.byref(function), module, name.encode())
+    _driver.in_context(
+        index, _driver.library().cuModuleGetFunction, ctypes.byref(function), module, name.encode()
+    )
     return function
 
 
@@ -59,16 +35,8 @@ def _function(cubin: bytes, index: int, name: str) -> ctypes.c_void_p:
 def _module(cubin: bytes, index: int) -> ctypes.c_void_p:
     """It is never unloaded, since a captured CUDA graph may outlive the runner."""
     module = ctypes.c_void_p()
-    _in_context(index, _driver().cuModuleLoadData, ctypes.byref(module), cubin)
+    _driver.in_context(index, _driver.library().cuModuleLoadData, ctypes.byref(module), cubin)
     return module
-
-
-def _in_context(index: int, function: Any, *args: Any) -> None:
-    _check(_driver().cuCtxPushCurrent_v2(_context(index)))
-    try:
-        _check(function(*args))
-    finally:
-        _check(_driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
 
 
 class _Kernel:
@@ -91,9 +59,9 @@ class _Kernel:
     def recover(self, status: int, arguments: tuple[Any, ...]) -> None:
         """A thread that has not yet used CUDA has no current context."""
         if status != _INVALID_CONTEXT:
-            _check(status)
-        _check(_driver().cuCtxSetCurrent(_context(self._index)))
-        _check(_driver().cuLaunchKernelEx(*arguments))
+            _driver.check(status)
+        _driver.check(_driver.library().cuCtxSetCurrent(_driver.context(self._index)))
+        _driver.check(_driver.library().cuLaunchKernelEx(*arguments))
 
 
 class Launcher:
@@ -127,7 +95,7 @@ class Launcher:
             f"try: memory, arguments = borrowed = {idle}.pop()",
             f"except IndexError: memory, arguments = borrowed = {source.name(kernel.new_buffer)}()",
             f"{source.name(pack)}(memory, {_GEOMETRY.size}, {values})",
-            f"if status := {source.name(_driver().cuLaunchKernelEx)}(*arguments):",
+            f"if status := {source.name(_driver.library().cuLaunchKernelEx)}(*arguments):",
             f"    {source.name(kernel.recover)}(status, arguments)",
             f"{idle}.append(borrowed)",
         ]

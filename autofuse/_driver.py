@@ -1,0 +1,69 @@
+"""The CUDA driver's C interface. ctypes is quicker than `cuda-bindings` to import and to call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_NON_BLOCKING = 1
+_THIS_THREAD_ONLY = 1
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def check(status: int) -> None:
+    if status:
+        message = ctypes.c_char_p()
+        library().cuGetErrorString(status, ctypes.byref(message))
+        raise RuntimeError(f"CUDA driver error {status}: {(message.value or b'').decode()}")
+
+
+@functools.cache
+def context(index: int) -> ctypes.c_void_p:
+    """The device's primary context, which is the one that torch uses."""
+    torch.cuda.init()
+    device, primary = ctypes.c_int(), ctypes.c_void_p()
+    check(library().cuInit(0))
+    check(library().cuDeviceGet(ctypes.byref(device), index))
+    check(library().cuDevicePrimaryCtxRetain(ctypes.byref(primary), device))
+    return primary
+
+
+def in_context(index: int, function: Any, *args: Any) -> None:
+    check(library().cuCtxPushCurrent_v2(context(index)))
+    try:
+        check(function(*args))
+    finally:
+        check(library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
+
+
+def recorded(launch: Callable[[int], None]) -> Callable[[ctypes.c_void_p], int] | None:
+    """What `launch` would put on a stream, as a function from a stream to the driver's status.
+
+    It is None if that cannot be recorded. Unlike torch's capture, this leaves the generators and
+    the allocator alone, so no other thread notices. The graph is never destroyed.
+    """
+    api = library()
+    stream, graph, executable = (ctypes.c_void_p() for _ in range(3))
+    if api.cuStreamCreate(ctypes.byref(stream), _NON_BLOCKING):
+        return None
+    try:
+        check(api.cuStreamBeginCapture_v2(stream, _THIS_THREAD_ONLY))
+        try:
+            launch(stream.value or 0)
+        finally:
+            check(api.cuStreamEndCapture(stream, ctypes.byref(graph)))
+        check(api.cuGraphInstantiateWithFlags(ctypes.byref(executable), graph, ctypes.c_uint64()))
+    except (RuntimeError, AttributeError):  # a driver before CUDA 11.4 lacks the last function
+        return None
+    finally:
+        api.cuGraphDestroy(graph)
+        api.cuStreamDestroy_v2(stream)
+    return functools.partial(api.cuGraphLaunch, executable)
