@@ -13,7 +13,7 @@ import torch
 from autofuse._graph.graph import CONSTANT, GETITEM, Graph
 from autofuse._stencil import toolchain
 from autofuse._stencil.emit import cpu, cuda
-from autofuse._stencil.emit.cpu_loops import vector_bytes
+from autofuse._stencil.emit.cpu_rows import vector_bytes
 from autofuse._stencil.emit.host import HostStep, host_plan
 from autofuse._stencil.emit.scalars import LIBRARY
 from autofuse._stencil.emit.symbols import NAME
@@ -57,7 +57,7 @@ def translate(program: Program, schedule: Schedule) -> Translation:
         if schedule.target == "cuda":
             code = cuda.emit(step, layouts, schedule)
         else:
-            code = cpu.emit(step, layouts, torch.get_num_threads())
+            code = cpu.emit(step, layouts, schedule, torch.get_num_threads())
         host_steps.append((code, texts.setdefault(code.text, len(texts))))
 
     calls = [step.node.op for step in steps if isinstance(step, Call)]

@@ -26,9 +26,10 @@ def gallery_case(target, name, n):
 
 
 def vector_loops(translation):
-    """The body of each of the CPU's vector loops."""
+    """The body of each of the CPU's vector loops, but for the vectors at the ends of a row."""
     pattern = r"#pragma omp simd\n( *)for .*\n((?:\1 .*\n)*)"
-    return [body for kernel in translation.kernels for _, body in re.findall(pattern, kernel)]
+    bodies = [body for kernel in translation.kernels for _, body in re.findall(pattern, kernel)]
+    return [body for body in bodies if not re.search(r"[\d\]] \+ lane;", body)]
 
 
 def operations(translation):
@@ -162,3 +163,20 @@ def test_cuda_compiles_without_a_gpu(name):
         pytest.skip(str(missing))
     _, cubin = compiler.build_for_cuda(gallery_case("cuda", name, 64), (8, 0), lossy=False)
     assert cubin.startswith(b"\x7fELF")
+
+
+def smoothed(u):
+    return sum(u.roll(shift, dim) for dim in range(u.ndim) for shift in (-3, -2, -1, 1, 2, 3))
+
+
+@pytest.mark.parametrize("columns", [8, 13, 16, 24, 37])
+def test_the_ends_of_a_periodic_row_are_vectors_too(columns):
+    (details,) = check(smoothed, whole_numbers(5, columns), ulps=0, schedules=SCHEDULES["cpu"][:1])
+    assert "g0[lane]" in details["code"] and "if (first <=" not in details["code"]
+
+
+@pytest.mark.parametrize("planes", [64, 71])
+def test_rows_that_share_their_loads_are_computed_together(small_machines, planes):
+    u = whole_numbers(planes, 14, 24, dtype=torch.float32)
+    alone, joined = check(smoothed, u, ulps=0, schedules=SCHEDULES["cpu"][:2])
+    assert "i0 += 4" in joined["code"] and "i0 += 4" not in alone["code"]

@@ -16,6 +16,7 @@ from autofuse._stencil.planning import blocks
 from autofuse._stencil.planning.costs import MACHINES, price
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Nest
+from autofuse._stencil.planning.schedule import Schedule
 
 #: Less work than this takes about as long as waking the other threads.
 _WORTH_THREADS = 300_000
@@ -77,7 +78,7 @@ def prelude(functions: Collection[str], vectorised: Collection[str]) -> str:
     return _PRELUDE + "\n".join(lines) + scalars.PRELUDE
 
 
-def emit(nest: Nest, layouts: Layouts, threads: int) -> KernelCode:
+def emit(nest: Nest, layouts: Layouts, schedule: Schedule, threads: int) -> KernelCode:
     everything = postorder(a.value for body in nest.meaning.values() for a in body)
     work = nest.kernel.points * (sum(map(price, everything)) + 4 * len(nest.kernel.stores))
     shape = _block_shape(
@@ -85,8 +86,11 @@ def emit(nest: Nest, layouts: Layouts, threads: int) -> KernelCode:
     )
     counts = blocks.block_counts(nest.kernel.extents, shape)
     symbols = Symbols(nest, layouts, shape, slides=bool(nest.tiles) and len(shape) > 1)
+    rows = schedule.rows if work > _WORTH_THREADS else 1
     loops = [
-        line for phase in nest.phases for line in LoopNest(nest, phase, shape, symbols).lines()
+        line
+        for phase in nest.phases
+        for line in LoopNest(nest, phase, shape, symbols, rows).lines()
     ]
     if symbols.slides:
         lead = max(halo[0][1] - halo[0][0] for halo in nest.halos.values())

@@ -1,64 +1,54 @@
-"""Prints one phase of a block for a CPU: vector loops within a row, and scalar edges."""
+"""Prints one phase of a block for a CPU: the loops over its rows."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
-from autofuse import _torch
 from autofuse._stencil.domain import Domain, Interior, Range, middle
-from autofuse._stencil.emit.body import block, if_else, only_if, statements
+from autofuse._stencil.emit.body import block, if_else, only_if
+from autofuse._stencil.emit.cpu_rows import RowPrinter
 from autofuse._stencil.emit.symbols import Symbols
 from autofuse._stencil.expression import postorder
 from autofuse._stencil.planning.costs import operation_count
 from autofuse._stencil.planning.nest import Assignment, Nest
+from autofuse._stencil.planning.runs import Run, work
 
-#: Narrower borders of a row get no vector loop of their own.
-_NARROWEST_BORDER = 12
-_MOST_STRIPS = 4
-#: Edge columns are written out one by one, with their tests folded, up to this many operations.
-_MOST_UNROLLED = 500
-
-
-def vector_bytes() -> int:
-    return 64 if _torch.cpu_capability() == "AVX512" else 32
-
-
-class _Row(Interior):
-    """An interior without holes, which a vector loop could not step over."""
-
-    decide = Domain.decide
+#: A vector loop that reads more rows than this, each at an address of its own, runs out of
+#: registers. Away from the boundary, all are at constant distances.
+_MOST_ADDRESSES = 8
+#: A body of more operations is not worth compiling twice.
+_LARGE_BODY = 300
+#: Rows are computed together only if that leaves no more than this share of their work.
+_WORTH_JOINING = 0.92
 
 
 class LoopNest:
-    def __init__(self, nest: Nest, phase: int, shape: Sequence[int], symbols: Symbols) -> None:
+    def __init__(
+        self, nest: Nest, phase: int, shape: Sequence[int], symbols: Symbols, most_rows: int
+    ) -> None:
         self._nest, self._phase, self._shape, self._symbols = nest, phase, shape, symbols
-        self._box = nest.box(phase)
-        self._i = f"i{len(shape) - 1}"
-        #: The stretches of a row that vector loops cover, each with the conditions under which.
-        self._strips: list[tuple[Range, list[str]]] = []
+        self._box, self._most_rows = nest.box(phase), most_rows
+        self._alone = Run(len(shape), 0, 1)
 
     def lines(self) -> list[str]:
         *outer, inner = range(len(self._box))
-        lines = ["const Index first = {}, last = {};".format(*self._limits(inner))]
-        uncovered = [self._box[-1]]
-        while uncovered and len(self._strips) < _MOST_STRIPS:
-            # The interior comes first, and then wide borders such as absorbing layers.
-            first, last = uncovered.pop(0)
-            lines += self._strip(first, last)
-            start, stop = self._strips[-1][0]
-            sides = (first, start - 1), (stop + 1, last)
-            uncovered += [(a, b) for a, b in sides if b - a + 1 >= _NARROWEST_BORDER]
-        lines += self._edges()
+        lines, run = self._row(self._box, self._alone), self._alone
+        if shortcut := self._shortcut():
+            clear, run = shortcut
+            lines = self._with_shortcut(clear, run, lines)
+        lines = ["const Index first = {}, last = {};".format(*self._limits(inner)), *lines]
         for n in reversed(outer):
             low, high = self._limits(n)
             if n == 0 and self._symbols.slides:
                 own = f"const Index i0 = step + {self._nest.halos[self._phase][0][1]};"
                 lines = block("", [own, *only_if([f"i0 >= {low}", f"i0 <= {high}"], lines)])
             else:
-                lines = block(f"for (Index i{n} = {low}; i{n} <= {high}; ++i{n})", lines)
+                header = f"for (Index i{n} = {low}; i{n} <= {high}; i{n} += {run.stride(n)})"
+                lines = block(header, lines)
         return lines if outer else block("", lines)
+
+    def _row(self, box: Sequence[Range], run: Run) -> list[str]:
+        return RowPrinter(self._nest, self._phase, self._shape, self._symbols, box, run).lines()
 
     def _limits(self, n: int) -> tuple[str, str]:
         (first, last), size = self._box[n], self._shape[n]
@@ -67,109 +57,37 @@ class LoopNest:
         high = self._nest.halos[self._phase][n][1]
         return f"b{n} + {first}", f"minimum<Index>(b{n} + {size - 1 + high}, {last})"
 
-    def _strip(self, first: int, last: int) -> list[str]:
-        # The core is off centre, since a domain that is cut at all is often cut in half.
-        outer, width = self._box[:-1], last - first + 1
-        core = first + width * 5 // 16, first + width * 7 // 16
-        row = _Row([*outer, (first, last)], [*outer, core])
-        any_row = self._nest.body(self._phase, row)
-        span = row.box[-1]
-        interior = Interior(row.box, [*map(middle, outer), span])
-        inner_row = self._nest.body(self._phase, interior)
-        conditions = self._symbols.inside(interior.box[:-1], interior.holes, row)
-
-        general, special = _size(any_row), _size(inner_row)
-        is_too_general = general > 4 * special + 40
-        self._strips.append((span, conditions if is_too_general else []))
-        if general == special and not any(assignment.guards for assignment in any_row):
-            # Rows at the boundary differ only in addresses, which are worked out once a row.
-            return block("", self._vector_loop(any_row, row))
-        fast = self._vector_loop(inner_row, interior)
-        if not conditions:
-            return block("", fast)
-        if is_too_general:
-            return only_if(conditions, fast)
-        return if_else(conditions, fast, self._vector_loop(any_row, row))
-
-    def _vector_loop(self, assignments: Sequence[Assignment], domain: Domain) -> list[str]:
-        i, (first, last) = self._i, domain.box[-1]
-        with self._symbols.hoisting() as invariants:
-            body = statements(assignments, domain, self._symbols, jumps=False)
-        lines = [
-            *(f"const Index {name} = {text};" for text, name in invariants.items()),
-            f"const Index start = maximum<Index>(first, {first});",
-            f"const Index stop = minimum<Index>(last, {last});",
-        ]
-        lanes = self._lanes(assignments, (first, last))
-        if lanes is None:
-            return [
-                *lines,
-                "#pragma omp simd",
-                *block(f"for (Index {i} = start; {i} <= stop; ++{i})", body),
-            ]
-        # The last vector steps back to end on the last point. That spares a remainder loop, which
-        # is slow on short rows, and for which the compiler would copy the body twice more.
-        vector = [
-            f"const Index at = minimum<Index>(next, stop - {lanes - 1});",
-            "#pragma omp simd",
-            *block(
-                f"for (Index lane = 0; lane < {lanes}; ++lane)",
-                [f"const Index {i} = at + lane;", *body],
-            ),
-        ]
-        return [*lines, *block(f"for (Index next = start; next <= stop; next += {lanes})", vector)]
-
-    def _lanes(self, assignments: Sequence[Assignment], span: Range) -> int | None:
-        """The points of one vector, if a point may be done twice and no block has fewer."""
-        targets = [assignment.target for assignment in assignments]
-        if any(self._symbols.is_in_place(target) for target in targets):
+    def _shortcut(self) -> tuple[list[Range], Run] | None:
+        """The rows clear of the boundary and how many to take at once, if they gain from it."""
+        *outer, columns = self._box
+        general = self._nest.body(self._phase, Domain(self._box))
+        if not outer or operation_count(a.value for a in general) > _LARGE_BODY:
             return None
-        values = postorder(assignment.value for assignment in assignments)
-        stored = [*targets, *(expr for expr in values if expr.op in ("load", "tile"))]
-        sizes = [_torch.itemsize(expr.dtype) for expr in stored]
-        sizes += [
-            _torch.itemsize(expr.dtype) for expr in values if expr.args and expr.dtype != torch.bool
-        ]
-        (low, high), size = self._nest.halos[self._phase][-1], self._shape[-1]
-        widths = (
-            min(origin + size - 1 + high, span[1]) - max(origin + low, span[0]) + 1
-            for origin in range(0, self._nest.kernel.extents[-1], size)
-        )
-        narrowest = min((width for width in widths if width > 0), default=0)
-        options = (width // min(sizes) for width in (vector_bytes(), 32, 16))
-        return next((lanes for lanes in options if lanes <= narrowest), None)
+        interior = Interior(self._box, [*map(middle, outer), middle(columns)])
+        body = self._nest.body(self._phase, interior)
+        clear = [*interior.box[:-1], columns]
+        if interior.holes:
+            return None
+        run = Run(len(clear), 0, 1 if self._symbols.slides else self._most_rows)
+        if run.rows > 1 and min(self._shape[0], clear[0][1] - clear[0][0]) >= run.rows:
+            joined = run.together(body, Domain(run.firsts(interior.box)))
+            if work(joined) <= _WORTH_JOINING * run.rows * work(body):
+                return clear, run
+        is_worthwhile = clear != self._box and _wrapped_rows(general) > _MOST_ADDRESSES
+        return (clear, self._alone) if is_worthwhile else None
 
-    def _edges(self) -> list[str]:
-        """Whatever the strips leave, one point at a time."""
-        i, (first, last) = self._i, self._box[-1]
-        spans = sorted(span for span, _ in self._strips)
-        gaps = [
-            range(after + 1, before)
-            for (_, after), (before, _) in zip(
-                [(0, first - 1), *spans], [*spans, (last + 1, 0)], strict=True
-            )
-        ]
-        count, is_conditional = sum(map(len, gaps)), any(when for _, when in self._strips)
-        if not count and not is_conditional:
-            return []
-        domain = Domain(self._box)
-        general = self._nest.body(self._phase, domain)
-        is_short_row = 64 * count > last - first
-        if is_short_row and not is_conditional and count * _size(general) <= _MOST_UNROLLED:
-            return [line for gap in gaps for column in gap for line in self._column(column)]
-        skips = []
-        for (start, stop), conditions in self._strips:
-            covered = " && ".join([f"{i} >= {start}", f"{i} <= {stop}", *conditions])
-            skips.append(f"if ({covered}) {{ {i} = {stop}; continue; }}")
-        body = statements(general, domain, self._symbols, jumps=True)
-        return block(f"for (Index {i} = first; {i} <= last; ++{i})", skips + body)
-
-    def _column(self, column: int) -> list[str]:
-        domain = Domain([*self._box[:-1], (column, column)])
-        body = statements(self._nest.body(self._phase, domain), domain, self._symbols, jumps=True)
-        header = f"if (first <= {column} && {column} <= last)"
-        return block(header, [f"const Index {self._i} = {column};", *body])
+    def _with_shortcut(self, clear: list[Range], run: Run, one_row: list[str]) -> list[str]:
+        conditions = self._symbols.inside(run.firsts(clear), [], Domain(self._box))
+        if run.rows > 1:
+            reach, high = run.reach(0), self._limits(0)[1]
+            conditions.append(f"i0 + {reach} <= {high}")
+            header = f"for (Index i0 = top; i0 <= minimum<Index>(top + {reach}, {high}); ++i0)"
+            one_row = ["const Index top = i0;", *block(header, one_row)]
+        return if_else(conditions, self._row(clear, run), one_row)
 
 
-def _size(assignments: Sequence[Assignment]) -> int:
-    return operation_count(assignment.value for assignment in assignments)
+def _wrapped_rows(body: Sequence[Assignment]) -> int:
+    """How many rows it reads whose position is wrapped, clamped or the like."""
+    loads = (e.detail for e in postorder(assignment.value for assignment in body) if e.op == "load")
+    rows = {(field, point[:-1]) for field, point in loads}
+    return sum(any(index.terms and index.axis is None for index in point) for _, point in rows)

@@ -8,16 +8,15 @@ from autofuse._stencil.domain import Domain, interior_of
 from autofuse._stencil.emit import scalars
 from autofuse._stencil.emit.body import block, if_else, only_if, statements
 from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, block_origins, split
-from autofuse._stencil.index import Test
 from autofuse._stencil.planning import blocks
 from autofuse._stencil.planning.costs import operation_count
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Assignment, Nest
+from autofuse._stencil.planning.runs import Run
 from autofuse._stencil.planning.schedule import Schedule
 from autofuse._stencil.planning.threads import (
     RESIDENT_THREADS,
     WARP,
-    Run,
     Sharing,
     fills_the_gpu,
     share_out,
@@ -112,11 +111,7 @@ def _aligned_run(nest: Nest, phase: int, run: Run, starts: Domain, symbols: Symb
     interior = interior_of(nest.box(phase))
     special = nest.body(phase, interior)
     clear = Domain(run.firsts(interior.box))
-    holes = [
-        Test(subject, lowest - run.reach(subject.axis), highest)
-        for subject, lowest, highest in interior.holes
-    ]
-    conditions = symbols.inside(clear.box, holes, starts)
+    conditions = symbols.inside(clear.box, run.widened(interior.holes), starts)
     if not conditions:
         return at_once(special, clear)
 

@@ -53,6 +53,7 @@ class Symbols:
         #: No index or address that has been printed is larger, nor is any part of one.
         self.largest = 0
         self._invariants: dict[str, str] | None = None
+        self._gathered: dict[tuple[str, str], str] | None = None
 
     def code(self, lines: Sequence[str], launch: dict[str, Any]) -> KernelCode:
         text = "\n".join(lines)
@@ -118,10 +119,32 @@ class Symbols:
             return text
         return self._invariants.setdefault(text, f"r{len(self._invariants)}")
 
+    @contextlib.contextmanager
+    def gathering(self) -> Iterator[dict[tuple[str, str], str]]:
+        """Collects names for what wraps or branches along the fastest axis, by type and expression.
+
+        Each is an array with an element for each `lane`, which leaves a loop that vectorises.
+        """
+        self._gathered = {}
+        yield self._gathered
+        self._gathered = None
+
+    def _in_lanes(self, kind: str, text: str) -> str:
+        if self._gathered is None:
+            return text
+        return self._gathered.setdefault((kind, text), f"g{len(self._gathered)}") + "[lane]"
+
+    def is_scattered(self, expr: Expr, domain: Domain) -> bool:
+        """Whether the elements that it stands for along a row are unevenly spaced."""
+        terms = self._layouts.address(expr, domain)[1].terms if expr.op == "load" else ()
+        return any(len(self._block) - 1 in atom.operand.axes() for atom, _ in terms)
+
     def condition(self, test: Test, domain: Domain) -> str:
         """One expression and not a chain of them, which would be a jump in a vector loop."""
         sides = self.test(test, domain)
         text = " & ".join(f"({side})" for side in sides) if len(sides) > 1 else "".join(sides)
+        if text and len(self._block) - 1 in test.subject.axes():
+            return self._in_lanes("int", text)
         return self._hoisted(text or "true", test.subject)
 
     def scalar(self, value: int) -> str:
@@ -131,7 +154,10 @@ class Symbols:
         """The array element that a load or a tile stands for."""
         if expr.op == "tile":
             return self._tile_element(*expr.detail)
-        return self._in_memory(*self._layouts.address(expr, domain), domain, is_written)
+        text = self._in_memory(*self._layouts.address(expr, domain), domain, is_written)
+        if self._gathered is not None and self.is_scattered(expr, domain):
+            return self._in_lanes(STORED_TYPES[expr.dtype], text)
+        return text
 
     def packs(self, loads: Iterable[Expr], domain: Domain, lanes: int) -> list[Pack]:
         return packs(loads, self._layouts, domain, lanes) if lanes > 1 else []

@@ -14,7 +14,7 @@ class Schedule:
     tiles: bool = True
     #: Scales the price of computing a value again. Below one, more is inlined.
     recompute: float = 1.0
-    #: CUDA only: the most points that a thread computes together, sharing their loads.
+    #: The most rows that are computed together, sharing their loads.
     rows: int = 4
     #: CUDA only: the most neighbours in each of those rows, which are loaded and stored as one.
     lanes: int = 1
@@ -27,9 +27,9 @@ class Schedule:
 #: The best guess comes first.
 SCHEDULES = {
     "cpu": (
-        Schedule("cpu", "tiled"),
-        Schedule("cpu", "inlined", recompute=0.25),
-        Schedule("cpu", "stored", tiles=False),
+        Schedule("cpu", "tiled", rows=1),
+        Schedule("cpu", "inlined", recompute=0.25, rows=4),
+        Schedule("cpu", "stored", tiles=False, rows=2),
     ),
     "cuda": (
         Schedule("cuda", "tiled"),

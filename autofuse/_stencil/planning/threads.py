@@ -6,18 +6,17 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from autofuse import _torch
-from autofuse._stencil.domain import Domain, Range, interior_of
-from autofuse._stencil.evaluate import Evaluator
+from autofuse._stencil.domain import Domain, interior_of
 from autofuse._stencil.expression import Expr, postorder
-from autofuse._stencil.index import Point, axes, replaced
+from autofuse._stencil.index import replaced
 from autofuse._stencil.planning import blocks
 from autofuse._stencil.planning.costs import MACHINES, is_slow, price
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Assignment, Nest
 from autofuse._stencil.planning.packs import packs
+from autofuse._stencil.planning.runs import Run, work
 from autofuse._stencil.planning.schedule import Schedule
 
 WARP = 32
@@ -35,61 +34,6 @@ _ENOUGH_BLOCKS = 512
 _MOST_PER_THREAD = 130
 #: The most that one instruction loads or stores.
 _PACK_BYTES = 16
-
-
-class Run(NamedTuple):
-    """The points that one thread computes together.
-
-    They are `rows` of them, `step` apart on an axis, each with `lanes` along the fastest axis.
-    """
-
-    rank: int
-    axis: int
-    rows: int
-    step: int = 1
-    lanes: int = 1
-
-    @property
-    def points(self) -> int:
-        return self.rows * self.lanes
-
-    def walks(self) -> list[tuple[int, int, int]]:
-        """For each direction in which it has several points: the axis, the reach and the step."""
-        both = (self.axis, self.rows, self.step), (self.rank - 1, self.lanes, 1)
-        return [(axis, (count - 1) * step, step) for axis, count, step in both if count > 1]
-
-    def reach(self, axis: int | None) -> int:
-        return sum(reach for along, reach, _ in self.walks() if along == axis)
-
-    def stride(self, axis: int) -> int:
-        """From one run to the next."""
-        return self.reach(axis) + 1 if self.step == 1 else 1
-
-    def firsts(self, box: Sequence[Range]) -> list[Range]:
-        """The first points of the runs that lie wholly in a box."""
-        return [(first, last - self.reach(n)) for n, (first, last) in enumerate(box)]
-
-    def counts(self, shape: Sequence[int], halo: blocks.Halo) -> list[int]:
-        """How many cover a block and its halo, along each axis."""
-        counts = blocks.padded(shape, halo)
-        for axis, reach, step in self.walks():
-            counts[axis] = -(-counts[axis] // (reach // step + 1))
-        return counts
-
-    def together(self, body: Sequence[Assignment], starts: Domain) -> list[Assignment]:
-        """The assignments of all its points, with what they have in common done once."""
-        points: list[Point] = [axes(self.rank)]
-        for axis, reach, step in self.walks():
-            shifts = range(0, reach + 1, step)
-            points = [replaced(p, axis, p[axis].shifted(s)) for p in points for s in shifts]
-        evaluator, together = Evaluator(starts), []
-        for point in points:
-            for target, value, guards in body:
-                source, at = target.detail
-                place = Expr(target.op, target.dtype, detail=(source, starts.move(at, point)))
-                moved = tuple(starts.move_test(guard, point) for guard in guards)
-                together.append(Assignment(place, evaluator.value(value, point), moved))
-        return together
 
 
 @dataclass(frozen=True)
@@ -122,7 +66,7 @@ def share_out(nest: Nest, layouts: Layouts, schedule: Schedule) -> Sharing:
     if nest.tiles:
         runs = {phase: _keeping_threads_busy(run, shape) for phase, run in runs.items()}
     loads = [
-        (math.prod(run.counts(shape, nest.halos[phase])), run.points * _work(interiors[phase]))
+        (math.prod(run.counts(shape, nest.halos[phase])), run.points * work(interiors[phase]))
         for phase, run in runs.items()
     ]
     return Sharing(runs, shape, _fitting_threads(loads), spare)
@@ -135,14 +79,10 @@ def _fitting_threads(loads: Sequence[tuple[int, float]]) -> int:
         return -(-most // WARP) * WARP
 
     def time(threads: int) -> float:
-        rounds = sum(-(-count // threads) * work for count, work in loads)
+        rounds = sum(-(-count // threads) * each for count, each in loads)
         return rounds / (RESIDENT_THREADS // threads)
 
     return min(_THREAD_COUNTS, key=time)
-
-
-def _work(body: Sequence[Assignment]) -> float:
-    return sum(map(price, postorder(assignment.value for assignment in body)))
 
 
 def _reads(body: Sequence[Assignment]) -> list[Expr]:
@@ -155,10 +95,10 @@ def _run(nest: Nest, body: Sequence[Assignment], layouts: Layouts, schedule: Sch
     extents, rank = nest.kernel.extents, len(nest.kernel.extents)
     values = postorder(assignment.value for assignment in body)
     # Slow routines are bound by arithmetic and take many registers, so they gain nothing.
-    work = sum(price(expr) * (3 if is_slow(expr) else 1) for expr in values)
+    cost = sum(price(expr) * (3 if is_slow(expr) else 1) for expr in values)
     lanes, rows = _lanes(nest, body, layouts, schedule.lanes), schedule.rows
     while rows > 1 and (
-        work * rows > _MOST_PER_THREAD * schedule.rows
+        cost * rows > _MOST_PER_THREAD * schedule.rows
         or len(body) * rows > 4 * schedule.rows
         or nest.kernel.points < _ENOUGH_THREADS * rows * lanes
     ):
