@@ -292,3 +292,22 @@ def test_a_growing_list_is_refused_once(fuse):
     for _ in range(20):
         fused(field(1))
     assert len(log) == 20 and len(fused._dispatcher.serving) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "catches"),
+    [
+        ("try: f()\nexcept KeyError: pass", True),
+        ("try: f()\nexcept: pass", True),
+        ("with contextlib.suppress(KeyError): f()", True),
+        ("try: f()\nfinally: g()", False),
+        ("with f(): g()", False),
+    ],
+)
+def test_code_that_catches_exceptions_is_recognised(text, catches):
+    assert bytecode.catches_exceptions(compile(text, "step.py", "exec")) is catches
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="there is no `except*`")
+def test_code_that_catches_groups_of_exceptions_is_recognised():
+    assert bytecode.catches_exceptions(compile("try: f()\nexcept* KeyError: pass", "", "exec"))

@@ -29,6 +29,7 @@ _HARMLESS = frozenset(
 _HARMLESS_FAMILIES = ("BINARY_", "INPLACE_", "JUMP_", "LOAD_FAST", "POP_JUMP_", "ROT_")
 _HARMLESS_FAMILIES += ("STORE_FAST", "UNARY_")  # type: ignore[assignment]
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_EXCEPTION_MATCHES = ("CHECK_EG_MATCH", "CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH")
 _EXPLANATIONS = {
     ("BEFORE_WITH", "SETUP_WITH", "LOAD_SPECIAL"): "it uses a `with` block",
     ("PUSH_EXC_INFO", "SETUP_FINALLY"): "it uses a `try` block",
@@ -124,9 +125,15 @@ def catches_exceptions(code: CodeType) -> bool:
     """Whether it has an `except` clause or `contextlib.suppress`, not just `with` or `finally`."""
     if "suppress" in code.co_names:
         return True
-    ops = [instruction.opname for instruction in dis.get_instructions(code)]
-    is_bare = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(ops)
-    return is_bare or "CHECK_EXC_MATCH" in ops or "JUMP_IF_NOT_EXC_MATCH" in ops
+    instructions = list(dis.get_instructions(code))
+    if any(instruction.opname in _EXCEPTION_MATCHES for instruction in instructions):
+        return True
+    # A bare `except` is a handler that begins by dropping the exception.
+    handlers = {each.argval for each in instructions if each.opname == "SETUP_FINALLY"}  # 3.10
+    return any(
+        each.opname == "POP_TOP" and (before.opname == "PUSH_EXC_INFO" or each.offset in handlers)
+        for before, each in itertools.pairwise(instructions)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
