@@ -4,6 +4,7 @@ import cmath
 import contextlib
 import functools
 import gc
+import math
 import os
 import signal
 import sys
@@ -16,11 +17,13 @@ import weakref
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import assert_same, field
 from test_deferral import State, diffuse, follow, in_a_thread, laplacian
 
 from autofuse._deferral import learning, probe, reach, segment
 from autofuse._dispatch import deferring_door, doors, tune
+from autofuse._graph.memory import storage_id
 
 pytestmark = [pytest.mark.dynamo, pytest.mark.usefixtures("deferring")]
 
@@ -233,6 +236,50 @@ def test_an_error_that_the_step_handles_is_raised_in_time(fuse, step):
     ours, theirs = State(), State()
     ours.trace = theirs.trace = torch.ones(6, dtype=torch.int64)
     follow(fuse, step, ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "risky",
+    [
+        lambda x: torch.linalg.svdvals(x.expand(6, 6)),
+        lambda x: F.binary_cross_entropy(x, x),
+        lambda x: F.nll_loss(x.expand(6, 6), x.nan_to_num(50).long()),
+        torch.histc,
+    ],
+)
+def test_an_operator_that_rejects_nan_does_so_within_its_try(fuse, risky):
+    def step(s):
+        s.trace = s.trace + (0 if s.n < 3 else math.nan)
+        diffuse(s)
+        try:
+            s.seen = risky(s.trace)
+        except (RuntimeError, IndexError):
+            s.seen = "caught"
+
+    ours, theirs = State(), State()
+    ours.trace = theirs.trace = field(6).sigmoid()
+    follow(fuse, step, ours, theirs)
+    assert ours.seen == "caught"
+
+
+def test_operators_that_check_no_values_wait_within_a_try(fuse):
+    def step(s):
+        try:
+            diffuse(s)
+            wrapped = F.pad(s.u[None], (1, 1), "circular")[0] + F.pad(s.u, (1, 1))
+            spectrum = torch.fft.rfft2(torch.stack([s.u @ s.f, wrapped[:, 2:]]).float())
+            s.seen = torch.fft.irfft2(spectrum / 2).mean(0).clamp(min=0).flip(0)
+            s.u[0] = torch.where(s.u[1] > 0, s.u[1], torch.zeros_like(s.u[1]))
+        except RuntimeError:
+            s.seen = "caught"
+
+    assert len(follow(fuse, step).notes) == 1
+
+
+def test_what_an_unfilled_tensor_holds_does_not_decide_whether_an_operator_waits():
+    unfilled = torch.full((3, 3), math.nan)
+    outcome = probe.probe(torch.linalg.svdvals, "svdvals", (unfilled,), {}, {storage_id(unfilled)})
+    assert outcome.effect is probe.Effect.COMPUTES and outcome.checks_values
 
 
 @pytest.mark.parametrize("good_calls", [0, 2])

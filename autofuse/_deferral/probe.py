@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from autofuse import _torch
 from autofuse._capture import allowed
 from autofuse._capture.aten import check_operator, tensors_in
+from autofuse._capture.raising import checks_values
 from autofuse._capture.refusal import Refusal
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.memory import may_overlap, overlaps_itself, storage_id
@@ -44,8 +45,6 @@ class Outcome:
     checks_values: bool = False
 
 
-_CHECKS_VALUES = ("index", "gather", "scatter", "take", "put", "embedding")
-_DIVIDES = ("div", "floor_divide", "fmod", "remainder")
 _RESHAPES_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_", "detach_")
 
 
@@ -165,10 +164,6 @@ class _Watcher:
         if is_view(str(operator)):
             return operator(*args, **kwargs)
         self.computes = True
-        self.checks_values |= name.lstrip("_").startswith(_CHECKS_VALUES)
-        if name.rstrip("_") in _DIVIDES and named.get("rounding_mode", "always"):
-            tensors = tensors_in(args[:2])
-            self.checks_values |= not any(tensor.is_floating_point() for tensor in tensors)
         written = [p for p in operator._schema.arguments if p.alias_info and p.alias_info.is_write]
         targets = list(tensors_in([named.get(parameter.name) for parameter in written]))
         if len(targets) > 1:
@@ -176,8 +171,9 @@ class _Watcher:
         stand_ins = {
             id(tensor): _zeros_like(tensor)
             for tensor in tensors_in((args, kwargs))
-            # Whatever an unset tensor holds is harmless as a float, but not as an index.
-            if storage_id(tensor) in self._unset and not tensor.is_floating_point()
+            # Whatever an unset tensor holds is harmless only as a float that nothing checks.
+            if storage_id(tensor) in self._unset
+            and (checks_values(name) or not tensor.is_floating_point())
         }
         target = targets[0] if targets else None
         if target is not None and storage_id(target) in self._storages:
@@ -190,6 +186,7 @@ class _Watcher:
             torch.Tensor, lambda t: stand_ins.get(id(t), t), (args, kwargs)
         )
         result = operator(*args, **kwargs)
+        self.checks_values |= checks_values(name, result)
         if target is None or id(target) not in stand_ins:
             return result
         if (result.shape, result.stride()) != (target.shape, target.stride()):
