@@ -14,6 +14,7 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 from helpers import assert_same, check, check_fallback, field
 
+from autofuse import _torch
 from autofuse._dispatch import dispatcher, routing
 
 SOURCE = """
@@ -196,6 +197,27 @@ def test_the_default_device(fuse, device):
     with torch.device("meta"):
         assert fused(u)[1].is_meta
     assert "meta" in fused.report().reason
+
+
+def test_a_default_tensor_type_on_a_gpu_shares_no_plan_or_entry(fuse, races, monkeypatch):
+    for owner in (_torch, _torch.modes):
+        monkeypatch.setattr(owner, "default_tensor_device", lambda: kind)
+    fused = fuse(lambda u: (u * 2, torch.ones(3)))
+    for kind, count in [("cpu", 1), ("cuda", 2), ("cpu", 2)]:
+        fused(field(3))
+        assert len(races) == count, kind
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*set_default_tensor_type")
+def test_the_default_tensor_type(fuse):
+    fused, u = fuse(lambda u: (u * 2, torch.ones(3))), field(3, device="cuda")
+    assert not check(fused, u, winner="pure")[1].is_cuda
+    torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    try:
+        assert check(fused, u, winner="pure")[1].is_cuda
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
 
 
 def test_autocast_and_inference_mode(fuse, device):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,38 +38,34 @@ def guard_signature(survey: Survey) -> None:
     survey.require(f"{guard.name(_torch.global_state_guard())}()")
     survey.require(f"{guard.name(_torch.forward_ad)}._current_level < 0")
     if _torch.function_mode_count():
-        survey.require(f"{guard.name(_default_devices)}() == {guard.name(_default_devices())}")
-    else:
+        _require_unchanged(survey, _torch.default_devices)
+    else:  # the same, but quicker
         survey.require(f"not {guard.name(_torch.function_mode_count)}()")
+        _require_unchanged(survey, _torch.default_tensor_device)
     if device_of(tensors.values).type == "cuda" and _named_devices(survey):
-        survey.require(
-            f"{guard.name(torch.cuda.current_device)}() == {torch.cuda.current_device()}"
-        )
-
+        _require_unchanged(survey, torch.cuda.current_device)
     if _attends(survey):
-        kernels = settings.attention_kernels
-        survey.require(f"{guard.name(kernels)}() == {guard.name(kernels())}")
+        _require_unchanged(survey, settings.attention_kernels)
 
     if survey.differentiable:
-        hooked = _torch.saves_through_hooks()
-        survey.require(f"{guard.name(_torch.saves_through_hooks)}() is {hooked}")
-        if hooked:
+        _require_unchanged(survey, _torch.saves_through_hooks)
+        if _torch.saves_through_hooks():
             raise Refusal("it is called under checkpointing, or other hooks on saved tensors")
 
     if len({tensor.device for tensor in tensors.values if tensor.is_cuda}) > 1:
         raise Refusal("its tensors are on several GPUs")
 
 
+def _require_unchanged(survey: Survey, read: Callable[[], Any]) -> None:
+    survey.require(f"{survey.guard.name(read)}() == {survey.guard.name(read())}")
+
+
 def _attends(survey: Survey) -> bool:
     return any(isinstance(item, str) and "attention" in item for item in survey.description)
 
 
-def _default_devices() -> list[Any]:
-    return [getattr(mode, "device", None) for mode in _torch.function_modes()]
-
-
 def _named_devices(survey: Survey) -> list[Any]:
-    return [*survey.devices, *_default_devices()]
+    return [*survey.devices, *_torch.default_devices()]
 
 
 def _describe_device(named: torch.device | str, device: torch.device) -> str:
@@ -97,7 +94,7 @@ def key_of(survey: Survey, options: Options) -> keys.Key:
         "inference": torch.is_inference_mode_enabled(),
         "autocast": {kind: str(dtype) for kind, dtype in _torch.autocast_dtypes().items()},
         "devices": [_describe_device(named, device) for named in survey.devices],
-        "default_device": [_describe_device(named, device) for named in _default_devices()],
+        "default_device": [_describe_device(named, device) for named in _torch.default_devices()],
         "gpu_index": device.index if survey.reads_index else None,
         **settings.current(),
         **({"attention": settings.attention_kernels()} if _attends(survey) else {}),

@@ -91,7 +91,6 @@ def _global_state() -> tuple[Any, ...]:
         autocast_dtypes(),
         torch.get_default_dtype(),
         torch.get_num_threads(),
-        _C._get_default_device(),
         _C._get_deterministic_algorithms(),
         _C._get_deterministic_algorithms_warn_only(),
         _C._get_cublas_allow_tf32(),

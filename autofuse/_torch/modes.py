@@ -17,6 +17,8 @@ except ImportError:  # there is no default device
 
 _C: Any = torch._C
 function_mode_count = _C._len_torch_function_stack
+#: "cuda" after `torch.set_default_tensor_type` to a CUDA type, which no mode shows.
+default_tensor_device: Callable[[], str] = _C._get_default_device
 forward_ad: Any = torch.autograd.forward_ad
 _tracing_state = getattr(_C, "_get_tracing_state", lambda: None)
 _AUTOCAST_TAKES_A_DEVICE = hasattr(torch, "get_autocast_dtype")
@@ -24,6 +26,12 @@ _AUTOCAST_TAKES_A_DEVICE = hasattr(torch, "get_autocast_dtype")
 
 def function_modes() -> list[Any]:
     return [_C._get_function_stack_at(index) for index in range(function_mode_count())]
+
+
+def default_devices() -> list[Any]:
+    """All that could put a new tensor elsewhere than on the CPU, with None for any other mode."""
+    of_type = [] if (kind := default_tensor_device()) == "cpu" else [kind]
+    return [*of_type, *(getattr(mode, "device", None) for mode in function_modes())]
 
 
 def remove_function_mode(unwanted: Any) -> None:
@@ -47,7 +55,7 @@ def operator_state() -> tuple[Any, ...]:
     """What, besides its arguments, settles the dtype and device of an operator's result."""
     return (
         *autocast_dtypes().items(),
-        *(getattr(mode, "device", None) for mode in function_modes()),
+        *default_devices(),
         torch.get_default_dtype(),
         torch.is_inference_mode_enabled(),
         torch.cuda.current_device() if torch.cuda.is_initialized() else None,
