@@ -78,7 +78,7 @@ def oddity(tensor: torch.Tensor) -> str | None:
         return f"on the device {tensor.device.type}"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "a sparse, nested or quantised tensor"
-    if not _torch.has_storage(tensor) or tensor._is_zerotensor():
+    if not _torch.has_storage(tensor) or _torch.is_zero_tensor(tensor):
         return "a tensor without memory of its own"
     if tensor.is_conj() or tensor.is_neg():
         return "a lazily conjugated view; pass `.resolve_conj().resolve_neg()` of it"

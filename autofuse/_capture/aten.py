@@ -56,7 +56,8 @@ def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 def check_result(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
     if getattr(result, "dtype", None) == torch.int64 and _torch.passes_bools_as_integers():
         given = named_arguments(Node(str(function), args, kwargs, ()))
-        numbers = [given[p.name] for p in function._schema.arguments if "number" in str(p.type)]
+        parameters = _torch.schema(function).arguments
+        numbers = [given[p.name] for p in parameters if "number" in str(p.type)]
         if any(type(number) is bool for number in numbers):
             raise Refusal("this torch would trace its `True` or `False` as an integer")
 
@@ -81,13 +82,15 @@ def functional_overload(function: Any) -> str:
     """The pure overload that computes what an in-place or `out=` operator stores."""
 
     def parameters(candidate: Any) -> list[tuple[str, bool]]:
-        return [(str(p.type), p.kwarg_only) for p in candidate._schema.arguments if not p.is_out]
+        given = _torch.schema(candidate).arguments
+        return [(str(p.type), p.kwarg_only) for p in given if not p.is_out]
 
     name = base_name(str(function))
     pure_name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
     packet = getattr(torch.ops.aten, pure_name, None)
     for variant in packet.overloads() if packet else ():
         candidate = getattr(packet, variant)
-        if not candidate._schema.is_mutable and parameters(candidate) == parameters(function):
+        is_pure = not _torch.schema(candidate).is_mutable
+        if is_pure and parameters(candidate) == parameters(function):
             return str(candidate)
     raise Refusal(f"`{name}` has no form without mutation")

@@ -21,6 +21,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import StringFormatVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
+from autofuse import _torch
 from autofuse._capture import allowed, bytecode, raising
 from autofuse._capture.logs import Logs
 from autofuse._capture.refusal import Location, Refusal
@@ -103,10 +104,7 @@ class Vetting:
             if type(value) is np.float64 and self._numpy_floats:
                 self.saw_numpy_float, value = True, float(value)
             elif name := _unfaithful(value) or self._needs_constants(value):
-                reason = f"the use of {name}"
-                torch._dynamo.exc.unimplemented(
-                    gb_type=reason, context="", explanation="", hints=[]
-                )
+                _torch.split_graph(f"the use of {name}")
             if _is_mutable(value) and not _MODULE_TABLE.search(builder.source.name):
                 self._mutable.setdefault(id(value), (type(value), builder.source.name))
             if _is_torch_function(value):
@@ -146,10 +144,7 @@ def _formatting_in_order() -> contextlib.AbstractContextManager[Any]:
     def checked(text: Any, form: str, args: Any, kwargs: Any, **rest: Any) -> None:
         for part in (*args, *kwargs.values()):
             if not (part.is_python_constant() or isinstance(part.realize(), _IMMUTABLE)):
-                reason = "formatting a tensor or an object"
-                torch._dynamo.exc.unimplemented(
-                    gb_type=reason, context="", explanation="", hints=[]
-                )
+                _torch.split_graph("formatting a tensor or an object")
         construct(text, form, args, kwargs, **rest)
 
     return mock.patch.object(StringFormatVariable, "__init__", checked)

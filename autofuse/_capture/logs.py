@@ -11,6 +11,8 @@ import torch._dynamo
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import ConstantVariable, ListVariable, VariableTracker
 
+from autofuse import _torch
+
 
 class Logs:
     """For one compilation. If `was_read` afterwards, it has to be done again without logs."""
@@ -36,7 +38,7 @@ class Logs:
 
     def read(self) -> NoReturn:
         self.was_read = True
-        torch._dynamo.exc.unimplemented(gb_type="a list", context="", explanation="", hints=[])
+        _torch.split_graph("a list")
 
 
 def _is_about_to_append(translators: list[Any]) -> bool:

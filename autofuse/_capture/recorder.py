@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._capture.aten import check_operator, check_result, functional_overload, tensors_in
 from autofuse._capture.purify import PARENT, Buffer, Purifier, View
 from autofuse._capture.refusal import Refusal
@@ -146,7 +147,7 @@ class Recorder:
         name = base_name(op)
         if name in ("squeeze_", "unsqueeze_", "t_", "transpose_"):
             return self._view_in_place(function, args, kwargs)
-        if function._schema.is_mutable:
+        if _torch.schema(function).is_mutable:
             return self._mutation(function, args, kwargs)
         result = function(*args, **kwargs)
         check_result(function, args, kwargs, result)
@@ -295,7 +296,7 @@ class Recorder:
 
     def _mutation(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op, name = str(function), base_name(str(function))
-        written = [p for p in function._schema.arguments if p.alias_info and p.alias_info.is_write]
+        written = _torch.written_parameters(function)
         target = kwargs.get(written[0].name) if written[0].kwarg_only else args[0]
         if len(written) != 1 or not isinstance(target, torch.Tensor):
             raise Refusal(f"`{name}` changes several tensors")

@@ -18,9 +18,9 @@ from autofuse._capture import allowed
 from autofuse._capture.aten import check_operator, tensors_in
 from autofuse._capture.raising import checks_values
 from autofuse._capture.refusal import Refusal
-from autofuse._graph.graph import TensorSpec
+from autofuse._graph.graph import Node, TensorSpec
 from autofuse._graph.memory import may_overlap, overlaps_itself, storage_id
-from autofuse._graph.operators import base_name, is_view
+from autofuse._graph.operators import base_name, is_view, named_arguments
 
 
 class Effect(enum.Enum):
@@ -151,7 +151,7 @@ class _Watcher:
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = base_name(str(operator))
-        named = {p.name: a for p, a in zip(operator._schema.arguments, args, strict=False)} | kwargs
+        named = named_arguments(Node(str(operator), args, kwargs, ()))
         check_operator(operator, args, kwargs)
         # Trying these would leave a mark: on a generator, or on running statistics.
         if _torch.has_tag(operator, "nondeterministic_seeded"):
@@ -159,13 +159,13 @@ class _Watcher:
         if "batch_norm" in name and named.get("training", True):
             raise Refusal(f"`{name}` runs in training mode")
         self.seen.update(map(id, tensors_in((args, kwargs))))
-        if name in _RESHAPES_IN_PLACE or not operator._schema.returns:
+        if name in _RESHAPES_IN_PLACE or not _torch.schema(operator).returns:
             raise Refusal(f"`{name}` does more than compute")
         if is_view(str(operator)):
             return operator(*args, **kwargs)
         self.computes = True
-        written = [p for p in operator._schema.arguments if p.alias_info and p.alias_info.is_write]
-        targets = list(tensors_in([named.get(parameter.name) for parameter in written]))
+        written = _torch.written_parameters(operator)
+        targets = list(tensors_in([named[parameter.name] for parameter in written]))
         if len(targets) > 1:
             raise Refusal(f"`{name}` changes several tensors")
         stand_ins = {

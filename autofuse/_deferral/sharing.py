@@ -104,7 +104,8 @@ class Arrays:
         return self._has_older[storage]
 
     def _judge(self, storage: Any) -> bool:
-        users, known = _torch.use_count(storage), self._verdicts.known.get(id(storage))
+        users = _torch.storage_holders(_torch.id_of_storage(storage))
+        known = self._verdicts.known.get(id(storage))
         if known and known[1] == users:
             return known[2]
         if not known and storage.nbytes() < _WORTH_A_SEARCH and self._verdicts.some_are_passing:

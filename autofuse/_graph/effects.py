@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from autofuse._graph.graph import Graph, Node, Ref
-from autofuse._graph.operators import base_name, named_arguments, overload
+from autofuse._graph.operators import base_name, named_arguments, schema_of
 
 #: In training mode they change their running statistics, though their schemas do not say so.
 #: Each has its pure form, which runs the same kernel and returns the new statistics last.
@@ -41,7 +41,7 @@ def unset_results(node: Node) -> list[int]:
     if not is_attention(node.op):
         return []
     unset = ("unused",) if draws(node) else ("unused", *_GENERATOR_STATES)
-    return [i for i, result in enumerate(overload(node.op)._schema.returns) if result.name in unset]
+    return [i for i, result in enumerate(schema_of(node.op).returns) if result.name in unset]
 
 
 def has_draws(graph: Graph) -> bool:

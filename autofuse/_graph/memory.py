@@ -22,7 +22,7 @@ def byte_span(spec: TensorSpec) -> int:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return _torch.storage_of(tensor)._cdata
+    return _torch.id_of_storage(_torch.storage_of(tensor))
 
 
 def pack(inputs: Sequence[Any]) -> tuple[list[torch.Tensor], tuple[Any, ...]]:

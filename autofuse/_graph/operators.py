@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import CONSTANT, GETITEM, Node, TensorSpec, map_refs
 
 CONVOLUTIONS = ("convolution", "convolution_backward")
@@ -21,6 +22,10 @@ def overload(op: str) -> Any:
     """The `torch.ops` overload with a name such as "aten.add.Tensor"."""
     namespace, name, variant = op.split(".")
     return getattr(getattr(getattr(torch.ops, namespace), name), variant)
+
+
+def schema_of(op: str) -> Any:
+    return _torch.schema(overload(op))
 
 
 def base_name(op: str) -> str:
@@ -65,7 +70,7 @@ def evaluate(node: Node, values: Sequence[Any], device: torch.device) -> Any:
 def named_arguments(node: Node) -> dict[str, Any]:
     """Every argument of an ATen node by its name in the schema, with the defaults filled in."""
     named = {}
-    for position, parameter in enumerate(overload(node.op)._schema.arguments):
+    for position, parameter in enumerate(schema_of(node.op).arguments):
         if position < len(node.args):
             named[parameter.name] = node.args[position]
         else:
@@ -79,7 +84,7 @@ def is_view(op: str) -> bool:
     """Whether the result may share memory with the first argument."""
     if op in (CONSTANT, GETITEM):
         return False
-    aliases = [result.alias_info for result in overload(op)._schema.returns]
+    aliases = [result.alias_info for result in schema_of(op).returns]
     return any(alias is not None and not alias.is_write for alias in aliases)
 
 

@@ -49,7 +49,7 @@ _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "cudnn_tf32": (_cudnn_tf32, _attribute(_backends.cudnn, "allow_tf32")[1]),
 }
 
-if not hasattr(torch._C, "_get_cublas_allow_bf16_reduced_precision_reduction"):
+if _torch.bf16_reduction() is None:
     del _SWITCHES["bf16_reduction"]
 
 

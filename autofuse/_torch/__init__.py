@@ -17,10 +17,15 @@ from autofuse._torch.autograd import (
     saves_through_hooks,
     version_bumper,
 )
-from autofuse._torch.dynamo import hide_from_dynamo, is_dynamo_compiling, why_not_dynamo
+from autofuse._torch.dynamo import (
+    hide_from_dynamo,
+    is_dynamo_compiling,
+    split_graph,
+    why_not_dynamo,
+)
 from autofuse._torch.forking import ForkSafeLock, forks, safe_after_fork
 from autofuse._torch.guards import global_state_guard, tensor_guard
-from autofuse._torch.machine import cpu_capability, is_capturing
+from autofuse._torch.machine import bf16_reduction, cpu_capability, is_capturing
 from autofuse._torch.modes import (
     active_transform,
     autocast_dtypes,
@@ -39,18 +44,19 @@ from autofuse._torch.modes import (
     without_autocast,
     without_function_modes,
 )
-from autofuse._torch.tags import has_tag
+from autofuse._torch.operators import has_tag, schema, written_parameters
 from autofuse._torch.tensors import (
     allocator,
     dispatch_keys,
     has_storage,
+    id_of_storage,
+    is_zero_tensor,
     itemsize,
     load_tensors,
     nbytes,
     real_dtype,
     storage_holders,
     storage_of,
-    use_count,
 )
 
 __all__ = [
@@ -61,6 +67,7 @@ __all__ = [
     "backward_on_this_thread",
     "bare_apply",
     "beneath_function_mode",
+    "bf16_reduction",
     "cpu_capability",
     "default_devices",
     "default_tensor_device",
@@ -77,8 +84,10 @@ __all__ = [
     "has_storage",
     "has_tag",
     "hide_from_dynamo",
+    "id_of_storage",
     "is_capturing",
     "is_dynamo_compiling",
+    "is_zero_tensor",
     "itemsize",
     "lerps_negative_weights_from_start",
     "load_tensors",
@@ -92,14 +101,15 @@ __all__ = [
     "rounds_number_to_half",
     "safe_after_fork",
     "saves_through_hooks",
-    "squares_complex_parts",
+    "schema",
+    "split_graph",
     "storage_holders",
     "storage_of",
     "tensor_guard",
     "tuning_state",
-    "use_count",
     "version_bumper",
     "why_not_dynamo",
     "without_autocast",
     "without_function_modes",
+    "written_parameters",
 ]

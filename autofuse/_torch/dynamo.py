@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -28,6 +28,11 @@ def why_not_dynamo() -> str | None:
         return None
     oldest = ".".join(map(str, _OLDEST_DYNAMO))
     return f"fusing parts of it needs torch {oldest} or later, and this is {torch.__version__}"
+
+
+def split_graph(reason: str) -> NoReturn:
+    """While Dynamo traces: leave the current instruction to Python."""
+    torch._dynamo.exc.unimplemented(gb_type=reason, context="", explanation="", hints=[])
 
 
 def hide_from_dynamo(function: F) -> F:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from autofuse._torch.machine import bf16_reduction
 from autofuse._torch.modes import active_transform, autocast_dtypes
-from autofuse._torch.tensors import has_storage
+from autofuse._torch.tensors import has_storage, is_zero_tensor
 
 _C: Any = torch._C
 _MUST_WATCH = {
@@ -75,7 +76,7 @@ def _metadata(tensor: torch.Tensor) -> tuple[Any, ...] | None:
         tensor.is_inference(),
         tensor.is_conj(),
         tensor.is_neg(),
-        tensor._is_zerotensor(),
+        is_zero_tensor(tensor),
         any(getattr(tensor, "names", ())),
     )
 
@@ -96,8 +97,5 @@ def _global_state() -> tuple[Any, ...]:
         _C._get_cublas_allow_tf32(),
         _C._get_cublas_allow_fp16_reduced_precision_reduction(),
         torch.get_float32_matmul_precision(),
-        _bf16_reduction(),
+        bf16_reduction(),
     )
-
-
-_bf16_reduction = getattr(_C, "_get_cublas_allow_bf16_reduced_precision_reduction", lambda: None)

@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
+
+#: Whether cuBLAS may sum in bfloat16. None where torch has no such switch.
+bf16_reduction: Callable[[], Any] = getattr(
+    torch._C, "_get_cublas_allow_bf16_reduced_precision_reduction", lambda: None
+)
 
 
 def cpu_capability() -> str:

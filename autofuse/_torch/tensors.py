@@ -23,9 +23,18 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     return getattr(tensor, _STORAGE)()
 
 
-def use_count(storage: torch.UntypedStorage) -> int:
+def id_of_storage(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def storage_holders(storage_id: int) -> int:
     """It rises with every tensor on the storage, and every NumPy array that is taken from one."""
-    return torch._C._storage_Use_Count(storage._cdata)
+    return torch._C._storage_Use_Count(storage_id)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Autograd's stand-in for zeros, which has no memory."""
+    return tensor._is_zerotensor()
 
 
 def allocator(
@@ -61,8 +70,3 @@ def load_tensors(path: Path) -> Any:
     """What `torch.save` wrote, mapped rather than read where torch can."""
     mapped: Any = {"mmap": True} if "mmap" in inspect.signature(torch.load).parameters else {}
     return torch.load(str(path), weights_only=True, **mapped)
-
-
-def storage_holders(storage_id: int) -> int:
-    """How many tensors and other owners a storage has."""
-    return torch._C._storage_Use_Count(storage_id)

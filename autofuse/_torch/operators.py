@@ -1,4 +1,4 @@
-"""Operators' tags, with those that older releases lack."""
+"""Operators' schemas and tags, with the tags that older releases lack."""
 
 from __future__ import annotations
 
@@ -16,8 +16,16 @@ _ADDED_LATER = {
 }
 
 
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def written_parameters(operator: Any) -> list[Any]:
+    return [p for p in schema(operator).arguments if p.alias_info and p.alias_info.is_write]
+
+
 @functools.cache
 def has_tag(operator: Any, tag: str) -> bool:
     if any(each.name == tag for each in operator.tags):
         return True
-    return operator._schema.name.removeprefix("aten::") in _ADDED_LATER.get(tag, ())
+    return schema(operator).name.removeprefix("aten::") in _ADDED_LATER.get(tag, ())
