@@ -77,8 +77,7 @@ def _attempt(name: str, workload: Workload, assignment: Assignment) -> tuple[Out
         return Outcome("unavailable", str(error)), None
     except Exception as error:
         print(f"{name} on {workload.name}, n = {assignment.n}:\n{traceback.format_exc()}")
-        first_line = str(error).strip().partition("\n")[0]
-        return Outcome("failed", f"{type(error).__name__}: {first_line}"), None
+        return Outcome.failed(error), None
 
 
 def out_of_time(deadline: float) -> Outcome:

@@ -21,6 +21,11 @@ class Outcome:
     preparation_seconds: float | None = None
     details: dict[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def failed(cls, error: Exception) -> "Outcome":
+        first_line = str(error).strip().partition("\n")[0]
+        return cls("failed", f"{type(error).__name__}: {first_line}")
+
 
 @dataclass
 class Measurement:

@@ -67,6 +67,10 @@ def table(header: list[str], lines: list[list[str]]) -> str:
     return "\n".join(map(join, [header, ["-" * width for width in widths], *lines]))
 
 
+def ratio_cell(ratio: float | None) -> str:
+    return f"{ratio:.2f}" if ratio else "–"
+
+
 def _time_cell(outcome: Outcome | None) -> str:
     if outcome is not None and outcome.status not in ("ok", "unavailable"):
         return outcome.status
@@ -78,23 +82,20 @@ def _time_cell(outcome: Outcome | None) -> str:
 
 
 def _ratio_lines(results: Results, rows: list[Measurement]) -> list[list[str]]:
-    def cell(ratio: float | None) -> str:
-        return f"{ratio:.2f}" if ratio else "–"
-
     lines = []
     for row in rows:
         peer, ours = fastest(row, PEERS), row.outcomes.get("autofuse")
         lines.append(
             [
                 row.label,
-                *(cell(speed_up(row, names)) for names in RIVALS.values()),
+                *(ratio_cell(speed_up(row, names)) for names in RIVALS.values()),
                 HEADINGS.get(peer[1], peer[1]) if peer else "–",
                 ours.details.get("winner", "–") if ours else "–",
             ]
         )
     for size in ("small", "large"):
         if sized := results.of_size(size):
-            means = [cell(mean_speed_up(sized, names)) for names in RIVALS.values()]
+            means = [ratio_cell(mean_speed_up(sized, names)) for names in RIVALS.values()]
             lines.append([f"geometric mean, {size}", *means, "", ""])
     return lines
 

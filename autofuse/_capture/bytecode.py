@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
+from autofuse._capture.allowed import words
 from autofuse._capture.refusal import Location, Refusal
 
 # Python 3.10 to 3.14. These only move values about, compute, branch, or call what is on the stack.
-_HARMLESS = frozenset(
+_HARMLESS = words(
     """
     CACHE CALL CALL_FUNCTION CALL_FUNCTION_EX CALL_FUNCTION_KW CALL_INTRINSIC_1 CALL_KW CALL_METHOD
     COMPARE_OP CONTAINS_OP CONVERT_VALUE COPY COPY_FREE_VARS DELETE_FAST DELETE_SUBSCR DICT_MERGE
@@ -24,10 +25,11 @@ _HARMLESS = frozenset(
     RERAISE RESUME RETURN_CONST RETURN_GENERATOR RETURN_VALUE SET_FUNCTION_ATTRIBUTE STORE_SLICE
     STORE_SUBSCR SWAP TO_BOOL UNPACK_EX UNPACK_SEQUENCE YIELD_VALUE
     BUILD_CONST_KEY_MAP BUILD_LIST BUILD_MAP BUILD_SLICE BUILD_STRING BUILD_TUPLE
-    """.split()  # noqa: SIM905
+    """
 )
-_HARMLESS_FAMILIES = ("BINARY_", "INPLACE_", "JUMP_", "LOAD_FAST", "POP_JUMP_", "ROT_")
-_HARMLESS_FAMILIES += ("STORE_FAST", "UNARY_")  # type: ignore[assignment]
+_HARMLESS_FAMILIES = tuple(
+    words("BINARY_ INPLACE_ JUMP_ LOAD_FAST POP_JUMP_ ROT_ STORE_FAST UNARY_")
+)
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _EXCEPTION_MATCHES = ("CHECK_EG_MATCH", "CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH")
 _EXPLANATIONS = {

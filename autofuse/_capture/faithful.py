@@ -23,6 +23,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 
 from autofuse import _torch
 from autofuse._capture import allowed, bytecode, raising
+from autofuse._capture.allowed import words
 from autofuse._capture.logs import Logs
 from autofuse._capture.refusal import Location, Refusal
 from autofuse._paths import PACKAGE, TORCH
@@ -41,30 +42,16 @@ _SETTINGS = {
     "recompile_limit": 64,  # ours applies first
 }
 #: The parts of the standard library whose functions and classes it may trace.
-_LIBRARY = frozenset(
+_LIBRARY = words(
     """
     _abc _functools _operator abc builtins collections contextlib copy dataclasses enum functools
     inspect itertools math numbers operator types typing weakref
-    """.split()  # noqa: SIM905
+    """
 )
 #: It models other objects of the standard library loosely: `deque`, `Random`, iterators.
 _OBJECTS = {
-    *(
-        object,
-        bool,
-        int,
-        float,
-        complex,
-        str,
-        bytes,
-        tuple,
-        list,
-        dict,
-        set,
-        frozenset,
-        slice,
-        range,
-    ),
+    *(object, bool, int, float, complex, str, bytes),
+    *(tuple, list, dict, set, frozenset, slice, range),
     *(property, staticmethod, classmethod, super, collections.OrderedDict, functools.partial),
     *(kind for kind in vars(types).values() if isinstance(kind, type)),
 } - {types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType}

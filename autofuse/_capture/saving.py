@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from autofuse._capture.allowed import words
 from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact
 from autofuse._graph.cuts import cheapest_cut, producer
@@ -12,10 +13,10 @@ from autofuse._graph.memory import byte_span
 from autofuse._graph.operators import base_name, is_view
 
 #: Library calls do not fuse with their readers, so a second run would cost as much as the first.
-_LIBRARY_WORDS = frozenset(
+_LIBRARY_WORDS = words(
     """
     addbmm addmm addmv attention baddbmm bmm convolution fft linalg mm mv norm rnn softmax
-    """.split()  # noqa: SIM905
+    """
 )
 
 

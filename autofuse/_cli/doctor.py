@@ -35,10 +35,8 @@ def command(
 
     if not budget > 0:
         raise BadRequest(f"budget must be a positive number of seconds, not {budget}")
-    requested, progress = (
-        None if device is None else spelling.device(device),
-        Progress("", "trying"),
-    )
+    requested = None if device is None else spelling.device(device)
+    progress = Progress("", "trying")
     with progress.shown():
         facts = gather(requested, budget, progress.announce)
     found = findings(facts)

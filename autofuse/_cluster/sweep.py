@@ -49,8 +49,9 @@ class SweepTask(Task):
         first = latest = self._call()
         # A call that is cut into pieces may spend its budget before the last of them.
         for _ in range(_MAX_CALLS - 1):
-            if latest.source == "tuned" and latest.notes:
-                latest = self._call()
+            if not (latest.source == "tuned" and latest.notes):
+                break
+            latest = self._call()
         return first
 
     def _call(self) -> Report:

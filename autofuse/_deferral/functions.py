@@ -25,8 +25,6 @@ class Need(enum.Enum):
     ARRAY = enum.auto()
     #: An address, through which anything may happen later.
     ADDRESS = enum.auto()
-    #: Nobody knows.
-    EVERYTHING = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -105,5 +103,5 @@ def _table() -> dict[Any, Function]:
     return table
 
 
-#: By the object that a function mode is given.
+#: By the object that a function mode is given. Any other function may need every value.
 FUNCTIONS = _table()

@@ -10,7 +10,7 @@ from autofuse import _torch
 from autofuse._capture.aten import tensors_in
 from autofuse._capture.refusal import Location, Refusal
 from autofuse._deferral import sharing
-from autofuse._deferral.arguments import Value, leaves
+from autofuse._deferral.arguments import Value
 from autofuse._deferral.frames import Frames
 from autofuse._deferral.functions import Function
 from autofuse._deferral.probe import Effect, Outcome, overlap, probe
@@ -88,8 +88,8 @@ class Learner:
             return f"autofuse met an internal error, {summarise(error)}"
         if not unset and _is_better_run_ahead(function, outcome, tensors):
             return RUN_AHEAD
-        operands = [leaf for leaf in leaves(arguments) if type(leaf) is Value]
         step = Step(before, (), function, arguments, tuple(kwargs), outcome)
+        operands = step.operands()
         if outcome.effect is Effect.WRITES:
             step.target = operands[outcome.operand].root
         elif outcome.effect is Effect.VIEWS:

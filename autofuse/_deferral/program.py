@@ -57,7 +57,7 @@ class Run(NamedTuple):
 def write(last: Step, live: Sequence[Value]) -> Program:
     path = last.path()
     operators = _needed([step for step in path if step.function], live)
-    last_use = {value: step for step in operators for value in _operands(step)}
+    last_use = {value: step for step in operators for value in step.operands()}
     entered = [step.values[0] for step in path if not step.function]
     inputs = [index for index, value in enumerate(entered) if value in last_use]
 
@@ -67,7 +67,7 @@ def write(last: Step, live: Sequence[Value]) -> Program:
     for step in operators:
         writer.operator(step)
         # Or every intermediate would stay in memory until the end.
-        for value in dict.fromkeys((*_operands(step), *step.values)):
+        for value in dict.fromkeys((*step.operands(), *step.values)):
             if last_use.get(value, step) is step and value not in live:
                 writer.source.lines.append(f"del {writer.variables[value]}")
     for result, value in zip(results, live, strict=True):
@@ -79,10 +79,6 @@ def write(last: Step, live: Sequence[Value]) -> Program:
     return Program(piece, inputs, [writer.variables[value] for value in live])
 
 
-def _operands(step: Step) -> list[Value]:
-    return [leaf for leaf in leaves(step.arguments) if type(leaf) is Value]
-
-
 def _needed(steps: list[Step], live: Sequence[Value]) -> list[Step]:
     """Without the views that only Python looked at. Their inputs might overlap others."""
     used, kept = set(live), []
@@ -90,7 +86,7 @@ def _needed(steps: list[Step], live: Sequence[Value]) -> list[Step]:
         assert step.outcome is not None
         has_floats = any(leaf in FLOATS for leaf in leaves(step.arguments))
         if step.outcome.effect is not Effect.VIEWS or has_floats or used & set(step.values):
-            used.update(_operands(step))
+            used.update(step.operands())
             kept.append(step)
     return kept[::-1]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autofuse._capture.refusal import Location
-from autofuse._deferral.arguments import Value, without_numbers
+from autofuse._deferral.arguments import Value, leaves, without_numbers
 from autofuse._deferral.functions import Function
 from autofuse._deferral.probe import Outcome
 
@@ -45,6 +45,9 @@ class Step:
     following: dict[Hashable, Any] = field(default_factory=dict)
     #: The programs that have ended here, by the fresh Values that were still in use.
     programs: dict[tuple[Value, ...], Any] = field(default_factory=dict)
+
+    def operands(self) -> list[Value]:
+        return [leaf for leaf in leaves(self.arguments) if type(leaf) is Value]
 
     def path(self) -> list[Step]:
         steps, step = [], self

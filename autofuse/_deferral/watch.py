@@ -24,28 +24,29 @@ import numpy as np
 import torch
 
 from autofuse import _torch
+from autofuse._capture.allowed import words
 from autofuse._deferral.functions import FUNCTIONS
 from autofuse._paths import OURS, TORCH
 
 _MAX_ENTRIES = 1 << 14
 
 #: Their built-in functions reach a tensor only through its Python methods.
-_MODULES = frozenset(
+_MODULES = words(
     """
     _abc _bisect _collections _functools _heapq _operator builtins cmath itertools math numpy
-    """.split()  # noqa: SIM905
+    """
 )
 _TYPES = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, range, slice, type),
     *(collections.deque, type(type.__dict__), random.Random, re.Pattern, re.Match),
     *(np.ndarray, np.generic, np.ufunc),
 )
-_TORCH_NAMES = frozenset(
+_TORCH_NAMES = words(
     """
     _get_deterministic_algorithms _get_tracing_state _has_torch_function _has_torch_function_unary
     _has_torch_function_variadic _is_torch_function_enabled _is_torch_function_mode_enabled
     _log_api_usage_once _pop_torch_function_stack _push_on_torch_function_stack
-    """.split()  # noqa: SIM905
+    """
 )
 _FUNCTIONS = {*FUNCTIONS, *(getattr(torch._C, name, None) for name in _TORCH_NAMES)}
 _FUNCTIONS.add(torch.from_numpy)

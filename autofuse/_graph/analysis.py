@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from autofuse._graph.cuts import behind
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, map_refs, refs_in
 from autofuse._graph.memory import device_of
 from autofuse._graph.operators import base_name, evaluate, named_arguments
@@ -19,15 +20,6 @@ _INDEX_PARAMETERS = ("index", "indices", "target")
 
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
-
-
-def inputs_behind(graph: Graph, refs: Iterable[Ref]) -> set[int]:
-    """The inputs that these values are computed from."""
-    needed = {ref.index for ref in refs}
-    for ref, node in reversed(list(graph.numbered_nodes())):
-        if ref.index in needed:
-            needed.update(operand.index for operand in node.refs())
-    return {index for index in needed if index < len(graph.inputs)}
 
 
 def checked_operands(node: Node) -> Iterator[Ref]:
@@ -43,7 +35,8 @@ def checked_operands(node: Node) -> Iterator[Ref]:
 
 def checked_inputs(graph: Graph) -> set[int]:
     """The inputs whose values decide whether eager raises."""
-    return inputs_behind(graph, (ref for node in graph.nodes for ref in checked_operands(node)))
+    checked = (ref for node in graph.nodes for ref in checked_operands(node))
+    return {ref.index for ref in behind(graph, checked, ()) if ref.index < len(graph.inputs)}
 
 
 def passes_checks(graph: Graph, inputs: Sequence[Any]) -> bool:

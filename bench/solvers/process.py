@@ -55,8 +55,7 @@ class TrialProcess:
         except futures.TimeoutError:
             outcome = Outcome("timeout", f"passed the limit of {self._limit:g} s")
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            outcome = Outcome("failed", f"{type(error).__name__}: {first_line}")
+            outcome = Outcome.failed(error)
         self.row.outcomes[self.contender] = outcome
         self.close()
         return None

@@ -3,7 +3,7 @@
 from bench.ratios import mean_speed_up, speed_up, speed_ups
 from bench.results import Measurement, Outcome
 from bench.solvers import SOLVERS
-from bench.summary import table
+from bench.summary import ratio_cell, table
 from bench.targets import Verdict
 
 SIZES = ("small", "million", "large")
@@ -60,13 +60,13 @@ def as_markdown(rows: list[Measurement]) -> str:
             row.label,
             str(row.n),
             *(_time_cell(row.outcomes.get(name)) for name in contenders),
-            *(_ratio_cell(speed_up(row, [rival])) for rival in LEAST_MEAN_SPEED_UP),
+            *(ratio_cell(speed_up(row, [rival])) for rival in LEAST_MEAN_SPEED_UP),
             row.outcomes.get("autofuse", Outcome("abandoned")).details.get("winner", "–"),
         ]
         for row in rows
     ]
     lines += [
-        [f"geometric mean, {size}", "", "", "", "", *map(_ratio_cell, means.values()), ""]
+        [f"geometric mean, {size}", "", "", "", "", *map(ratio_cell, means.values()), ""]
         for size, means in geometric_means(rows).items()
     ]
     header = ["workload", "n", *contenders, *(f"× {r}" for r in LEAST_MEAN_SPEED_UP), "winner"]
@@ -89,7 +89,3 @@ def _time_cell(outcome: Outcome | None) -> str:
     if outcome and outcome.status != "ok":
         return outcome.status
     return f"{outcome.seconds * 1e6:,.0f}" if outcome and outcome.seconds else "–"
-
-
-def _ratio_cell(ratio: float | None) -> str:
-    return f"{ratio:.2f}" if ratio else "–"
