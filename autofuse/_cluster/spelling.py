@@ -29,6 +29,8 @@ _DTYPES = {
 }
 # A comma or semicolon that is not inside brackets.
 _SEPARATOR = re.compile(r"[,;](?![^()\[\]]*[)\]])")
+# As in "[2,3],[4,5]", whose outermost brackets are not a pair.
+_SEVERAL_LISTS = re.compile(r"\[[^\[]*\].")
 _WORDS = {"true": True, "false": False, "none": None, "inf": float("inf")}
 
 
@@ -56,7 +58,7 @@ def sweep(options: Iterable[str]) -> dict[str, list[Any]]:
     for option in options:
         plain = unicodedata.normalize("NFKC", option).replace("−", "-")
         name, _, listed = (part.strip() for part in plain.partition("="))
-        if listed[:1] + listed[-1:] in ("[]", "{}"):
+        if listed[:1] + listed[-1:] in ("[]", "{}") and not _SEVERAL_LISTS.match(listed):
             listed = listed[1:-1]
         texts = [text.strip() for text in _SEPARATOR.split(listed) if text.strip()]
         if not name.replace("-", "_").isidentifier() or not texts:

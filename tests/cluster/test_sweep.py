@@ -157,6 +157,11 @@ def test_spellings():
     }
 
 
+@pytest.mark.parametrize("text", ["shape=[2,3],[4,5]", "shape=[[2,3], [4,5]]"])
+def test_lists_can_be_swept(text):
+    assert spelling.sweep([text]) == {"shape": [[2, 3], [4, 5]]}
+
+
 def test_a_sweep_has_a_size_limit():
     with pytest.raises(BadRequest, match="limit is 10,000"):
         tune(autofuse(torch.sin), lambda a, b: (), sweep={"a": range(200), "b": range(200)})
