@@ -464,6 +464,18 @@ def test_a_library_that_shares_memory_rules_out_deferring(fuse, deferring, monke
     torch.compiler.reset()
 
 
+def test_a_process_that_cannot_list_its_libraries_does_not_defer(fuse, deferring, monkeypatch):
+    def missing(path, mode):
+        raise FileNotFoundError(path)
+
+    monkeypatch.setattr(sharing, "open", missing, raising=False)
+    fused, ours, theirs = fuse(diffuse), State(), State()
+    fused(ours), diffuse(theirs)
+    assert_same(vars(ours), vars(theirs))
+    assert list(fused._dispatcher._doors.opened) == [Way.DYNAMO]
+    assert "may use tensors unseen" in str(fused.report())
+
+
 def test_an_extension_that_unwraps_tensors_is_recognised(tmp_path):
     (tmp_path / "a.c").write_text("extern void* THPVariableClass; void* f() { return USED; }")
     (folder,) = cpp_extension.library_paths()[:1]
@@ -543,6 +555,27 @@ def test_a_gpu_s_rule_stays_with_dynamo_for_a_few_graphs(fuse, monkeypatch, step
     assert (Way.DEFERRING in fused._dispatcher._doors.opened) == defers
     assert fused.report().winner == "pure"
     torch.compiler.reset()
+
+
+def test_frozen_serves_hits_and_runs_misses_eagerly(
+    fuse, deferring, races, monkeypatch
+):
+    def step(s):
+        diffuse(s)
+        s.seen.append(s.u.sum().item())
+        s.f = s.f - 0.2 * laplacian(s.f).sin()
+
+    follow(fuse, diffuse)
+    monkeypatch.setenv("AUTOFUSE_MODE", "frozen")
+    assert follow(fuse, diffuse).source == "cache"
+
+    fused, ours, theirs = fuse(step), State(), State()
+    with pytest.warns(RuntimeWarning, match="frozen") as caught:
+        for _ in range(12):
+            fused(ours), step(theirs)
+            assert_same(vars(ours), vars(theirs), ulps=0)
+    assert len(races) == 1 and len(caught) == 2  # one for each graph
+    assert fused.report().source == "fallback" and "frozen" in str(fused.report())
 
 
 def test_recorded_tuned_and_required_without_dynamo(tmp_path):

@@ -27,7 +27,10 @@ _WORTH_A_SEARCH = 1 << 16
 def outside_user() -> str | None:
     """A library in this process that may use tensors' memory unseen."""
     imported = (name for name in _LIBRARIES if name in sys.modules)
-    return next(imported, None) or next(filter(_takes_tensors, _shared_objects()), None)
+    try:
+        return next(imported, None) or next(filter(_takes_tensors, _shared_objects()), None)
+    except OSError:  # there is no /proc, so none can be ruled out
+        return "an extension"
 
 
 def _shared_objects() -> list[str]:
