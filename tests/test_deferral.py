@@ -557,9 +557,7 @@ def test_a_gpu_s_rule_stays_with_dynamo_for_a_few_graphs(fuse, monkeypatch, step
     torch.compiler.reset()
 
 
-def test_frozen_serves_hits_and_runs_misses_eagerly(
-    fuse, deferring, races, monkeypatch
-):
+def test_frozen_serves_hits_and_runs_misses_eagerly(fuse, deferring, races, monkeypatch):
     def step(s):
         diffuse(s)
         s.seen.append(s.u.sum().item())
