@@ -25,6 +25,12 @@ from autofuse._torch.dynamo import (
 )
 from autofuse._torch.forking import ForkSafeLock, forks, safe_after_fork
 from autofuse._torch.guards import global_state_guard, tensor_guard
+from autofuse._torch.launching import (
+    allocator,
+    current_allocator,
+    current_device_getter,
+    current_stream_getter,
+)
 from autofuse._torch.machine import bf16_reduction, cpu_capability, is_capturing
 from autofuse._torch.modes import (
     active_transform,
@@ -46,7 +52,6 @@ from autofuse._torch.modes import (
 )
 from autofuse._torch.operators import has_tag, schema, written_parameters
 from autofuse._torch.tensors import (
-    allocator,
     dispatch_keys,
     has_storage,
     id_of_storage,
@@ -69,6 +74,9 @@ __all__ = [
     "beneath_function_mode",
     "bf16_reduction",
     "cpu_capability",
+    "current_allocator",
+    "current_device_getter",
+    "current_stream_getter",
     "default_devices",
     "default_tensor_device",
     "dispatch_keys",

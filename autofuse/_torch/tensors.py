@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,17 +34,6 @@ def storage_holders(storage_id: int) -> int:
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Autograd's stand-in for zeros, which has no memory."""
     return tensor._is_zerotensor()
-
-
-def allocator(
-    shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Callable[[], torch.Tensor]:
-    """`empty_strided`, by Inductor's short cut where that gives the same tensor."""
-    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
-    is_current = device.type == "cpu" or device.index == torch.cuda.current_device()
-    if quick and is_current:
-        return functools.partial(quick, tuple(shape), tuple(stride), dtype)
-    return functools.partial(torch.empty_strided, shape, stride, dtype=dtype, device=device)
 
 
 def dispatch_keys(tensor: torch.Tensor) -> int:
