@@ -21,7 +21,9 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import StringFormatVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
+from autofuse import _torch
 from autofuse._capture import allowed, bytecode, raising
+from autofuse._capture.allowed import words
 from autofuse._capture.logs import Logs
 from autofuse._capture.refusal import Location, Refusal
 from autofuse._paths import PACKAGE, TORCH
@@ -40,30 +42,16 @@ _SETTINGS = {
     "recompile_limit": 64,  # ours applies first
 }
 #: The parts of the standard library whose functions and classes it may trace.
-_LIBRARY = frozenset(
+_LIBRARY = words(
     """
     _abc _functools _operator abc builtins collections contextlib copy dataclasses enum functools
     inspect itertools math numbers operator types typing weakref
-    """.split()  # noqa: SIM905
+    """
 )
 #: It models other objects of the standard library loosely: `deque`, `Random`, iterators.
 _OBJECTS = {
-    *(
-        object,
-        bool,
-        int,
-        float,
-        complex,
-        str,
-        bytes,
-        tuple,
-        list,
-        dict,
-        set,
-        frozenset,
-        slice,
-        range,
-    ),
+    *(object, bool, int, float, complex, str, bytes),
+    *(tuple, list, dict, set, frozenset, slice, range),
     *(property, staticmethod, classmethod, super, collections.OrderedDict, functools.partial),
     *(kind for kind in vars(types).values() if isinstance(kind, type)),
 } - {types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType}
@@ -103,10 +91,7 @@ class Vetting:
             if type(value) is np.float64 and self._numpy_floats:
                 self.saw_numpy_float, value = True, float(value)
             elif name := _unfaithful(value) or self._needs_constants(value):
-                reason = f"the use of {name}"
-                torch._dynamo.exc.unimplemented(
-                    gb_type=reason, context="", explanation="", hints=[]
-                )
+                _torch.split_graph(f"the use of {name}")
             if _is_mutable(value) and not _MODULE_TABLE.search(builder.source.name):
                 self._mutable.setdefault(id(value), (type(value), builder.source.name))
             if _is_torch_function(value):
@@ -146,10 +131,7 @@ def _formatting_in_order() -> contextlib.AbstractContextManager[Any]:
     def checked(text: Any, form: str, args: Any, kwargs: Any, **rest: Any) -> None:
         for part in (*args, *kwargs.values()):
             if not (part.is_python_constant() or isinstance(part.realize(), _IMMUTABLE)):
-                reason = "formatting a tensor or an object"
-                torch._dynamo.exc.unimplemented(
-                    gb_type=reason, context="", explanation="", hints=[]
-                )
+                _torch.split_graph("formatting a tensor or an object")
         construct(text, form, args, kwargs, **rest)
 
     return mock.patch.object(StringFormatVariable, "__init__", checked)

@@ -27,7 +27,10 @@ _WORTH_A_SEARCH = 1 << 16
 def outside_user() -> str | None:
     """A library in this process that may use tensors' memory unseen."""
     imported = (name for name in _LIBRARIES if name in sys.modules)
-    return next(imported, None) or next(filter(_takes_tensors, _shared_objects()), None)
+    try:
+        return next(imported, None) or next(filter(_takes_tensors, _shared_objects()), None)
+    except OSError:  # there is no /proc, so none can be ruled out
+        return "an extension"
 
 
 def _shared_objects() -> list[str]:
@@ -104,7 +107,8 @@ class Arrays:
         return self._has_older[storage]
 
     def _judge(self, storage: Any) -> bool:
-        users, known = _torch.use_count(storage), self._verdicts.known.get(id(storage))
+        users = _torch.storage_holders(_torch.id_of_storage(storage))
+        known = self._verdicts.known.get(id(storage))
         if known and known[1] == users:
             return known[2]
         if not known and storage.nbytes() < _WORTH_A_SEARCH and self._verdicts.some_are_passing:
