@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autofuse._stencil.index import Point, Test
+from autofuse._stencil.index import Point, Test, axes
 
 #: Held in float32 variables. Only a cast makes one, and it rounds.
 HALVES = (torch.float16, torch.bfloat16)
@@ -84,6 +84,16 @@ class Field:
 
     def load(self, point: Point) -> Expr:
         return Expr("load", self.dtype, detail=(self, point))
+
+    def reads(self) -> list[tuple[Field, Point]]:
+        return loads([self.body] if self.body else [])
+
+    def is_read_whole(self, point: Point, shape: Sequence[int]) -> bool:
+        """Whether a field of this shape that reads it at this point gets its own element."""
+        if self.shape != tuple(shape):
+            return False
+        pairs = zip(point, axes(len(point)), shape, strict=True)
+        return all(index == own or extent == 1 for index, own, extent in pairs)
 
 
 def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tuple[int, ...]:

@@ -55,13 +55,6 @@ def test_the_interior_has_no_tests_and_a_cell_collides_once():
     assert body.count("= p0[") == 9 and body.count(" / ") == 2
 
 
-def test_a_face_flux_is_computed_once():
-    flux = vector_loops(translated("cpu", GALLERY["weno5_step"].function, noise(512, 512)))
-    step = vector_loops(gallery_case("cpu", "burgers", 512))
-    # Three stages, two directions and two sides of a face.
-    assert "".join(step).count(" / ") == 3 * 2 * 2 * "".join(flux).count(" / ")
-
-
 @pytest.mark.parametrize(
     "pad",
     [

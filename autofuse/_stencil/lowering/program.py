@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, TensorSpec, Write
@@ -15,7 +16,6 @@ from autofuse._stencil.expression import (
     cast,
     constant,
     dense_strides,
-    loads,
 )
 from autofuse._stencil.index import axes
 from autofuse._stencil.lowering import contraction, indexing, movement, pointwise  # noqa: F401
@@ -55,6 +55,31 @@ class Program:
     @property
     def written(self) -> set[Field]:
         return {self.tensors[write.value.index] for write in self.writes}
+
+    def live_fields(self) -> list[Field]:
+        """The computed fields on which some tensor depends, in order."""
+        fields = [item for item in self.items if isinstance(item, Field)]
+        live = set(self.tensors.values())
+        for field in reversed(fields):
+            if field in live:
+                live.update(source for source, _ in field.reads())
+        return [field for field in fields if field in live]
+
+    def rewrite(self, bodies: Mapping[Field, Expr]) -> bool:
+        """Gives fields new bodies, which may read new fields. Returns whether there were any."""
+        if not bodies:
+            return False
+        before, known = set(self.live_fields()), set(self.items)
+        items: dict[Field | Call, None] = {}
+        for item in self.items:
+            if isinstance(item, Field) and item in bodies:
+                item.body = bodies[item]
+                items |= {new: None for new, _ in item.reads() if new.body and new not in known}
+            items[item] = None
+        self.items = list(items)
+        unread = before.difference(self.live_fields())
+        self.items = [item for item in items if item not in unread]
+        return True
 
 
 def is_table(node: Node) -> bool:
@@ -131,13 +156,13 @@ class _Lowering:
         body = cast(body, spec.dtype)
         if body.op == "branch":
             body = as_wrapped_load(body, spec.shape)
-        if body.op == "load" and _is_whole_field(body, spec):
+        if body.op == "load" and body.detail[0].is_read_whole(body.detail[1], spec.shape):
             self.fields[value] = body.detail[0]
             return
         field = Field(value, spec.shape, spec.dtype, dense_strides(spec.shape, spec.stride), body)
         self.fields[value] = field
         self.computed.append(field)
-        if any(source in self.varying for source, _ in loads([body])):
+        if any(source in self.varying for source, _ in field.reads()):
             self.varying.add(field)
 
     def program(self, merge_writes: bool) -> Program:
@@ -215,11 +240,3 @@ class _Lowering:
         field.stride = stride
         self.claimed.add(field)
         self.tensors[ref.index] = field
-
-
-def _is_whole_field(load: Expr, spec: TensorSpec) -> bool:
-    field, point = load.detail
-    if field.shape != spec.shape:
-        return False
-    pairs = zip(point, axes(len(point)), spec.shape, strict=True)
-    return all(index == own or extent == 1 for index, own, extent in pairs)

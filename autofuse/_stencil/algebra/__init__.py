@@ -1,0 +1,1 @@
+"""Rewrites of a lowered Program that save arithmetic."""

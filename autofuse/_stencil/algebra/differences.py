@@ -1,0 +1,83 @@
+"""Gives a short difference one form, whichever end the program wrote it from.
+
+It is for the operand of a square or of `abs`, where the sign is lost. Below, a, b and c are one
+value at three shifts, in order, and p, q and r are numbers.
+
+    written, in any order    becomes                          where
+    p·x + q·y                p·x + q·y                        |p| >= |q|
+    p·a + q·b + r·c          (p·a + q·b) + r·c                |p| > |r|
+    p·a + q·b - p·c          (p·a - p·c) + q·b
+    p·a + q·b + p·c          (p·a + q/2·b) + (q/2·b + p·c)
+
+As in eager, each term meets at most one product and two sums, so the error has the same bound:
+three roundings of |p·a| + |q·b| + |r·c|. No form prefers a direction, so a solver that keeps a
+mirror symmetry to the last bit still does. The last is exact for a smooth a - 2·b + c, as eager is.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from autofuse._stencil.algebra.formulas import Formulas, Term
+
+#: Halving a weight within this factor of one is exact.
+_LARGEST_WEIGHT = 2.0**30
+
+
+class _Tap(NamedTuple):
+    weight: float
+    term: Term
+
+    def times(self, factor: float) -> _Tap:
+        return _Tap(self.weight * factor, self.term)
+
+
+def up_to_sign(term: Term, formulas: Formulas) -> Term:
+    """The term or its negative, in the form above if it has one."""
+    taps = sorted(_taps(term), key=lambda tap: tap.term.order)
+    is_stencil = len({tap.term for tap in taps}) == 3 and len({t.term.formula for t in taps}) == 1
+    if len(taps) != 2 and not (len(taps) == 3 and is_stencil):
+        return term
+    if abs(taps[0].weight) < abs(taps[-1].weight):
+        taps.reverse()
+    first, *middle, last = (tap.times(-1 if taps[0].weight < 0 else 1) for tap in taps)
+
+    def plus(left: _Tap, right: _Tap) -> _Tap:
+        """The weights decide which comes last, since that product is the one to be fused."""
+        left, right = sorted((left, right), key=lambda tap: -abs(tap.weight))
+        sign = -1 if left.weight < 0 else 1
+        op = "loose_sub" if sign * right.weight < 0 else "loose_add"
+        sizes = [_scaled(tap.term, abs(tap.weight), formulas) for tap in (left, right)]
+        return _Tap(sign, formulas.apply(op, term.formula.dtype, sizes))
+
+    if not middle:
+        return plus(first, last).term
+    if first.weight == last.weight:
+        half = middle[0].times(0.5)
+        return plus(plus(first, half), plus(half, last)).term
+    if first.weight == -last.weight:
+        return plus(plus(first, last), middle[0]).term
+    return plus(plus(first, middle[0]), last).term
+
+
+def _taps(term: Term) -> list[_Tap]:
+    """The terms of a sum, as far as it need not round just as eager does."""
+    op, operands = term.formula.op, term.operands
+    if op in ("loose_add", "loose_sub"):
+        sign = -1 if op == "loose_sub" else 1
+        return [*_taps(operands[0]), *(tap.times(sign) for tap in _taps(operands[1]))]
+    if op == "neg":
+        return [_Tap(-1, operands[0])]
+    if op == "mul":
+        for (factor, _), other in (operands, operands[::-1]):
+            is_number = factor.op == "constant"
+            if is_number and 1 / _LARGEST_WEIGHT < abs(factor.detail) < _LARGEST_WEIGHT:
+                return [_Tap(factor.detail, other)]
+    return [_Tap(1, term)]
+
+
+def _scaled(term: Term, weight: float, formulas: Formulas) -> Term:
+    if weight == 1:
+        return term
+    dtype = term.formula.dtype
+    return formulas.apply("mul", dtype, [term, formulas.apply("constant", dtype, detail=weight)])

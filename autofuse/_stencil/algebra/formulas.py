@@ -1,0 +1,97 @@
+"""Numbers expressions so that two which differ only by a shift of the index get one formula."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from autofuse._stencil.expression import Expr, Field
+from autofuse._stencil.index import Point
+from autofuse._stencil.planning.costs import price
+
+#: A distance along each axis. None where the value does not depend on the axis.
+Shift = tuple[int | None, ...]
+_COMMUTATIVE = ("add", "loose_add", "mul")
+
+
+@dataclass(eq=False)
+class Formula:
+    """Like an Expr, but each operand is shifted.
+
+    A load's detail is the field and, for each of its axes, a fixed Index or the number of the axis
+    that it follows. It wraps around the field, so that slices and rolls are alike.
+    """
+
+    op: str
+    dtype: torch.dtype
+    operands: tuple[Term, ...]
+    detail: Any
+    number: int
+    #: Its operations, and their price in float32. What two operands have in common counts twice.
+    size: int
+    work: float
+
+
+class Term(NamedTuple):
+    """A formula, evaluated at the index plus a shift."""
+
+    formula: Formula
+    shift: Shift
+
+    @property
+    def operands(self) -> list[Term]:
+        return [Term(own, _moved(shift, self.shift, 1)) for own, shift in self.formula.operands]
+
+    @property
+    def order(self) -> tuple[int, list[int]]:
+        return self.formula.number, [distance or 0 for distance in self.shift]
+
+
+def _moved(shift: Shift, by: Shift, sign: int) -> Shift:
+    return tuple(a if a is None else a + sign * (b or 0) for a, b in zip(shift, by, strict=True))
+
+
+class Formulas:
+    """Those of fields with one rank."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._unique: dict[tuple[Any, ...], Formula] = {}
+
+    def apply(
+        self, op: str, dtype: torch.dtype, operands: Sequence[Term] = (), detail: Any = None
+    ) -> Term:
+        shift = tuple(
+            min((d for term in operands if (d := term.shift[n]) is not None), default=None)
+            for n in range(self._rank)
+        )
+        relative = tuple(Term(own, _moved(at, shift, -1)) for own, at in operands)
+        ordered = sorted(relative, key=lambda term: term.order) if op in _COMMUTATIVE else relative
+        key = op, dtype, repr(detail) if op == "constant" else detail, *ordered
+        if key not in self._unique:
+            distinct = [term.formula for term in dict.fromkeys(relative)]
+            size = 1 + sum(formula.size for formula in distinct)
+            work = price(Expr(op, torch.float32)) * bool(distinct) + sum(f.work for f in distinct)
+            self._unique[key] = Formula(op, dtype, relative, detail, len(self._unique), size, work)
+        return Term(self._unique[key], shift)
+
+    def load(self, field: Field, point: Point) -> Term | None:
+        """None unless each index is fixed, or is an axis of its own that is sliced or rolled."""
+        follows: list[Any] = []
+        shift: list[int | None] = [None] * self._rank
+        for index, extent in zip(point, field.shape, strict=True):
+            atom = index.atom
+            if atom and atom.kind == "mod" and atom.parameters == (extent,) and not index.offset:
+                index = atom.operand
+            if not index.terms:
+                follows.append(index)
+            elif index.axis is None or shift[index.axis] is not None:
+                return None
+            else:
+                follows.append(index.axis)
+                shift[index.axis] = index.offset
+        formula, _ = self.apply("load", field.dtype, detail=(field, tuple(follows)))
+        return Term(formula, tuple(shift))

@@ -1,0 +1,148 @@
+"""Makes one field of several that are shifts of each other, so that it can be computed once.
+
+A program that shifts first and computes afterwards hides such fields. A reconstruction from the
+left of one face and from the right of the face before, say, weigh the same cells alike.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from autofuse._stencil.algebra.differences import up_to_sign
+from autofuse._stencil.algebra.formulas import Formula, Formulas, Term
+from autofuse._stencil.domain import Domain, whole
+from autofuse._stencil.expression import Expr, Field, dense_strides, postorder
+from autofuse._stencil.index import axis
+from autofuse._stencil.lowering.program import Program
+
+#: In float32 operations. Less is computed again sooner than it is read from a tile.
+_WORTH_SHARING = 8
+#: Larger formulas are cut, which keeps the pass linear.
+_LARGEST_FORMULA = 160
+_FARTHEST = 4
+
+
+def share_shifted_fields(program: Program) -> bool:
+    """Whether there were any."""
+    fields = program.live_fields()
+    terms = _terms(fields)
+    repeated = {field for group in _groups(terms, terms) for field in group}
+    # Only the outermost are kept. What they are made of is written out in their bodies.
+    outermost = set(program.tensors.values())
+    for field in (field for field in fields if field not in repeated):
+        outermost.update(source for source, _ in field.reads())
+
+    bodies: dict[Field, Expr] = {}
+    for group in _groups([field for field in terms if field in outermost], terms):
+        bodies |= _as_loads(group, terms)
+    return program.rewrite(bodies)
+
+
+def _terms(fields: Sequence[Field]) -> dict[Field, Term]:
+    """The fields that have a formula. It ends at whatever is read at other points than its own."""
+    operands = {
+        source
+        for field in fields
+        for source, point in field.reads()
+        if not source.is_read_whole(point, field.shape)
+    }
+    of_rank = functools.cache(Formulas)
+    terms: dict[Field, Term] = {}
+    inlined: dict[Field, Term] = {}
+    for field in fields:
+        term = _term(field, inlined, of_rank(len(field.shape)))
+        if term and term.formula.size <= _LARGEST_FORMULA:
+            terms[field] = term
+            if field not in operands:
+                inlined[field] = term
+    return terms
+
+
+def _term(field: Field, inlined: Mapping[Field, Term], formulas: Formulas) -> Term | None:
+    assert field.body is not None
+    found: dict[Expr, Term] = {}
+    for expr in postorder([field.body]):
+        operands = [found[arg] for arg in expr.args]
+        if expr.op in ("index", "branch") or any(
+            term.formula.size > _LARGEST_FORMULA for term in operands
+        ):
+            return None
+        if expr.op == "abs" or (expr.op == "mul" and operands[0] == operands[1]):
+            operands = [up_to_sign(operands[0], formulas)] * len(operands)
+        if expr.op != "load":
+            found[expr] = formulas.apply(expr.op, expr.dtype, operands, expr.detail)
+        elif term := inlined.get(expr.detail[0]) or formulas.load(*expr.detail):
+            found[expr] = term
+        else:
+            return None
+    return found[field.body]
+
+
+def _groups(fields: Collection[Field], terms: Mapping[Field, Term]) -> list[list[Field]]:
+    """Those with a costly formula in common, at shifts that differ, but not by much."""
+    alike: dict[Formula, list[Field]] = defaultdict(list)
+    for field in fields:
+        if terms[field].formula.work >= _WORTH_SHARING:
+            alike[terms[field].formula].append(field)
+
+    def spread(group: list[Field]) -> int:
+        along = zip(*(terms[field].order[1] for field in group), strict=True)
+        return max((max(distances) - min(distances) for distances in along), default=0)
+
+    return [group for group in alike.values() if 0 < spread(group) <= _FARTHEST]
+
+
+def _as_loads(group: Sequence[Field], terms: Mapping[Field, Term]) -> dict[Field, Expr]:
+    """For each of the group, a load of one new field that covers them all."""
+    first, formula = group[0], terms[group[0]].formula
+    shifts = [terms[field].order[1] for field in group]
+    origin = tuple(map(min, zip(*shifts, strict=True)))
+    shape, periods = [], _periods(formula)
+    for n, start in enumerate(origin):
+        extents = [field.shape[n] for field in group]
+        ends = [shift[n] - start + extent for shift, extent in zip(shifts, extents, strict=True)]
+        shape.append(extents[0] if len({*extents, *periods[n]}) == 1 else max(ends))
+
+    body = _writer(Domain(whole(shape)))(Term(formula, origin))
+    shared = Field(first.value, tuple(shape), first.dtype, dense_strides(shape, first.stride), body)
+    bodies = {}
+    for field, shift in zip(group, shifts, strict=True):
+        domain = Domain(whole(field.shape))
+        point = (domain.mod(axis(n).shifted(d - origin[n]), shape[n]) for n, d in enumerate(shift))
+        bodies[field] = shared.load(tuple(point))
+    return bodies
+
+
+def _periods(formula: Formula) -> dict[int, set[int]]:
+    """For each axis, the extents of the fields that are read along it."""
+    periods: dict[int, set[int]] = defaultdict(set)
+    stack = [formula]
+    while stack:
+        formula = stack.pop()
+        stack.extend({operand.formula for operand in formula.operands})
+        if formula.op == "load":
+            source, follows = formula.detail
+            for followed, extent in zip(follows, source.shape, strict=True):
+                if isinstance(followed, int):
+                    periods[followed].add(extent)
+    return periods
+
+
+def _writer(domain: Domain) -> Callable[[Term], Expr]:
+    @functools.cache
+    def written(term: Term) -> Expr:
+        formula = term.formula
+        if formula.op != "load":
+            args = tuple(map(written, term.operands))
+            return Expr(formula.op, formula.dtype, args, formula.detail)
+        source, follows = formula.detail
+        return source.load(
+            tuple(
+                domain.mod(axis(n).shifted(term.shift[n] or 0), extent) if isinstance(n, int) else n
+                for n, extent in zip(follows, source.shape, strict=True)
+            )
+        )
+
+    return written

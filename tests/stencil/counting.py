@@ -1,0 +1,36 @@
+"""Counts what the first schedule computes for one point away from the boundary."""
+
+from collections import Counter
+
+from stencil.harness import job_for
+
+from autofuse._stencil import compiler
+from autofuse._stencil.algebra.rewrites import simplify
+from autofuse._stencil.domain import interior_of
+from autofuse._stencil.expression import postorder
+from autofuse._stencil.lowering.program import lower
+from autofuse._stencil.planning.nest import Nest
+from autofuse._stencil.planning.partition import partition
+from autofuse._stencil.planning.schedule import SCHEDULES
+from kernels.gallery import GALLERY
+
+
+def operations(graph, target="cpu", lossy=False):
+    program = lower(graph, lossy)
+    simplify(program, target, lossy)
+    plan, counts = partition(program, SCHEDULES[target][0]), Counter()
+    for nest in (Nest(kernel, plan.levels) for kernel in plan.steps):
+        for phase in nest.phases:
+            body = nest.body(phase, interior_of(nest.box(phase)))
+            counts.update(expr.op for expr in postorder(a.value for a in body))
+    return counts
+
+
+def gallery_graph(name, n):
+    case = GALLERY[name]
+    return job_for(case.function, *case.make_inputs(n)).graph
+
+
+def schedule_names(function, *args, target="cpu", lossy=False):
+    translations = compiler.translations(job_for(function, *args).graph, lossy, SCHEDULES[target])
+    return [translation.schedule.name for translation in translations]
