@@ -25,6 +25,8 @@ _THREADS = 256
 _THREAD_COUNTS = (_THREADS, 192, 288, 320)
 #: A multiprocessor has 64 registers for each of this many threads.
 RESIDENT_THREADS = 1024
+#: With more than this in a multiprocessor's tiles, too little is left for its cache.
+_RESIDENT_BYTES = 160 << 10
 #: What every GPU lets a block declare.
 _SHARED_BYTES = 48 << 10
 #: About as many threads as a large GPU runs at once. Below this, each takes one point.
@@ -32,6 +34,8 @@ _ENOUGH_THREADS = 1 << 17
 _ENOUGH_BLOCKS = 512
 #: A point that costs more than this is computed with fewer others than the schedule allows.
 _MOST_PER_THREAD = 130
+#: A point that costs more than this is bound by its arithmetic, and not by its loads.
+_MOST_WITH_LANES = 400
 #: The most that one instruction loads or stores.
 _PACK_BYTES = 16
 
@@ -69,10 +73,11 @@ def share_out(nest: Nest, layouts: Layouts, schedule: Schedule) -> Sharing:
         (math.prod(run.counts(shape, nest.halos[phase])), run.points * work(interiors[phase]))
         for phase, run in runs.items()
     ]
-    return Sharing(runs, shape, _fitting_threads(loads), spare)
+    threads = _fitting_threads(loads, blocks.tile_bytes(shape, nest.footprint()))
+    return Sharing(runs, shape, threads, spare)
 
 
-def _fitting_threads(loads: Sequence[tuple[int, float]]) -> int:
+def _fitting_threads(loads: Sequence[tuple[int, float]], tile_bytes: int) -> int:
     """Each load is a number of runs and the work of one. Few threads should wait for the last."""
     most = max(count for count, _ in loads)
     if most <= _THREADS:
@@ -82,7 +87,10 @@ def _fitting_threads(loads: Sequence[tuple[int, float]]) -> int:
         rounds = sum(-(-count // threads) * each for count, each in loads)
         return rounds / (RESIDENT_THREADS // threads)
 
-    return min(_THREAD_COUNTS, key=time)
+    def has_room(threads: int) -> bool:
+        return threads >= _THREADS or RESIDENT_THREADS // threads * tile_bytes <= _RESIDENT_BYTES
+
+    return min(filter(has_room, _THREAD_COUNTS), key=time)
 
 
 def _reads(body: Sequence[Assignment]) -> list[Expr]:
@@ -121,7 +129,7 @@ def _run(nest: Nest, body: Sequence[Assignment], layouts: Layouts, schedule: Sch
 
 def _lanes(nest: Nest, body: Sequence[Assignment], layouts: Layouts, most: int) -> int:
     """One, unless most of what the points load and store then comes in packs."""
-    if most == 1 or nest.tiles:
+    if most == 1 or nest.tiles or work(body) > _MOST_WITH_LANES:
         return 1
 
     def accesses(assignments: Sequence[Assignment]) -> list[list[Expr]]:
@@ -153,6 +161,8 @@ def _plain_block(
     """One run for each thread, arranged so that they share their loads in the cache."""
     if len(extents) == 1:
         return [_THREADS * run.points]
+    if extents[-1] % WARP and extents[-1] <= _THREADS + WARP:
+        width = _THREADS + WARP  # Whole rows, since these start within a cache line.
     read = [(_read_halo(body, len(extents)), 1)]
     return blocks.grown(*_first_block(extents, run, width), read, _THREADS * run.points, math.inf)
 
