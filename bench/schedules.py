@@ -22,11 +22,11 @@ from bench.timer import BATCH_SECONDS, time_interleaved, torch_loop
 from kernels.gallery import GALLERY
 
 
-def job_for(name: str, size: str, device: str) -> Job:
+def job_for(name: str, size: str, device: str, lossy: bool) -> Job:
     case = GALLERY[name]
     arguments = case.make_inputs(case.sizes[device][size], case.dtype, device)
     graph, inputs = trace_graph(case.function, *arguments)
-    return Job(graph, inputs, arguments[0].device)
+    return Job(graph, inputs, arguments[0].device, lossy)
 
 
 def build(job: Job) -> list[tuple[Artifact, float]]:
@@ -61,7 +61,7 @@ def compare(title: str, job: Job, builds: Sequence[tuple[Artifact, float]]) -> N
     timings = time_interleaved(loops, BATCH_SECONDS[device] / 2, rounds=5)
     for label, timing in timings.items():
         ratio = timing.seconds / timings["copy"].seconds
-        print(f"{title:24} {label:8} {timing.seconds * 1e6:9.1f} µs {ratio:6.2f}× {notes[label]}")
+        print(f"{title:24} {label:14} {timing.seconds * 1e6:9.1f} µs {ratio:6.2f}× {notes[label]}")
 
 
 def main() -> None:
@@ -69,9 +69,10 @@ def main() -> None:
     parser.add_argument("kernels", nargs="*", default=list(GALLERY))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--size", nargs="+", default=["large"])
+    parser.add_argument("--lossy", action="store_true", help="as with lossy=True")
     options = parser.parse_args()
     jobs = {
-        f"{name} {size}": job_for(name, size, options.device)
+        f"{name} {size}": job_for(name, size, options.device, options.lossy)
         for size in options.size
         for name in options.kernels
         if size in GALLERY[name].sizes[options.device]

@@ -12,7 +12,7 @@ import torch
 
 from autofuse._graph.graph import CONSTANT, GETITEM, Graph
 from autofuse._stencil import toolchain
-from autofuse._stencil.algebra.rewrites import alternatives, simplify
+from autofuse._stencil.algebra.variants import variants
 from autofuse._stencil.emit import cpu, cuda
 from autofuse._stencil.emit.cpu_rows import vector_bytes
 from autofuse._stencil.emit.host import HostStep, host_plan
@@ -77,9 +77,8 @@ def translations(
 ) -> Iterator[Translation]:
     """Those of the schedules that come out differently."""
     schedules, real = schedules or SCHEDULES[graph.device], rewritten(graph)
-    program, seen = lower(real, lossy), []
-    rewrites = simplify(program, schedules[0].target, lossy)
-    for schedule in schedules:
+    seen = []
+    for program, schedule in variants(real, lossy, schedules):
         translation = translate(program, schedule)
         if (outcome := (translation.kernels, translation.host)) not in seen:
             seen.append(outcome)
@@ -88,9 +87,6 @@ def translations(
         # Apart, the largest of the writes may be able to land in place.
         unmerged = dataclasses.replace(schedules[0], name="unmerged")
         translation = translate(lower(real, lossy, merge_writes=False), unmerged)
-        yield dataclasses.replace(translation, in_pairs=real is not graph)
-    for name, plainer in alternatives(real, schedules[0].target, lossy, rewrites):
-        translation = translate(plainer, dataclasses.replace(schedules[0], name=name))
         yield dataclasses.replace(translation, in_pairs=real is not graph)
     if real is not graph:
         # A lone complex operator between two calls may be better left to ATen.

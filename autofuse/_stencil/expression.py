@@ -34,6 +34,8 @@ class Expr:
     load      an element of a field                   the Field and a Point
     tile      an element of a tile                    the Tile and a Point of the loop
     branch    args[0] where a test holds, or args[1]  the Test
+    within    whether all of args are in a range      its exponent, width and `has_either_sign`
+    guarded   args[1] where args[0], or a formula     it, as nested operators and places in args
     """
 
     op: str
@@ -164,6 +166,16 @@ def postorder(
             stack.append((expr, True))
             stack.extend((arg, False) for arg in reversed(follow(expr)))
     return order
+
+
+def read_elsewhere(readers: Iterable[Field]) -> set[Field]:
+    """The fields of which some reader takes another element than the one at its own index."""
+    return {
+        source
+        for reader in readers
+        for source, point in reader.reads()
+        if not source.is_read_whole(point, reader.shape)
+    }
 
 
 def loads(roots: Iterable[Expr]) -> list[tuple[Field, Point]]:

@@ -5,10 +5,9 @@ from collections import Counter
 from stencil.harness import job_for
 
 from autofuse._stencil import compiler
-from autofuse._stencil.algebra.rewrites import simplify
+from autofuse._stencil.algebra.variants import variants
 from autofuse._stencil.domain import interior_of
 from autofuse._stencil.expression import postorder
-from autofuse._stencil.lowering.program import lower
 from autofuse._stencil.planning.nest import Nest
 from autofuse._stencil.planning.partition import partition
 from autofuse._stencil.planning.schedule import SCHEDULES
@@ -16,9 +15,7 @@ from kernels.gallery import GALLERY
 
 
 def operations(graph, target="cpu", lossy=False):
-    program = lower(graph, lossy)
-    simplify(program, target, lossy)
-    plan, counts = partition(program, SCHEDULES[target][0]), Counter()
+    plan, counts = partition(*next(variants(graph, lossy, SCHEDULES[target]))), Counter()
     for nest in (Nest(kernel, plan.levels) for kernel in plan.steps):
         for phase in nest.phases:
             body = nest.body(phase, interior_of(nest.box(phase)))

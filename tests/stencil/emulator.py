@@ -14,6 +14,12 @@ _CUDA = """
 // A real warp takes the general path whenever any one of its threads has to.
 #define __all_sync(mask, condition) ((condition) && threadIdx.x % 7)
 #define EACH_THREAD for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
+// As the instruction does, it reads and writes only the leading 32 bits.
+static double truncated(double x) {
+  union { unsigned long long i; double f; } u = {leading_bits(x) >> 32 << 32};
+  return u.f;
+}
+static double rough_inverse(double x) { return truncated(1 / truncated(x)); }
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 """
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from autofuse._stencil.algebra.differences import up_to_sign
 from autofuse._stencil.algebra.formulas import Formula, Formulas, Term
 from autofuse._stencil.domain import Domain, whole
-from autofuse._stencil.expression import Expr, Field, dense_strides, postorder
+from autofuse._stencil.expression import Expr, Field, dense_strides, postorder, read_elsewhere
 from autofuse._stencil.index import axis
 from autofuse._stencil.lowering.program import Program
 
@@ -42,12 +42,7 @@ def share_shifted_fields(program: Program) -> bool:
 
 def _terms(fields: Sequence[Field]) -> dict[Field, Term]:
     """The fields that have a formula. It ends at whatever is read at other points than its own."""
-    operands = {
-        source
-        for field in fields
-        for source, point in field.reads()
-        if not source.is_read_whole(point, field.shape)
-    }
+    operands = read_elsewhere(fields)
     of_rank = functools.cache(Formulas)
     terms: dict[Field, Term] = {}
     inlined: dict[Field, Term] = {}

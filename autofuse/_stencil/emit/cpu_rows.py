@@ -20,6 +20,8 @@ _NARROWEST_BORDER = 12
 _MOST_STRIPS = 4
 #: Edge columns are written out one by one, with their tests folded, up to this many operations.
 _MOST_UNROLLED = 500
+#: A vector would compute both arms of a guard. So it only notes a failure, and the row is redone.
+_TRUSTING = "const auto trusts = [&](bool test) { doubts[lane] |= !test; return true; };"
 
 
 def vector_bytes() -> int:
@@ -175,15 +177,21 @@ class RowPrinter:
             ]
         # The last vector steps back to end on the last point. That spares a remainder loop, which
         # is slow on short rows, and for which the compiler would copy the body twice more.
+        is_guarded = any(e.op == "guarded" for e in postorder(a.value for a in assignments))
         vector = [
             f"const Index at = minimum<Index>(next, stop - {lanes - 1});",
             "#pragma omp simd",
             *block(
                 f"for (Index lane = 0; lane < {lanes}; ++lane)",
-                [f"const Index {i} = at + lane;", *body],
+                [f"const Index {i} = at + lane;", *[_TRUSTING] * is_guarded, *body],
             ),
         ]
-        return [*lines, *block(f"for (Index next = start; next <= stop; next += {lanes})", vector)]
+        loop = block(f"for (Index next = start; next <= stop; next += {lanes})", vector)
+        if not is_guarded:
+            return [*lines, *loop]
+        again = block(f"for (Index {i} = start; {i} <= stop; ++{i})", body)
+        doubted = " | ".join(f"doubts[{lane}]" for lane in range(lanes))
+        return [*lines, f"Index doubts[{lanes}] = {{}};", *loop, *only_if([doubted], again)]
 
     def _lanes(self, assignments: Sequence[Assignment], span: Range) -> int | None:
         """The points of one vector, if a point may be done twice and no block has fewer."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -68,6 +69,23 @@ template <class T> INLINE T floor_divide(T a, T b) { return a / b - rounded_up<T
   }
 FLOORED(float, f)
 FLOORED(double, )
+// The rough inverse is good to 19 bits, and BINADE is the exponent's unit in the leading bits.
+#ifdef __CUDA_ARCH__
+#define BINADE (1u << 20)
+INLINE unsigned leading_bits(double x) { return __double2hiint(x); }
+INLINE double rough_inverse(double x) {
+  double r;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(r) : "d"(x));
+  return r;
+}
+#else
+#define BINADE (1ull << 52)
+INLINE unsigned long long leading_bits(double x) {
+  union { double f; unsigned long long i; } u = {x};
+  return u.i;
+}
+#endif
+INLINE bool trusts(bool test) { return __builtin_expect(test, true); }
 INLINE float from_bfloat(unsigned short h) { return float_of_bits((unsigned)h << 16); }
 INLINE unsigned short to_bfloat(float x) {
   unsigned bits = bits_of_float(x);
@@ -112,6 +130,10 @@ def spell(expr: Expr, args: Sequence[str]) -> str:
         return _cast(args[0], expr.args[0].dtype, dtype)
     if op == "where":
         return f"{args[0]} ? {args[1]} : {args[2]}"
+    if op == "within":
+        return _within(args, *expr.detail)
+    if op == "guarded":
+        return f"trusts({args[0]}) ? {args[1]} : {_formula(expr.detail, args)}"
     if op == "not":
         return f"!{args[0]}" if dtype == torch.bool else f"~{args[0]}"
     if dtype in INTEGERS and op in (*_ARITHMETIC, "neg", "abs"):
@@ -126,6 +148,19 @@ def spell(expr: Expr, args: Sequence[str]) -> str:
         return f"-{args[0]}"
     name = _HELPERS.get(op) or {"abs": "fabs"}.get(op, op) + _suffix(dtype)
     return f"{name}({', '.join(args)})"
+
+
+def _within(values: Sequence[str], lowest: int, width: int, has_either_sign: bool) -> str:
+    """Counted from the lowest, no exponent may have a bit as high as the width."""
+    counted = " | ".join(f"(leading_bits({x}) - {1023 + lowest} * BINADE)" for x in values)
+    return f"(({counted}) & {(0x7FF if has_either_sign else 0xFFF) & -width} * BINADE) == 0"
+
+
+def _formula(tree: int | tuple[Any, ...], args: Sequence[str]) -> str:
+    if isinstance(tree, int):
+        return args[tree]
+    op, *operands = tree
+    return f"({spell(Expr(op, torch.float64), [_formula(x, args) for x in operands])})"
 
 
 def _cast(value: str, source: torch.dtype, dtype: torch.dtype) -> str:

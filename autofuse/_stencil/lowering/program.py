@@ -51,6 +51,8 @@ class Program:
     writes: list[Write]
     #: The places in the Graph of the others, such as those of complex numbers.
     aten_writes: list[int]
+    #: The fields that need not round just as eager does.
+    loose: set[Field]
 
     @property
     def written(self) -> set[Field]:
@@ -197,7 +199,8 @@ class _Lowering:
 
         items: list[Field | Call] = [*calls, *self.computed]
         items.sort(key=lambda item: item.value)
-        return Program(graph, items, self.tensors, self.sources, writes, aten_writes)
+        loose = {f for f in self.computed if f in self.varying and f.value not in self.exact}
+        return Program(graph, items, self.tensors, self.sources, writes, aten_writes, loose)
 
     def _claim_writes(self, merge: bool) -> list[Write]:
         claimed = []

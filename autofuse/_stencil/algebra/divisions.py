@@ -1,0 +1,204 @@
+"""Saves float64 divisions where `lossy=True` allows it. Float32 ones cost too little to gain.
+
+    written                        becomes                          where
+    (a/x + b/y) / (c/x + d/y)      (a·y + b·x)·k / (c·y + d·x)·k    there are 2 to 6 divisors
+    a / x                          a · (1/x)                        x divides more, or on CUDA
+    1 / x                          r + r·(e + e²), e = 1 - x·r      on CUDA, from a rough inverse r
+
+Each holds only while its operands are of moderate size. So each is guarded by a test of that, and
+any point that fails it, as with a zero divisor, inf or NaN, divides as written.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from autofuse._stencil.expression import Expr, Field, apply, constant, loads, read_elsewhere
+from autofuse._stencil.lowering.program import Program
+
+_SUMS = ("loose_add", "loose_sub")
+_MOST_DIVISORS = 6
+#: Larger sums are not looked into, which keeps the pass linear.
+_LARGEST_SUM = 64
+_DEEPEST_BODY = 6
+#: The merged divisors multiply to within 2 to the power of this, either way.
+_REACH = 384
+
+
+class _Range(NamedTuple):
+    """From 2^lowest to below 2^(lowest + width). The width is a power of two."""
+
+    lowest: int
+    width: int
+    has_either_sign: bool
+
+    def holds(self, *values: Expr) -> Expr:
+        return Expr("within", torch.bool, values, self)
+
+
+#: The inverse of these is a normal number.
+_INVERTIBLE = _Range(-512, 1024, has_either_sign=True)
+#: A merged denominator is at most 2^(2·reach) times eager's, so eager's has not underflowed.
+_MERGED = _Range(2 * _REACH - 1000, 1024, has_either_sign=True)
+
+
+class _Quotients(NamedTuple):
+    """The divisors of the terms of a sum, and its operations."""
+
+    divisors: dict[Hashable, Expr]
+    size: int
+
+
+_NONE = _Quotients({}, 1)
+
+
+def merge_divisions(program: Program, target: str) -> bool:
+    """Whether there were any to merge."""
+    live = program.live_fields()
+    fields = [field for field in live if field in program.loose and field.dtype == torch.float64]
+    operands = read_elsewhere(live)
+    sums = _Sums(field for field in fields if field not in operands)
+    divisions = {f: f.body for f in fields if f.body and _is_division(f.body)}
+    uses = Counter(_key(body.args[1]) for body in divisions.values())
+
+    bodies = {}
+    for field, body in divisions.items():
+        divisors = sums.quotients(body.args[1]).divisors
+        is_inverted = target == "cuda" or uses[_key(body.args[1])] > 1
+        if 2 <= len(divisors) <= _MOST_DIVISORS:
+            merger = _Merger(sums, divisors)
+            top, bottom = (merger.scaled(side) for side in body.args)
+            quick = _times_inverse(top, bottom, target) if is_inverted else top / bottom
+            tests = merger.test, _MERGED.holds(bottom), apply("lt", apply("abs", quick), math.inf)
+            written = ("div", *map(merger.as_written, body.args))
+            bodies[field] = _guarded(functools.reduce(_both, tests), quick, written)
+        elif is_inverted:
+            quick = _times_inverse(body.args[0], body.args[1], target)
+            bodies[field] = _guarded(_INVERTIBLE.holds(body.args[1]), quick, ("div", *body.args))
+    return program.rewrite(bodies)
+
+
+def _is_division(expr: Expr) -> bool:
+    """By a field, since lowering has dealt with division by one number."""
+    return expr.op == "div" and any(field.numel > 1 for field, _ in loads(expr.args[1:]))
+
+
+def _key(expr: Expr) -> Hashable:
+    return expr.detail if expr.op == "load" else expr
+
+
+def _both(first: Expr, second: Expr) -> Expr:
+    return apply("and", first, second)
+
+
+def _times_inverse(top: Expr, bottom: Expr, target: str) -> Expr:
+    if target == "cuda":
+        # The step cubes the error, from 2^-19 to below the last place.
+        rough = apply("rough_inverse", bottom)
+        error = apply("loose_sub", 1, bottom * rough)
+        inverse = apply("loose_add", rough, rough * apply("loose_add", error, error * error))
+    else:
+        inverse = apply("div", 1, bottom)
+    return inverse if top.op == "constant" and top.detail == 1 else top * inverse
+
+
+def _guarded(test: Expr, quick: Expr, written: tuple[Any, ...]) -> Expr:
+    """`written` is a tree of operators over expressions. As a detail it is not planned for."""
+    operands: dict[Expr, int] = {}
+
+    def numbered(tree: Any) -> Any:
+        if isinstance(tree, Expr):
+            return operands.setdefault(tree, 2 + len(operands))
+        return tree[0], *map(numbered, tree[1:])
+
+    formula = numbered(written)
+    return Expr("guarded", quick.dtype, (test, quick, *operands), formula)
+
+
+class _Sums:
+    """Finds which of some fields are linear in quotients. Each is read only at its own index."""
+
+    def __init__(self, fields: Iterable[Field]) -> None:
+        self._found: dict[Field, _Quotients] = {}
+        for field in fields:
+            assert field.body is not None
+            self._found[field] = self.quotients(field.body)
+
+    def opened(self, expr: Expr) -> Expr:
+        """The body of such a field, in place of a load of it."""
+        while expr.op == "load" and self.quotients(expr).divisors:
+            expr = expr.detail[0].body
+        return expr
+
+    def quotients(self, expr: Expr, depth: int = 0) -> _Quotients:
+        if expr.op == "load":
+            return self._found.get(expr.detail[0], _NONE)
+        if _is_division(expr):
+            divisor = expr.args[1]
+            is_merged = len(self.quotients(divisor).divisors) > 1
+            return _NONE if is_merged else _Quotients({_key(divisor): divisor}, 1)
+        if expr.op not in (*_SUMS, "mul", "neg") or depth > _DEEPEST_BODY:
+            return _NONE
+        parts = [self.quotients(arg, depth + 1) for arg in expr.args]
+        divisors = {key: value for part in parts for key, value in part.divisors.items()}
+        size = 1 + sum(part.size for part in parts)
+        is_power = expr.op == "mul" and len(divisors) < sum(len(part.divisors) for part in parts)
+        if not divisors or is_power or size > _LARGEST_SUM:
+            return _NONE
+        return _Quotients(divisors, size)
+
+
+class _Merger:
+    """Multiplies sums by the product of their divisors, and by a power of two.
+
+    That power makes the factor at least one. So every step underflows only if eager's does, and
+    overflows if eager's does, which then shows in the result.
+    """
+
+    def __init__(self, sums: _Sums, divisors: dict[Hashable, Expr]) -> None:
+        self._sums, self._divisors = sums, divisors
+        each = 1 << (_REACH // len(divisors)).bit_length() - 1
+        self._scale = constant(2.0 ** (each * len(divisors)), torch.float64)
+        # A negative factor would flip the sign of a zero.
+        self.test = _Range(-each, 2 * each, has_either_sign=False).holds(*divisors.values())
+
+    def _has_quotients(self, expr: Expr) -> bool:
+        return not self._divisors.keys().isdisjoint(self._sums.quotients(expr).divisors)
+
+    def _factor(self, without: Hashable = None) -> Expr:
+        others = (x for key, x in self._divisors.items() if key != without)
+        return functools.reduce(operator.mul, others) * self._scale
+
+    def scaled(self, expr: Expr) -> Expr:
+        if not self._has_quotients(expr):
+            return _product(self._factor(), expr)
+        expr = self._sums.opened(expr)
+        if expr.op == "div":
+            return _product(self._factor(without=_key(expr.args[1])), expr.args[0])
+        if expr.op == "mul":
+            linear, other = expr.args[:: 1 if self._has_quotients(expr.args[0]) else -1]
+            return _product(self.scaled(linear), other)
+        return apply(expr.op, *map(self.scaled, expr.args))
+
+    def as_written(self, expr: Expr) -> Any:
+        if not self._has_quotients(expr):
+            return expr
+        expr = self._sums.opened(expr)
+        return expr.op, *(expr.args if expr.op == "div" else map(self.as_written, expr.args))
+
+
+def _product(scaled: Expr, factor: Expr) -> Expr:
+    """(x·2^n)·c = x·(2^n·c), so that the power of two costs nothing."""
+    power = scaled.args[-1]
+    if scaled.op == "mul" and power.op == factor.op == "constant":
+        both = power.detail * factor.detail
+        if abs(math.frexp(power.detail)[0]) == 0.5 and 1 <= abs(both) <= 2.0 ** (2 * _REACH):
+            return scaled.args[0] * both
+    return scaled * factor

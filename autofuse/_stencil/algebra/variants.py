@@ -1,0 +1,34 @@
+"""Applies the rewrites. None is sure to be faster, so the race also gets to do without each."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from autofuse._graph.graph import Graph
+from autofuse._stencil.algebra.divisions import merge_divisions
+from autofuse._stencil.algebra.sharing import share_shifted_fields
+from autofuse._stencil.lowering.program import Program, lower
+from autofuse._stencil.planning.schedule import Schedule
+
+
+def variants(
+    graph: Graph, lossy: bool, schedules: Sequence[Schedule]
+) -> Iterator[tuple[Program, Schedule]]:
+    """Each program with each schedule that it is to be built with, the best guess first."""
+
+    def programs() -> dict[str, Program]:
+        """By what is appended to the name of the schedule."""
+        exact = {"": lower(graph, lossy)}
+        if lossy and merge_divisions(merged := lower(graph, lossy), schedules[0].target):
+            return {"-lossy": merged, **exact}
+        return exact
+
+    shared = programs()
+    changed = [suffix for suffix, program in shared.items() if share_shifted_fields(program)]
+    for schedule in schedules:
+        for suffix, program in shared.items():
+            yield program, dataclasses.replace(schedule, name=schedule.name + suffix)
+    for suffix, program in programs().items() if changed else ():
+        if suffix in changed:
+            yield program, dataclasses.replace(schedules[0], name=f"unshared{suffix}")
