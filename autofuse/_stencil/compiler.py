@@ -77,9 +77,11 @@ def translations(
 ) -> Iterator[Translation]:
     """Those of the schedules that come out differently."""
     schedules, real = schedules or SCHEDULES[graph.device], rewritten(graph)
-    seen = []
+    seen: list[Any] = []
     for program, schedule in variants(real, lossy, schedules):
         translation = translate(program, schedule)
+        if seen and schedule.lanes > 1 and not any("Pack<" in k for k in translation.kernels):
+            continue  # Without packs it is much like one that has been raced.
         if (outcome := (translation.kernels, translation.host)) not in seen:
             seen.append(outcome)
             yield dataclasses.replace(translation, in_pairs=real is not graph)
