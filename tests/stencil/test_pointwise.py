@@ -191,3 +191,12 @@ def test_gradient_operators(device):
     nodes, outputs = tuple(nodes), tuple(Ref(2 + number) for number in range(len(nodes)))
     graph = Graph((TensorSpec.of(g), TensorSpec.of(y)), nodes, outputs, (), Tape(nodes, outputs))
     check_job(Job(graph, (g, y), g.device))
+
+
+@pytest.mark.parametrize(
+    "edge", [lambda x, y: x**y, lambda x, y: (x - 1).log1p(), lambda x, y: (x + 1).atanh()]
+)
+def test_nothing_is_fused_just_before_the_edge_of_a_domain(device, edge):
+    """The difference is zero in eager. Fused, it would be the product's rounding error."""
+    a, b = 30 * noise(64, device=device), noise(64, device=device, seed=1)
+    check(lambda a, b, c, y: edge(a * b - c, y), a, b, a * b, torch.full_like(a, 1.5))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from autofuse._graph.graph import Graph, Node, TensorSpec
+from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.operators import base_name
 
 #: These jump at round values, which is just where grid coordinates and particle positions sit.
@@ -16,7 +16,7 @@ _STEPS = {"floor", "ceil", "round", "trunc", "frac", "floor_divide", "remainder"
 _STEPS |= {"eq", "ne"}
 #: These jump, or turn to NaN, where nearby terms cancel.
 _THRESHOLDS = {"lt", "le", "gt", "ge", "sign", "sgn", "signbit", "copysign", "heaviside", "atan2"}
-_THRESHOLDS |= {"sqrt", "rsqrt", "log", "log2", "log10", "acos", "asin", "acosh"}
+_THRESHOLDS |= {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "acos", "asin", "acosh", "atanh"}
 #: How many roundings before a threshold are kept. Earlier ones are noise in its data.
 _REACH = 4
 _ROUNDING = {"add", "sub", "rsub", "mul", "div", "sum", "mean", "addcmul", "addcdiv"}
@@ -38,5 +38,9 @@ def _own_reach(node: Node, lossy: bool) -> float:
         return math.inf
     if name == "_to_copy" and isinstance(node.spec, TensorSpec):
         return 0 if node.spec.dtype.is_floating_point or node.spec.dtype.is_complex else math.inf
-    is_root = name == "pow" and isinstance(node.args[1], float) and not node.args[1].is_integer()
+    is_root = name == "pow" and _may_be_fractional(node.args[1])
     return _REACH if (name in _THRESHOLDS or is_root) and not lossy else 0
+
+
+def _may_be_fractional(exponent: object) -> bool:
+    return isinstance(exponent, Ref) or (isinstance(exponent, float) and not exponent.is_integer())
