@@ -106,6 +106,15 @@ def test_only_a_squared_difference_that_precedes_no_jump_is_reordered(term, is_s
     assert ("unshared" in schedule_names(reversed_sum, noise(64), term)) == is_shared
 
 
+def test_a_value_that_is_doubled_again_and_again_is_not_expanded():
+    def doubled(u):
+        for _ in range(60):
+            u = u + u
+        return u.abs()
+
+    check(doubled, noise(64), ulps=0)
+
+
 def test_cheap_or_distant_fields_are_left_alone():
     u = noise(64)
     assert "unshared" not in schedule_names(lambda u: u[1:] * 2 + u[:-1] * 2, u)

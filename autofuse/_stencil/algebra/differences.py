@@ -60,12 +60,12 @@ def up_to_sign(term: Term, formulas: Formulas) -> Term:
     return plus(plus(first, middle[0]), last).term
 
 
-def _taps(term: Term) -> list[_Tap]:
-    """The terms of a sum, as far as it need not round just as eager does."""
+def _taps(term: Term, sums: int = 2) -> list[_Tap]:
+    """The terms of this many nested sums, as far as they need not round just as eager does."""
     op, operands = term.formula.op, term.operands
-    if op in ("loose_add", "loose_sub"):
-        sign = -1 if op == "loose_sub" else 1
-        return [*_taps(operands[0]), *(tap.times(sign) for tap in _taps(operands[1]))]
+    if sums and op in ("loose_add", "loose_sub"):
+        left, right = (_taps(operand, sums - 1) for operand in operands)
+        return [*left, *(tap.times(-1 if op == "loose_sub" else 1) for tap in right)]
     if op == "neg":
         return [_Tap(-1, operands[0])]
     if op == "mul":
