@@ -161,8 +161,8 @@ def test_a_cgroup_s_quota(found, monkeypatch, tmp_path, own, files, allowed):
     for name, text in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cores, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("autofuse._tuning.allowances._OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("autofuse._tuning.allowances._CGROUPS", tmp_path)
     allowances = cores.processor().allowances
     assert [number for source, number in allowances.items() if "cgroup" in source] == allowed
 
