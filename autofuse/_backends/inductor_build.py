@@ -11,15 +11,19 @@ from typing import Any
 
 import torch
 import torch._inductor
-from torch._inductor import compile_fx, config
+from torch._inductor import compile_fx, config, cpu_vec_isa
 from torch._inductor.package import package_aoti
 
+from autofuse import _torch
 from autofuse._backends.inductor import ALIGNMENT
 from autofuse._backends.outside import PureFunction
 from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job, Unavailable
 from autofuse._graph import codec
 from autofuse._graph.graph import CONSTANT, Node, TensorSpec, map_refs
 from autofuse._graph.operators import bind, constant_tensor
+
+#: An Artifact's payload and details.
+_Built = tuple[bytes, dict[str, Any]]
 
 _EXACT = {
     # It folds `0 * x` to 0 and `x + 0` to x, which is wrong for NaN, inf and -0.0.
@@ -55,6 +59,18 @@ def builds(job: Job, autotune: bool) -> Iterator[Artifact]:
         with torch.no_grad():
             payload, details = compile_to(_module(pure, job.device), arguments, options)
         yield Artifact(payload, {**details, "aligned": aligned})
+
+
+def _shortcuts() -> dict[str, Any]:
+    """Options that save seconds of a package's build, and leave its code as it is."""
+    options: dict[str, Any] = {}
+    if hasattr(config.aot_inductor, "precompile_headers"):
+        options["aot_inductor.precompile_headers"] = False  # that pays only from the fourth build
+    # Inductor compiles a program for each instruction set, to see that torch's library has it too.
+    widest = "AVX512" if "avx512" in cpu_vec_isa.x86_isa_checker() else "AVX2"
+    if config.cpp.vec_isa_ok is None and _torch.cpu_capability() == widest:
+        options["cpp.vec_isa_ok"] = True
+    return options
 
 
 def _has_cuda_toolkit() -> bool:
@@ -97,11 +113,13 @@ def _reworded(node: Node) -> Node:
 
 def _package(
     module: torch.fx.GraphModule, arguments: list[torch.Tensor], options: dict[str, Any]
-) -> tuple[bytes, dict[str, Any]]:
+) -> _Built:
     """An AOTInductor package, which loads and runs without Python or a compiler."""
     with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
         options = options | {"aot_inductor.package": True, "aot_inductor.output_path": folder}
-        files: Any = torch._inductor.aot_compile(module, tuple(arguments), options=options)
+        files: Any = torch._inductor.aot_compile(
+            module, tuple(arguments), options=options | _shortcuts()
+        )
         path = Path(folder, "model.pt2")
         package_aoti(str(path), files)
         return path.read_bytes(), {"form": "package", LOADS_FASTER: True}
@@ -109,7 +127,7 @@ def _package(
 
 def _source(
     module: torch.fx.GraphModule, arguments: list[torch.Tensor], options: dict[str, Any]
-) -> tuple[bytes, dict[str, Any]]:
+) -> _Built:
     """Inductor's Python wrapper, which needs no CUDA toolkit but compiles again when loaded."""
     # As buffers, the constants would become inputs here.
     vars(module).update(module._buffers)
