@@ -32,7 +32,9 @@ def main(contender: str, name: str, size: str, device: str, autofuse_options: st
     figures: dict[str, Any] = {"seconds": time.perf_counter() - began}
 
     if contender == "autofuse":
-        figures.update(winner=function.report().winner, source=function.report().source)
+        report = function.report()
+        figures.update(winner=report.winner, source=report.source)
+        figures["trials"] = {trial.name: trial.reason or trial.status for trial in report.trials}
     print(json.dumps(figures))
 
 

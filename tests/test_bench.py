@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from bench import processes, summary
+from bench import processes, starts, startup, summary
 from bench.contenders import PEERS, contenders_for, prepare
 from bench.environment import ROOT
 from bench.memory import peak_bytes
@@ -170,3 +170,38 @@ def test_a_run_times_and_checks_each_contender(tmp_path):
     assert details["source"] == "tuned"
     assert {"eager", "jit"} <= {trial["name"] for trial in details["trials"]}
     assert "heat/small" in (tmp_path / "results.md").read_text(encoding="utf-8")
+
+
+def cold(ours, theirs, source="tuned"):
+    start = (
+        {"seconds": ours, "source": source, "winner": "stencil"} if ours else {"error": "timeout"}
+    )
+    return {"autofuse": [start], "compile": [{"seconds": theirs}]}
+
+
+@pytest.mark.parametrize(
+    ("second", "met"),
+    [
+        (cold(30, 10), True),
+        (cold(50, 10), False),
+        (cold(1, 10, "fallback"), False),
+        (cold(None, 10), False),
+    ],
+)
+def test_the_cold_start_is_judged_by_the_geometric_mean_of_tuned_results(second, met):
+    results = {"heat/small": cold(4, 16), "heat/large": second}
+    verdict = startup.judge_cold(results)
+    assert verdict.met == met and f"of {2 * len(GALLERY)} workloads" in verdict.gaps
+    assert "4.00×" in startup.as_table(results, ["autofuse", "compile"], "cold")
+    assert startup.judge_warm(results).met is None
+
+
+def test_starts_report_their_time_their_failure_or_their_limit():
+    def run(case, **limits):
+        starter = starts.Starter(jobs=1, repeats=1, **limits)
+        return dict(starter.run([["eager", case, "small", "cpu", "{}"]]))
+
+    assert [list(start) for start in run("heat", limit=300)[0]] == [["seconds"]] * 2
+    assert [start["error"] for start in run("no such case", limit=300)[0]] == ["failed"]
+    assert run("heat", limit=0.01) == {0: [{"error": "timeout"}]}
+    assert run("heat", limit=300, deadline=0.01) == {}
