@@ -10,7 +10,7 @@ from autofuse import _torch, autofuse
 from autofuse._backends import REGISTRY, Candidate, torchscript
 from autofuse._backends.inductor import why_not_inductor
 from autofuse._dispatch import doors, tune
-from autofuse._tuning import timing
+from autofuse._tuning import process, timing
 from autofuse._tuning.venue import Venue
 
 pytest.register_assert_rewrite("helpers")
@@ -92,8 +92,11 @@ def rigged(monkeypatch, fake_candidates):
     """Race in this process, and let every challenger that is right win, whatever its speed."""
     second = timing.Timing(1.0, 0.0)
     monkeypatch.setattr(Venue, "open", Venue.move_in_process)
+    monkeypatch.setattr(process, "start_early", lambda count: None)
+    monkeypatch.setattr(process, "take", lambda leaving: None)
     monkeypatch.setattr(timing.Stopwatch, "__init__", lambda *args: None)
     monkeypatch.setattr(timing.Stopwatch, "batch", lambda self: 1.0)
+    monkeypatch.setattr(timing.Stopwatch, "on_host", lambda self: 1.0)
     monkeypatch.setattr(timing.Stopwatch, "alone", lambda self: second)
     monkeypatch.setattr(timing, "duel", lambda *args: timing.Duel(second, second, 0.25, True))
 

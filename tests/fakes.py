@@ -1,7 +1,10 @@
 """Backends with one known vice each. The worker imports them from here."""
 
 import ctypes
+import gc
 import os
+import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -40,6 +43,46 @@ def _hang(*_):
     time.sleep(3600)
 
 
+def _log(event):
+    with open(os.environ["EVENT_LOG"], "a") as log:
+        log.write(f"{event} {os.getpid()}\n")
+
+
+def _has_logged(event):
+    log = Path(os.environ["EVENT_LOG"])
+    return log.exists() and event in log.read_text().split()
+
+
+def _wait_for(event):
+    while not _has_logged(event):
+        time.sleep(0.01)
+
+
+def _compile_slowly():
+    """Like a compiler, it works in a child. That logs until `waits` is timed."""
+    vice, is_first = os.environ.get("SLOW_VICE"), not _has_logged("building")
+    _log("building")
+    if vice == "is killed once" and is_first:
+        os.kill(os.getpid(), signal.SIGKILL)
+    loop = 'while :; do echo "tick $$" >> "$EVENT_LOG"; sleep 0.002; done'
+    compiler = subprocess.Popen(["sh", "-c", loop])
+    _wait_for("never" if vice == "hangs" else "timing")
+    compiler.kill()
+    compiler.wait()
+    if vice == "exits":
+        os._exit(3)
+
+
+def _log_timed_calls(outputs, inputs):
+    if not gc.isenabled():  # as only within the timer
+        _log("timing")
+        time.sleep(3600 if os.environ.get("QUICK_VICE") == "hangs" else 0.02)
+        if os.environ.get("QUICK_VICE") == "exits":
+            os._exit(3)
+        _log("timed")
+    return outputs
+
+
 def _each(change):
     return lambda outputs, inputs: [change(output) for output in outputs]
 
@@ -66,6 +109,7 @@ def _spoil_gpu(outputs, inputs):
 
 FAKES = {
     "pure": Fake(),
+    "again": Fake(),
     "build_raises": Fake(on_build=_raise),
     "run_raises": Fake(_raise),
     "segfaults": Fake(lambda *_: ctypes.string_at(0)),
@@ -80,5 +124,7 @@ FAKES = {
     "scribbles": Fake(_scribble),
     "second_output_zero": Fake(lambda outputs, _: [outputs[0], outputs[1] * 0]),
     "spoils_gpu": Fake(_spoil_gpu),
+    "waits": Fake(_log_timed_calls, on_build=lambda: _wait_for(os.environ.get("AWAITED", "tick"))),
+    "slow": Fake(on_build=_compile_slowly),
 }
 globals().update(FAKES)

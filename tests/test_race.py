@@ -4,31 +4,20 @@ import os
 import pty
 import signal
 import sys
-import time
 
-import psutil
 import pytest
 import torch
 from fakes import FAKES
-from helpers import assert_same, check, field, run_script, start_script, trial
+from helpers import assert_same, check, field, is_gone, run_script, start_script, trial, wait_until
 
 from autofuse import autofuse
+from autofuse._backends import Candidate
+from autofuse._backends.protocol import Artifact
 from autofuse._dispatch import winners
-from autofuse._tuning import arena, process, race
+from autofuse._tuning import arena, process, race, timing
 from kernels.weno5 import make_inputs, weno5
 
 pytestmark = pytest.mark.usefixtures("fake_candidates")
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
 def test_candidates_that_raise_crash_or_lie_lose_and_the_race_goes_on(device):
@@ -89,10 +78,49 @@ def test_one_slow_copy_does_not_end_the_race(rigged, monkeypatch):
     check(autofuse(lambda u: u * 2), field(3), winner="pure")
 
 
+@pytest.mark.parametrize(
+    ("function", "candidates", "status"),
+    [
+        (lambda u: torch.fft.rfft(u).abs().sum(0) + u.roll(1, 0).amax(), None, "skipped"),
+        (lambda u: u * 2, ["pure", "refined"], "ok"),
+        (lambda u: u @ u, None, "ok"),
+        (lambda u: torch.linalg.vector_norm(torch.cdist(u, u)), None, "ok"),
+    ],
+)
+def test_on_a_cpu_only_products_are_fine_tuned(rigged, monkeypatch, function, candidates, status):
+    monkeypatch.setattr(arena.Arena, "floor", lambda self: 0.0)
+    for name in set(race.REGISTRY) - {"eager", "pure"}:
+        del race.REGISTRY[name]
+    race.REGISTRY["refined"] = Candidate("fakes:again", refines="pure")
+    fused = autofuse(function, candidates=candidates)
+    fused(field(4, 4))
+    assert trial(fused, "refined").status == status
+    assert status == "ok" or "the same as pure" in trial(fused, "refined").reason
+
+
+@pytest.mark.parametrize(("on_host", "builds"), [(0.1, 1), (0.3, 2)])
+def test_a_second_slow_build_is_made_only_if_the_hosts_time_could_close_the_gap(
+    rigged, monkeypatch, on_host, builds
+):
+    made, second = [], timing.Timing(1.0, 0.0)
+
+    def build(job):
+        for number in range(2):
+            made.append(number)
+            yield Artifact(b"fake")
+
+    monkeypatch.setattr(FAKES["pure"], "build", build)
+    monkeypatch.setattr(timing, "duel", lambda *_: timing.Duel(second, second, 1.25, False))
+    monkeypatch.setattr(timing.Stopwatch, "on_host", lambda self: on_host)
+    race.REGISTRY["pure"] = Candidate("fakes:pure", slow_to_build=True)
+    check(autofuse(lambda u: u * 2, candidates=["pure"]), field(3), winner="eager")
+    assert len(made) == builds
+
+
 def test_the_worker_is_reused_and_replaced_once_it_has_left():
     def tune(size):
         autofuse(weno5, candidates=["jit"])(*make_inputs(size))
-        return process._kept[0]._process.pid
+        return process._kept[0].pid
 
     first = tune(4)
     assert tune(5) == first

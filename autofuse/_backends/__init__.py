@@ -16,8 +16,10 @@ class Candidate(NamedTuple):
     #: "module:attribute" of its Backend.
     location: str
     #: It may take all that is left of the budget. The others count as hung after half of it.
+    #: Its later builds run the same kernels as its first, and only take less of the host's time.
     slow_to_build: bool = False
-    #: A candidate that this one only fine-tunes, so that it is hopeless where that one is.
+    #: A candidate that this one only fine-tunes, so that it is hopeless where that one is. On a CPU
+    #: it has only matrix products and convolutions to tune.
     refines: str | None = None
     #: Its artifacts hold no machine code, so loading one needs a compiler.
     compiles_on_load: bool = False

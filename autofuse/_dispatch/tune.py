@@ -19,11 +19,12 @@ from autofuse._dispatch.rehearsal import Rehearsal
 from autofuse._dispatch.winners import Winner
 from autofuse._errors import summarise
 from autofuse._graph.graph import Graph
+from autofuse._graph.memory import device_of
 from autofuse._options import Options, strict
 from autofuse._report import Trial
 from autofuse._tuning import probes
 from autofuse._tuning.progress import Progress
-from autofuse._tuning.race import Outcome, race
+from autofuse._tuning.race import Outcome, race, start_workers
 from autofuse._tuning.venue import Lost
 from autofuse._tuning.verify import Verifier, Wrong
 
@@ -51,6 +52,8 @@ def tune(
 
     progress = Progress(call)
     with progress.shown():
+        if earlier is None:
+            start_workers(graph, device_of(survey.tensors.values), options)
         progress.announce("checking the trace")
         job, rehearsal = checked_job(graph, binding, survey, options)
         torch.cuda.empty_cache()  # the worker cannot use what this process holds in reserve

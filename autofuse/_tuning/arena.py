@@ -71,6 +71,9 @@ class Arena:
     def time(self, number: int) -> timing.Timing:
         return self._stopwatch(number).alone()
 
+    def on_host(self, number: int) -> float:
+        return self._stopwatch(number).on_host()
+
     def duel(self, leader: int, challenger: int) -> timing.Duel:
         return timing.duel(self._stopwatch(leader).batch, self._stopwatch(challenger).batch)
 

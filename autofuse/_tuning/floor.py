@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from autofuse import _torch
 from autofuse._backends.protocol import Job
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import storage_id
-from autofuse._graph.operators import is_view, overload
+from autofuse._graph.operators import is_view
 from autofuse._tuning.rates import copy_seconds
-from autofuse._tuning.work import stored_bytes
+from autofuse._tuning.work import is_pointwise, stored_bytes
 
 #: Of an output, and of handing it to Python.
 _ALLOCATION_SECONDS = 1.5e-6
@@ -18,7 +17,7 @@ _ALLOCATION_SECONDS = 1.5e-6
 
 def floor_seconds(job: Job) -> float:
     """The time of a copy. It errs low, because too high a floor would end the race early."""
-    copy = copy_seconds(bytes_moved(job, _is_pointwise), job.device)
+    copy = copy_seconds(bytes_moved(job, is_pointwise), job.device)
     return copy + _ALLOCATION_SECONDS * max(1, len(job.graph.outputs))
 
 
@@ -35,10 +34,6 @@ def bytes_moved(job: Job, reads: Callable[[str], bool]) -> int:
         storage = storage_id(job.inputs[index])  # views of one field share their bytes
         read[storage] = max(read.get(storage, 0), size)
     return written + sum(read.values())
-
-
-def _is_pointwise(op: str) -> bool:
-    return _torch.has_tag(overload(op), "pointwise")
 
 
 def _bytes(graph: Graph, ref: Ref) -> int:

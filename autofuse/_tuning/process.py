@@ -14,8 +14,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from autofuse._tuning import allowances
 
 #: Importing torch from a busy cluster filesystem can take minutes.
 START_SECONDS = 600
@@ -29,21 +32,21 @@ class Worker:
     def __init__(self) -> None:
         if os.name != "posix" or getattr(sys, "frozen", False) or not sys.executable:
             raise OSError("a worker needs a POSIX system and a Python executable")
-        self._scratch = Path(tempfile.mkdtemp(prefix="autofuse-worker-"))
+        self.scratch = Path(tempfile.mkdtemp(prefix="autofuse-worker-"))
         # Not a pipe: writing to one whose reader has left kills a program that has reset SIGPIPE.
         their_socket, self._requests = socket.socketpair()
         self._requests.setblocking(True)
         their_socket.setblocking(True)  # whatever default time-out the program has set
         their_input = their_socket.detach()
         self._answers, their_output = os.pipe()
-        arguments = [str(their_input), str(their_output), str(self._scratch)]
+        arguments = [str(their_input), str(their_output), str(self.scratch)]
         try:
-            with open(self._scratch / "log", "wb") as log:
+            with open(self.scratch / "log", "wb") as log:
                 self._process = subprocess.Popen(
                     [sys.executable, "-m", "autofuse._tuning.worker", *arguments],
                     env=environment(),
                     # An empty folder, where no file of the user's can shadow a module.
-                    cwd=self._scratch,
+                    cwd=self.scratch,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -57,29 +60,50 @@ class Worker:
         finally:
             os.close(their_input)
             os.close(their_output)
-        _share_cores(self._process.pid)
+        self.pid = self._process.pid
+        self._received = b""
+        # With OMP_PROC_BIND, this thread is bound to one core, and a child inherits just that.
+        with contextlib.suppress(OSError, AttributeError):
+            os.sched_setaffinity(self.pid, allowances.cores())
 
-    def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
-        """The answer, or TimeoutError or WorkerDied. After either, the worker must be stopped."""
-        deadline = time.monotonic() + seconds
-        try:
+    @property
+    def has_left(self) -> bool:
+        return self._process.poll() is not None
+
+    def send(self, request: dict[str, Any]) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` says why
             line = json.dumps(request).encode() + b"\n"
             self._requests.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
-        except ConnectionError:
-            raise WorkerDied(self._cause_of_death()) from None
-        received = b""
+
+    def receive(self, seconds: float) -> dict[str, Any]:
+        """The next answer. After TimeoutError or WorkerDied, the worker must be stopped."""
+        deadline = time.monotonic() + seconds
         with selectors.DefaultSelector() as selector:
             selector.register(self._answers, selectors.EVENT_READ)
-            while not received.endswith(b"\n"):
+            while b"\n" not in self._received:
                 if selector.select(min(0.5, deadline - time.monotonic())):
                     if not (chunk := os.read(self._answers, 1 << 16)):
                         raise WorkerDied(self._cause_of_death())
-                    received += chunk
-                elif self._process.poll() is not None:  # a child of its holds the pipe open
+                    self._received += chunk
+                elif self.has_left:  # a child of its holds the pipe open
                     raise WorkerDied(self._cause_of_death())
                 elif time.monotonic() >= deadline:
                     raise TimeoutError
-        return json.loads(received)
+        line, _, self._received = self._received.partition(b"\n")
+        return json.loads(line)
+
+    def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
+        self.send(request)
+        return self.receive(seconds)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Together with the compilers that it started."""
+        try:
+            signal_group(self.pid, signal.SIGSTOP)
+            yield
+        finally:
+            signal_group(self.pid, signal.SIGCONT)
 
     def _cause_of_death(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -88,14 +112,13 @@ class Worker:
         if code is not None and code < 0:
             return f"signal {-code}, {signal.strsignal(-code)}"
         try:
-            last_words = (self._scratch / "log").read_text(errors="replace").splitlines()[-1:]
+            last_words = (self.scratch / "log").read_text(errors="replace").splitlines()[-1:]
         except OSError:
             last_words = []
         return ": ".join([f"exit code {code}", *last_words])
 
     def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        signal_group(self.pid, signal.SIGKILL)
         self._process.wait()
         self._release()
 
@@ -105,7 +128,7 @@ class Worker:
 
     def _release(self) -> None:
         self.disown()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 def environment() -> dict[str, str]:
@@ -115,19 +138,28 @@ def environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path if home in path else [*path, home])}
 
 
-def _share_cores(pid: int) -> None:
-    """With OMP_PROC_BIND, this thread is bound to one core, and a child would inherit just that."""
-    with contextlib.suppress(OSError, AttributeError):
-        threads = map(int, os.listdir("/proc/self/task"))
-        os.sched_setaffinity(pid, set().union(*map(os.sched_getaffinity, threads)))
+def signal_group(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, number)
 
 
 _kept: list[Worker] = []
 
 
-def take() -> Worker | None:
-    """The kept worker, which may have left in the meantime."""
-    return _kept.pop() if _kept else None
+def start_early(count: int) -> None:
+    """Unless one is kept, start workers that import torch while this process does other work."""
+    if all(worker.has_left for worker in _kept):
+        stop_kept()
+        with contextlib.suppress(OSError):  # the race tries again, and can do without
+            for _ in range(count):
+                keep(Worker())
+    while spare := take(leaving=count):  # started for a call that was refused after all
+        spare.stop()
+
+
+def take(leaving: int = 0) -> Worker | None:
+    """A kept worker, which may have left in the meantime."""
+    return _kept.pop() if len(_kept) > leaving else None
 
 
 def keep(worker: Worker) -> None:

@@ -12,14 +12,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from autofuse._backends import EAGER, REGISTRY, Candidate
 from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job
 from autofuse._graph import effects
+from autofuse._graph.graph import Graph
 from autofuse._options import Options
 from autofuse._report import Trial
+from autofuse._tuning import head_start, process
 from autofuse._tuning.arena import save_artifact, saved_artifact
 from autofuse._tuning.timing import MARGIN, Timing
 from autofuse._tuning.venue import Lost, Venue
+from autofuse._tuning.work import may_have_products
 from autofuse._verdict import Limits
 
 #: The race ends when the leader takes no more than this many times a copy of the same bytes.
@@ -57,6 +62,12 @@ class _Build:
     spread: float = 0.0
 
 
+def start_workers(graph: Graph, device: torch.device, options: Options) -> None:
+    """For a race that is about to be run, and that has no earlier one to resume."""
+    wants_two = _worth_a_head_start(_entrants(graph, options), graph) is not None
+    process.start_early(2 if wants_two and head_start.has_room(graph, device) else 1)
+
+
 def race(
     job: Job,
     options: Options,
@@ -69,21 +80,42 @@ def race(
         Venue(job, options.tolerance, Path(folder)) as venue,
         effects.generators_kept(job.graph, job.device),  # the race may be in this process
     ):
-        # Whoever names candidates wants to see them all.
-        names = options.candidates or [n for n, c in REGISTRY.items() if c.applies_to(job.graph)]
-        return _Race(venue, options, Path(folder), announce).run(names, earlier)
+        return _Race(venue, job.graph, options, Path(folder), announce).run(earlier)
+
+
+def _entrants(graph: Graph, options: Options) -> Sequence[str]:
+    """Eager first. Whoever names candidates wants to see them all."""
+    return options.candidates or [n for n, each in REGISTRY.items() if each.applies_to(graph)]
+
+
+def _worth_a_head_start(names: Sequence[str], graph: Graph) -> str | None:
+    """The first slow build, if others come before it.
+
+    A build may time the ways to do a matrix product, and then it needs the machine to itself.
+    """
+    slow = next((name for name in names if REGISTRY[name].slow_to_build), None)
+    if slow is None or slow == names[1] or REGISTRY[slow].varies or REGISTRY[slow].refines:
+        return None
+    return None if may_have_products(graph) else slow
 
 
 class _Race:
     def __init__(
-        self, venue: Venue, options: Options, folder: Path, announce: Callable[[str], None]
+        self,
+        venue: Venue,
+        graph: Graph,
+        options: Options,
+        folder: Path,
+        announce: Callable[[str], None],
     ) -> None:
-        self._venue, self._options, self._folder = venue, options, folder
+        self._venue, self._graph, self._options, self._folder = venue, graph, options, folder
         self._announce = announce
         self._waiting: list[str] = []
         #: Lossy builds, in a race that does not allow them.
         self._barred: dict[str, _Build] = {}
         self._numbers = itertools.count()
+        #: The number of the build that a second worker is making, by its candidate.
+        self._ahead: dict[str, int] = {}
         self._leader = _Build(EAGER, next(self._numbers))
         self._best = {EAGER: self._leader}
         self._losses: dict[str, Lost] = {}
@@ -93,8 +125,12 @@ class _Race:
         self._limits: Limits | None = None
         self._has_tried_limits = self._has_retimed_floor = False
 
-    def run(self, names: Sequence[str], earlier: Outcome | None) -> Outcome:
+    def run(self, earlier: Outcome | None) -> Outcome:
+        names = _entrants(self._graph, self._options)
         self._announce(EAGER)
+        slow = None if earlier else _worth_a_head_start(names, self._graph)
+        if slow and self._venue.build_ahead(number := next(self._numbers), REGISTRY[slow].location):
+            self._ahead[slow] = number
         self._venue.open()
         self._deadline = time.monotonic() + self._options.budget
         try:
@@ -128,7 +164,7 @@ class _Race:
             self._enter(name)
         except Lost as loss:
             self._losses[name] = loss
-            if any(words in loss.reason for words in _PASSING_TROUBLE):
+            if _is_passing(loss):
                 self._unfinished.append(name)
 
     def _ask(self, step: str, *arguments: Any) -> Any:
@@ -182,11 +218,7 @@ class _Race:
         """Race each of a candidate's builds against the leader."""
         candidate = REGISTRY[name]
         if self._options.candidates is None:  # whoever names candidates wants to see them all
-            if self._is_at_floor() and self._floor_holds():
-                raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
-            for other, gap in ((candidate.refines, HOPELESS), (candidate.varies, BEYOND_VARIANTS)):
-                if self._is_hopeless(other, gap):
-                    raise Lost("skipped", f"{other} is far behind")
+            self._require_a_chance(candidate)
         if time.monotonic() >= self._deadline:
             self._unfinished.append(name)
             raise Lost("skipped", OUT_OF_BUDGET)
@@ -201,7 +233,7 @@ class _Race:
         left = self._deadline - start
         self._limit = self._deadline if candidate.slow_to_build else start + left / 2
         try:
-            for number in self._builds(candidate):
+            for number in self._builds(name):
                 self._ask("load", number, candidate.location)
                 if candidate.lossy and not self._options.lossy:
                     build = _Build(name, number, self._ask("deviation", number))
@@ -218,17 +250,38 @@ class _Race:
                 "failed", f"it did not finish in {left / 2:.1f} s, half the budget left"
             ) from None
 
+    def _require_a_chance(self, candidate: Candidate) -> None:
+        if self._is_at_floor() and self._floor_holds():
+            raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
+        for other, gap in ((candidate.refines, HOPELESS), (candidate.varies, BEYOND_VARIANTS)):
+            if self._is_hopeless(other, gap):
+                raise Lost("skipped", f"{other} is far behind")
+        is_the_same = self._graph.device == "cpu" and not may_have_products(self._graph)
+        if candidate.refines in self._best and is_the_same:
+            raise Lost("skipped", f"without matrix products it is the same as {candidate.refines}")
+
     def _verified(self, name: str, number: int) -> _Build:
         return _Build(name, number, self._ask("verify", number, REGISTRY[name].picks_convolutions))
 
-    def _builds(self, candidate: Candidate) -> Iterator[int]:
+    def _builds(self, name: str) -> Iterator[int]:
+        candidate = REGISTRY[name]
         if base := self._best.get(candidate.varies or ""):
             artifact = saved_artifact(self._folder, base.number)
             save_artifact(self._folder, number := next(self._numbers), artifact)
             yield number
             return
+        if name in self._ahead and self._catch_up():
+            yield self._ahead[name]
         while self._ask("build", number := next(self._numbers), candidate.location):
             yield number
+
+    def _catch_up(self) -> bool:
+        try:
+            return self._venue.catch_up(self._limit - time.monotonic())
+        except Lost as loss:
+            if _is_passing(loss):  # one worker may fit where two did not
+                return False
+            raise
 
     def _deserves_another_build(self, name: str) -> bool:
         """Its variants need no build of their own, so they have their turns first."""
@@ -240,7 +293,13 @@ class _Race:
             v in self._unfinished or self._trial(v).status == "failed" for v in variants
         )
         is_outdone = REGISTRY[self._leader.name].varies == name
-        return not (has_failed or is_outdone or self._is_hopeless(name, HOPELESS))
+        if has_failed or is_outdone or self._is_hopeless(name, HOPELESS):
+            return False
+        if name == self._leader.name:
+            return True
+        build = self._best[name]  # the next has the same kernels, and can save only the host's time
+        kernels = build.relative - self._ask("on_host", build.number) / self._eager_seconds
+        return kernels <= (1 + MARGIN) * self._leader.relative
 
     def _is_hopeless(self, name: str | None, gap: float) -> bool:
         return name in self._best and self._best[name].relative > gap * self._leader.relative
@@ -286,6 +345,10 @@ class _Race:
         note = f"another of its builds lost: {loss.reason}" if loss else None
         seconds = build.relative * self._eager_seconds
         return Trial(name, "ok", seconds, build.deviation, note, build.spread)
+
+
+def _is_passing(loss: Lost) -> bool:
+    return any(words in loss.reason for words in _PASSING_TROUBLE)
 
 
 def _frees_host(challenger: str, leader: str) -> bool:

@@ -81,6 +81,18 @@ class Stopwatch:
             if collecting:
                 gc.enable()
 
+    def on_host(self) -> float:
+        """The seconds until one call returns, which on a GPU is before its work is done."""
+        samples = []
+        for _ in range(5):
+            self._reset()
+            _wait_for(self._devices)
+            start = time.perf_counter()
+            self._call()
+            samples.append(time.perf_counter() - start)
+        _wait_for(self._devices)
+        return statistics.median(samples)
+
     def alone(self) -> Timing:
         return Timing.of([self.batch() for _ in range(3 if self._calls == 1 else 9)])
 

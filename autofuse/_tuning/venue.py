@@ -17,6 +17,7 @@ from autofuse._options import strict
 from autofuse._report import Status
 from autofuse._tuning import process
 from autofuse._tuning.arena import Arena
+from autofuse._tuning.head_start import HeadStart
 
 _CLOSE_SECONDS = 30
 
@@ -34,6 +35,39 @@ class Venue:
         self._job, self._tolerance, self._folder = job, tolerance, folder
         self._worker: process.Worker | None = None
         self._local: Arena | None = None
+        self._head_start: HeadStart | None = None
+
+    def build_ahead(self, number: int, location: str) -> bool:
+        """Before `open`: begin a build in a second worker, if one was started."""
+        if worker := process.take(leaving=1):
+            try:
+                self._save_job()
+                self._head_start = HeadStart(worker, self._opening(), number, location)
+            except OSError:
+                pass  # `open` meets it again
+            finally:
+                if not self._head_start:
+                    worker.stop()
+        return self._head_start is not None
+
+    def catch_up(self, seconds: float) -> bool:
+        """Wait for that build, and go on in its worker, which has paid for the compiler's start.
+
+        False if it is still to be made. It raises Lost, or TimeoutError.
+        """
+        if not self._head_start:
+            return False
+        try:
+            answer = self._head_start.answer(seconds)
+            if not (answer and _value(answer)):
+                return False
+            self._stop_worker()
+            self._worker, self._head_start = self._head_start.worker, None
+            return True
+        except process.WorkerDied as death:
+            raise _crash(death) from None
+        finally:
+            self._stop_head_start()
 
     def open(self) -> None:
         """Get ready for requests. After a crash this starts a new worker."""
@@ -59,6 +93,7 @@ class Venue:
         """False if the race is in this process already."""
         if self._local:
             return False
+        self._stop_head_start()
         self._stop_worker()
         self._local = Arena(self._job, self._tolerance, self._folder)
         return True
@@ -77,9 +112,8 @@ class Venue:
         description = {"graph": codec.encode_graph(self._job.graph), "layout": codec.encode(layout)}
         (self._folder / "job.json").write_text(json.dumps(description))
 
-    def _open_in(self, worker: process.Worker) -> None:
-        self._worker = worker
-        request = {
+    def _opening(self) -> dict[str, Any]:
+        return {
             "step": "open",
             "folder": str(self._folder),
             "environment": process.environment(),
@@ -88,8 +122,12 @@ class Venue:
             "device": str(self._job.device),
             "tolerance": self._tolerance,
             "lossy": self._job.lossy,
+            "other_worker": self._head_start.worker.pid if self._head_start else None,
         }
-        _value(self._ask_worker(request, process.START_SECONDS))
+
+    def _open_in(self, worker: process.Worker) -> None:
+        self._worker = worker
+        _value(self._ask_worker(self._opening(), process.START_SECONDS))
 
     def ask(self, step: str, *arguments: Any, seconds: float) -> Any:
         """The result of one of the Arena's steps. It raises Lost, or TimeoutError."""
@@ -101,9 +139,10 @@ class Venue:
                 warnings.simplefilter("ignore")
                 return _value(self._local.answer(request))
         try:
-            return _value(self._ask_worker(request, seconds))
+            with self._head_start.beside(step) if self._head_start else contextlib.nullcontext():
+                return _value(self._ask_worker(request, seconds))
         except process.WorkerDied as death:
-            raise Lost("failed", f"it crashed ({death})") from None
+            raise _crash(death) from None
 
     def _ask_worker(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         assert self._worker is not None
@@ -122,17 +161,27 @@ class Venue:
         if worker:
             worker.stop()
 
+    def _stop_head_start(self) -> None:
+        head_start, self._head_start = self._head_start, None
+        if head_start:
+            head_start.worker.stop()
+
     def __enter__(self) -> Venue:
         return self
 
     def __exit__(self, kind: Any, *details: Any) -> None:
         self._local = None
+        self._stop_head_start()
         if kind is None and self._worker:
             with contextlib.suppress(process.WorkerDied, TimeoutError):
                 self._ask_worker({"step": "close"}, _CLOSE_SECONDS)
                 process.keep(self._worker)
                 self._worker = None
         self._stop_worker()
+
+
+def _crash(death: process.WorkerDied) -> Lost:
+    return Lost("failed", f"it crashed ({death})")
 
 
 def _value(answer: dict[str, Any]) -> Any:

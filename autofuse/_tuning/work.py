@@ -12,7 +12,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._graph.graph import CONSTANT, GETITEM, Graph, Node, Ref, TensorSpec
-from autofuse._graph.operators import base_name, is_uninitialised, is_view
+from autofuse._graph.operators import base_name, is_uninitialised, is_view, overload
 
 Kind = Literal["plain", "slow", "product", "convolution"]
 
@@ -28,6 +28,7 @@ _SLOW = re.compile(
 )
 #: For each matrix product, the position of its left operand.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+_REDUCTIONS = re.compile(r"sum|mean|prod|a?(min|max)|any|all|cum(sum|prod)|linalg_vector_norm")
 _LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 
 
@@ -74,6 +75,21 @@ def work_of(graph: Graph) -> Work:
 
 def reads_its_operands(op: str) -> bool:
     return not (_READS_LITTLE.fullmatch(base_name(op).removesuffix("_")) or is_uninitialised(op))
+
+
+def is_pointwise(op: str) -> bool:
+    return _torch.has_tag(overload(op), "pointwise")
+
+
+def may_have_products(graph: Graph) -> bool:
+    """Many operators have a matrix product or a convolution inside, so any unknown one counts."""
+    return not all(
+        is_pointwise(operator.node.op)
+        or operator.name.startswith(("_fft", "_conj", "complex"))
+        or _MOVES.fullmatch(operator.name)
+        or _REDUCTIONS.fullmatch(operator.name)
+        for operator in _operators(graph, graph.nodes)
+    )
 
 
 def stored_bytes(spec: TensorSpec) -> int:

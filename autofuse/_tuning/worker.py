@@ -5,6 +5,7 @@ It reads one JSON request a line, and answers each with one line.
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import json
 import os
@@ -12,6 +13,7 @@ import queue
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
@@ -24,6 +26,7 @@ from autofuse._errors import summarise
 from autofuse._graph import codec, settings
 from autofuse._graph.memory import unpack
 from autofuse._tuning.arena import Arena
+from autofuse._tuning.process import signal_group
 
 #: The worker holds memory, on the GPU too, so it leaves when no race has come for this long.
 IDLE_SECONDS = 20
@@ -33,6 +36,7 @@ def _open(request: dict[str, Any]) -> Arena:
     """Become as like the user's process as matters, and load its call."""
     os.environ.clear()
     os.environ.update(request["environment"])
+    tempfile.tempdir = None  # it remembers TMPDIR
     sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
     settings.adopt(request["settings"])
     torch.set_num_threads(request["threads"])
@@ -46,17 +50,27 @@ def _open(request: dict[str, Any]) -> Arena:
     return Arena(job, request["tolerance"], folder)
 
 
-def _leave(folders: list[str]) -> NoReturn:
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # compilers that we started go too
-    raise SystemExit
+@dataclasses.dataclass
+class _Duties:
+    """What is left to the worker if the user's process is killed."""
+
+    scratch: str
+    #: The request that opened the race, while it lasts.
+    race: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def leave(self) -> NoReturn:
+        if other := self.race.get("other_worker"):
+            signal_group(other, signal.SIGCONT)  # while it is paused, it cannot leave
+        for folder in filter(None, (self.scratch, self.race.get("folder"))):
+            shutil.rmtree(folder, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)  # compilers that we started go too
+        raise SystemExit
 
 
-def _listen(channel: TextIO, requests: queue.Queue[str], folders: list[str]) -> None:
+def _listen(channel: TextIO, requests: queue.Queue[str], duties: _Duties) -> None:
     for line in channel:
         requests.put(line)
-    _leave(folders)  # the user's process is gone, even if we are in the middle of a build
+    duties.leave()  # the user's process is gone, even if we are in the middle of a build
 
 
 def _device_is_usable() -> bool:
@@ -72,9 +86,9 @@ def main() -> None:
     incoming, outgoing, scratch = sys.argv[1:]
     for descriptor in (incoming, outgoing):
         os.set_inheritable(int(descriptor), False)
-    folders = [scratch]  # and a race's, while it lasts
+    duties = _Duties(scratch)
     requests: queue.Queue[str] = queue.Queue()
-    listening = (os.fdopen(int(incoming)), requests, folders)
+    listening = (os.fdopen(int(incoming)), requests, duties)
     threading.Thread(target=_listen, args=listening, daemon=True).start()
     answers = os.fdopen(int(outgoing), "w", buffering=1)
     torch.set_grad_enabled(False)
@@ -83,21 +97,18 @@ def main() -> None:
         try:
             request = json.loads(requests.get(timeout=None if arena else IDLE_SECONDS))
         except queue.Empty:
-            _leave(folders)
+            duties.leave()
         answer: dict[str, Any] = {"value": None}
         if request["step"] == "open":
             try:
-                arena = _open(request)
-                folders.append(request["folder"])
+                arena, duties.race = _open(request), request
             except Exception as error:
                 answer = {"status": "failed", "reason": summarise(error)}
         elif request["step"] == "close":
-            arena = None
-            del folders[1:]
+            arena, duties.race = None, {}
             gc.collect()
             torch.cuda.empty_cache()
-        else:
-            assert arena is not None
+        elif arena is not None:
             answer = arena.answer(request)
             answer["spoilt"] = not _device_is_usable()
             if not answer["spoilt"]:
