@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 import torch._inductor
-from torch._inductor import compile_fx, config, cpu_vec_isa
+from torch._inductor import compile_fx, config
 from torch._inductor.package import package_aoti
 
-from autofuse import _torch
+from autofuse._backends import inductor_cxx
 from autofuse._backends.inductor import ALIGNMENT
 from autofuse._backends.outside import PureFunction
 from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job, Unavailable
@@ -61,18 +61,6 @@ def builds(job: Job, autotune: bool) -> Iterator[Artifact]:
         yield Artifact(payload, {**details, "aligned": aligned})
 
 
-def _shortcuts() -> dict[str, Any]:
-    """Options that save seconds of a package's build, and leave its code as it is."""
-    options: dict[str, Any] = {}
-    if hasattr(config.aot_inductor, "precompile_headers"):
-        options["aot_inductor.precompile_headers"] = False  # that pays only from the fourth build
-    # Inductor compiles a program for each instruction set, to see that torch's library has it too.
-    widest = "AVX512" if "avx512" in cpu_vec_isa.x86_isa_checker() else "AVX2"
-    if config.cpp.vec_isa_ok is None and _torch.cpu_capability() == widest:
-        options["cpp.vec_isa_ok"] = True
-    return options
-
-
 def _has_cuda_toolkit() -> bool:
     from torch.utils.cpp_extension import CUDA_HOME
 
@@ -117,9 +105,9 @@ def _package(
     """An AOTInductor package, which loads and runs without Python or a compiler."""
     with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
         options = options | {"aot_inductor.package": True, "aot_inductor.output_path": folder}
-        files: Any = torch._inductor.aot_compile(
-            module, tuple(arguments), options=options | _shortcuts()
-        )
+        options |= inductor_cxx.shortcuts()
+        with inductor_cxx.side_by_side():
+            files: Any = torch._inductor.aot_compile(module, tuple(arguments), options=options)
         path = Path(folder, "model.pt2")
         package_aoti(str(path), files)
         return path.read_bytes(), {"form": "package", LOADS_FASTER: True}
