@@ -256,8 +256,8 @@ class _Race:
         for other, gap in ((candidate.refines, HOPELESS), (candidate.varies, BEYOND_VARIANTS)):
             if self._is_hopeless(other, gap):
                 raise Lost("skipped", f"{other} is far behind")
-        is_the_same = self._graph.device == "cpu" and not may_have_products(self._graph)
-        if candidate.refines in self._best and is_the_same:
+        refines_on_cpu = candidate.refines in self._best and self._graph.device == "cpu"
+        if refines_on_cpu and not may_have_products(self._graph):
             raise Lost("skipped", f"without matrix products it is the same as {candidate.refines}")
 
     def _verified(self, name: str, number: int) -> _Build:
