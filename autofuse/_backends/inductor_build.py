@@ -14,12 +14,16 @@ import torch._inductor
 from torch._inductor import compile_fx, config
 from torch._inductor.package import package_aoti
 
+from autofuse._backends import inductor_cxx
 from autofuse._backends.inductor import ALIGNMENT
 from autofuse._backends.outside import PureFunction
 from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job, Unavailable
 from autofuse._graph import codec
 from autofuse._graph.graph import CONSTANT, Node, TensorSpec, map_refs
 from autofuse._graph.operators import bind, constant_tensor
+
+#: An Artifact's payload and details.
+_Built = tuple[bytes, dict[str, Any]]
 
 _EXACT = {
     # It folds `0 * x` to 0 and `x + 0` to x, which is wrong for NaN, inf and -0.0.
@@ -97,11 +101,13 @@ def _reworded(node: Node) -> Node:
 
 def _package(
     module: torch.fx.GraphModule, arguments: list[torch.Tensor], options: dict[str, Any]
-) -> tuple[bytes, dict[str, Any]]:
+) -> _Built:
     """An AOTInductor package, which loads and runs without Python or a compiler."""
     with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
         options = options | {"aot_inductor.package": True, "aot_inductor.output_path": folder}
-        files: Any = torch._inductor.aot_compile(module, tuple(arguments), options=options)
+        options |= inductor_cxx.shortcuts()
+        with inductor_cxx.side_by_side():
+            files: Any = torch._inductor.aot_compile(module, tuple(arguments), options=options)
         path = Path(folder, "model.pt2")
         package_aoti(str(path), files)
         return path.read_bytes(), {"form": "package", LOADS_FASTER: True}
@@ -109,7 +115,7 @@ def _package(
 
 def _source(
     module: torch.fx.GraphModule, arguments: list[torch.Tensor], options: dict[str, Any]
-) -> tuple[bytes, dict[str, Any]]:
+) -> _Built:
     """Inductor's Python wrapper, which needs no CUDA toolkit but compiles again when loaded."""
     # As buffers, the constants would become inputs here.
     vars(module).update(module._buffers)
