@@ -1,12 +1,13 @@
-"""Takes the normalisation out of inverse Fourier transforms, so that the next kernel does it.
+"""Takes inverse Fourier transforms apart, so that generated kernels do their slow passes.
 
-On a GPU, eager multiplies the result in a pass of its own, by the very same number.
+Each becomes the very steps that eager takes, and so rounds as it does.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -15,43 +16,69 @@ from autofuse._graph.operators import named_arguments
 from autofuse._graph.rewrite import renumbered
 from autofuse._stencil.pairs import in_pairs
 
-_TRANSFORMS = ("aten._fft_c2r.default", "aten._fft_c2c.default")
+_TO_REAL, _TO_COMPLEX = "aten._fft_c2r.default", "aten._fft_c2c.default"
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _UNSCALED, _BY_ROOT = 0, 1
+#: A smaller spectrum stays in the cache, where the order of its elements hardly matters.
+_WORTH_TRANSPOSING = 1 << 16
+
+#: Appends a node to the new Graph.
+_Add = Callable[[Node], Ref]
 
 
 def rewritten(graph: Graph) -> Graph:
     """With this, and with complex numbers as pairs. The same object, if it has none."""
-    return in_pairs(_with_scaling_apart(graph))
-
-
-def _with_scaling_apart(graph: Graph) -> Graph:
     nodes: dict[Ref, Node] = {}
     results, count = set(graph.results), len(graph.inputs) + len(graph.nodes)
+
+    def add(node: Node) -> Ref:
+        nodes[ref := Ref(count + len(nodes))] = node
+        return ref
+
     for ref, node in graph.numbered_nodes():
-        if ref not in results and (scale := _scale(node)) != 1:
-            arguments = named_arguments(node) | {"normalization": _UNSCALED}
-            unscaled = Ref(count + ref.index)
-            nodes[unscaled] = Node(node.op, tuple(arguments.values()), {}, node.spec)
-            node = Node("aten.mul.Tensor", (unscaled, scale), {}, node.spec)
+        if node.op in (_TO_REAL, _TO_COMPLEX) and (spec := graph.spec(ref)).dtype in _DTYPES:
+            if spec.device == "cpu":
+                node = _transposing_between_axes(node, graph.spec(node.args[0]), add)
+            elif spec.numel and ref not in results:
+                node = _scaling_apart(node, spec, add)
         nodes[ref] = node
     if len(nodes) == len(graph.nodes):
-        return graph
+        return in_pairs(graph)
     in_order, number = renumbered(nodes, [Ref(index) for index in range(len(graph.inputs))])
     outputs = tuple(number[ref] for ref in graph.outputs)
     writes = tuple(dataclasses.replace(w, value=number[w.value]) for w in graph.writes)
-    return dataclasses.replace(graph, nodes=in_order, outputs=outputs, writes=writes)
+    return in_pairs(dataclasses.replace(graph, nodes=in_order, outputs=outputs, writes=writes))
 
 
-def _scale(node: Node) -> float:
-    spec = node.spec
-    if node.op not in _TRANSFORMS or not isinstance(spec, TensorSpec):
-        return 1
+def _scaling_apart(node: Node, spec: TensorSpec, add: _Add) -> Node:
+    """On a GPU, eager normalises in a pass of its own. The next kernel can do that in passing."""
     arguments = named_arguments(node)
-    if spec.device != "cuda" or spec.dtype not in _DTYPES or not spec.numel:
-        return 1
-    points, kind = (
-        math.prod(spec.shape[dim] for dim in arguments["dim"]),
-        arguments["normalization"],
-    )
-    return 1 if kind == _UNSCALED else 1 / (math.sqrt(points) if kind == _BY_ROOT else points)
+    kind, points = arguments["normalization"], math.prod(spec.shape[n] for n in arguments["dim"])
+    if kind == _UNSCALED or points == 1:
+        return node
+    unscaled = Node(node.op, tuple((arguments | {"normalization": _UNSCALED}).values()), {}, spec)
+    scale = 1 / (math.sqrt(points) if kind == _BY_ROOT else points)
+    return Node("aten.mul.Tensor", (add(unscaled), scale), {}, spec)
+
+
+def _transposing_between_axes(node: Node, spectrum: TensorSpec, add: _Add) -> Node:
+    """MKL's pass over the other axes leaves the last one slowest, and then reads it by columns."""
+    arguments, last = named_arguments(node), len(spectrum.shape) - 1
+    *others, final = arguments["dim"] or [None]
+    is_slow = node.op == _TO_REAL and others and final == last and torch.backends.mkl.is_available()
+    if not is_slow or spectrum.numel < _WORTH_TRANSPOSING:
+        return node
+    kind, axes = arguments["normalization"], range(last + 1)
+    turned = _laid_out(spectrum, [*(n for n in axes if n not in others), *sorted(others)])
+    halfway = add(Node(_TO_COMPLEX, (node.args[0], tuple(others), kind, False), {}, turned))
+    in_rows = {"memory_format": torch.contiguous_format}
+    rows = add(Node("aten.clone.default", (halfway,), in_rows, _laid_out(spectrum, list(axes))))
+    return Node(_TO_REAL, (rows, (last,), kind, arguments["last_dim_size"]), {}, node.spec)
+
+
+def _laid_out(spec: TensorSpec, slowest_first: list[int]) -> TensorSpec:
+    steps = {
+        axis: math.prod(spec.shape[faster] for faster in slowest_first[place + 1 :])
+        for place, axis in enumerate(slowest_first)
+    }
+    return dataclasses.replace(spec, stride=tuple(steps[axis] for axis in sorted(steps)))

@@ -21,6 +21,8 @@ from autofuse._stencil.planning.schedule import Schedule
 #: Less work than this takes about as long as waking the other threads.
 _WORTH_THREADS = 300_000
 _HUGE_PAGES_FROM = 4 << 20
+#: Of a block that reads by columns. A power of two apart, no more of them fit in the first cache.
+_COLUMNS = 8
 
 _PRELUDE = """\
 #define INLINE static inline __attribute__((always_inline))
@@ -141,7 +143,7 @@ def _is_transposing(nest: Nest, everything: Iterable[Expr], layouts: Layouts) ->
     for field, point in (expr.detail for expr in everything if expr.op == "load"):
         steps = dict(dot(point, layouts[field].stride).terms)
         if abs(steps.get(inner, 0)) >= 64 and any(
-            abs(steps.get(atom, 0)) == 1 for atom, _ in outer
+            0 < abs(steps.get(atom, 0)) <= 2 for atom, _ in outer
         ):
             return True
     return False
@@ -151,7 +153,7 @@ def _block_shape(nest: Nest, is_transposing: bool, threads: int) -> list[int]:
     extents, machine = nest.kernel.extents, MACHINES["cpu"]
     if not nest.tiles:
         # Short enough that the rows and planes around a point stay in the cache.
-        shape = [*extents[:-1], min(extents[-1], 32 if is_transposing else 8192)]
+        shape = [*extents[:-1], min(extents[-1], _COLUMNS if is_transposing else 8192)]
         if len(extents) > 2:
             shape[-2] = min(extents[-2], max(8, 8192 // shape[-1]))
     elif len(extents) == 1:

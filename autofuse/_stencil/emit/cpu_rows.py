@@ -84,18 +84,17 @@ class RowPrinter:
         row = self._row(first, last)
         self._body(row)
         start, stop = row.box[-1]
-        left, right = (-(-gap // lanes) * lanes for gap in (start - first, last - stop))
-        if max(start - first, last - stop) >= _NARROWEST_BORDER or not left + right:
+        if not 0 < max(start - first, last - stop) < _NARROWEST_BORDER:
             return []
         interior = Interior(row.box, [*map(middle, self._box[:-1]), row.box[-1]])
         if _is_too_general(general, self._body(interior)):
             return []
-        between = last - first + 1 - left - right
-        starts = [*range(first, first + left, lanes), *range(last + 1 - right, last, lanes)]
+        start, stop = start + -start % lanes, stop - (stop - last) % lanes
+        starts = [*range(first, start, lanes), *range(stop + 1, last, lanes)]
         lines = []
-        if between >= lanes:
-            lines = self._strip(first + left, last - right)
-            if self._strips != [((first + left, last - right), [])]:
+        if stop - start + 1 >= lanes:
+            lines = self._strip(start, stop)
+            if self._strips != [((start, stop), [])]:
                 self._strips.clear()
                 return []
         else:

@@ -16,7 +16,7 @@ from autofuse._stencil.domain import Domain, Range, bounds
 from autofuse._stencil.emit.scalars import STORED_TYPES, TYPES
 from autofuse._stencil.expression import Expr, Field, dense_strides
 from autofuse._stencil.index import Atom, Index, Point, Test, axis
-from autofuse._stencil.planning.blocks import padded
+from autofuse._stencil.planning.blocks import Halo, padded
 from autofuse._stencil.planning.kernel import Tile
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Nest
@@ -24,6 +24,7 @@ from autofuse._stencil.planning.packs import Pack, packs
 
 #: Stands for the kernel's name until kernels with the same text have been merged.
 NAME = "KERNEL"
+_LANES = 8
 
 
 @dataclass
@@ -89,12 +90,18 @@ class Symbols:
             arrays.append(f"{TYPES[tile.field.dtype]} {name}[{math.prod(shape) + extra}];")
         return arrays
 
+    def _tile_halo(self, tile: Tile) -> Halo:
+        *outer, (low, high) = self._nest.halos[self._nest.tiles[tile]]
+        if self.slides:  # A ring has room to start each row, and the block's part, on a vector.
+            low, high = low - low % _LANES, high + -(self._block[-1] + high) % _LANES
+        return (*outer, (low, high))
+
     def _tile_shape(self, tile: Tile) -> list[int]:
-        shape = padded(self._block, self._nest.halos[self._nest.tiles[tile]])
+        shape = padded(self._block, self._tile_halo(tile))
         return [self._nest.slices(tile), *shape[1:]] if self.slides else shape
 
     def _tile_element(self, tile: Tile, point: Point) -> str:
-        shape, halo = self._tile_shape(tile), self._nest.halos[self._nest.tiles[tile]]
+        shape, halo = self._tile_shape(tile), self._tile_halo(tile)
         offsets = [index.offset - low for index, (low, _) in zip(point, halo, strict=True)]
         counters = [f"(i{n} - b{n})" for n in range(len(shape))]
         if self.slides:
