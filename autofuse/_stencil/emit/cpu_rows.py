@@ -48,6 +48,7 @@ class RowPrinter:
     ) -> None:
         self._nest, self._phase, self._shape, self._symbols = nest, phase, shape, symbols
         self._box, self._run = list(box), run
+        self._spans_row = shape[-1] >= nest.kernel.extents[-1]
         self._i = f"i{len(shape) - 1}"
         #: The stretches of a row that vector loops cover, each with the conditions under which.
         self._strips: list[tuple[Range, list[str]]] = []
@@ -77,7 +78,7 @@ class RowPrinter:
         (first, last), domain = self._box[-1], Domain(self._box)
         general = self._body(domain)
         lanes = self._lanes(general, (first, last))
-        if lanes is None or self._shape[-1] < self._nest.kernel.extents[-1]:
+        if lanes is None or not self._spans_row:
             return []
         if any(a.guards or self._symbols.is_scattered(a.target, domain) for a in general):
             return []
@@ -89,8 +90,8 @@ class RowPrinter:
         interior = Interior(row.box, [*map(middle, self._box[:-1]), row.box[-1]])
         if _is_too_general(general, self._body(interior)):
             return []
-        start, stop = start + -start % lanes, stop - (stop - last) % lanes
-        starts = [*range(first, start, lanes), *range(stop + 1, last, lanes)]
+        start, stop = start + -start % lanes, stop - (stop + 1) % lanes
+        starts = [*range(first, start, lanes), *range(stop + 1, last + 1, lanes)]
         lines = []
         if stop - start + 1 >= lanes:
             lines = self._strip(start, stop)
@@ -98,7 +99,8 @@ class RowPrinter:
                 self._strips.clear()
                 return []
         else:
-            starts = [*range(first, last + 1 - lanes, lanes), last + 1 - lanes]
+            starts = list(range(first, last + 1, lanes))
+        starts = [min(at, last + 1 - lanes) for at in starts]
         if len(starts) * _size(general) > _MOST_UNROLLED:
             table = f"static const Index starts[] = {{{', '.join(map(str, starts))}}};"
             each = self._edge_vector(general, domain, "starts[edge]", lanes)
@@ -177,8 +179,9 @@ class RowPrinter:
         # The last vector steps back to end on the last point. That spares a remainder loop, which
         # is slow on short rows, and for which the compiler would copy the body twice more.
         is_guarded = any(e.op == "guarded" for e in postorder(a.value for a in assignments))
+        fits = self._spans_row and (last - first + 1) % lanes == 0
         vector = [
-            f"const Index at = minimum<Index>(next, stop - {lanes - 1});",
+            f"const Index at = {'next' if fits else f'minimum<Index>(next, stop - {lanes - 1})'};",
             "#pragma omp simd",
             *block(
                 f"for (Index lane = 0; lane < {lanes}; ++lane)",
