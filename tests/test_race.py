@@ -14,7 +14,7 @@ from autofuse import autofuse
 from autofuse._backends import Candidate
 from autofuse._backends.protocol import Artifact
 from autofuse._dispatch import winners
-from autofuse._tuning import arena, process, race, timing
+from autofuse._tuning import arena, process, race, rates, timing
 from kernels.weno5 import make_inputs, weno5
 
 pytestmark = pytest.mark.usefixtures("fake_candidates")
@@ -96,6 +96,29 @@ def test_on_a_cpu_only_products_are_fine_tuned(rigged, monkeypatch, function, ca
     fused(field(4, 4))
     assert trial(fused, "refined").status == status
     assert status == "ok" or "the same as pure" in trial(fused, "refined").reason
+
+
+@pytest.mark.parametrize(
+    ("rivals", "is_named", "status"), [(1, False, "ok"), (2, False, "skipped"), (2, True, "ok")]
+)
+def test_a_slight_fuser_is_skipped_once_eager_is_far_behind(
+    rigged, monkeypatch, rivals, is_named, status
+):
+    monkeypatch.setattr(arena.Arena, "floor", lambda self: 0.0)
+    for name in set(race.REGISTRY) - {"eager"}:
+        del race.REGISTRY[name]
+    for number in range(rivals):  # each is four times as fast as the last
+        race.REGISTRY[f"rival{number}"] = Candidate("fakes:pure")
+    race.REGISTRY["slight"] = Candidate("fakes:pure", stays_near_eager=True)
+    fused = autofuse(lambda u: u * 2, candidates=list(race.REGISTRY) if is_named else None)
+    fused(field(4))
+    assert trial(fused, "slight").status == status
+
+
+def test_a_copy_whose_threads_are_held_up_does_not_raise_the_floor(monkeypatch):
+    times = iter([8e-3, 50e-6])
+    monkeypatch.setattr(rates, "best_seconds", lambda call, device: (call(), next(times))[1])
+    assert rates.copy_seconds(800_000, torch.device("cpu")) == 100e-6
 
 
 @pytest.mark.parametrize(("on_host", "builds"), [(0.1, 1), (0.3, 2)])

@@ -32,6 +32,8 @@ class Candidate(NamedTuple):
     #: It takes less of the host's time, which the rest of a step can use, so it wins a tie with
     #: what it varies.
     frees_host: bool = False
+    #: It fuses less or worse than others do, so it gets no time where eager is far behind.
+    stays_near_eager: bool = False
 
     @property
     def picks_convolutions(self) -> bool:
@@ -59,11 +61,15 @@ REGISTRY = {
     "eager+cudnn-heuristic": _variant(EAGER, "EAGER_HEURISTIC", CONVOLUTIONS),
     "eager+no-cudnn": _variant(EAGER, "EAGER_NO_CUDNN", CONVOLUTIONS),
     "eager+cudagraph": _variant(EAGER, "EAGER_CUDAGRAPH"),
-    "jit": Candidate("autofuse._backends.torchscript:JIT"),
+    "jit": Candidate("autofuse._backends.torchscript:JIT", stays_near_eager=True),
     "nnc": Candidate("autofuse._backends.torchscript:NNC", compiles_on_load=True),
-    "legacy": Candidate("autofuse._backends.torchscript:LEGACY", compiles_on_load=True),
+    "legacy": Candidate(
+        "autofuse._backends.torchscript:LEGACY", compiles_on_load=True, stays_near_eager=True
+    ),
     "nvfuser": Candidate("autofuse._backends.torchscript:NVFUSER", compiles_on_load=True),
-    "onednn": Candidate("autofuse._backends.torchscript:ONEDNN", compiles_on_load=True),
+    "onednn": Candidate(
+        "autofuse._backends.torchscript:ONEDNN", compiles_on_load=True, stays_near_eager=True
+    ),
     "inductor": Candidate("autofuse._backends.inductor:DEFAULT", slow_to_build=True),
     "inductor+cudnn-benchmark": _variant("inductor", "INDUCTOR_BENCHMARK", CONVOLUTIONS),
     "inductor+cudagraph": _variant("inductor", "INDUCTOR_CUDAGRAPH", frees_host=True),

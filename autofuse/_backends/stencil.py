@@ -37,12 +37,12 @@ class StencilBackend:
                 "aten_calls": translation.aten_calls,
                 "schedule": translation.schedule.name,
                 "host": translation.host,
-                "pairs": translation.in_pairs,
+                "rewritten": translation.is_rewritten,
             }
             yield Artifact(payload, details)
 
     def load(self, job: Job, artifact: Artifact) -> Runner:
-        graph = rewritten(job.graph) if artifact.details["pairs"] else job.graph
+        graph = rewritten(job.graph) if artifact.details["rewritten"] else job.graph
         return runner.load(graph, job.device, artifact.payload, artifact.details["host"])
 
 

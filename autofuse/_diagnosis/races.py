@@ -11,8 +11,8 @@ from typing import Any
 
 from autofuse._cache import archive, inventory
 from autofuse._cache.entry import WINNER, Damaged, Entry, Newer
+from autofuse._dispatch.winners import trials_of
 from autofuse._errors import BadRequest
-from autofuse._graph import codec
 from autofuse._report import Trial
 
 
@@ -33,10 +33,7 @@ class Race:
             signature, winner = entry.key.signature, entry.content["winner"]
             tensors = [tensor[:2] for tensor in signature["tensors"]]
             kernel = json.dumps([entry.function, tensors, signature["autocast"]], sort_keys=True)
-            trials = {
-                trial["name"]: Trial(**{name: codec.decode(value) for name, value in trial.items()})
-                for trial in entry.content["trials"]
-            }
+            trials = {trial.name: trial for trial in trials_of(entry)}
             seconds = trials[winner].seconds
         except (KeyError, TypeError, AttributeError):
             seconds = None

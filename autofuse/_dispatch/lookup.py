@@ -100,8 +100,7 @@ class Lookup:
             if not differences:
                 lines.append("  nothing, but its folder was ignored (see the warning)")
         else:
-            searched = ", ".join(map(str, folders.roots()))
-            lines.append(f"There is no entry for this function in {searched}.")
+            lines.append(f"There is no entry for this function in {folders.listed()}.")
         recordings = map(winners.scalars_of, store.find(self.key.for_any_machine(), RECORDING))
         if any(scalars.evaluate(self._survey.numbers.values) is not None for scalars in recordings):
             lines.append("The call is recorded: run `autofuse tune` on this kind of node.")

@@ -80,10 +80,7 @@ class Winner:
             graph=codec.decode_graph(json.loads(entry.part("graph"))),
             binding=Binding.from_json(content["binding"]),
             artifact=artifact(""),
-            trials=tuple(
-                Trial(**{field: codec.decode(value) for field, value in trial.items()})
-                for trial in content["trials"]
-            ),
+            trials=trials_of(entry),
             threads=content["threads"],
             exhausted_budget=content["exhausted_budget"],
             unfinished=tuple(content["unfinished"]),
@@ -117,6 +114,13 @@ class Winner:
             Hazards.of(self.graph, tensor_count),
             settings.of_cudnn() if uses_cudnn and self.graph.device == "cuda" else None,
         )
+
+
+def trials_of(entry: Entry) -> tuple[Trial, ...]:
+    return tuple(
+        Trial(**{field: codec.decode(value) for field, value in trial.items()})
+        for trial in entry.content["trials"]
+    )
 
 
 def scalars_of(entry: Entry) -> ScalarProgram:

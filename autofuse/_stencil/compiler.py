@@ -40,7 +40,7 @@ class Translation:
     #: Whether some write goes through a temporary.
     copies: bool = False
     #: Whether it is of `rewritten(graph)`, whose values are numbered differently.
-    in_pairs: bool = False
+    is_rewritten: bool = False
 
 
 def translate(program: Program, schedule: Schedule) -> Translation:
@@ -84,12 +84,12 @@ def translations(
             continue  # Without packs it is much like one that has been raced.
         if (outcome := (translation.kernels, translation.host)) not in seen:
             seen.append(outcome)
-            yield dataclasses.replace(translation, in_pairs=real is not graph)
+            yield dataclasses.replace(translation, is_rewritten=real is not graph)
     if translation.copies and len(program.writes) + len(program.aten_writes) < len(real.writes):
         # Apart, the largest of the writes may be able to land in place.
         unmerged = dataclasses.replace(schedules[0], name="unmerged")
         translation = translate(lower(real, lossy, merge_writes=False), unmerged)
-        yield dataclasses.replace(translation, in_pairs=real is not graph)
+        yield dataclasses.replace(translation, is_rewritten=real is not graph)
     if real is not graph:
         # A lone complex operator between two calls may be better left to ATen.
         yield translate(lower(graph, lossy), dataclasses.replace(schedules[0], name="unpaired"))

@@ -31,7 +31,7 @@ from autofuse._verdict import Limits
 NEAR_FLOOR = 1.08
 #: A compiler that is this many times slower than the leader gets no more of the budget.
 HOPELESS = 1.5
-#: No flag or CUDA graph makes up for being this many times slower than the leader.
+#: No flag, CUDA graph or slight fusion makes up for being this many times slower than the leader.
 BEYOND_VARIANTS = 8
 #: Eager is the reference, so the budget does not cut it short.
 _EAGER_SECONDS = 3600
@@ -253,6 +253,8 @@ class _Race:
     def _require_a_chance(self, candidate: Candidate) -> None:
         if self._is_at_floor() and self._floor_holds():
             raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
+        if candidate.stays_near_eager and self._is_hopeless(EAGER, BEYOND_VARIANTS):
+            raise Lost("skipped", f"it gains too little on eager to catch {self._leader.name}")
         for other, gap in ((candidate.refines, HOPELESS), (candidate.varies, BEYOND_VARIANTS)):
             if self._is_hopeless(other, gap):
                 raise Lost("skipped", f"{other} is far behind")

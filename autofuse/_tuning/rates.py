@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ _TERMS = {False: 96, True: 48}
 #: A matrix product grows until it takes this long, or until its side is the largest.
 _PRODUCT_SECONDS = 1e-3
 _LARGEST_SIDE = 4096
+#: Seconds that torch may take to start a copy on idle cores.
+_LONGEST_WAKING = 20e-6
 
 
 def best_seconds(call: Callable[[], Any], device: torch.device) -> float:
@@ -41,7 +44,12 @@ def copy_seconds(moved_bytes: int, device: torch.device) -> float:
     """Half of the bytes are read, and half written."""
     source = torch.ones(max(1, moved_bytes // 2 // 4), dtype=torch.float32, device=device)
     target = torch.zeros_like(source)
-    return best_seconds(lambda: target.copy_(source), device)
+    seconds = best_seconds(lambda: target.copy_(source), device)
+    if device.type == "cuda":
+        return seconds
+    # On busy cores, threads can wait far longer for each other than one of them takes alone.
+    move = functools.partial(ctypes.memmove, target.data_ptr(), source.data_ptr(), 4 * len(source))
+    return min(seconds, max(2 * best_seconds(move, device), _LONGEST_WAKING))
 
 
 def product_rate(dtype: torch.dtype, device: torch.device, tf32: bool = False) -> float:

@@ -5,7 +5,7 @@ import torch
 from stencil.harness import check, check_job, job_for, noise, whole_numbers
 
 from autofuse import _torch
-from autofuse._stencil.transforms import rewritten
+from autofuse._stencil import transforms
 
 VIEWS = {"resolve_conj", "view_as_real", "view_as_complex"}
 
@@ -64,6 +64,25 @@ def test_the_kernel_after_an_inverse_transform_normalises_it_as_eager_would(norm
         return real, torch.fft.ifft(spectrum, dim=0, norm=norm) * 2
 
     job = job_for(filtered, noise(12, 15, device="cuda"))
-    inverses = [node for node in rewritten(job.graph).nodes if "_fft_c2" in node.op]
+    inverses = [node for node in transforms.rewritten(job.graph).nodes if "_fft_c2" in node.op]
     assert [node.args[2] for node in inverses] == [0, 0]
     check_job(job, aten_calls=None, ulps=0)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="only MKL's passes are split")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dim": (1, 2)},
+        {"dim": (0, 1, 2), "norm": "ortho"},
+        {"dim": (1, 0, 2), "s": (6, 5, 13), "norm": "forward"},
+        {"dim": (0, 2), "s": (8, 6)},
+    ],
+)
+def test_a_kernel_transposes_between_the_passes_of_an_inverse_transform(monkeypatch, options):
+    monkeypatch.setattr(transforms, "_WORTH_TRANSPOSING", 1)
+    # It is not Hermitian, which shows the order of the passes.
+    spectrum = torch.complex(noise(5, 6, 7), noise(5, 6, 7, seed=1))
+    job = job_for(lambda z: torch.fft.irfftn(z, **options) * 2, spectrum)
+    first, *_ = check_job(job, aten_calls=None)
+    assert "aten._fft_c2c.default" in first["aten_calls"]

@@ -6,7 +6,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, TensorSpec, map_refs
-from autofuse._graph.operators import bind, constant_tensor, overload
+from autofuse._graph.operators import bind, constant_tensor, overload, schema_of
 from autofuse._stencil.expression import NotLowered
 
 _LARGEST = 1 << 20
@@ -39,7 +39,7 @@ class KnownValues:
             on_host = TensorSpec(node.spec.shape, node.spec.stride, node.spec.dtype, "cpu")
             return constant_tensor(Node(CONSTANT, node.args, {}, on_host), _CPU)
         function, args, kwargs = bind(node, _CPU)
-        if any(parameter.name == "device" for parameter in overload(node.op)._schema.arguments):
+        if any(parameter.name == "device" for parameter in schema_of(node.op).arguments):
             kwargs["device"] = _CPU
         lookup = self._tensors.__getitem__
         return function(*map_refs(args, lookup), **map_refs(kwargs, lookup))
