@@ -18,7 +18,16 @@ from bench.results import Measurement, Results
 from kernels import GALLERY
 
 # The slowest to compile start first, so that they do not finish last on an idle machine.
-SLOW_TO_COMPILE = ("euler", "burgers", "lattice_boltzmann", "wave", "shallow_water", "fdtd")
+SLOW_TO_COMPILE = (
+    "mhd",
+    "elastic",
+    "euler",
+    "burgers",
+    "lattice_boltzmann",
+    "wave",
+    "shallow_water",
+    "fdtd",
+)
 
 
 def main() -> None:

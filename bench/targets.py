@@ -38,9 +38,10 @@ def verdicts(results: Results) -> list[Verdict]:
     found = [
         _on_average(results, "large", 2, "default torch.compile", ["compile"]),
         _on_average(results, "small", 3 if on_gpu else 5, "default torch.compile", ["compile"]),
+        _on_average(results, None, 2.5, "default torch.compile", ["compile"]),
         _on_each(
             results,
-            "each kernel within 5% + 5 µs of the best torch option",
+            "each kernel within 5% of the best torch option",
             everything,
             _close_to_best_torch_option,
             TORCH_OPTIONS,
@@ -51,6 +52,7 @@ def verdicts(results: Results) -> list[Verdict]:
         streaming = [f"{name}/large" for name in BOUND_BY_MEMORY]
         found += [
             _on_average(results, "large", 1.6, "the best peer of each case", PEERS),
+            _on_average(results, None, 2, "the best peer of each case", PEERS),
             _on_each(results, "at most 1.25× the time of the copy", streaming, _close_to_copy),
             _on_each(results, "WENO5 step, 1024², in 12 µs", ["weno5_step/medium"], _within_12_us),
             _on_each(results, "five-view WENO5 within 5 µs of NNC", ["weno5/large"], _close_to_nnc),
@@ -59,19 +61,19 @@ def verdicts(results: Results) -> list[Verdict]:
 
 
 def _on_average(
-    results: Results, size: str, least: float, rival_name: str, rivals: Sequence[str]
+    results: Results, size: str | None, least: float, rival_name: str, rivals: Sequence[str]
 ) -> Verdict:
-    target = f"{size} sizes, geometric mean, at least {least}× {rival_name}"
-    rows = results.of_size(size)
+    """Without a size, over every size of every kernel."""
+    target = f"{size or 'all'} sizes, geometric mean, at least {least}× {rival_name}"
+    rows = results.of_size(size) if size else list(results.measurements.values())
+    wanted = sum(1 if size else len(case.sizes[results.device]) for case in GALLERY.values())
     mean = mean_speed_up(rows, rivals)
     if mean is None:
         return Verdict(target, None)
     ratios = speed_ups(rows, rivals)
     worst = min(ratios, key=ratios.__getitem__)
     figure = f"{mean:.2f}×, lowest {worst} {ratios[worst]:.2f}×"
-    return Verdict(
-        target, mean >= least, figure, _gaps(results, list(ratios), len(GALLERY), rivals)
-    )
+    return Verdict(target, mean >= least, figure, _gaps(results, list(ratios), wanted, rivals))
 
 
 def _on_each(
@@ -113,7 +115,7 @@ def _close_to_best_torch_option(row: Measurement) -> Finding:
     if ours is None or best is None:
         return None
     seconds, name = best
-    return ours <= 1.05 * seconds + 5e-6, f"{ours * 1e6:.1f} µs against {name} {seconds * 1e6:.1f}"
+    return ours <= 1.05 * seconds, f"{ours * 1e6:.1f} µs against {name} {seconds * 1e6:.1f}"
 
 
 def _no_more_memory(row: Measurement) -> Finding:

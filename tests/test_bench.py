@@ -64,8 +64,10 @@ def test_neither_the_copy_nor_a_wrong_answer_is_the_best_peer():
     [
         ("at least 2× default", "heat", "large", {"compile": 100}, 49, 51),
         ("at least 3× default", "heat", "small", {"compile": 90}, 29, 31),
-        ("best peer", "heat", "large", {"compile": 999, "jax": 160}, 99, 101),
-        ("best torch option", "heat", "large", {"nnc": 100, "jax": 1}, 109, 111),
+        ("1.6× the best peer", "heat", "large", {"compile": 999, "jax": 160}, 99, 101),
+        ("best torch option", "heat", "large", {"nnc": 100, "jax": 1}, 104, 106),
+        ("2× the best peer", "heat", "small", {"compile": 999, "jax": 200}, 99, 101),
+        ("2.5× default", "heat", "large", {"compile": 250}, 99, 101),
         ("time of the copy", "wave", "large", {"copy": 100}, 124, 126),
         ("12 µs", "weno5_step", "medium", {}, 11.9, 12.1),
         ("5 µs of NNC", "weno5", "large", {"nnc": 12}, 16.9, 17.1),
@@ -87,9 +89,9 @@ def test_the_memory_target_compares_with_torch_compile(ours, met):
 
 def test_a_verdict_says_what_it_lacks():
     rows = [row(name, autofuse=1, **dict.fromkeys(PEERS, 2)) for name in GALLERY]
-    assert str(verdict_on("best peer", results_of(*rows))).startswith("pass: ")
+    assert str(verdict_on("1.6× the best peer", results_of(*rows))).startswith("pass: ")
     rows[0].outcomes["jax"] = Outcome("timeout")
-    partial = str(verdict_on("best peer", results_of(*rows[:-1])))
+    partial = str(verdict_on("1.6× the best peer", results_of(*rows[:-1])))
     assert partial.startswith("pass so far: ")
     assert partial.endswith(f"({len(rows) - 1} of {len(rows)} workloads; a rival is missing on 1)")
 

@@ -99,17 +99,18 @@ def test_on_a_cpu_only_products_are_fine_tuned(rigged, monkeypatch, function, ca
 
 
 @pytest.mark.parametrize(
-    ("rivals", "is_named", "status"), [(1, False, "ok"), (2, False, "skipped"), (2, True, "ok")]
+    ("lead", "is_named", "status"), [(7, False, "ok"), (9, False, "skipped"), (9, True, "ok")]
 )
 def test_a_slight_fuser_is_skipped_once_eager_is_far_behind(
-    rigged, monkeypatch, rivals, is_named, status
+    rigged, monkeypatch, lead, is_named, status
 ):
     monkeypatch.setattr(arena.Arena, "floor", lambda self: 0.0)
     for name in set(race.REGISTRY) - {"eager"}:
         del race.REGISTRY[name]
-    for number in range(rivals):  # each is four times as fast as the last
-        race.REGISTRY[f"rival{number}"] = Candidate("fakes:pure")
-    race.REGISTRY["slight"] = Candidate("fakes:pure", stays_near_eager=True)
+    race.REGISTRY["pure"] = Candidate("fakes:pure")
+    race.REGISTRY["slight"] = Candidate("fakes:again", stays_near_eager=True)
+    second = timing.Timing(1.0, 0.0)
+    monkeypatch.setattr(timing, "duel", lambda *_: timing.Duel(second, second, 1 / lead, True))
     fused = autofuse(lambda u: u * 2, candidates=list(race.REGISTRY) if is_named else None)
     fused(field(4))
     assert trial(fused, "slight").status == status

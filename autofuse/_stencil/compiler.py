@@ -80,8 +80,8 @@ def translations(
     seen: list[Any] = []
     for program, schedule in variants(real, lossy, schedules):
         translation = translate(program, schedule)
-        if seen and schedule.lanes > 1 and not any("Pack<" in k for k in translation.kernels):
-            continue  # Without packs it is much like one that has been raced.
+        if seen and schedule.lanes > 1 and not _is_mostly_packed(translation):
+            continue  # It is much like one that has been raced.
         if (outcome := (translation.kernels, translation.host)) not in seen:
             seen.append(outcome)
             yield dataclasses.replace(translation, is_rewritten=real is not graph)
@@ -93,6 +93,11 @@ def translations(
     if real is not graph:
         # A lone complex operator between two calls may be better left to ATen.
         yield translate(lower(graph, lossy), dataclasses.replace(schedules[0], name="unpaired"))
+
+
+def _is_mostly_packed(translation: Translation) -> bool:
+    packed = [kernel for kernel in translation.kernels if "Pack<" in kernel]
+    return 2 * sum(map(len, packed)) > sum(map(len, translation.kernels))
 
 
 def build_for_cpu(translation: Translation) -> tuple[str, bytes]:

@@ -42,13 +42,14 @@ def launch_seconds(device: torch.device) -> float:
 
 def copy_seconds(moved_bytes: int, device: torch.device) -> float:
     """Half of the bytes are read, and half written."""
-    source = torch.ones(max(1, moved_bytes // 2 // 4), dtype=torch.float32, device=device)
+    count = max(1, moved_bytes // 2 // 4)
+    source = torch.ones(count, dtype=torch.float32, device=device)
     target = torch.zeros_like(source)
     seconds = best_seconds(lambda: target.copy_(source), device)
     if device.type == "cuda":
         return seconds
     # On busy cores, threads can wait far longer for each other than one of them takes alone.
-    move = functools.partial(ctypes.memmove, target.data_ptr(), source.data_ptr(), 4 * len(source))
+    move = functools.partial(ctypes.memmove, target.data_ptr(), source.data_ptr(), 4 * count)
     return min(seconds, max(2 * best_seconds(move, device), _LONGEST_WAKING))
 
 

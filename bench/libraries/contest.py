@@ -18,6 +18,7 @@ _COMPILERS, _CUDNN_FLAGS = ("eager", "compile", "reduce-overhead"), ("cudnn-benc
 _SAME_DRAWS = ("same-draws",)
 #: CUDA graphs, torch's and ours, are recorded again once the addresses have settled.
 WARM_UP_CALLS = 24
+_ROUNDS = 5
 PEERS = [*_COMPILERS, *_CUDNN_FLAGS, *_SAME_DRAWS]
 
 # Kept here between being prepared and being timed.
@@ -80,7 +81,9 @@ def prepare(
 
 
 def time_prepared(outcomes: dict[str, Outcome], device: str) -> dict[str, Outcome]:
-    for contender, timing in time_interleaved(_loops, BATCH_SECONDS[device]).items():
+    """One after another, as the processes are: a slower neighbour would let a hot GPU cool."""
+    for contender, loop in _loops.items():
+        timing = time_interleaved({contender: loop}, BATCH_SECONDS[device], _ROUNDS)[contender]
         outcomes[contender].seconds, outcomes[contender].spread = timing.seconds, timing.spread
     return outcomes
 

@@ -64,7 +64,7 @@ def share_out(nest: Nest, layouts: Layouts, schedule: Schedule) -> Sharing:
     ]
     shape: list[int] | None
     if not nest.tiles:
-        shape = _plain_block(extents, interiors[0], runs[0], schedule.width)
+        shape = _plain_block(extents, interiors[0], runs[0], _width(nest, layouts, schedule))
     elif (shape := _tiled_block(nest, runs[0], spare)) is None:
         return share_out(nest, layouts, dataclasses.replace(schedule, rows=schedule.rows // 2))
     if nest.tiles:
@@ -146,6 +146,14 @@ def _lanes(nest: Nest, body: Sequence[Assignment], layouts: Layouts, most: int) 
     return lanes if 2 * packed > sum(map(len, kinds)) else 1
 
 
+def _width(nest: Nest, layouts: Layouts, schedule: Schedule) -> int:
+    """A block takes short rows whole if they start within cache lines, which it would share."""
+    steps = (step for store in nest.kernel.stores for step in layouts[store.field].stride)
+    is_ragged = any(step > WARP and step % WARP for step in steps)
+    whole = _THREADS + WARP
+    return whole if is_ragged and nest.kernel.extents[-1] <= whole else schedule.width
+
+
 def _first_block(extents: Sequence[int], run: Run, width: int) -> tuple[list[int], list[int]]:
     """The block to grow from, and its limits. It holds whole runs, so no two blocks share one."""
     limits = [extent + -extent % run.stride(n) for n, extent in enumerate(extents)]
@@ -161,8 +169,6 @@ def _plain_block(
     """One run for each thread, arranged so that they share their loads in the cache."""
     if len(extents) == 1:
         return [_THREADS * run.points]
-    if extents[-1] % WARP and extents[-1] <= _THREADS + WARP:
-        width = _THREADS + WARP  # Whole rows, since these start within a cache line.
     read = [(_read_halo(body, len(extents)), 1)]
     return blocks.grown(*_first_block(extents, run, width), read, _THREADS * run.points, math.inf)
 
