@@ -1,6 +1,7 @@
 """The second worker, which makes the slowest build while the first races the quick candidates."""
 
 import itertools
+import os
 import signal
 import sys
 
@@ -152,6 +153,20 @@ def test_stopping_the_program_leaves_no_paused_process(log, tmp_path, stop):
     assert not list(scratch.glob("autofuse*"))
 
 
+def test_terminating_the_program_and_its_workers_leaves_no_paused_process(log, tmp_path):
+    vices = {"QUICK_VICE": "hangs", "SLOW_VICE": "hangs", "TMPDIR": str(tmp_path)}
+    program = start_script(tmp_path / "run.py", PAUSED_FOR_GOOD, **vices)
+    wait_until(lambda: log.pids("timing"))
+    program.send_signal(signal.SIGSTOP)  # so that the workers go first
+    for pid in {*log.pids("timing"), *log.pids("building")}:
+        os.kill(pid, signal.SIGTERM)
+    try:
+        log.all_end("tick")
+    finally:
+        program.kill()
+        program.communicate(timeout=60)
+
+
 @pytest.fixture
 def started(rigged, monkeypatch):
     """How many workers a call asks for under these conditions."""
@@ -198,10 +213,11 @@ def test_a_kept_worker_gets_no_company(log):
     assert process._kept == [kept]
 
 
-@pytest.mark.parametrize(("limit", "allowed"), [("max", 8 * GIB), (str(GIB), GIB)])
+@pytest.mark.parametrize(("limit", "allowed"), [("max", 8 * GIB), (str(3 * GIB), GIB)])
 def test_memory_is_the_machines_or_the_jobs(tmp_path, monkeypatch, limit, allowed):
     (tmp_path / "job").mkdir()
     files = {"own": "0::/job/step", "job/memory.max": limit, "info": f"MemAvailable: {8 << 20} kB"}
+    files["job/memory.stat"] = f"anon {2 * GIB}\nfile {GIB}\n"
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(allowances, "_OWN_CGROUPS", tmp_path / "own")

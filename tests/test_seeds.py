@@ -27,6 +27,13 @@ def test_a_state_may_be_saved_but_not_computed_with():
     assert has_others_on_cpu([FIELD], [*nodes, product], [Ref(3)])
 
 
+def test_a_result_that_nothing_reads_may_be_anywhere():
+    other = Node("aten._scaled_dot_product_flash_attention.default", (U, U, U), {}, (FIELD, STATE))
+    nodes = [other, Node(GETITEM, (Ref(1), 1), {}, STATE)]
+    assert not has_others_on_cpu([FIELD], nodes, [])
+    assert has_others_on_cpu([FIELD], nodes, [Ref(2)])
+
+
 def test_an_input_on_the_cpu_has_to_be_a_state():
     assert not has_others_on_cpu([FIELD, STATE], [backward(Ref(1), 0.1)], [])
     assert has_others_on_cpu([FIELD, STATE], [Node("aten.neg.default", (U,), {}, FIELD)], [])

@@ -64,5 +64,4 @@ def side_by_side() -> Iterator[None]:
         finally:
             CppBuilder.build = build  # type: ignore[method-assign]
             for _, compiler in begun:
-                compiler.kill()
-                compiler.wait()
+                compiler.wait()  # killing it would leave the processes that it started

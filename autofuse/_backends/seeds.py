@@ -25,7 +25,9 @@ def has_others_on_cpu(inputs: Sequence[Any], nodes: Sequence[Node], results: Seq
     """Whether some value is on the CPU that is not such a state."""
     made_by = dict(enumerate(nodes, len(inputs)))
     specs = [*inputs, *(node.spec for node in nodes)]
-    on_cpu = {Ref(i) for i, spec in enumerate(specs) if _is_on_cpu(spec)}
+    read = {*results, *(ref for node in nodes for ref in node.refs())}
+    unread = {Ref(i) for i, node in made_by.items() if node.op == GETITEM} - read
+    on_cpu = {Ref(i) for i, spec in enumerate(specs) if _is_on_cpu(spec)} - unread
     given = {ref for ref in on_cpu if ref.index not in made_by}
     drawn = {
         ref

@@ -1,6 +1,6 @@
 """Takes inverse Fourier transforms apart, so that generated kernels do their slow passes.
 
-Each becomes the very steps that eager takes, and so rounds as it does.
+Each becomes the very steps that eager takes.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ def processors() -> dict[str, float]:
     if mask := cores():
         allowed["the affinity mask"] = len(mask)
     limits = _cgroup_limits("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cpu.max")
-    if quotas := [quota / period for quota, period in limits if quota > 0]:
+    if quotas := [quota / period for _, (quota, period) in limits if quota > 0]:
         allowed["the cgroup's quota"] = min(quotas)
     if (given := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal() and int(given):
         allowed["Slurm's --cpus-per-task"] = int(given)
@@ -37,16 +37,27 @@ def processors() -> dict[str, float]:
 
 
 def memory() -> int:
-    """The bytes available on the machine, or the job's limit if that is less. 0 if unknown."""
+    """The bytes available on the machine, or left to the job if that is less. 0 if unknown."""
     try:
         available = re.search(r"MemAvailable: *(\d+) kB", _MEMORY.read_text())
     except OSError:
         return 0
     limits = _cgroup_limits("memory", ("memory.limit_in_bytes",), "memory.max")
-    return min([int(available[1]) << 10, *(limit for (limit,) in limits)]) if available else 0
+    left = [limit - _held(folder) for folder, (limit,) in limits]
+    return min([int(available[1]) << 10, *left]) if available else 0
 
 
-def _cgroup_limits(controller: str, old: tuple[str, ...], new: str) -> Iterator[list[int]]:
+def _held(cgroup: Path) -> int:
+    """Its processes' own memory. Cached files do not count, since they make way."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"(?m)^(anon|total_rss) (\d+)", (cgroup / "memory.stat").read_text()):
+            return int(found[2])
+    return 0
+
+
+def _cgroup_limits(
+    controller: str, old: tuple[str, ...], new: str
+) -> Iterator[tuple[Path, list[int]]]:
     """Of this process's cgroup and those above it, from version 1's files or version 2's."""
     try:
         groups = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
@@ -57,6 +68,7 @@ def _cgroup_limits(controller: str, old: tuple[str, ...], new: str) -> Iterator[
             continue
         own = Path(place.lstrip("/"))
         for level in (own, *own.parents):
-            files = [_CGROUPS / controllers / level / n for n in (old if controllers else (new,))]
+            folder = _CGROUPS / controllers / level
+            files = [folder / name for name in (old if controllers else (new,))]
             with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                yield [int(word) for file in files for word in file.read_text().split()]
+                yield folder, [int(word) for file in files for word in file.read_text().split()]

@@ -59,7 +59,7 @@ class Venue:
             return False
         try:
             answer = self._head_start.answer(seconds)
-            if not (answer and _value(answer)):
+            if not (answer and _value(answer)) or answer.get("spoilt"):
                 return False
             self._stop_worker()
             self._worker, self._head_start = self._head_start.worker, None

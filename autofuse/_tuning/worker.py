@@ -59,10 +59,13 @@ class _Duties:
     race: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def leave(self) -> NoReturn:
-        if other := self.race.get("other_worker"):
-            signal_group(other, signal.SIGCONT)  # while it is paused, it cannot leave
         for folder in filter(None, (self.scratch, self.race.get("folder"))):
             shutil.rmtree(folder, ignore_errors=True)
+        self.die()
+
+    def die(self) -> NoReturn:
+        if other := self.race.get("other_worker"):
+            signal_group(other, signal.SIGCONT)  # while it is paused, it cannot leave
         os.killpg(0, signal.SIGKILL)  # compilers that we started go too
         raise SystemExit
 
@@ -87,9 +90,10 @@ def main() -> None:
     for descriptor in (incoming, outgoing):
         os.set_inheritable(int(descriptor), False)
     duties = _Duties(scratch)
+    signal.signal(signal.SIGTERM, lambda *_: duties.die())
     requests: queue.Queue[str] = queue.Queue()
     listening = (os.fdopen(int(incoming)), requests, duties)
-    threading.Thread(target=_listen, args=listening, daemon=True).start()
+    threading.Thread(target=_listen, args=listening, name="autofuse-listener", daemon=True).start()
     answers = os.fdopen(int(outgoing), "w", buffering=1)
     torch.set_grad_enabled(False)
     arena: Arena | None = None

@@ -9,15 +9,13 @@ from autofuse._stencil.emit.body import block, if_else, only_if
 from autofuse._stencil.emit.cpu_rows import RowPrinter
 from autofuse._stencil.emit.symbols import Symbols
 from autofuse._stencil.expression import postorder
-from autofuse._stencil.planning.costs import operation_count
+from autofuse._stencil.planning.costs import LARGE_BODY, operation_count
 from autofuse._stencil.planning.nest import Assignment, Nest
 from autofuse._stencil.planning.runs import Run, work
 
 #: A vector loop that reads more rows than this, each at an address of its own, runs out of
 #: registers. Away from the boundary, all are at constant distances.
 _MOST_ADDRESSES = 8
-#: A body of more operations is not worth compiling twice.
-_LARGE_BODY = 300
 #: Rows are computed together only if that leaves no more than this share of their work.
 _WORTH_JOINING = 0.92
 
@@ -61,7 +59,7 @@ class LoopNest:
         """The rows clear of the boundary and how many to take at once, if they gain from it."""
         *outer, columns = self._box
         general = self._nest.body(self._phase, Domain(self._box))
-        if not outer or operation_count(a.value for a in general) > _LARGE_BODY:
+        if not outer or operation_count(a.value for a in general) > LARGE_BODY:
             return None
         interior = Interior(self._box, [*map(middle, outer), middle(columns)])
         body = self._nest.body(self._phase, interior)

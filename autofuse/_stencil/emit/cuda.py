@@ -9,7 +9,7 @@ from autofuse._stencil.emit import scalars
 from autofuse._stencil.emit.body import block, if_else, only_if, statements
 from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, block_origins, split
 from autofuse._stencil.planning import blocks
-from autofuse._stencil.planning.costs import operation_count
+from autofuse._stencil.planning.costs import LARGE_BODY, operation_count
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Assignment, Nest
 from autofuse._stencil.planning.runs import Run
@@ -21,9 +21,6 @@ from autofuse._stencil.planning.threads import (
     fills_the_gpu,
     share_out,
 )
-
-#: A body of more operations is costly to compile twice.
-_LARGE_BODY = 300
 
 PACK = "template <typename T, int N> struct alignas(N * sizeof(T)) Pack { T at[N]; };"
 PRELUDE = (
@@ -117,7 +114,7 @@ def _aligned_run(nest: Nest, phase: int, run: Run, starts: Domain, symbols: Symb
 
     general = nest.body(phase, _reached(run, starts))
     size = operation_count(assignment.value for assignment in general)
-    if size <= _LARGE_BODY or run.points == 1:
+    if size <= LARGE_BODY or run.points == 1:
         edge = at_once(general, starts)
     else:
         edge = _point_by_point(nest, phase, run, starts, symbols)
@@ -125,7 +122,7 @@ def _aligned_run(nest: Nest, phase: int, run: Run, starts: Domain, symbols: Symb
     is_narrow = last - first + 1 < 2 * WARP and clear.box[-1] != starts.box[-1]
     if is_narrow or any(low > high for low, high in clear.box):
         return edge  # Hardly a warp would be clear of the boundary.
-    if run.points == 1 and _LARGE_BODY < size == operation_count(a.value for a in special):
+    if run.points == 1 and LARGE_BODY < size == operation_count(a.value for a in special):
         return edge  # The boundary differs only in addresses, which are little beside the rest.
     # A warp decides as one, or it would run both versions.
     is_clear = f"__all_sync(__activemask(), {' && '.join(conditions)})"

@@ -69,6 +69,8 @@ MACHINES = {
     ),
 }
 
+#: A body of more operations is not worth compiling twice.
+LARGE_BODY = 300
 LOAD = 1.5
 _FREE = ("constant", "scalar", "neg", "abs")
 _PRICES = {"branch": 0.1, "div": 9.0, "sqrt": 9.0, "min": 2.0, "max": 2.0, "pow": 60.0}
