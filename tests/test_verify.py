@@ -142,6 +142,53 @@ def test_branches_far_from_the_start_are_reached(device):
     assert verdict("zeros", burn, torch.full((40,), 300.0, device=device)).status == "wrong"
 
 
+def steepen(u, speed=lambda u: u):
+    """Stable while the speed stays far below one."""
+    for _ in range(8):
+        u = u - 20 * speed(u) * (u.roll(-1) - u.roll(1)) + 0.3 * (u.roll(1) - 2 * u + u.roll(-1))
+    return u
+
+
+@pytest.mark.parametrize("size", [200, 5000])
+def test_steps_that_blow_up_on_random_inputs_do_not_make_a_fuser_wrong(device, size):
+    u = 1e-3 * torch.linspace(0, 2 * torch.pi, size, device=device).sin()
+    check(autofuse(steepen, candidates=["stencil"]), u, winner="stencil")
+
+
+def test_steps_that_blow_up_are_still_probed_with_both_signs():
+    def calm_for_long(u, speed=lambda u: u):
+        return steepen(steepen(u, speed), speed)
+
+    with pytest.raises(Wrong, match="on random inputs, is off by"):
+        deviation_of(lambda u: calm_for_long(u, abs), calm_for_long, torch.full((200,), 1e-3))
+
+
+def gas(state, direction=lambda speed: speed):
+    density, momentum = state
+    return direction(momentum / density) + density.sqrt().max()
+
+
+def test_a_field_that_must_stay_positive_does_not_hide_the_other_fields_signs():
+    at_rest = torch.stack([torch.ones(50), torch.zeros(50)])
+    assert deviation_of(gas, gas, at_rest) == 0
+    with pytest.raises(Wrong, match="on random inputs, is off by"):
+        deviation_of(lambda state: gas(state, abs), gas, at_rest)
+
+
+def test_nan_outside_a_domain_is_still_required():
+    at_rest = torch.stack([torch.ones(50), torch.zeros(50)])
+    with pytest.raises(Wrong, match="on random inputs, has NaN or inf in other places"):
+        deviation_of(lambda state: gas(torch.stack([state[0].abs(), state[1]])), gas, at_rest)
+
+
+def test_an_overflow_that_eager_recovers_from_is_still_probed():
+    def switch(u):
+        return 1 / (1 + (-200 * u).exp())
+
+    with pytest.raises(Wrong, match="on random inputs, has NaN or inf in other places"):
+        deviation_of(lambda u: (200 * u).exp() / (1 + (200 * u).exp()), switch, torch.zeros(50))
+
+
 def test_a_real_nan_is_no_obstacle():
     u = field(6, 5)
     u[2, 2], u[4, 0] = math.nan, math.inf

@@ -22,6 +22,11 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def largest(tensor: torch.Tensor) -> float:
+    """The largest finite magnitude."""
+    return tensor.abs().nan_to_num_(0.0, 0.0, 0.0).max().item() if tensor.numel() else 0.0
+
+
 def checked_operands(node: Node) -> Iterator[Ref]:
     """The operands for some of whose values eager raises: indices, and divisors of integers."""
     if not node.op.startswith("aten."):
@@ -39,18 +44,24 @@ def checked_inputs(graph: Graph) -> set[int]:
     return {ref.index for ref in behind(graph, checked, ()) if ref.index < len(graph.inputs)}
 
 
-def passes_checks(graph: Graph, inputs: Sequence[Any]) -> bool:
-    """Whether every index and divisor is surely valid. On a GPU, trying a bad one is fatal."""
+def stepwise(graph: Graph, inputs: Sequence[Any]) -> Iterator[tuple[Node, list[Any]]]:
+    """Each node, before it is evaluated, and the values so far."""
     values, device = list(inputs), device_of(inputs)
     dying = last_uses(graph.nodes, len(inputs), ())
     for node, dead in zip(graph.nodes, dying, strict=True):
-        if any(checked_operands(node)):
-            arguments = map_refs(named_arguments(node), lambda ref: values[ref.index])
-            if not _is_valid(base_name(node.op), arguments):
-                return False
+        yield node, values
         values.append(evaluate(node, values, device))
         for ref in dead:
             values[ref.index] = None
+
+
+def passes_checks(graph: Graph, inputs: Sequence[Any]) -> bool:
+    """Whether every index and divisor is surely valid. On a GPU, trying a bad one is fatal."""
+    for node, values in stepwise(graph, inputs):
+        if any(checked_operands(node)):
+            arguments = map_refs(named_arguments(node), lambda ref, at=values: at[ref.index])
+            if not _is_valid(base_name(node.op), arguments):
+                return False
     return True
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autofuse._graph.analysis import checked_inputs, is_inexact, passes_checks, thresholds
+from autofuse._graph.analysis import checked_inputs, is_inexact, largest, passes_checks, thresholds
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, overlaps_itself, storage_id
 from autofuse._graph.operators import PRODUCTS, base_name
@@ -26,6 +26,8 @@ _NORMALISING = ("batch_norm", "layer_norm", "group_norm", "softmax", "attention"
 class Probe(NamedTuple):
     kind: str
     seed: int = 0
+    #: How far a field is moved from its real values towards the probe's.
+    reach: float = 1.0
 
     def __str__(self) -> str:
         return f"{self.kind} inputs"
@@ -79,16 +81,27 @@ def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) ->
             generator = torch.Generator(tensor.device).manual_seed(seed)
             # A NaN in a coefficient would hide every other element of the result.
             is_field = spec.numel >= min(16, _largest_input(graph))
+            start = tensor.clone() if probe.reach < 1 else None
             _vary(tensor, probe if is_field else PERTURBED, generator)
             if not is_field or not is_inexact(spec.dtype):
                 continue
             if probe.kind == THRESHOLDS.kind:
                 _scale_to(thresholds(graph), tensor, generator)
             elif probe.kind in (RANDOM.kind, SIGNED_ZEROS.kind) and is_deep:
-                tensor.mul_(real[index].abs().nan_to_num(0.0, 0.0, 0.0).max().item() or 1.0)
+                tensor.mul_(largest(real[index]) or 1.0)
             elif probe.kind == NON_FINITE.kind and normalises:
                 tensor.masked_fill_(tensor.isinf(), math.nan)
+            if start is not None:
+                _pull_back(tensor, start, probe.reach)
     return inputs
+
+
+def _pull_back(tensor: torch.Tensor, start: torch.Tensor, reach: float) -> None:
+    """Zeros stay, with their signs."""
+    if tensor.is_complex():
+        tensor, start = torch.view_as_real(tensor), torch.view_as_real(start)
+    between = start.nan_to_num_(0.0, 0.0, 0.0).mul_(1 - reach).add_(tensor, alpha=reach)
+    tensor.copy_(torch.where(tensor == 0, tensor, between))
 
 
 def _vary(tensor: torch.Tensor, probe: Probe, generator: torch.Generator) -> None:

@@ -13,12 +13,12 @@ import torch
 from autofuse import _torch
 from autofuse._backends.protocol import Job, Runner
 from autofuse._graph import effects
-from autofuse._graph.analysis import is_inexact
+from autofuse._graph.analysis import is_inexact, largest
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.memory import copy_inputs, pack, storage_id
 from autofuse._graph.operators import base_name, is_view
 from autofuse._graph.replay import replay_tape
-from autofuse._tuning import probes, rounding
+from autofuse._tuning import damping, probes, rounding
 from autofuse._tuning.probes import Probe
 
 #: A candidate may differ from eager by this many times the effect of one-ulp noise.
@@ -44,6 +44,7 @@ class Verifier:
         self._tolerance = tolerance
         self._eager = replay_tape(job.graph, job.device)
         self._expected: dict[Probe, list[torch.Tensor] | None] = {}
+        self._damped: dict[Probe, list[Probe]] = {}
         self._noise: dict[Probe, list[list[float]]] = {}
         self._names = [f"output {position}" for position in range(len(job.graph.outputs))]
         self._names += [f"the write to input {write.input}" for write in job.graph.writes]
@@ -56,11 +57,11 @@ class Verifier:
     def check(self, runner: Runner, on: Sequence[Probe] | None = None) -> float:
         """The largest deviation, or Wrong."""
         worst, earlier = 0.0, None
-        for probe in on or probes.probes_for(self._graph):
-            before = probes.probe_inputs(self._graph, self._job.inputs, probe)
-            expected = self._reference(probe, before)
+        for probe in self._telling(on or probes.probes_for(self._graph)):
+            expected = self._reference(probe)
             if expected is None:
                 continue
+            before = probes.probe_inputs(self._graph, self._job.inputs, probe)
             inputs = copy_inputs(before)
             with self._seeded(probe):
                 outputs = list(runner(*inputs))
@@ -90,7 +91,7 @@ class Verifier:
             flipped = (actual == 0) & (expected == 0) & (actual.signbit() != expected.signbit())
             if flipped.any():
                 raise Wrong(f"{where}, has zeros of the other sign than eager's", 0.0)
-        error, scale = _largest(actual - expected), _largest(expected)
+        error, scale = largest(actual - expected), largest(expected)
         if self._tolerance is not None and scale > 0:
             allowed = self._tolerance * scale
         else:
@@ -107,10 +108,19 @@ class Verifier:
             raise Wrong(f"{where}, is off by {error / scale:.1e}; {limit}", error / scale)
         return error and error / scale
 
-    def _reference(self, probe: Probe, before: Sequence[Any]) -> list[torch.Tensor] | None:
+    def _telling(self, wanted: Sequence[Probe]) -> Iterator[Probe]:
+        for probe in wanted:
+            if probe not in self._damped:
+                known = set(self._expected)
+                self._damped[probe] = damping.in_place_of(probe, self._job, self._reference)
+                for unused in set(self._expected) - known - set(self._damped[probe]):
+                    del self._expected[unused]
+            yield from self._damped[probe]
+
+    def _reference(self, probe: Probe) -> list[torch.Tensor] | None:
         """Eager's results, or None if it raises on inputs that we made up."""
         if probe not in self._expected:
-            inputs = copy_inputs(before)
+            inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
             try:
                 with self._seeded(probe):
                     results = self._observe(self._eager(*inputs), inputs)
@@ -150,7 +160,7 @@ class Verifier:
                 observed.append(self._observe(results[:count], inputs))
             samples.append(
                 [
-                    _largest(_real(noisy) - _real(plain)) if is_inexact(plain.dtype) else 0.0
+                    largest(_real(noisy) - _real(plain)) if is_inexact(plain.dtype) else 0.0
                     for noisy, plain in zip(*observed, strict=True)
                 ]
             )
@@ -178,11 +188,6 @@ class Verifier:
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def _largest(tensor: torch.Tensor) -> float:
-    """The largest finite magnitude."""
-    return tensor.abs().nan_to_num_(0.0, 0.0, 0.0).max().item() if tensor.numel() else 0.0
 
 
 def _same_non_finite(actual: torch.Tensor, expected: torch.Tensor) -> bool:
