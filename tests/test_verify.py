@@ -89,6 +89,15 @@ def test_cancellation_widens_the_allowance_by_what_it_costs_eager():
         deviation_of(lambda u: u * (1 + 1e-7), cancels, field(50))
 
 
+def test_noise_at_the_edge_of_a_domain_does_not_erase_the_allowance():
+    def cancels(u, offset=1e6):
+        return (u + offset) - offset + 0 * (u / 2 - u * 0.5).sqrt().sum()
+
+    assert deviation_of(lambda u: cancels(u, 2e6), cancels, field(50)) > 1e-12
+    with pytest.raises(Wrong, match="is off by"):
+        deviation_of(lambda u: cancels(u) * (1 + 1e-7), cancels, field(50))
+
+
 def test_a_threshold_does_not_excuse_an_error():
     def gated(u):
         return torch.where(u / u == 1, u, 1e6 * u)

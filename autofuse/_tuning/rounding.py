@@ -29,6 +29,10 @@ _JUMPS = frozenset(
     angle atan2 ceil copysign floor floor_divide fmod frac heaviside remainder round sgn sign trunc
     """.split()  # noqa: SIM905
 )
+#: Noise can push an operand of these out of their domain, and the NaN would erase all it touches.
+_BOUNDED = frozenset(
+    "acos acosh asin atanh erfinv log log10 log1p log2 logit pow rsqrt sqrt".split()  # noqa: SIM905
+)
 _POOL_SLACK = 4096
 
 
@@ -50,6 +54,8 @@ def with_and_without_noise(
         if result is not exact:
             if base_name(node.op) in _JUMPS or node.kwargs.get("rounding_mode"):
                 result = _without_jumps(result, exact)
+            elif base_name(node.op) in _BOUNDED:
+                result = torch.where(result.isnan(), exact, result)
             if node.op == GETITEM or not (is_view(node.op) or base_name(node.op) in MOVES):
                 result = noise.added(result)
         plain.append(exact)
