@@ -323,7 +323,7 @@ def test_a_forked_child_loads_a_parallel_kernel_from_the_cache(tmp_path):
             raise SystemExit(os.wait()[1] != 0)
         signal.alarm(200)
         error = abs(fused(*inputs).numpy() - expected).max()
-        print(error < 1e-14, fused.report().winner, "omp parallel" in fused.report().code)
+        print(error < 1e-14, fused.report().winner, "share_out(a[0]" in fused.report().code)
     """
     for mode in ("tune", "require"):
         output, _ = run_script(tmp_path / "run.py", script, AUTOFUSE_MODE=mode)

@@ -36,7 +36,7 @@ def test_threads_share_a_runner(device):
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     u = whole_numbers(400, 400)
     run, details = first_build(smooth, u)
-    assert "omp parallel" in details["code"]
+    assert "share_out(a[0]" in details["code"]
     expected = run(u)[0].numpy()
     child = multiprocessing.get_context("fork").Process(
         target=lambda: sys.exit(int((run(u)[0].numpy() != expected).any())), daemon=True

@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection, Iterable
 
 from autofuse import _torch
-from autofuse._stencil.emit import scalars
-from autofuse._stencil.emit.body import block, if_else
+from autofuse._stencil.emit import cpu_threads, scalars
+from autofuse._stencil.emit.body import block
 from autofuse._stencil.emit.cpu_loops import LoopNest
 from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, block_origins
 from autofuse._stencil.expression import Expr, postorder
@@ -30,7 +30,6 @@ _PRELUDE = """\
 #define NOT_A_NUMBER __builtin_nan("")
 typedef long long Index;
 union Argument { void* pointer; double number; Index count; };
-extern "C" int omp_get_thread_num() noexcept, omp_get_num_threads() noexcept;
 extern "C" int madvise(void*, unsigned long, int) noexcept;
 
 // A large new tensor is unmapped memory, and faulting it in 4 KiB at a time can outlast the kernel.
@@ -77,7 +76,7 @@ def prelude(functions: Collection[str], vectorised: Collection[str]) -> str:
                 lines += ["#pragma omp declare simd notinbranch"] * (function in vectorised)
                 signature = f"{kind} {function}({', '.join([kind] * arity)})"
                 lines.append(f'extern "C" {signature} noexcept __attribute__((const));')
-    return _PRELUDE + "\n".join(lines) + scalars.PRELUDE
+    return _PRELUDE + cpu_threads.PRELUDE + "\n".join(lines) + scalars.PRELUDE
 
 
 def emit(nest: Nest, layouts: Layouts, schedule: Schedule, threads: int) -> KernelCode:
@@ -124,17 +123,11 @@ def emit(nest: Nest, layouts: Layouts, schedule: Schedule, threads: int) -> Kern
         if (size := field.numel * _torch.itemsize(field.dtype)) >= _HUGE_PAGES_FROM:
             entry.append(f"prefer_huge_pages({name}, {size});")
     call, count = f"{NAME}_blocks({', '.join(name for _, name in parameters)}", math.prod(counts)
-    run = [f"{call}, 0, {count});"]
     if work > _WORTH_THREADS and count > 1:
-        share = [
-            "const Index thread = omp_get_thread_num(), team = omp_get_num_threads();",
-            f"{call}, {count} * thread / team, {count} * (thread + 1) / team);",
-        ]
-        parallel = ["#pragma omp parallel num_threads(a[0].count)", *block("", share)]
-        run = if_else(["a[0].count > 1"], parallel, run)
-    return symbols.code(
-        worker + block(f'extern "C" void {NAME}(const Argument* a)', entry + run), {}
-    )
+        entry.append(cpu_threads.shared_out(count, f"{call}, from, to)"))
+    else:
+        entry.append(f"{call}, 0, {count});")
+    return symbols.code(worker + block(f'extern "C" void {NAME}(const Argument* a)', entry), {})
 
 
 def _is_transposing(nest: Nest, everything: Iterable[Expr], layouts: Layouts) -> bool:

@@ -1,0 +1,58 @@
+"""The C++ that shares a kernel's blocks among OpenMP's threads, for as long as that pays.
+
+Where another program holds a core, the team waits a whole time slice for its last thread, which
+can be a hundred times the kernel's work. A race would cache whichever candidate waits least often.
+"""
+
+from __future__ import annotations
+
+PRELUDE = """\
+extern "C" int omp_get_thread_num() noexcept, omp_get_num_threads() noexcept;
+extern "C" double omp_get_wtime() noexcept;
+
+// A kernel's gain from its threads, in seconds. While in debt it runs alone, and so works that off.
+// A debt is multiplied by a penalty, which doubles each time until the savings are full again.
+struct alignas(8) Account { float balance = 0.002f, penalty = 1; };
+constexpr float MOST_SAVINGS = 0.02f, MOST_DEBT = 0.02f, MOST_PENALTY = 32;
+
+INLINE Account settled(Account account, float gain) {
+  const float balance = account.balance + gain, penalty = account.penalty;
+  if (balance >= MOST_SAVINGS) return {MOST_SAVINGS, 1};
+  if (balance >= 0) return {balance, penalty};
+  const float debt = -balance < MOST_DEBT ? -balance : MOST_DEBT;
+  return {-debt * penalty, penalty < MOST_PENALTY ? 2 * penalty : penalty};
+}
+
+template <class Blocks> INLINE void share_out(Index threads, Index count, Blocks blocks) {
+  if (threads < 2) return blocks(0, count);
+  static Account kept;  // one for each kernel, which several callers may run at once
+  Account account;
+  __atomic_load(&kept, &account, __ATOMIC_RELAXED);
+  const double start = omp_get_wtime();
+  if (account.balance < 0) {
+    blocks(0, count);
+    const float balance = account.balance + (omp_get_wtime() - start);
+    account.balance = balance < 0 ? balance : 0;
+  } else {
+    double spent[threads][8];  // a cache line each
+    Index present;
+#pragma omp parallel num_threads(threads)
+    {
+      const Index thread = omp_get_thread_num(), team = omp_get_num_threads();
+      const double begun = omp_get_wtime();
+      blocks(count * thread / team, count * (thread + 1) / team);
+      spent[thread][0] = omp_get_wtime() - begun;
+      if (thread == 0) present = team;
+    }
+    double gain = start - omp_get_wtime();
+    for (Index thread = 0; thread < present; ++thread) gain += spent[thread][0];
+    account = settled(account, gain);
+  }
+  __atomic_store(&kept, &account, __ATOMIC_RELAXED);
+}
+"""
+
+
+def shared_out(count: int, call: str) -> str:
+    """`call` computes the blocks that lie between `from` and `to`."""
+    return f"share_out(a[0].count, {count}, [=](Index from, Index to) {{ {call}; }});"
