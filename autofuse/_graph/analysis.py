@@ -57,15 +57,14 @@ def stepwise(graph: Graph, inputs: Sequence[Any]) -> Iterator[tuple[Node, list[A
 
 def passes_checks(graph: Graph, inputs: Sequence[Any]) -> bool:
     """Whether every index and divisor is surely valid. On a GPU, trying a bad one is fatal."""
-    for node, values in stepwise(graph, inputs):
-        if any(checked_operands(node)):
-            arguments = map_refs(named_arguments(node), lambda ref, at=values: at[ref.index])
-            if not _is_valid(base_name(node.op), arguments):
-                return False
-    return True
+    steps = stepwise(graph, inputs)
+    return all(_is_valid(node, values) for node, values in steps if any(checked_operands(node)))
 
 
-def _is_valid(name: str, arguments: dict[str, Any]) -> bool:
+def _is_valid(node: Node, values: Sequence[Any]) -> bool:
+    name = base_name(node.op)
+    arguments = map_refs(named_arguments(node), lambda ref: values[ref.index])
+
     def within(index: torch.Tensor, low: int, high: int) -> bool:
         return not index.is_floating_point() and bool(((index >= low) & (index < high)).all())
 
