@@ -62,6 +62,20 @@ def test_values_and_gradients(fuse, device, function):
     compare(fuse(function), backward, device=device)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["pure", "stencil"])
+def test_complex_constants(rigged, device, name, dtype):
+    def schroedinger(u, k):
+        psi = torch.complex(u, k)
+        psi = psi + 0.1j * (psi.roll(1, 0) - psi) / (1 - 2j) + 2j / (psi + 9) + 1j * u
+        return torch.fft.ifft(1j * torch.fft.fft(psi)).real
+
+    def in_own_precision(function, *inputs):
+        return backward(function, *(x.detach().to(dtype).requires_grad_() for x in inputs))
+
+    compare(autofuse(schroedinger, candidates=[name]), in_own_precision, name, device=device)
+
+
 def test_a_time_loop_with_a_changing_step(fuse, races, device):
     def loop(step, u, k):
         state = u

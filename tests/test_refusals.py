@@ -89,6 +89,10 @@ def strided(u):
     return u.as_strided((2,), (2,)) + 1  # here
 
 
+def inverse(u):
+    return torch.linalg.inv(u.view(2, 2)) + 1  # here
+
+
 def by_name(u):
     return u * getattr(u, "dx", 1.0)  # here
 
@@ -153,6 +157,7 @@ def in_a_helper(u):
         (unique, "depends on the data"),
         (offset, "`.storage_offset`"),
         (strided, "as_strided"),
+        (inverse, "`inv_ex`"),
         (by_name, "`getattr`"),
         (guarded, "`try`"),
         (imports, "imports"),

@@ -43,6 +43,10 @@ def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     is_repeatable = draws(node) or is_attention(node.op)
     if _torch.has_tag(function, "nondeterministic_seeded") and not is_repeatable:
         raise Refusal(f"it draws random numbers with `{name}`")
+    if name == "_linalg_check_errors":
+        raise Refusal(
+            "it has `torch.linalg` check a matrix, which `solve_ex`, `inv_ex` and the like do not"
+        )
     if name in _LAYOUT_READERS or name in ("resize_", "resize_as_", "set_", "as_strided_"):
         raise Refusal(f"it addresses memory directly with `{name}`")
     if (

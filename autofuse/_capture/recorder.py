@@ -125,6 +125,9 @@ class Recorder:
             return function(*args, **kwargs)
         if name in ("lift_fresh", "lift"):
             return self._constant(args[0])
+        if name == "_conj" and isinstance(args[0], complex):  # the gradient of `1j * u`
+            options = {"dtype": torch.complex128, "device": torch.device("cpu")}
+            return self._operator(overload(SCALAR), (args[0].conjugate(),), options)
         if name.removesuffix("_like") in _DRAWS and kwargs.get("generator") is None:
             return self._draw(name, args, kwargs)
         if (

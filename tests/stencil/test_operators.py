@@ -153,6 +153,14 @@ def test_grids_of_coordinates_are_made_once(device):
     check(source, noise(50, device=device).float(), aten_calls=None, ulps=0)
 
 
+@pytest.mark.torch_has("ops.aten.linspace.Tensor_Tensor")
+def test_a_grid_between_tensors_is_made_on_every_call(device):
+    def source(u):
+        return u * torch.linspace(u[0], u[1] * 2, 50, dtype=u.dtype, device=u.device)
+
+    check(source, noise(50, device=device), aten_calls=["select", "linspace"], ulps=0)
+
+
 def test_an_index_from_data_stays_an_aten_call(device):
     u = noise(30, device=device)
     check(lambda u, i: (u + 1)[i] * 2, u, u.argsort(), aten_calls=["index"])

@@ -86,7 +86,8 @@ class Program:
 
 def is_table(node: Node) -> bool:
     """Whether it is made once, when the build is loaded."""
-    return node.op == CONSTANT or base_name(node.op) in ("arange", "linspace", "logspace", "eye")
+    is_grid = base_name(node.op) in ("arange", "linspace", "logspace", "eye")
+    return node.op == CONSTANT or (is_grid and not any(node.refs()))
 
 
 def lower(graph: Graph, lossy: bool = False, merge_writes: bool = True) -> Program:
