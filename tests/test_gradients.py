@@ -76,6 +76,13 @@ def test_complex_constants(rigged, device, name, dtype):
     compare(autofuse(schroedinger, candidates=[name]), in_own_precision, name, device=device)
 
 
+def test_no_kernel_is_given_a_zero_without_memory(fuse):
+    fused = fuse(lambda u, k: u.sgn() * k)
+    compare(fused, backward, "eager")
+    assert "a zero without memory" in fused.report().reason
+    compare(fuse(lambda u, k: u.sign() * k), backward)
+
+
 def test_a_time_loop_with_a_changing_step(fuse, races, device):
     def loop(step, u, k):
         state = u

@@ -122,6 +122,21 @@ def test_a_copy_whose_threads_are_held_up_does_not_raise_the_floor(monkeypatch):
     assert rates.copy_seconds(800_000, torch.device("cpu")) == 100e-6
 
 
+def test_a_wrong_build_does_not_end_its_candidate(rigged, monkeypatch):
+    names = ["zeros", "again", "drops_nan"]
+    monkeypatch.setattr(FAKES["pure"], "build", lambda job: map(Artifact, map(str.encode, names)))
+    monkeypatch.setattr(
+        FAKES["pure"],
+        "load",
+        lambda job, built: FAKES[built.payload.decode()].load(job, Artifact(b"fake")),
+    )
+    fused = autofuse(lambda u: u * 2, candidates=["pure"])
+    u = torch.tensor([1, torch.nan])
+    assert_same(fused(u), u * 2)
+    assert fused.report().winner == "pure"
+    assert "another of its builds lost: output 0, on the real" in trial(fused, "pure").reason
+
+
 @pytest.mark.parametrize(("on_host", "builds"), [(0.1, 1), (0.3, 2)])
 def test_a_second_slow_build_is_made_only_if_the_hosts_time_could_close_the_gap(
     rigged, monkeypatch, on_host, builds

@@ -198,6 +198,13 @@ def test_an_overflow_that_eager_recovers_from_is_still_probed():
         deviation_of(lambda u: (200 * u).exp() / (1 + (200 * u).exp()), switch, torch.zeros(50))
 
 
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+@pytest.mark.parametrize("function", [diffuse, lambda z: 2j - z, lambda z: -z])
+def test_the_signs_of_complex_zeros_do_not_make_the_stencil_fuser_wrong(device, function, dtype):
+    z = torch.complex(field(19, 21), field(19, 21, seed=1)).to(device, dtype)
+    check(autofuse(function, candidates=["stencil"]), z, winner="stencil")
+
+
 def test_a_real_nan_is_no_obstacle():
     u = field(6, 5)
     u[2, 2], u[4, 0] = math.nan, math.inf

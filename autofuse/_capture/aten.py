@@ -43,6 +43,8 @@ def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     is_repeatable = draws(node) or is_attention(node.op)
     if _torch.has_tag(function, "nondeterministic_seeded") and not is_repeatable:
         raise Refusal(f"it draws random numbers with `{name}`")
+    if name == "_efficientzerotensor":  # a kernel would read its null pointer
+        raise Refusal("it has a gradient that is a zero without memory: use `sign` for `sgn`")
     if name == "_linalg_check_errors":
         raise Refusal(
             "it has `torch.linalg` check a matrix, which `solve_ex`, `inv_ex` and the like do not"

@@ -226,4 +226,4 @@ def _visible(call: Callable[..., Any]) -> Callable[..., Any]:
     return torchscript
 
 
-_VISIBLE_CALLS = {kind: _visible(method.__func__) for kind, method in _SCRIPT_CALLS.items()}
+_VISIBLE_CALLS = {kind: _visible(call.__get__(None, kind)) for kind, call in _SCRIPT_CALLS.items()}

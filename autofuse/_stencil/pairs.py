@@ -163,8 +163,9 @@ class _Rewriter:
             return real, imaginary
         if name != "mul":
             # Eager adds the second operand times 1 + 0i, or times -1 + 0i.
-            c, d = op("sub", c, op("mul", d, 0.0)), op("add", d, op("mul", c, 0.0))
-            return op(name[-3:], a, c), op(name[-3:], b, d)
+            e, f = (c, d) if name == "add" else (op("neg", c), op("neg", d))
+            c, d = op("sub", e, op("mul", d, 0.0)), op("add", f, op("mul", c, 0.0))
+            return op("add", a, c), op("add", b, d)
         return op("sub", op("mul", a, c), op("mul", b, d)), op(
             "add", op("mul", a, d), op("mul", b, c)
         )

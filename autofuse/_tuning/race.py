@@ -239,7 +239,12 @@ class _Race:
                     build = _Build(name, number, self._ask("deviation", number))
                     self._barred[name] = self._duel(build)[0]
                     break
-                self._challenge(self._verified(name, number))
+                try:
+                    self._challenge(self._verified(name, number))
+                except Lost as loss:
+                    if loss.status != "wrong" or candidate.slow_to_build:
+                        raise
+                    self._losses.setdefault(name, loss)  # the next may lack the rewrite at fault
                 if candidate.slow_to_build and not self._deserves_another_build(name):
                     break
         except TimeoutError:

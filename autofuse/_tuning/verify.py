@@ -14,7 +14,7 @@ from autofuse import _torch
 from autofuse._backends.protocol import Job, Runner
 from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact, largest
-from autofuse._graph.graph import TensorSpec
+from autofuse._graph.graph import Node, TensorSpec
 from autofuse._graph.memory import copy_inputs, pack, storage_id
 from autofuse._graph.operators import base_name, is_view
 from autofuse._graph.replay import replay_tape
@@ -50,9 +50,7 @@ class Verifier:
         self._names += [f"the write to input {write.input}" for write in job.graph.writes]
         self._generators = effects.generators_on(job.device) if effects.has_draws(job.graph) else []
         self._names += ["the state of the random generator"] * len(self._generators)
-        self._zero_signs_are_fixed = tolerance is None and all(
-            is_view(node.op) or base_name(node.op) in _FIXED_ZERO_SIGNS for node in job.graph.nodes
-        )
+        self._zero_signs_are_fixed = tolerance is None and all(map(_fixes_zeros, job.graph.nodes))
 
     def check(self, runner: Runner, on: Sequence[Probe] | None = None) -> float:
         """The largest deviation, or Wrong."""
@@ -184,6 +182,13 @@ class Verifier:
         for now, then in zip(inputs, before, strict=True):
             if not all(map(torch.equal, pack([now])[0], pack([then])[0])):
                 raise Wrong("it changes a part of an input that eager leaves alone")
+
+
+def _fixes_zeros(node: Node) -> bool:
+    name = base_name(node.op)
+    if name == "neg" and isinstance(node.spec, TensorSpec) and node.spec.dtype.is_complex:
+        return False  # eager's vector loop computes `0 - z`, and its remainder `-z`
+    return is_view(node.op) or name in _FIXED_ZERO_SIGNS
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
