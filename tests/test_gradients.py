@@ -76,6 +76,17 @@ def test_complex_constants(rigged, device, name, dtype):
     compare(autofuse(schroedinger, candidates=[name]), in_own_precision, name, device=device)
 
 
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_semi_lagrangian_advection(fuse, device, padding):
+    """Eager's backward pass would crash on the probes that have NaN in the departure points."""
+
+    def advect(u, k):
+        departures = torch.stack([k, k.roll(1, 0)], -1)[None] / 4
+        return F.grid_sample(u[None, None], departures, padding_mode=padding, align_corners=False)
+
+    compare(fuse(advect), backward, device=device)
+
+
 def test_no_kernel_is_given_a_zero_without_memory(fuse):
     fused = fuse(lambda u, k: u.sgn() * k)
     compare(fused, backward, "eager")

@@ -134,6 +134,15 @@ def test_no_probe_has_an_index_out_of_bounds(device):
         assert not torch.equal(varied[0], inputs[0])
 
 
+def test_no_probe_has_a_pivot_out_of_bounds(device):
+    factors, pivots = torch.linalg.lu_factor(field(20, 20, device=device))
+    right = field(20, 3, device=device)
+    graph, inputs = trace_graph(torch.linalg.lu_solve, factors, pivots, right)
+    for probe in probes.probes_for(graph)[1:]:
+        _, pivots, varied = probes.probe_inputs(graph, inputs, probe)
+        assert 1 <= pivots.min() <= pivots.max() <= 20 and not torch.equal(varied, right)
+
+
 def test_a_field_that_also_gives_indices_is_varied(device):
     def advect(u):
         x = torch.arange(len(u), device=u.device) - 0.5 * u

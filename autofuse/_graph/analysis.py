@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from autofuse._graph.cuts import behind
-from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, map_refs, refs_in
+from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, refs_in
 from autofuse._graph.memory import device_of
 from autofuse._graph.operators import base_name, evaluate, named_arguments
 from autofuse._graph.replay import last_uses
 
-_DIVISIONS = ("floor_divide", "remainder", "fmod", "div")
+DIVISIONS = ("floor_divide", "remainder", "fmod", "div")
 _COMPARISONS = ("lt", "le", "gt", "ge", "clamp", "clamp_min", "clamp_max")
 _INDEX_PARAMETERS = ("index", "indices", "target")
 
@@ -34,14 +34,17 @@ def checked_operands(node: Node) -> Iterator[Ref]:
     arguments = named_arguments(node)
     for name in _INDEX_PARAMETERS:
         yield from refs_in(arguments.get(name))
-    if base_name(node.op) in _DIVISIONS and not has_inexact_result(node):
+    if base_name(node.op) in DIVISIONS and not has_inexact_result(node):
         yield from refs_in(arguments.get("other"))
 
 
 def checked_inputs(graph: Graph) -> set[int]:
     """The inputs whose values decide whether eager raises."""
-    checked = (ref for node in graph.nodes for ref in checked_operands(node))
-    return {ref.index for ref in behind(graph, checked, ()) if ref.index < len(graph.inputs)}
+    return inputs_behind(graph, (ref for node in graph.nodes for ref in checked_operands(node)))
+
+
+def inputs_behind(graph: Graph, values: Iterable[Ref]) -> set[int]:
+    return {ref.index for ref in behind(graph, values, ()) if ref.index < len(graph.inputs)}
 
 
 def stepwise(graph: Graph, inputs: Sequence[Any]) -> Iterator[tuple[Node, list[Any]]]:
@@ -53,34 +56,6 @@ def stepwise(graph: Graph, inputs: Sequence[Any]) -> Iterator[tuple[Node, list[A
         values.append(evaluate(node, values, device))
         for ref in dead:
             values[ref.index] = None
-
-
-def passes_checks(graph: Graph, inputs: Sequence[Any]) -> bool:
-    """Whether every index and divisor is surely valid. On a GPU, trying a bad one is fatal."""
-    steps = stepwise(graph, inputs)
-    return all(_is_valid(node, values) for node, values in steps if any(checked_operands(node)))
-
-
-def _is_valid(node: Node, values: Sequence[Any]) -> bool:
-    name = base_name(node.op)
-    arguments = map_refs(named_arguments(node), lambda ref: values[ref.index])
-
-    def within(index: torch.Tensor, low: int, high: int) -> bool:
-        return not index.is_floating_point() and bool(((index >= low) & (index < high)).all())
-
-    if name in _DIVISIONS:
-        return bool(arguments["other"].all())
-    if "dim" in arguments and "index" in arguments:
-        return within(
-            arguments["index"], 0, torch.atleast_1d(arguments["self"]).shape[arguments["dim"]]
-        )
-    if name not in ("index", "index_put"):
-        return False
-    indices = zip(arguments["indices"], arguments["self"].shape, strict=False)
-    given = [(index, size) for index, size in indices if index is not None]
-    if any(index.dtype in (torch.bool, torch.uint8) for index, _ in given):
-        return len(given) == 1 and name == "index_put" and arguments["values"].numel() == 1
-    return all(within(index, -size, size) for index, size in given)
 
 
 def thresholds(graph: Graph) -> list[float]:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autofuse._graph.analysis import checked_inputs, is_inexact, largest, passes_checks, thresholds
+from autofuse._graph.analysis import is_inexact, largest, thresholds
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, overlaps_itself, storage_id
 from autofuse._graph.operators import PRODUCTS, base_name
+from autofuse._tuning.validity import are_surely_valid, delicate_inputs
 
 #: Below this many elements a probe says little and costs little, so there are more of them.
 _SMALL = 4096
@@ -56,9 +57,9 @@ def probe_inputs(graph: Graph, real: Sequence[Any], probe: Probe) -> list[Any]:
     if probe == REAL:
         return copy_inputs(real)
     inputs = _varied(graph, real, probe, fixed=set())
-    checked = checked_inputs(graph)
-    if checked and not passes_checks(graph, inputs):
-        return _varied(graph, real, probe, fixed=checked)
+    delicate = delicate_inputs(graph)
+    if delicate and not are_surely_valid(graph, inputs):
+        return _varied(graph, real, probe, fixed=delicate)
     return inputs
 
 
