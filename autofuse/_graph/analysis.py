@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from autofuse._graph.cuts import behind
-from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, refs_in
+from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import device_of
-from autofuse._graph.operators import base_name, evaluate, named_arguments
+from autofuse._graph.operators import base_name, evaluate, operands_named
 from autofuse._graph.replay import last_uses
 
 DIVISIONS = ("floor_divide", "remainder", "fmod", "div")
@@ -31,11 +31,9 @@ def checked_operands(node: Node) -> Iterator[Ref]:
     """The operands for some of whose values eager raises: indices, and divisors of integers."""
     if not node.op.startswith("aten."):
         return
-    arguments = named_arguments(node)
-    for name in _INDEX_PARAMETERS:
-        yield from refs_in(arguments.get(name))
+    yield from operands_named(node, _INDEX_PARAMETERS)
     if base_name(node.op) in DIVISIONS and not has_inexact_result(node):
-        yield from refs_in(arguments.get("other"))
+        yield from operands_named(node, ("other",))
 
 
 def checked_inputs(graph: Graph) -> set[int]:

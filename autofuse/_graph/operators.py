@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from autofuse import _torch
-from autofuse._graph.graph import CONSTANT, GETITEM, Node, TensorSpec, map_refs
+from autofuse._graph.graph import CONSTANT, GETITEM, Node, Ref, TensorSpec, map_refs, refs_in
 
 CONVOLUTIONS = ("convolution", "convolution_backward")
 #: Libraries sum their products in any order, and may round the factors to TF32.
@@ -78,6 +78,17 @@ def named_arguments(node: Node) -> dict[str, Any]:
             default = tuple(default) if isinstance(default, list) else default
             named[parameter.name] = node.kwargs.get(parameter.name, default)
     return named
+
+
+def operands_named(node: Node, names: tuple[str, ...]) -> Iterator[Ref]:
+    """Those of an ATen node's operands that have one of these names in the schema."""
+    if not _parameter_names(node.op).isdisjoint(names):
+        yield from refs_in(tuple(map(named_arguments(node).get, names)))
+
+
+@functools.cache
+def _parameter_names(op: str) -> frozenset[str]:
+    return frozenset(parameter.name for parameter in schema_of(op).arguments)
 
 
 def is_view(op: str) -> bool:

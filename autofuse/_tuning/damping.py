@@ -7,7 +7,7 @@ right candidate would be wrong. And results that are nearly all NaN would let a 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,34 +22,24 @@ _REACHES = [4.0**-step for step in range(6)]
 #: A probe says little when this share of a result is NaN or inf.
 _BLIND = 1 / 2
 
-#: Eager's results, or None if it raises.
-Reference = Callable[[Probe], list[torch.Tensor] | None]
+
+def forms_of(probe: Probe) -> list[Probe]:
+    """The wildest first."""
+    is_wild = probe.kind in (probes.RANDOM.kind, probes.SIGNED_ZEROS.kind)
+    return [probe._replace(reach=reach) for reach in _REACHES] if is_wild else [probe]
 
 
-def in_place_of(probe: Probe, job: Job, reference: Reference) -> list[Probe]:
-    """The wildest form of it that does not blow up, and if that is blind, the wildest that sees."""
-    if probe.kind not in (probes.RANDOM.kind, probes.SIGNED_ZEROS.kind):
-        return [probe]
-    chosen: list[Probe] = []
-    for damped in (probe._replace(reach=reach) for reach in _REACHES):
-        if (results := reference(damped)) is None:
-            break
-        lost = max(map(_share_not_finite, results), default=0.0)
-        if lost and not chosen and _blows_up(job, damped, results):
-            continue
-        # A zero that is divided by stays a zero, however near the other values come.
-        if lost < _BLIND or probe.kind == probes.SIGNED_ZEROS.kind:
-            return [*chosen, damped]
-        chosen = chosen or [damped]
-    return chosen or [probe]
+def is_blind(probe: Probe, results: list[torch.Tensor]) -> bool:
+    # A zero that is divided by stays a zero, however near the other values come.
+    return probe.kind == probes.RANDOM.kind and any(
+        result.isfinite().sum().item() < (1 - _BLIND) * result.numel() for result in results
+    )
 
 
-def _share_not_finite(result: torch.Tensor) -> float:
-    return 1 - result.isfinite().sum().item() / result.numel() if result.numel() else 0.0
-
-
-def _blows_up(job: Job, probe: Probe, results: list[torch.Tensor]) -> bool:
+def blows_up(job: Job, probe: Probe, results: list[torch.Tensor]) -> bool:
     """As opposed to leaving a function's domain, where every candidate must give eager's NaN."""
+    if all(result.isfinite().all() for result in results):
+        return False
     inputs = probes.probe_inputs(job.graph, job.inputs, probe)
     with effects.generators_kept(job.graph, job.device):
         return _has_huge(results) or any(

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from autofuse._graph.analysis import DIVISIONS, checked_operands, inputs_behind, stepwise
-from autofuse._graph.graph import Graph, Node, Ref, map_refs, refs_in
-from autofuse._graph.operators import base_name, named_arguments
+from autofuse._graph.graph import Graph, Node, Ref, map_refs
+from autofuse._graph.operators import base_name, named_arguments, operands_named
 
 #: Eager addresses memory by these, and does not always check them first.
 _TRUSTED_PARAMETERS = (
@@ -31,7 +31,7 @@ def _delicate_operands(node: Node) -> Iterator[Ref]:
     yield from checked_operands(node)
     if node.op.startswith("aten."):
         names = ("grid",) if _spreads_by_a_grid(node) else _TRUSTED_PARAMETERS
-        yield from refs_in(tuple(map(named_arguments(node).get, names)))
+        yield from operands_named(node, names)
 
 
 def _spreads_by_a_grid(node: Node) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ class Verifier:
         self._tolerance = tolerance
         self._eager = replay_tape(job.graph, job.device)
         self._expected: dict[Probe, list[torch.Tensor] | None] = {}
-        self._damped: dict[Probe, list[Probe]] = {}
+        self._passed_over: set[Probe] = set()
         self._noise: dict[Probe, list[list[float]]] = {}
         self._names = [f"output {position}" for position in range(len(job.graph.outputs))]
         self._names += [f"the write to input {write.input}" for write in job.graph.writes]
@@ -54,22 +54,49 @@ class Verifier:
 
     def check(self, runner: Runner, on: Sequence[Probe] | None = None) -> float:
         """The largest deviation, or Wrong."""
-        worst, earlier = 0.0, None
-        for probe in self._telling(on or probes.probes_for(self._graph)):
-            expected = self._reference(probe)
-            if expected is None:
-                continue
+        earlier: list[torch.Tensor] = []
+
+        def deviation(probe: Probe, expected: list[torch.Tensor]) -> float:
             before = probes.probe_inputs(self._graph, self._job.inputs, probe)
             inputs = copy_inputs(before)
             with self._seeded(probe):
                 outputs = list(runner(*inputs))
-                self._check_layout(outputs, [*inputs, *(earlier or ())])
+                self._check_layout(outputs, [*inputs, *earlier])
                 actual = self._observe(outputs, inputs)
             self._check_untouched(inputs, before)
-            for position, pair in enumerate(zip(actual, expected, strict=True)):
-                worst = max(worst, self.compare(*pair, probe, position))
-            earlier = outputs
-        return worst
+            earlier[:] = outputs
+            pairs = enumerate(zip(actual, expected, strict=True))
+            return max((self.compare(*pair, probe, at) for at, pair in pairs), default=0.0)
+
+        return max(self._damped(probe, deviation) for probe in on or probes.probes_for(self._graph))
+
+    def _damped(
+        self, probe: Probe, deviation: Callable[[Probe, list[torch.Tensor]], float]
+    ) -> float:
+        """Ever gentler forms of a probe, until the candidate passes one that is not blind."""
+        passed: list[float] = []
+        excused = None
+        forms = damping.forms_of(probe)
+        for form in forms:
+            if form in self._passed_over or (expected := self._reference(form)) is None:
+                continue
+            is_blind = damping.is_blind(form, expected)
+            if is_blind and form != probe:
+                self._passed_over.add(form)
+                del self._expected[form]
+                continue
+            try:
+                passed.append(deviation(form, expected))
+            except Wrong as error:
+                if form == forms[-1] or not damping.blows_up(self._job, form, expected):
+                    raise
+                excused = error
+            else:
+                if not is_blind:
+                    return max(passed)
+        if excused:
+            raise excused
+        return max(passed, default=0.0)
 
     def compare(
         self, actual: torch.Tensor, expected: torch.Tensor, probe: Probe, position: int | None
@@ -105,15 +132,6 @@ class Verifier:
             limit = f"{allowed / scale:.1e} is allowed"
             raise Wrong(f"{where}, is off by {error / scale:.1e}; {limit}", error / scale)
         return error and error / scale
-
-    def _telling(self, wanted: Sequence[Probe]) -> Iterator[Probe]:
-        for probe in wanted:
-            if probe not in self._damped:
-                known = set(self._expected)
-                self._damped[probe] = damping.in_place_of(probe, self._job, self._reference)
-                for unused in set(self._expected) - known - set(self._damped[probe]):
-                    del self._expected[unused]
-            yield from self._damped[probe]
 
     def _reference(self, probe: Probe) -> list[torch.Tensor] | None:
         """Eager's results, or None if it raises on inputs that we made up."""
