@@ -76,6 +76,23 @@ def test_complex_constants(rigged, device, name, dtype):
     compare(autofuse(schroedinger, candidates=[name]), in_own_precision, name, device=device)
 
 
+@pytest.mark.parametrize("name", ["pure", "stencil"])
+def test_boundary_conditions_on_a_complex_field(rigged, device, name):
+    def step(u, k):
+        psi = torch.complex(u, k)
+        new = psi * psi.roll(1, 0)
+        new[0], new[:, -1] = 0, psi[:, 0].conj()
+        new[1:3] += u[2:4]
+        new.diagonal().mul_(2)
+        return (new * new).imag
+
+    def twice(function, u, k):
+        (first,) = torch.autograd.grad(function(u, k).sum(), u, create_graph=True)
+        return backward(function, u, k), torch.autograd.grad(first.square().sum(), (u, k))
+
+    compare(autofuse(step, candidates=[name]), twice, name, device=device)
+
+
 @pytest.mark.parametrize("padding", ["border", "reflection"])
 def test_semi_lagrangian_advection(fuse, device, padding):
     """Eager's backward pass would crash on the probes that have NaN in the departure points."""

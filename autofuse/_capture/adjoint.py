@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ import torch
 from autofuse import _torch
 from autofuse._capture.recorder import Recorder
 from autofuse._graph.cuts import Part, behind, part_of
-from autofuse._graph.graph import CONSTANT, SCALAR, Graph, Ref, TensorSpec
+from autofuse._graph.graph import CONSTANT, SCALAR, Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, storage_id
-from autofuse._graph.operators import evaluate, is_view, place
+from autofuse._graph.operators import base_name, evaluate, is_view, place
 from autofuse._graph.replay import last_uses, replay_tape
 
 
@@ -69,6 +69,17 @@ def leaves(inputs: Sequence[Any], differentiable: Collection[int]) -> list[Any]:
     for index in differentiable:
         copies[index].requires_grad_()
     return copies
+
+
+def differentiably(node: Node, values: Sequence[Any], device: torch.device) -> Any:
+    """Like `evaluate`. Autograd knows the pure forms of slice writes only for real numbers."""
+    is_write = base_name(node.op) in ("slice_scatter", "select_scatter", "diagonal_scatter")
+    if not is_write or not values[node.args[0].index].is_complex():
+        return evaluate(node, values, device)
+    whole, piece = (values[ref.index] for ref in node.args[:2])
+    on_parts = replace(node, args=(Ref(0), Ref(1), *node.args[2:]))
+    parts = [whole.real, piece.real], [whole.imag, piece.imag]
+    return torch.complex(*(evaluate(on_parts, part, device) for part in parts))
 
 
 def observe_eager(
@@ -182,7 +193,7 @@ def trace_backward(
         _torch.dispatch_mode(recorder.run),
     ):
         for (ref, node), dead in zip(graph.numbered_nodes(), dying, strict=True):
-            values.append(lifted[ref] if ref in lifted else evaluate(node, values, device))
+            values.append(lifted[ref] if ref in lifted else differentiably(node, values, device))
             if (
                 torch.is_tensor(values[-1])
                 and node.op not in (CONSTANT, SCALAR)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from autofuse import _torch
+from autofuse._capture.adjoint import differentiably
 from autofuse._graph import effects
 from autofuse._graph.graph import Graph, Ref, TensorSpec
-from autofuse._graph.operators import evaluate, place
+from autofuse._graph.operators import place
 
 
 class Links:
@@ -88,7 +89,7 @@ def replayed(
     values = [settled(Ref(index), value) for index, value in enumerate(inputs)]
     with effects.generators_kept(graph, device):
         for ref, node in graph.numbered_nodes():
-            value = evaluate(node, values, device)
+            value = differentiably(node, values, device)
             values.append(settled(ref, _overwritten(value, known[ref]) if ref in known else value))
     return [*values[: len(inputs)], *(values[ref.index] for ref in graph.outputs)]
 
