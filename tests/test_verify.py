@@ -214,6 +214,16 @@ def test_the_signs_of_complex_zeros_do_not_make_the_stencil_fuser_wrong(device, 
     check(autofuse(function, candidates=["stencil"]), z, winner="stencil")
 
 
+def test_a_padded_convolution_is_probed_with_nan_in_its_field_alone(device):
+    def spread(u, weights):
+        return u + 0.1 * torch.nn.functional.conv2d(u, weights, padding=1, groups=2)
+
+    shapes = (2, 2, 30, 30), (2, 1, 3, 3)
+    inputs = [field(*shape, dtype=torch.float32, device=device) for shape in shapes]
+    assert verdict("stencil", spread, *inputs).status == "ok"
+    assert verdict("drops_nan", spread, *inputs).status == "wrong"
+
+
 def test_a_real_nan_is_no_obstacle():
     u = field(6, 5)
     u[2, 2], u[4, 0] = math.nan, math.inf

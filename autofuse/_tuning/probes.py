@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autofuse._graph.analysis import is_inexact, largest, thresholds
+from autofuse._graph.analysis import inputs_behind, is_inexact, largest, thresholds
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, overlaps_itself, storage_id
-from autofuse._graph.operators import PRODUCTS, base_name
+from autofuse._graph.operators import CONVOLUTIONS, PRODUCTS, base_name, operands_named
 from autofuse._tuning.validity import are_surely_valid, delicate_inputs
 
 #: Below this many elements a probe says little and costs little, so there are more of them.
@@ -69,6 +69,7 @@ def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) ->
     # Layers of products would take weights of size one to overflow, where rounding decides all.
     is_deep = sum(base_name(node.op) in PRODUCTS for node in graph.nodes) > 2
     normalises = any(word in node.op for node in graph.nodes for word in _NORMALISING)
+    stay_finite = _convolution_weights(graph) if probe.kind == NON_FINITE.kind else set()
     for index, spec in enumerate(graph.inputs):
         seed = (index * 16 + probe.seed) * 8 + list(_CHANGES).index(probe.kind)
         if spec is None:
@@ -81,7 +82,7 @@ def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) ->
                 tensor = tensor.as_strided((spec.span,), (1,))
             generator = torch.Generator(tensor.device).manual_seed(seed)
             # A NaN in a coefficient would hide every other element of the result.
-            is_field = spec.numel >= min(16, _largest_input(graph))
+            is_field = spec.numel >= min(16, _largest_input(graph)) and index not in stay_finite
             start = tensor.clone() if probe.reach < 1 else None
             _vary(tensor, probe if is_field else PERTURBED, generator)
             if not is_field or not is_inexact(spec.dtype):
@@ -170,6 +171,12 @@ _CHANGES = {
 
 def _largest_input(graph: Graph) -> int:
     return max((spec.numel for spec in graph.inputs if spec), default=0)
+
+
+def _convolution_weights(graph: Graph) -> set[int]:
+    """Whether a NaN among them meets the padding depends on eager's choice of library."""
+    convolutions = (node for node in graph.nodes if base_name(node.op) in CONVOLUTIONS)
+    return inputs_behind(graph, (r for n in convolutions for r in operands_named(n, ("weight",))))
 
 
 def _casts_floats_to_integers(graph: Graph) -> bool:
