@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -143,6 +144,21 @@ def test_no_probe_has_a_pivot_out_of_bounds(device):
         assert 1 <= pivots.min() <= pivots.max() <= 20 and not torch.equal(varied, right)
 
 
+def test_a_matrix_whose_pivots_the_graph_finds_is_varied():
+    def upper(matrix):
+        return torch.lu_unpack(*torch.linalg.lu_factor_ex(matrix)[:2])[2]
+
+    with pytest.raises(Wrong, match="on perturbed inputs"):
+        deviation_of(lambda matrix: upper(torch.eye(6)), upper, torch.eye(6))
+
+
+def test_an_operator_that_raises_on_a_probe_fails_no_candidate():
+    def spectrum(matrix, order):
+        return torch.linalg.eigvalsh(matrix)[order]
+
+    assert verdict("pure", spectrum, torch.eye(6), torch.arange(6)).status == "ok"
+
+
 def test_a_field_that_also_gives_indices_is_varied(device):
     def advect(u):
         x = torch.arange(len(u), device=u.device) - 0.5 * u
@@ -179,6 +195,53 @@ def test_steps_that_blow_up_are_still_probed_with_both_signs():
 
     with pytest.raises(Wrong, match="on random inputs, is off by"):
         deviation_of(lambda u: calm_for_long(u, abs), calm_for_long, torch.full((200,), 1e-3))
+
+
+def signed(v, is_faulty):
+    return (v.abs() if is_faulty else v).sin()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda u, v, fault: 1e20 * v.flip(0).sqrt() * signed(v, fault),
+        lambda u, v, fault: (1e20 * (v.abs() if fault else v)).sqrt() * 0 + u,
+        lambda u, v, fault: (300 * v.flip(0).sqrt() * signed(v, fault)).half(),
+        lambda u, v, fault: torch.cat([steepen(u), signed(v, fault)]).clamp(-1, 1),
+        lambda u, v, fault: torch.cat([steepen(u), v.sqrt() ** 2 if fault else v * 1]),
+    ],
+)
+def test_only_elements_that_overflow_are_excused(function):
+    inputs = torch.full((5000,), 1e-3), torch.ones(5000)
+    with pytest.raises(Wrong, match="on random inputs"):
+        deviation_of(partial(function, fault=True), lambda u, v: function(u, v, False), *inputs)
+
+
+def test_an_overflow_in_one_result_excuses_no_other_and_no_stray_write():
+    def step(u, v):
+        return steepen(u), v.sqrt()
+
+    def scribbles(u, v):
+        results = step(u, v)
+        u.masked_fill_(u < -0.5, 0)
+        return results
+
+    graph, inputs = trace_graph(step, torch.full((5000,), 1e-3), torch.ones(5000))
+    verifier = Verifier(Job(graph, inputs, torch.device("cpu")), None)
+    with pytest.raises(Wrong, match="output 1, on random inputs, has NaN"):
+        verifier.check(lambda u, v: step(u, v.abs()))
+    with pytest.raises(Wrong, match="eager leaves alone"):
+        verifier.check(scribbles)
+
+
+def test_a_candidate_that_always_needs_the_excuse_is_wrong():
+    def explodes(u):
+        return (1e30 * (1e30 * u)).exp()
+
+    graph, inputs = trace_graph(explodes, torch.zeros(50))
+    verifier = Verifier(Job(graph, inputs, torch.device("cpu")), None)
+    with pytest.raises(Wrong, match="on random inputs, has NaN"):
+        verifier.check(lambda u: [explodes(u).nan_to_num()], [probes.RANDOM])
 
 
 def gas(state, direction=lambda speed: speed):
@@ -222,6 +285,7 @@ def test_a_padded_convolution_is_probed_with_nan_in_its_field_alone(device):
     inputs = [field(*shape, dtype=torch.float32, device=device) for shape in shapes]
     assert verdict("stencil", spread, *inputs).status == "ok"
     assert verdict("drops_nan", spread, *inputs).status == "wrong"
+    assert verdict("drops_nan", lambda u, w: spread(u, w * u.mean()), *inputs).status == "wrong"
 
 
 def test_a_real_nan_is_no_obstacle():

@@ -1,7 +1,7 @@
-"""Random inputs are too wild for some Graphs. Those are probed nearer their real inputs.
+"""Random inputs are too wild for some Graphs. Those are also probed nearer their real inputs.
 
-Where eager blows up, the order of operations decides which elements become inf and which NaN, so a
-right candidate would be wrong. And results that are nearly all NaN would let a wrong one pass.
+Results that are nearly all NaN would let a wrong candidate pass. And where eager overflows, the
+order of operations decides which elements become inf and which NaN, so a right one would be wrong.
 """
 
 from __future__ import annotations
@@ -15,12 +15,14 @@ import torch
 from autofuse._backends.protocol import Job
 from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact, largest, stepwise
+from autofuse._graph.graph import Node, Ref
+from autofuse._graph.operators import evaluate
 from autofuse._tuning import probes
 from autofuse._tuning.probes import Probe
 
 _REACHES = [4.0**-step for step in range(6)]
-#: A probe says little when this share of a result is NaN or inf.
-_BLIND = 1 / 2
+#: A probe says little when less than this share of a result is finite.
+_SIGHT = 1 / 2
 
 
 def forms_of(probe: Probe) -> list[Probe]:
@@ -32,26 +34,42 @@ def forms_of(probe: Probe) -> list[Probe]:
 def is_blind(probe: Probe, results: list[torch.Tensor]) -> bool:
     # A zero that is divided by stays a zero, however near the other values come.
     return probe.kind == probes.RANDOM.kind and any(
-        result.isfinite().sum().item() < (1 - _BLIND) * result.numel() for result in results
+        result.isfinite().sum().item() < _SIGHT * result.numel() for result in results
     )
 
 
-def blows_up(job: Job, probe: Probe, results: list[torch.Tensor]) -> bool:
-    """As opposed to leaving a function's domain, where every candidate must give eager's NaN."""
-    if all(result.isfinite().all() for result in results):
-        return False
-    inputs = probes.probe_inputs(job.graph, job.inputs, probe)
-    with effects.generators_kept(job.graph, job.device):
-        return _has_huge(results) or any(
-            _has_huge(values[ref.index] for ref in node.refs())
-            for node, values in stepwise(job.graph, inputs)
-        )
+def overflowed_results(job: Job, probe: Probe) -> set[int]:
+    """The positions of those that follow from an overflow, as opposed to a division by zero."""
+    follows: set[Ref] = set()
+    graph = job.graph
+    inputs = probes.probe_inputs(graph, job.inputs, probe)
+    with effects.generators_kept(graph, job.device):
+        for index, (node, values) in enumerate(stepwise(graph, inputs), len(inputs)):
+            if not follows.isdisjoint(node.refs()) or _overflows(node, values, job.device):
+                follows.add(Ref(index))
+    return {position for position, ref in enumerate(graph.results) if ref in follows}
 
 
-def _has_huge(values: Iterable[Any]) -> bool:
-    """A number whose square overflows."""
-    return any(
-        largest(value) > math.sqrt(torch.finfo(value.dtype).max)
-        for value in values
-        if isinstance(value, torch.Tensor) and is_inexact(value.dtype)
+def is_lost(result: torch.Tensor) -> torch.Tensor:
+    """The elements that are NaN, inf or on their way there."""
+    return ~(result.abs() <= _huge(result))
+
+
+def _overflows(node: Node, values: list[Any], device: torch.device) -> bool:
+    result = evaluate(node, values, device)
+    before = _inexact(values[ref.index] for ref in node.refs())
+    after = _inexact(result if isinstance(result, (tuple, list)) else [result])
+    return (
+        any(each.isinf().any() for each in after)
+        and not any(each.isinf().any() for each in before)
+        and any(largest(each) > _huge(each) for each in before + after)
     )
+
+
+def _inexact(values: Iterable[Any]) -> list[torch.Tensor]:
+    return [each for each in values if torch.is_tensor(each) and is_inexact(each.dtype)]
+
+
+def _huge(tensor: torch.Tensor) -> float:
+    """Beyond this, a square overflows."""
+    return math.sqrt(torch.finfo(tensor.dtype).max)

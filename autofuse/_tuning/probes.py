@@ -15,7 +15,7 @@ from autofuse._graph.analysis import inputs_behind, is_inexact, largest, thresho
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, overlaps_itself, storage_id
 from autofuse._graph.operators import CONVOLUTIONS, PRODUCTS, base_name, operands_named
-from autofuse._tuning.validity import are_surely_valid, delicate_inputs
+from autofuse._tuning.validity import are_surely_valid, delicate_inputs, trusted_inputs
 
 #: Below this many elements a probe says little and costs little, so there are more of them.
 _SMALL = 4096
@@ -56,10 +56,11 @@ def probe_inputs(graph: Graph, real: Sequence[Any], probe: Probe) -> list[Any]:
     """New tensors, laid out like the real ones. The same probe always gives the same values."""
     if probe == REAL:
         return copy_inputs(real)
-    inputs = _varied(graph, real, probe, fixed=set())
+    trusted = trusted_inputs(graph)
+    inputs = _varied(graph, real, probe, fixed=trusted)
     delicate = delicate_inputs(graph)
     if delicate and not are_surely_valid(graph, inputs):
-        return _varied(graph, real, probe, fixed=delicate)
+        return _varied(graph, real, probe, fixed=trusted | delicate)
     return inputs
 
 
@@ -176,7 +177,10 @@ def _largest_input(graph: Graph) -> int:
 def _convolution_weights(graph: Graph) -> set[int]:
     """Whether a NaN among them meets the padding depends on eager's choice of library."""
     convolutions = (node for node in graph.nodes if base_name(node.op) in CONVOLUTIONS)
-    return inputs_behind(graph, (r for n in convolutions for r in operands_named(n, ("weight",))))
+    weights = [ref for node in convolutions for ref in operands_named(node, ("weight",))]
+    size = max((graph.spec(ref).numel for ref in weights), default=0)
+    behind = inputs_behind(graph, weights)  # which may hold a field that scales them
+    return {index for index in behind if (spec := graph.inputs[index]) and spec.numel <= size}
 
 
 def _casts_floats_to_integers(graph: Graph) -> bool:

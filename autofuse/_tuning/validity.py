@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 
-from autofuse._graph.analysis import DIVISIONS, checked_operands, inputs_behind, stepwise
+from autofuse._graph.analysis import (
+    DIVISIONS,
+    checked_operands,
+    inputs_behind,
+    is_inexact,
+    stepwise,
+)
 from autofuse._graph.graph import Graph, Node, Ref, map_refs
 from autofuse._graph.operators import base_name, named_arguments, operands_named
 
@@ -18,20 +24,35 @@ _TRUSTED_PARAMETERS = (
 )
 
 
+def trusted_inputs(graph: Graph) -> set[int]:
+    """The integers behind those. What the Graph makes of floats, as by sorting, is valid."""
+    nodes = (node for node in graph.nodes if node.op.startswith("aten."))
+    behind = inputs_behind(
+        graph, (r for n in nodes for r in operands_named(n, _TRUSTED_PARAMETERS))
+    )
+    return {
+        index for index in behind if (spec := graph.inputs[index]) and not is_inexact(spec.dtype)
+    }
+
+
 def delicate_inputs(graph: Graph) -> set[int]:
     return inputs_behind(graph, (ref for node in graph.nodes for ref in _delicate_operands(node)))
 
 
 def are_surely_valid(graph: Graph, inputs: Sequence[Any]) -> bool:
     steps = stepwise(graph, inputs)
-    return all(_is_valid(node, values) for node, values in steps if any(_delicate_operands(node)))
+    try:
+        return all(_is_valid(node, known) for node, known in steps if any(_delicate_operands(node)))
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except RuntimeError:  # such as an eigenvalue that does not converge on NaN
+        return False
 
 
 def _delicate_operands(node: Node) -> Iterator[Ref]:
     yield from checked_operands(node)
-    if node.op.startswith("aten."):
-        names = ("grid",) if _spreads_by_a_grid(node) else _TRUSTED_PARAMETERS
-        yield from operands_named(node, names)
+    if _spreads_by_a_grid(node):
+        yield from operands_named(node, ("grid",))
 
 
 def _spreads_by_a_grid(node: Node) -> bool:
@@ -50,8 +71,6 @@ def _is_valid(node: Node, values: Sequence[Any]) -> bool:
         return bool(arguments["other"].all())
     if _spreads_by_a_grid(node):
         return bool(arguments["grid"].square().isfinite().all())  # it is scaled up first
-    if name == "linalg_lu_solve":
-        return within(arguments["pivots"], 1, arguments["LU"].shape[-1] + 1)
     if "dim" in arguments and "index" in arguments:
         return within(
             arguments["index"], 0, torch.atleast_1d(arguments["self"]).shape[arguments["dim"]]

@@ -30,6 +30,7 @@ _FIXED_ZERO_SIGNS = rounding.MOVES | {
     *("add", "sub", "rsub", "mul", "div", "reciprocal", "sqrt", "pow", "_to_copy"),
     *("lt", "le", "gt", "ge", "eq", "ne"),
 }
+_MISPLACED = "has NaN or inf in other places than eager's"
 
 
 class Wrong(Exception):
@@ -45,6 +46,7 @@ class Verifier:
         self._eager = replay_tape(job.graph, job.device)
         self._expected: dict[Probe, list[torch.Tensor] | None] = {}
         self._passed_over: set[Probe] = set()
+        self._overflowed: dict[Probe, set[int]] = {}
         self._noise: dict[Probe, list[list[float]]] = {}
         self._names = [f"output {position}" for position in range(len(job.graph.outputs))]
         self._names += [f"the write to input {write.input}" for write in job.graph.writes]
@@ -56,7 +58,7 @@ class Verifier:
         """The largest deviation, or Wrong."""
         earlier: list[torch.Tensor] = []
 
-        def deviation(probe: Probe, expected: list[torch.Tensor]) -> float:
+        def run(probe: Probe) -> list[torch.Tensor]:
             before = probes.probe_inputs(self._graph, self._job.inputs, probe)
             inputs = copy_inputs(before)
             with self._seeded(probe):
@@ -65,18 +67,13 @@ class Verifier:
                 actual = self._observe(outputs, inputs)
             self._check_untouched(inputs, before)
             earlier[:] = outputs
-            pairs = enumerate(zip(actual, expected, strict=True))
-            return max((self.compare(*pair, probe, at) for at, pair in pairs), default=0.0)
+            return actual
 
-        return max(self._damped(probe, deviation) for probe in on or probes.probes_for(self._graph))
+        return max(self._damped(probe, run) for probe in on or probes.probes_for(self._graph))
 
-    def _damped(
-        self, probe: Probe, deviation: Callable[[Probe, list[torch.Tensor]], float]
-    ) -> float:
-        """Ever gentler forms of a probe, until the candidate passes one that is not blind."""
-        passed: list[float] = []
-        excused = None
-        forms = damping.forms_of(probe)
+    def _damped(self, probe: Probe, run: Callable[[Probe], list[torch.Tensor]]) -> float:
+        """Ever gentler forms of a probe, until one is not blind and needs no excuse."""
+        worst, excused, forms = 0.0, None, damping.forms_of(probe)
         for form in forms:
             if form in self._passed_over or (expected := self._reference(form)) is None:
                 continue
@@ -85,18 +82,29 @@ class Verifier:
                 self._passed_over.add(form)
                 del self._expected[form]
                 continue
-            try:
-                passed.append(deviation(form, expected))
-            except Wrong as error:
-                if form == forms[-1] or not damping.blows_up(self._job, form, expected):
-                    raise
-                excused = error
-            else:
-                if not is_blind:
-                    return max(passed)
+            is_settled = not is_blind
+            for position, (ours, eagers) in enumerate(zip(run(form), expected, strict=True)):
+                if len(forms) > 1 and self._differs_after_overflow(ours, eagers, form, position):
+                    eagers = eagers.to(ours.device)
+                    ours = torch.where(damping.is_lost(eagers), eagers, ours)
+                    excused, is_settled = self._names[position], False
+                worst = max(worst, self.compare(ours, eagers, form, position))
+            if is_settled:
+                return worst
         if excused:
-            raise excused
-        return max(passed, default=0.0)
+            raise Wrong(f"{excused}, on {probe}, {_MISPLACED}", math.inf)
+        return worst
+
+    def _differs_after_overflow(
+        self, actual: torch.Tensor, expected: torch.Tensor, probe: Probe, position: int
+    ) -> bool:
+        if not is_inexact(expected.dtype) or expected.isfinite().all():
+            return False
+        if _same_non_finite(_real(actual), _real(expected.to(actual.device))):
+            return False
+        if probe not in self._overflowed:
+            self._overflowed[probe] = damping.overflowed_results(self._job, probe)
+        return position in self._overflowed[probe]
 
     def compare(
         self, actual: torch.Tensor, expected: torch.Tensor, probe: Probe, position: int | None
@@ -111,7 +119,7 @@ class Verifier:
             return 0.0
         actual, expected = _real(actual), _real(expected)
         if not _same_non_finite(actual, expected):
-            raise Wrong(f"{where}, has NaN or inf in other places than eager's", math.inf)
+            raise Wrong(f"{where}, {_MISPLACED}", math.inf)
         if probe.kind == probes.SIGNED_ZEROS.kind and self._zero_signs_are_fixed:
             flipped = (actual == 0) & (expected == 0) & (actual.signbit() != expected.signbit())
             if flipped.any():

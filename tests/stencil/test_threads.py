@@ -45,12 +45,12 @@ def calls():
     call = _open.__wrapped__(built).call
     call.restype = ctypes.c_double
 
-    def run(waits, costs=(1e-5,) * BLOCKS):
+    def run(waits, costs=(1e-5,) * BLOCKS, waking=0):
         visits, was_shared = (ctypes.c_int * BLOCKS)(), ctypes.c_bool()
         arguments = (ctypes.c_double * BLOCKS)(*costs), visits, ctypes.byref(was_shared)
         shared, seconds = [], 0
         for wait in waits:
-            seconds += call(ctypes.c_double(wait), *arguments)
+            seconds += call(ctypes.c_double(wait + waking * (not was_shared.value)), *arguments)
             shared.append(was_shared.value)
         assert list(visits) == [len(waits)] * BLOCKS
         return shared, seconds
@@ -66,8 +66,13 @@ def test_on_idle_cores_every_call_is_shared_despite_a_slow_start_and_a_hiccup(ca
 def test_on_busy_cores_it_takes_about_as_long_as_one_thread_and_recovers_afterwards(calls):
     _, seconds = calls([SLICE] * 50_000)
     assert seconds < 1.06 * 50_000 * BLOCKS * 1e-5
-    shared, _ = calls([0] * 5000)
+    shared, _ = calls([0] * 5000, waking=1e-3)
     assert all(shared[-1000:])
+
+
+def test_a_team_that_must_be_woken_for_every_call_is_mostly_left_asleep(calls):
+    _, seconds = calls([2e-4] * 50_000)
+    assert seconds < 1.06 * 50_000 * BLOCKS * 1e-5
 
 
 def test_a_long_pause_is_soon_forgotten(calls):

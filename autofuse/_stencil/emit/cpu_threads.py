@@ -12,14 +12,15 @@ extern "C" double omp_get_wtime() noexcept;
 
 // A kernel's gain from its threads, in seconds. While in debt it runs alone, and so works that off.
 // A debt is multiplied by a penalty, which doubles each time until the savings are full again.
-struct alignas(8) Account { float balance = 0.002f, penalty = 1; };
-constexpr float MOST_SAVINGS = 0.02f, MOST_DEBT = 0.02f, MOST_PENALTY = 32;
+// Each fresh start has an advance, for waking the team.
+constexpr float ADVANCE = 0.002f, MOST_SAVINGS = 0.02f, MOST_DEBT = 0.02f, MOST_PENALTY = 32;
+struct alignas(8) Account { float balance = ADVANCE, penalty = 1; };
 
 INLINE Account settled(Account account, float gain) {
   const float balance = account.balance + gain, penalty = account.penalty;
   if (balance >= MOST_SAVINGS) return {MOST_SAVINGS, 1};
   if (balance >= 0) return {balance, penalty};
-  const float debt = -balance < MOST_DEBT ? -balance : MOST_DEBT;
+  const float debt = ADVANCE - balance < MOST_DEBT ? ADVANCE - balance : MOST_DEBT;
   return {-debt * penalty, penalty < MOST_PENALTY ? 2 * penalty : penalty};
 }
 
@@ -32,7 +33,7 @@ template <class Blocks> INLINE void share_out(Index threads, Index count, Blocks
   if (account.balance < 0) {
     blocks(0, count);
     const float balance = account.balance + (omp_get_wtime() - start);
-    account.balance = balance < 0 ? balance : 0;
+    account.balance = balance < 0 ? balance : ADVANCE;
   } else {
     double spent[threads][8];  // a cache line each
     Index present;
