@@ -206,6 +206,7 @@ def signed(v, is_faulty):
     [
         lambda u, v, fault: 1e20 * v.flip(0).sqrt() * signed(v, fault),
         lambda u, v, fault: (1e20 * (v.abs() if fault else v)).sqrt() * 0 + u,
+        lambda u, v, fault: (v.abs() if fault else v).sqrt().masked_fill(u > 0.9, 3e38) * 1,
         lambda u, v, fault: (300 * v.flip(0).sqrt() * signed(v, fault)).half(),
         lambda u, v, fault: torch.cat([steepen(u), signed(v, fault)]).clamp(-1, 1),
         lambda u, v, fault: torch.cat([steepen(u), v.sqrt() ** 2 if fault else v * 1]),
@@ -232,6 +233,13 @@ def test_an_overflow_in_one_result_excuses_no_other_and_no_stray_write():
         verifier.check(lambda u, v: step(u, v.abs()))
     with pytest.raises(Wrong, match="eager leaves alone"):
         verifier.check(scribbles)
+
+
+def test_a_candidate_may_overflow_just_before_eager_does():
+    def grows(u):
+        return (u * 80).exp()
+
+    assert deviation_of(lambda u: grows(u) * 2**20 / 2**20, grows, torch.zeros(5000)) == 0
 
 
 def test_a_candidate_that_always_needs_the_excuse_is_wrong():

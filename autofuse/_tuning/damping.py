@@ -6,7 +6,6 @@ order of operations decides which elements become inf and which NaN, so a right 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,13 +15,17 @@ from autofuse._backends.protocol import Job
 from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact, largest, stepwise
 from autofuse._graph.graph import Node, Ref
-from autofuse._graph.operators import evaluate
+from autofuse._graph.operators import base_name, evaluate
 from autofuse._tuning import probes
 from autofuse._tuning.probes import Probe
+from autofuse._tuning.rounding import MOVES
 
 _REACHES = [4.0**-step for step in range(6)]
 #: A probe says little when less than this share of a result is finite.
 _SIGHT = 1 / 2
+#: Powers of a dtype's largest number. Beyond the first a square overflows, and beyond the second a
+#: sum that is taken in another order may.
+_HUGE, _BRINK = 0.5, 0.8
 
 
 def forms_of(probe: Probe) -> list[Probe]:
@@ -52,24 +55,28 @@ def overflowed_results(job: Job, probe: Probe) -> set[int]:
 
 def is_lost(result: torch.Tensor) -> torch.Tensor:
     """The elements that are NaN, inf or on their way there."""
-    return ~(result.abs() <= _huge(result))
+    return ~(result.abs() <= torch.finfo(result.dtype).max ** _HUGE)
 
 
 def _overflows(node: Node, values: list[Any], device: torch.device) -> bool:
     result = evaluate(node, values, device)
     before = _inexact(values[ref.index] for ref in node.refs())
     after = _inexact(result if isinstance(result, (tuple, list)) else [result])
-    return (
-        any(each.isinf().any() for each in after)
-        and not any(each.isinf().any() for each in before)
-        and any(largest(each) > _huge(each) for each in before + after)
-    )
+    if base_name(node.op) in MOVES or not before:  # it may bring in a huge sentinel
+        return False
+    if _exceed(after, _BRINK) and not _exceed(before, _BRINK):
+        return True
+    is_new = _have_inf(after) and not _have_inf(before)
+    return is_new and _exceed(before + after, _HUGE)
+
+
+def _have_inf(tensors: list[torch.Tensor]) -> bool:
+    return any(each.isinf().any() for each in tensors)
+
+
+def _exceed(tensors: list[torch.Tensor], power: float) -> bool:
+    return any(largest(each) > torch.finfo(each.dtype).max ** power for each in tensors)
 
 
 def _inexact(values: Iterable[Any]) -> list[torch.Tensor]:
     return [each for each in values if torch.is_tensor(each) and is_inexact(each.dtype)]
-
-
-def _huge(tensor: torch.Tensor) -> float:
-    """Beyond this, a square overflows."""
-    return math.sqrt(torch.finfo(tensor.dtype).max)

@@ -84,8 +84,8 @@ class Verifier:
                 continue
             is_settled = not is_blind
             for position, (ours, eagers) in enumerate(zip(run(form), expected, strict=True)):
+                eagers = eagers.to(ours.device)
                 if len(forms) > 1 and self._differs_after_overflow(ours, eagers, form, position):
-                    eagers = eagers.to(ours.device)
                     ours = torch.where(damping.is_lost(eagers), eagers, ours)
                     excused, is_settled = self._names[position], False
                 worst = max(worst, self.compare(ours, eagers, form, position))
@@ -98,9 +98,7 @@ class Verifier:
     def _differs_after_overflow(
         self, actual: torch.Tensor, expected: torch.Tensor, probe: Probe, position: int
     ) -> bool:
-        if not is_inexact(expected.dtype) or expected.isfinite().all():
-            return False
-        if _same_non_finite(_real(actual), _real(expected.to(actual.device))):
+        if not is_inexact(expected.dtype) or _same_non_finite(_real(actual), _real(expected)):
             return False
         if probe not in self._overflowed:
             self._overflowed[probe] = damping.overflowed_results(self._job, probe)
