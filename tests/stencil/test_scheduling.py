@@ -173,3 +173,16 @@ def test_rows_that_share_their_loads_are_computed_together(small_machines, plane
     u = whole_numbers(planes, 14, 24, dtype=torch.float32)
     alone, joined = check(smoothed, u, ulps=0, schedules=SCHEDULES["cpu"][:2])
     assert "i0 += 4" in joined["code"] and "i0 += 4" not in alone["code"]
+
+
+@pytest.mark.parametrize(
+    ("function", "fastest"),
+    [
+        (lambda u: u[1:] + u.diff(dim=1).T, "i1"),
+        (lambda u: u[:, 0] * u[:, 1] + u[:, 5].flip(0), "i0"),
+    ],
+)
+def test_neighbours_along_a_long_stride_are_read_one_by_one(function, fastest):
+    """With a stride that it can see, GCC writes tens of kilobytes of shuffles for each."""
+    (details,) = check(function, whole_numbers(256, 256), ulps=0, schedules=SCHEDULES["cpu"][:1])
+    assert "hidden(256)" in details["code"] and f"{fastest} * 256" not in details["code"]

@@ -39,6 +39,8 @@ INLINE void prefer_huge_pages(void* start, unsigned long bytes) {
   madvise((char*)start + skipped, (bytes - skipped) / 4096 * 4096, 14);
 #endif
 }
+// The same number, of which the optimiser knows nothing.
+INLINE Index hidden(Index number) { __asm__("" : "+r"(number)); return number; }
 #if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 INLINE double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
@@ -86,7 +88,8 @@ def emit(nest: Nest, layouts: Layouts, schedule: Schedule, threads: int) -> Kern
         nest, _is_transposing(nest, everything, layouts), threads if work > _WORTH_THREADS else 1
     )
     counts = blocks.block_counts(nest.kernel.extents, shape)
-    symbols = Symbols(nest, layouts, shape, slides=bool(nest.tiles) and len(shape) > 1)
+    slides = bool(nest.tiles) and len(shape) > 1
+    symbols = Symbols(nest, layouts, shape, slides, hides_strides=True)
     rows = schedule.rows if work > _WORTH_THREADS else 1
     loops = [
         line
@@ -105,9 +108,11 @@ def emit(nest: Nest, layouts: Layouts, schedule: Schedule, threads: int) -> Kern
         "for (Index number = from; number < to; ++number)",
         [*block_origins("number", counts, shape), *loops],
     )
-    arrays = [*symbols.tables(), *(f"alignas(64) {array}" for array in symbols.tile_arrays())]
+    declarations = [*symbols.tables(), *symbols.hidden_strides()]
+    declarations += [f"alignas(64) {array}" for array in symbols.tile_arrays()]
     worker = block(
-        f"static __attribute__((noinline)) void {NAME}_blocks({signature})", arrays + each_block
+        f"static __attribute__((noinline)) void {NAME}_blocks({signature})",
+        declarations + each_block,
     )
 
     entry = [

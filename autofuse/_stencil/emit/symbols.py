@@ -25,6 +25,9 @@ from autofuse._stencil.planning.packs import Pack, packs
 #: Stands for the kernel's name until kernels with the same text have been merged.
 NAME = "KERNEL"
 _LANES = 8
+#: GCC reads neighbours along a known stride by loading all that lies between them, and shuffling.
+#: From about this stride that is slower than one element at a time, to run and to compile.
+_LONG_STRIDE = 32
 
 
 @dataclass
@@ -40,11 +43,18 @@ class KernelCode:
 
 class Symbols:
     def __init__(
-        self, nest: Nest, layouts: Layouts, block: Sequence[int], slides: bool = False
+        self,
+        nest: Nest,
+        layouts: Layouts,
+        block: Sequence[int],
+        slides: bool = False,
+        hides_strides: bool = False,
     ) -> None:
         self._nest, self._layouts, self._block = nest, layouts, block
         #: Whether each tile is a ring of a few slices, and not the whole block.
         self.slides = slides
+        self._hides_strides = hides_strides
+        self._strides: dict[int, str] = {}
         self._buffers: dict[Field, str] = {}
         self._written: set[Field] = set()
         self._alignments: dict[Field, int] = {}
@@ -80,6 +90,9 @@ class Symbols:
             f"static const long long {name}[] = {{{', '.join(map(str, entries))}}};"
             for entries, name in self._tables.items()
         ]
+
+    def hidden_strides(self) -> list[str]:
+        return [f"const Index {name} = hidden({size});" for size, name in self._strides.items()]
 
     def tile_arrays(self, spare: Sequence[int] = ()) -> list[str]:
         """Declarations. `spare` is a step along each axis by which a loop may overshoot."""
@@ -188,14 +201,21 @@ class Symbols:
     def _in_memory(self, owner: Field, address: Index, domain: Domain, is_written: bool) -> str:
         name = self._buffers.setdefault(owner, f"p{len(self._buffers)}")
         self._written.update([owner] if is_written else [])
-        return f"{name}[{self.index(address, domain)}]"
+        return f"{name}[{self.index(address, domain, self._hides_strides)}]"
 
-    def index(self, index: Index, domain: Domain) -> str:
+    def index(self, index: Index, domain: Domain, hides_stride: bool = False) -> str:
         extremes = (bounds(Index((term,), 0), domain.box) for term in index.terms)
         reach = abs(index.offset) + sum(max(-low, high) for low, high in extremes)
         self.largest = max(self.largest, reach, *(abs(weight) for _, weight in index.terms), 0)
-        terms = sorted(index.terms, key=lambda term: -abs(term[1]))
-        return _sum([(self._atom(atom, domain), weight) for atom, weight in terms], index.offset)
+        ((fastest, _),) = axis(len(self._block) - 1).terms
+        terms = []
+        for atom, weight in sorted(index.terms, key=lambda term: -abs(term[1])):
+            text = self._atom(atom, domain)
+            if hides_stride and atom == fastest and abs(weight) >= _LONG_STRIDE:
+                stride = self._strides.setdefault(abs(weight), f"w{len(self._strides)}")
+                text, weight = f"{text} * {stride}", weight // abs(weight)
+            terms.append((text, weight))
+        return _sum(terms, index.offset)
 
     def _atom(self, atom: Atom, domain: Domain) -> str:
         kind, operand, parameters, _ = atom
