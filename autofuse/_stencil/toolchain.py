@@ -24,6 +24,13 @@ _CXX_FLAGS = (
 )
 # GCC would turn selects back into jumps, and then fail to vectorise the loop.
 _GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink")
+# These passes look for work done twice, of which our kernels have little. On a long kernel they
+# take up to 60% of GCC's time, and gain 2% at most.
+_GCC_HASTE = (
+    *("-fno-tree-pre", "-fno-gcse", "-fno-code-hoisting"),
+    "--param=sccvn-max-alias-queries-per-access=100",
+)
+_CHARACTERS_OF_A_LONG_KERNEL = 50_000
 _CHARACTERS_A_PROCESS = 20_000
 
 
@@ -68,7 +75,10 @@ def compile_cxx(
     prelude: str, kernels: Sequence[str], with_libmvec: bool, vector_bytes: int
 ) -> bytes:
     """A shared library. Long sources are shared out among the cores."""
-    command = [*cxx(), *_CXX_FLAGS, *(_GCC_FLAGS if _is_gcc(tuple(cxx())) else ())]
+    command = [*cxx(), *_CXX_FLAGS]
+    if _is_gcc(tuple(cxx())):
+        is_long = any(len(kernel) > _CHARACTERS_OF_A_LONG_KERNEL for kernel in kernels)
+        command += _GCC_FLAGS + _GCC_HASTE * is_long
     command += ["-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"]
     command += ["-mprefer-vector-width=512"] * (vector_bytes == 64)
     worthwhile = 1 + sum(map(len, kernels)) // _CHARACTERS_A_PROCESS
