@@ -1,5 +1,6 @@
 """The most memory that one call holds at once, outputs included, as torch's allocator sees it."""
 
+import gc
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -9,6 +10,7 @@ from torch.autograd import profiler
 
 
 def peak_bytes(call: Callable[[], Any], device: str) -> int:
+    gc.collect()  # or earlier garbage that goes during the call would offset what the call takes
     return _cuda_peak(call) if device == "cuda" else _cpu_peak(call)
 
 

@@ -18,6 +18,10 @@ pytest.register_assert_rewrite("helpers")
 # An internal error must fail the test, not fall back to eager.
 os.environ["_AUTOFUSE_STRICT"] = "1"
 
+# Test processes run side by side, and with a thread on every core each would wait for the others.
+torch.set_num_threads(min(2, torch.get_num_threads()))
+os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
 settings.register_profile(
     "seeded",
     derandomize=True,

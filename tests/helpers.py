@@ -88,12 +88,17 @@ def is_gone(pid):
         return True
 
 
+def search_path():
+    """PYTHONPATH for another process. The one that is set may be how it finds our dependencies."""
+    folders = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(filter(None, folders))
+
+
 def start_script(path, text, **environment):
     path.write_text(textwrap.dedent(text))
-    search = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     return subprocess.Popen(
         [sys.executable, str(path)],
-        env={**os.environ, "PYTHONPATH": search, **environment},
+        env={**os.environ, "PYTHONPATH": search_path(), **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

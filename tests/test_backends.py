@@ -99,6 +99,7 @@ def test_inductor_without_the_cuda_toolkit(device, monkeypatch, without_cuda_too
 @pytest.mark.inductor
 def test_inductor_without_a_compiler_says_what_to_install(monkeypatch):
     monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CXX", raising=False)
     fused = autofuse(lambda u: u * 2, candidates=["inductor"])
     check(fused, field(3), winner="eager")
     assert "install g++" in trial(fused, "inductor").reason

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, check, field
+from helpers import check, field, search_path
 
 from autofuse._cache import claim, keys
 from autofuse._cache.claim import Claim
@@ -22,7 +22,7 @@ SECOND = timing.Timing(1.0, 0.0)
 
 def crowd(tmp_path, *arguments):
     command = [sys.executable, Path(__file__).with_name("crowd.py"), *arguments]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)}
+    environment = {**os.environ, "PYTHONPATH": search_path(), "TMPDIR": str(tmp_path)}
     return json.loads(subprocess.check_output(command, env=environment, timeout=600))
 
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, check
+from helpers import ROOT, check, search_path
 
 from autofuse import autofuse, tune
 from autofuse._cluster import slurm
@@ -51,7 +51,7 @@ def workplace(tmp_path, monkeypatch):
     folder.mkdir()
     (folder / "solver.py").write_text(SOLVER)
     monkeypatch.setenv("AUTOFUSE_CACHE", str(folder / "cache"))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", search_path())
     monkeypatch.setattr(slurm, "LATE_RESULT_SECONDS", 1)
     return folder
 
