@@ -19,6 +19,7 @@ _WORDS = {
 #: The operations of a matrix product that one costs, where no kernel can be compiled to measure it.
 _USUAL_PRICES = {"plain": 2, "slow": 16}
 _THREADS_A_MULTIPROCESSOR = 2048
+_BYTES_THAT_OUTLAST_A_LAUNCH = 1 << 27
 
 
 def limits_of(job: Job, with_arithmetic: bool) -> Limits:
@@ -26,11 +27,10 @@ def limits_of(job: Job, with_arithmetic: bool) -> Limits:
     moved = floor.bytes_moved(job, reads_its_operands)
     counts = work.arithmetic if with_arithmetic else {}
     costs = {what: count / _rate(what, job) for what, count in counts.items()}
-    launch = rates.launch_seconds(device)
     ends = [*filter(None, graph.inputs), *map(graph.spec, graph.results)]
     return Limits(
-        launch_seconds=launch,
-        memory_seconds=_memory_seconds(moved, launch, device),
+        launch_seconds=rates.launch_seconds(device),
+        memory_seconds=_memory_seconds(moved, device),
         arithmetic_seconds=_together(costs, device) if with_arithmetic else None,
         arithmetic={_in_words(what): seconds for what, seconds in costs.items()},
         bytes=moved,
@@ -42,12 +42,12 @@ def limits_of(job: Job, with_arithmetic: bool) -> Limits:
     )
 
 
-def _memory_seconds(moved: int, launch: float, device: torch.device) -> float:
+def _memory_seconds(moved: int, device: torch.device) -> float:
     """A copy, without its launch."""
-    copy, empty_copy = rates.copy_seconds(moved, device), rates.copy_seconds(0, device)
-    if device.type == "cuda" and copy > 1.25 * max(launch, empty_copy):
-        return copy  # the next launch is made while the GPU is still copying
-    return max(0.0, copy - empty_copy)
+    if device.type == "cuda":  # the next launch is made while the GPU is still copying
+        probed = max(moved, _BYTES_THAT_OUTLAST_A_LAUNCH)
+        return rates.copy_seconds(probed, device) * moved / probed
+    return max(0.0, rates.copy_seconds(moved, device) - rates.copy_seconds(0, device))
 
 
 def _together(costs: dict[Arithmetic, float], device: torch.device) -> float:

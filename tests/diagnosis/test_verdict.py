@@ -118,6 +118,16 @@ def test_the_gallery_at_the_rates_of_an_h100(h100, name, n, microseconds, bound)
     assert ("a faster GPU would not help" in said(report)) == (bound == "launches")
 
 
+def test_a_short_copy_that_waits_for_a_shared_gpu_does_not_count_as_memory(h100, monkeypatch):
+    copy = rates.copy_seconds
+    monkeypatch.setattr(
+        rates, "copy_seconds", lambda moved, on: copy(moved, on) + 1e-5 * (moved > 0)
+    )
+    limits = h100("weno5", 64)
+    assert limits.memory_seconds < 1e-7
+    assert report_of("stencil", 11e-6, limits, kernels=1).bound == "launches"
+
+
 def test_the_verdict_is_about_the_winner_and_the_limit_about_the_call():
     fused, unfused = report_of("stencil", 125e-6, kernels=1), report_of("jit", 5e-3)
     assert (fused.bound, fused.share_of_limit) == ("memory", pytest.approx(0.8))
