@@ -13,7 +13,7 @@ from helpers import assert_same, check, field, is_gone, run_script, start_script
 from autofuse import autofuse
 from autofuse._backends import Candidate
 from autofuse._backends.protocol import Artifact
-from autofuse._dispatch import winners
+from autofuse._dispatch import tune, winners
 from autofuse._tuning import arena, process, race, rates, timing
 from kernels.weno5 import make_inputs, weno5
 
@@ -99,21 +99,52 @@ def test_on_a_cpu_only_products_are_fine_tuned(rigged, monkeypatch, function, ca
 
 
 @pytest.mark.parametrize(
-    ("lead", "is_named", "status"), [(7, False, "ok"), (9, False, "skipped"), (9, True, "ok")]
+    ("traits", "lead", "is_named", "status"),
+    [
+        ({"stays_near_eager": True}, 7, False, "ok"),
+        ({"stays_near_eager": True}, 9, False, "skipped"),
+        ({"stays_near_eager": True}, 9, True, "ok"),
+        ({"most_nodes_built_quickly": 1}, 7, False, "ok"),
+        ({"most_nodes_built_quickly": 1}, 9, False, "skipped"),
+        ({"most_nodes_built_quickly": 2}, 9, False, "ok"),
+    ],
 )
 def test_a_slight_fuser_is_skipped_once_eager_is_far_behind(
-    rigged, monkeypatch, lead, is_named, status
+    rigged, monkeypatch, traits, lead, is_named, status
 ):
     monkeypatch.setattr(arena.Arena, "floor", lambda self: 0.0)
     for name in set(race.REGISTRY) - {"eager"}:
         del race.REGISTRY[name]
     race.REGISTRY["pure"] = Candidate("fakes:pure")
-    race.REGISTRY["slight"] = Candidate("fakes:again", stays_near_eager=True)
+    race.REGISTRY["slight"] = Candidate("fakes:again", **traits)
     second = timing.Timing(1.0, 0.0)
     monkeypatch.setattr(timing, "duel", lambda *_: timing.Duel(second, second, 1 / lead, True))
-    fused = autofuse(lambda u: u * 2, candidates=list(race.REGISTRY) if is_named else None)
+    fused = autofuse(lambda u: u * 2 + 1, candidates=list(race.REGISTRY) if is_named else None)
     fused(field(4))
     assert trial(fused, "slight").status == status
+
+
+@pytest.mark.parametrize(
+    ("duels", "winner"),
+    [
+        ([(200, 3), (1, 3)], "eager"),
+        ([(200, 3), (6, 3)], "pure"),
+        ([(200, 0.5)], "pure"),
+        ([(1.9, 1.5)], "pure"),
+    ],
+)
+def test_a_leader_that_was_held_up_gets_another_duel(rigged, monkeypatch, duels, winner):
+    """Eager took 1 s alone. Each pair is its time in a duel, and the challenger's."""
+    left = iter(duels)
+
+    def duel(*batches):
+        old, new = next(left)
+        return timing.Duel(timing.Timing(old, 0), timing.Timing(new, 0), new / old, new < old)
+
+    monkeypatch.setattr(timing, "duel", duel)
+    monkeypatch.setattr(tune, "_eager_needs_timing", lambda *trials: False)
+    check(autofuse(lambda u: u * 2, candidates=["pure"]), field(3), winner=winner)
+    assert next(left, None) is None
 
 
 def test_a_copy_whose_threads_are_held_up_does_not_raise_the_floor(monkeypatch):
@@ -137,9 +168,11 @@ def test_a_wrong_build_does_not_end_its_candidate(rigged, monkeypatch):
     assert "another of its builds lost: output 0, on the real" in trial(fused, "pure").reason
 
 
-@pytest.mark.parametrize(("on_host", "builds"), [(0.1, 1), (0.3, 2)])
+@pytest.mark.parametrize(
+    ("ratio", "on_host", "builds"), [(1.25, 0.1, 1), (1.25, 0.3, 1), (1.25, 0.7, 2), (1.6, 1.6, 1)]
+)
 def test_a_second_slow_build_is_made_only_if_the_hosts_time_could_close_the_gap(
-    rigged, monkeypatch, on_host, builds
+    rigged, monkeypatch, ratio, on_host, builds
 ):
     made, second = [], timing.Timing(1.0, 0.0)
 
@@ -149,7 +182,7 @@ def test_a_second_slow_build_is_made_only_if_the_hosts_time_could_close_the_gap(
             yield Artifact(b"fake")
 
     monkeypatch.setattr(FAKES["pure"], "build", build)
-    monkeypatch.setattr(timing, "duel", lambda *_: timing.Duel(second, second, 1.25, False))
+    monkeypatch.setattr(timing, "duel", lambda *_: timing.Duel(second, second, ratio, False))
     monkeypatch.setattr(timing.Stopwatch, "on_host", lambda self: on_host)
     race.REGISTRY["pure"] = Candidate("fakes:pure", slow_to_build=True)
     check(autofuse(lambda u: u * 2, candidates=["pure"]), field(3), winner="eager")

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import pytest
 import torch
 
 from autofuse._tuning import timing
@@ -68,3 +69,22 @@ def test_a_batch_outlasts_the_wait_for_a_shared_gpu(monkeypatch):
     monkeypatch.setattr(timing, "_wait_for", lambda devices: now.__setitem__(0, now[0] + wait))
     stopwatch = timing.Stopwatch(lambda: now.__setitem__(0, now[0] + work), torch.device("cpu"))
     assert stopwatch.batch() < 1.2 * work
+
+
+@pytest.mark.parametrize("held_up", [0, 1, 2])
+def test_one_batch_that_is_held_up_does_not_shorten_the_rest(monkeypatch, held_up):
+    now, batches, work = [0.0], itertools.count(), 1e-5
+
+    def call():
+        now[0] += work
+
+    def wait(devices):
+        if devices and next(batches) == 2 * held_up + 1:  # the end of that batch
+            now[0] += 3e-3
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(timing, "_wait_for", wait)
+    stopwatch = timing.Stopwatch(call, torch.device("cpu"))
+    start = now[0]
+    stopwatch.batch()
+    assert now[0] - start >= 2e-3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from typing import Any, NamedTuple
 
 from autofuse._backends.protocol import Backend
@@ -34,6 +35,9 @@ class Candidate(NamedTuple):
     frees_host: bool = False
     #: It fuses less or worse than others do, so it gets no time where eager is far behind.
     stays_near_eager: bool = False
+    #: It fuses less than others do, and on a longer graph than this could use up the budget. There
+    #: it gets no time where eager is far behind.
+    most_nodes_built_quickly: float = math.inf
 
     @property
     def picks_convolutions(self) -> bool:
@@ -62,7 +66,9 @@ REGISTRY = {
     "eager+no-cudnn": _variant(EAGER, "EAGER_NO_CUDNN", CONVOLUTIONS),
     "eager+cudagraph": _variant(EAGER, "EAGER_CUDAGRAPH"),
     "jit": Candidate("autofuse._backends.torchscript:JIT", stays_near_eager=True),
-    "nnc": Candidate("autofuse._backends.torchscript:NNC", compiles_on_load=True),
+    "nnc": Candidate(
+        "autofuse._backends.torchscript:NNC", compiles_on_load=True, most_nodes_built_quickly=300
+    ),
     "legacy": Candidate(
         "autofuse._backends.torchscript:LEGACY", compiles_on_load=True, stays_near_eager=True
     ),

@@ -33,6 +33,10 @@ NEAR_FLOOR = 1.08
 HOPELESS = 1.5
 #: No flag, CUDA graph or slight fusion makes up for being this many times slower than the leader.
 BEYOND_VARIANTS = 8
+#: A leader that takes this many times as long as in its last duel has been disturbed.
+_HELD_UP = 2
+#: With less than this share of a call's time, the host works while the GPU does, and costs nothing.
+_HOST_BOUND = 0.5
 #: Eager is the reference, so the budget does not cut it short.
 _EAGER_SECONDS = 3600
 _LIMITS_SECONDS = 60
@@ -260,6 +264,9 @@ class _Race:
             raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
         if candidate.stays_near_eager and self._is_hopeless(EAGER, BEYOND_VARIANTS):
             raise Lost("skipped", f"it gains too little on eager to catch {self._leader.name}")
+        is_long = len(self._graph.nodes) > candidate.most_nodes_built_quickly
+        if is_long and self._is_hopeless(EAGER, BEYOND_VARIANTS):
+            raise Lost("skipped", "on so long a graph it builds slowly, and fuses too little")
         for other, gap in ((candidate.refines, HOPELESS), (candidate.varies, BEYOND_VARIANTS)):
             if self._is_hopeless(other, gap):
                 raise Lost("skipped", f"{other} is far behind")
@@ -305,8 +312,9 @@ class _Race:
         if name == self._leader.name:
             return True
         build = self._best[name]  # the next has the same kernels, and can save only the host's time
-        kernels = build.relative - self._ask("on_host", build.number) / self._eager_seconds
-        return kernels <= (1 + MARGIN) * self._leader.relative
+        host = self._ask("on_host", build.number) / self._eager_seconds
+        could_match = build.relative - host <= (1 + MARGIN) * self._leader.relative
+        return could_match and host >= _HOST_BOUND * build.relative
 
     def _is_hopeless(self, name: str | None, gap: float) -> bool:
         return name in self._best and self._best[name].relative > gap * self._leader.relative
@@ -315,8 +323,13 @@ class _Race:
         """The build with its time, and whether it beat the leader."""
         leader = self._leader
         self._ask("load", leader.number, REGISTRY[leader.name].location)  # a new worker lacks it
-        *timings, ratio, wins = self._ask("duel", leader.number, build.number)
-        leading, challenging = (Timing(*timing) for timing in timings)
+        for _ in range(2):
+            *timings, ratio, wins = self._ask("duel", leader.number, build.number)
+            leading, challenging = (Timing(*timing) for timing in timings)
+            # To beat a leader that was held up, and not its earlier time, needs a second showing.
+            earlier = leader.relative * self._eager_seconds
+            if not wins or leading.seconds < _HELD_UP * earlier or challenging.seconds < earlier:
+                break
         self._eager_seconds = leading.seconds / leader.relative
         relative = leader.relative * ratio
         return dataclasses.replace(build, relative=relative, spread=challenging.spread), wins

@@ -59,9 +59,12 @@ class Stopwatch:
         seconds = self.batch()  # also the warm-up
         # On a GPU that other processes use too, a short batch would time only the wait for a turn.
         wanted = max(_BATCH_SECONDS, min(16 * _turnaround(self._devices), _LONGEST_BATCH_SECONDS))
+        # One batch that was held up must not leave the later ones too short.
+        if wanted / 2 <= seconds < _LONGEST_BATCH_SECONDS / 4:
+            seconds = min(seconds, self.batch())
         while seconds * self._calls < wanted / 2:
             self._calls = min(math.ceil(wanted / seconds), 10 * self._calls)
-            seconds = self.batch()
+            seconds = min(seconds, self.batch())
 
     def batch(self) -> float:
         """Seconds a call."""
