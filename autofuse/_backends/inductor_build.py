@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,15 +50,18 @@ def builds(job: Job, autotune: bool) -> Iterator[Artifact]:
     if job.graph.saved_outputs:  # each would have to be put back from channels-last
         options["layout_optimization"] = False
     aligned = [i for i, t in enumerate(arguments) if t.is_cuda and t.data_ptr() % ALIGNMENT == 0]
-    # A GPU's package takes several times as long to build as its source. So the source goes first,
-    # and the race asks for the package only if Inductor stands a chance.
-    forms = [_source] if on_gpu else []
-    if not on_gpu or (has_compiler and _has_cuda_toolkit()):
-        forms.append(_package)
-    for compile_to in forms:
+
+    def built(compile_to: Callable[..., _Built]) -> Artifact:
         with torch.no_grad():
             payload, details = compile_to(_module(pure, job.device), arguments, options)
-        yield Artifact(payload, {**details, "aligned": aligned})
+        return Artifact(payload, {**details, "aligned": aligned})
+
+    # A GPU's package takes several times as long to build as its source. So the source goes first,
+    # and the race asks for the package only if Inductor stands a chance.
+    if on_gpu:
+        yield built(_source)
+    if not on_gpu or (has_compiler and _has_cuda_toolkit()):
+        yield built(_package)
 
 
 def _has_cuda_toolkit() -> bool:

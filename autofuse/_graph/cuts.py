@@ -26,7 +26,8 @@ def producer(graph: Graph, ref: Ref) -> Node | None:
 
 def behind(graph: Graph, refs: Iterable[Ref], stops: Collection[Ref]) -> list[Ref]:
     """These values and all that they are computed from, up to and including `stops`, in order."""
-    found = set(refs)
+    if not (found := set(refs)):
+        return []
     for ref, node in reversed(list(graph.numbered_nodes())):
         if ref in found and ref not in stops:
             found.update(node.refs())

@@ -71,6 +71,7 @@ def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) ->
     is_deep = sum(base_name(node.op) in PRODUCTS for node in graph.nodes) > 2
     normalises = any(word in node.op for node in graph.nodes for word in _NORMALISING)
     stay_finite = _convolution_weights(graph) if probe.kind == NON_FINITE.kind else set()
+    field_size = min(16, _largest_input(graph))
     for index, spec in enumerate(graph.inputs):
         seed = (index * 16 + probe.seed) * 8 + list(_CHANGES).index(probe.kind)
         if spec is None:
@@ -83,7 +84,7 @@ def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) ->
                 tensor = tensor.as_strided((spec.span,), (1,))
             generator = torch.Generator(tensor.device).manual_seed(seed)
             # A NaN in a coefficient would hide every other element of the result.
-            is_field = spec.numel >= min(16, _largest_input(graph)) and index not in stay_finite
+            is_field = spec.numel >= field_size and index not in stay_finite
             start = tensor.clone() if probe.reach < 1 else None
             _vary(tensor, probe if is_field else PERTURBED, generator)
             if not is_field or not is_inexact(spec.dtype):
