@@ -20,7 +20,7 @@ os.environ["_AUTOFUSE_STRICT"] = "1"
 
 # Test processes run side by side, and with a thread on every core each would wait for the others.
 torch.set_num_threads(min(2, torch.get_num_threads()))
-os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+os.environ.update(OMP_NUM_THREADS=str(torch.get_num_threads()), OMP_WAIT_POLICY="passive")
 
 settings.register_profile(
     "seeded",
@@ -125,10 +125,19 @@ def fuse(rigged):
 
 
 @pytest.fixture
-def without_cuda_toolkit(monkeypatch):
-    """On a GPU, Inductor then builds only its source form, which is several times quicker."""
+def quick_inductor(monkeypatch):
+    """The same kernels, several times sooner.
+
+    On a GPU Inductor builds only its source form. On a CPU all builds share precompiled headers,
+    and the code that calls the kernels is not optimised.
+    """
     if not why_not_inductor():
-        monkeypatch.setattr("autofuse._backends.inductor_build._has_cuda_toolkit", lambda: False)
+        from autofuse._backends import inductor_build, inductor_cxx
+
+        haste = {"precompile_headers": True, "compile_wrapper_opt_level": "O0"}
+        options = inductor_cxx.shortcuts() | {f"aot_inductor.{k}": v for k, v in haste.items()}
+        monkeypatch.setattr(inductor_cxx, "shortcuts", lambda: options)
+        monkeypatch.setattr(inductor_build, "_has_cuda_toolkit", lambda: False)
 
 
 @pytest.fixture

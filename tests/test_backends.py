@@ -85,7 +85,7 @@ def test_inductor_autotune_from_the_cache_and_at_any_alignment(device):
 
 
 @pytest.mark.inductor
-def test_inductor_without_the_cuda_toolkit(device, monkeypatch, without_cuda_toolkit):
+def test_inductor_without_the_cuda_toolkit(device, monkeypatch, quick_inductor):
     from autofuse._backends import inductor_build
 
     monkeypatch.setattr(inductor_build, "_package", inductor_build._source)  # for the CPU

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from autofuse import autofuse
 from kernels import GALLERY
 
-pytestmark = pytest.mark.usefixtures("rigged", "without_cuda_toolkit")
+pytestmark = pytest.mark.usefixtures("rigged", "quick_inductor")
 
 #: Examples for each, by what one build costs.
 EXAMPLES = {"pure": 150, "jit": 40, "legacy": 20, "nnc": 20, "nvfuser": 2, "onednn": 20}

@@ -8,7 +8,7 @@ from helpers import assert_same, check, check_fallback, field, marked, trial
 
 from autofuse import autofuse
 
-pytestmark = pytest.mark.usefixtures("rigged", "without_cuda_toolkit")
+pytestmark = pytest.mark.usefixtures("rigged", "quick_inductor")
 SCALE = torch.tensor(2.0)
 
 

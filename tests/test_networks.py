@@ -80,7 +80,7 @@ def test_a_network_is_one_graph_and_matches_eager(
         ("transformer", "inductor", False),
     ],
 )
-def test_training_under_other_candidates(rigged, without_cuda_toolkit, name, winner, autocast):
+def test_training_under_other_candidates(rigged, quick_inductor, name, winner, autocast):
     compare(name, winner, "cuda", training=True, autocast=autocast)
 
 
