@@ -75,7 +75,9 @@ def test_a_fusion_group_that_is_interpreted_does_not_count(monkeypatch):
 
 
 @pytest.mark.inductor
-def test_inductor_autotune_from_the_cache_and_at_any_alignment(device):
+def test_inductor_autotune_from_the_cache_and_at_any_alignment(device, request):
+    if device == "cpu":  # on a GPU, this is the test of the package
+        request.getfixturevalue("quick_inductor")
     for source in ("tuned", "cache"):
         fused = autofuse(weno5_step.CASE.function, candidates=["inductor-autotune"], budget=600)
         for offset in (0, 1):

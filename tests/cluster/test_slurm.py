@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, check, search_path
+from helpers import ROOT, check, search_path, wait_until
 
 from autofuse import autofuse, tune
 from autofuse._cluster import slurm
@@ -63,6 +63,10 @@ def python(folder, *arguments, **variables):
     return ran.stdout
 
 
+def is_queued(name):
+    return name in subprocess.check_output(["squeue", "--format=%j"], text=True).split()
+
+
 def results(output):
     return sorted(line.split()[1:] for line in output.splitlines() if line.startswith("RESULT"))
 
@@ -90,8 +94,10 @@ def test_the_job_script_in_the_manual_works(workplace):
     manual = (ROOT / "docs" / "clusters.md").read_text()
     (workplace / "job.sh").write_text(re.search(r"```bash\n(#!/bin/bash.*?)```", manual, re.S)[1])
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    command = ["sbatch", "--wait", "--output=job.log", "job.sh"]
-    subprocess.run(command, cwd=workplace, env=os.environ | {"PATH": path}, timeout=300)
+    # Not --wait, which looks ever more rarely.
+    command = ["sbatch", "--job-name=manual", "--output=job.log", "job.sh"]
+    subprocess.run(command, cwd=workplace, env=os.environ | {"PATH": path}, check=True)
+    wait_until(lambda: not is_queued("manual"), 300, pause=0.5)
     log = (workplace / "job.log").read_text()
     assert [rank[:3] for rank in results(log)] == [["stencil", "cache", "True"]] * 2, log
 
@@ -118,17 +124,14 @@ def test_a_sweep_from_python_on_two_partitions(workplace, monkeypatch):
 
 
 def test_ctrl_c_cancels_the_jobs(workplace):
-    def queued():
-        return "held" in subprocess.check_output(["squeue", "--format=%j"], text=True)
-
     start = "import signal; signal.signal(2, signal.default_int_handler); import autofuse._cli.app"
     command = [sys.executable, "-c", f"{start} as app; app.main()", "tune", "solver.py:step"]
     command += ["--sweep", "n=8,9", "--sbatch", "hold", "--sbatch", "job-name=held"]
     with subprocess.Popen(command, cwd=workplace, stderr=subprocess.PIPE, text=True) as tuning:
-        assert "submitted job" in tuning.stderr.readline() and queued()
+        assert "submitted job" in tuning.stderr.readline() and is_queued("held")
         tuning.send_signal(signal.SIGINT)
         assert tuning.wait(60) != 0
-    assert not queued() and not list(workplace.glob("autofuse-slurm-*"))
+    assert not is_queued("held") and not list(workplace.glob("autofuse-slurm-*"))
 
 
 def test_sbatch_s_variables_do_not_override_the_request(workplace, cli, monkeypatch):
