@@ -316,3 +316,21 @@ def test_code_that_catches_exceptions_is_recognised(text, catches):
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="there is no `except*`")
 def test_code_that_catches_groups_of_exceptions_is_recognised():
     assert bytecode.catches_exceptions(compile("try: f()\nexcept* KeyError: pass", "", "exec"))
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize(
+    "name",
+    ["complex32", pytest.param("float8_e5m2", marks=pytest.mark.torch_has("float8_e5m2"))],
+)
+def test_a_dtype_that_cannot_be_checked_runs_eagerly(fuse, name):
+    narrow, wide = getattr(torch, name), torch.complex64 if "complex" in name else torch.float32
+    u = field(8).to(wide)
+    for function, argument in [
+        (lambda u: (u * 2).to(narrow), u),
+        (lambda u: u.to(wide) * 2, u.to(narrow)),
+    ]:
+        fused = fuse(function)
+        assert torch.equal(fused(argument).to(wide), function(argument).to(wide))
+        assert fused.report().source == "fallback" and name in fused.report().reason
+    check(fuse(lambda u: u.to(narrow).to(wide) * 2), u, winner="pure", ulps=0)

@@ -26,7 +26,7 @@ from autofuse._tuning import probes
 from autofuse._tuning.progress import Progress
 from autofuse._tuning.race import Outcome, race, start_workers
 from autofuse._tuning.venue import Lost
-from autofuse._tuning.verify import Verifier, Wrong
+from autofuse._tuning.verify import Verifier, Wrong, uncheckable_dtype
 
 #: Above this time an operator, replaying the operators costs what the user's function does.
 _SLOW_OPERATOR_SECONDS = 1e-4
@@ -71,6 +71,8 @@ def checked_job(
     graph: Graph, binding: Binding, survey: Survey, options: Options
 ) -> tuple[Job, Rehearsal]:
     """It raises Refusal unless the trace gives what the user's function gives."""
+    if dtype := uncheckable_dtype(graph):
+        raise Refusal(f"it takes or gives {dtype}, in which no result can be checked")
     with _torch.tuning_state():
         job = winners.job_for(graph, binding, survey, options.lossy)
     rehearsal = Rehearsal(survey, binding, job)

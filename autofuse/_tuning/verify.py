@@ -14,7 +14,7 @@ from autofuse import _torch
 from autofuse._backends.protocol import Job, Runner
 from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact, largest
-from autofuse._graph.graph import Node, TensorSpec
+from autofuse._graph.graph import Graph, Node, TensorSpec
 from autofuse._graph.memory import copy_inputs, pack, storage_id
 from autofuse._graph.operators import base_name, is_view
 from autofuse._graph.replay import replay_tape
@@ -30,6 +30,7 @@ _FIXED_ZERO_SIGNS = rounding.MOVES | {
     *("add", "sub", "rsub", "mul", "div", "reciprocal", "sqrt", "pow", "_to_copy"),
     *("lt", "le", "gt", "ge", "eq", "ne"),
 }
+_NARROW_FLOATS = ("torch.float8", "torch.float4")
 _MISPLACED = "has NaN or inf in other places than eager's"
 
 
@@ -206,6 +207,14 @@ class Verifier:
         for now, then in zip(inputs, before, strict=True):
             if not all(map(torch.equal, pack([now])[0], pack([then])[0])):
                 raise Wrong("it changes a part of an input that eager leaves alone")
+
+
+def uncheckable_dtype(graph: Graph) -> torch.dtype | None:
+    """One that the Graph takes or gives, and for which torch lacks the arithmetic of a check."""
+    for spec in (*filter(None, graph.inputs), *map(graph.spec, graph.results)):
+        if spec.dtype == torch.complex32 or str(spec.dtype).startswith(_NARROW_FLOATS):
+            return spec.dtype
+    return None
 
 
 def _fixes_zeros(node: Node) -> bool:
