@@ -169,7 +169,7 @@ def test_a_wrong_build_does_not_end_its_candidate(rigged, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("ratio", "on_host", "builds"), [(1.25, 0.1, 1), (1.25, 0.3, 1), (1.25, 0.7, 2), (1.6, 1.6, 1)]
+    ("ratio", "on_host", "builds"), [(1.25, 0.1, 1), (1.25, 0.9, 1), (1.25, 1.1, 2), (1.6, 1.6, 1)]
 )
 def test_a_second_slow_build_is_made_only_if_the_hosts_time_could_close_the_gap(
     rigged, monkeypatch, ratio, on_host, builds

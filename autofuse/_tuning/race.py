@@ -35,8 +35,8 @@ HOPELESS = 1.5
 BEYOND_VARIANTS = 8
 #: A leader that takes this many times as long as in its last duel has been disturbed.
 _HELD_UP = 2
-#: With less than this share of a call's time, the host works while the GPU does, and costs nothing.
-_HOST_BOUND = 0.5
+#: The host works while the GPU does, so with less than this share of a call it costs nothing.
+_HOST_BOUND = 0.8
 #: Eager is the reference, so the budget does not cut it short.
 _EAGER_SECONDS = 3600
 _LIMITS_SECONDS = 60
