@@ -313,8 +313,7 @@ class _Race:
             return True
         build = self._best[name]  # the next has the same kernels, and can save only the host's time
         host = self._ask("on_host", build.number) / self._eager_seconds
-        could_match = build.relative - host <= (1 + MARGIN) * self._leader.relative
-        return could_match and host >= _HOST_BOUND * build.relative
+        return host >= _HOST_BOUND * build.relative
 
     def _is_hopeless(self, name: str | None, gap: float) -> bool:
         return name in self._best and self._best[name].relative > gap * self._leader.relative
@@ -323,11 +322,11 @@ class _Race:
         """The build with its time, and whether it beat the leader."""
         leader = self._leader
         self._ask("load", leader.number, REGISTRY[leader.name].location)  # a new worker lacks it
+        earlier = leader.relative * self._eager_seconds
         for _ in range(2):
             *timings, ratio, wins = self._ask("duel", leader.number, build.number)
             leading, challenging = (Timing(*timing) for timing in timings)
             # To beat a leader that was held up, and not its earlier time, needs a second showing.
-            earlier = leader.relative * self._eager_seconds
             if not wins or leading.seconds < _HELD_UP * earlier or challenging.seconds < earlier:
                 break
         self._eager_seconds = leading.seconds / leader.relative
