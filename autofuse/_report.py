@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from autofuse._units import share, with_spread
+from autofuse._units import duration, share, with_spread
 from autofuse._verdict import Bound, Limits, Verdict
 
 Status = Literal["ok", "wrong", "failed", "unavailable", "skipped"]
@@ -50,12 +50,14 @@ class Report:
     code: str | None = None
     kernels: int | None = None
     aten_calls: tuple[str, ...] = ()
-    #: For a call with several graphs: how much was fused, and what kept the rest in Python.
+    #: How the whole call did, and then each line that kept something in Python.
     notes: tuple[str, ...] = ()
     _call: str = field(default="", compare=False)
     _graphs: tuple[Report, ...] = ()
-    #: For a fallback: whether Dynamo may yet find graphs in the call.
-    _needs_python: bool = field(default=False, compare=False)
+    #: Whether the call changes objects or is split, so that later calls may need other graphs.
+    _has_state: bool = field(default=False, compare=False)
+    #: The seconds of the whole call, and of the same call in eager.
+    _call_seconds: tuple[float, float] | None = field(default=None, compare=False)
     _limits: Limits | None = field(default=None, compare=False)
 
     @property
@@ -128,6 +130,26 @@ class Report:
         seconds = {trial.name: trial.seconds or 0.0 for trial in self.trials}
         return seconds["eager"] - seconds[self.winner] if seconds else 0.0
 
+    @property
+    def _seconds(self) -> float:
+        if self._graphs:
+            return sum(graph._seconds for graph in self._graphs)
+        return next(
+            (trial.seconds or 0.0 for trial in self.trials if trial.name == self.winner), 0.0
+        )
+
+    def _of_whole_call(self, call: str, operators: int, is_stateful: bool) -> Report:
+        if self.source == "fallback":
+            return replace(self, _call=call)
+        note = _summary(operators * (self.winner != "eager"), operators, self._call_seconds, "")
+        return replace(self, notes=(note,), _call=call, _has_state=is_stateful)
+
+    def _of_split_call(
+        self, fused: int, operators: int, seconds: tuple[float, float], causes: Sequence[str]
+    ) -> Report:
+        notes = (_summary(fused, operators, seconds, "about "), *causes)
+        return replace(self, notes=notes, _call_seconds=seconds, _has_state=True)
+
     def _speed_up(self, trial: Trial) -> str:
         eager = self.trials[0].seconds
         return f"{eager / trial.seconds:.1f}x" if eager and trial.seconds else ""
@@ -135,11 +157,15 @@ class Report:
     def _outcome(self) -> str:
         winner = next(trial for trial in self.trials if trial.name == self.winner)
         gain = self._speed_up(winner) if winner is not self.trials[0] else ""
+        if self._call_seconds:
+            gain = f"{self._call_seconds[1] / self._call_seconds[0]:.1f}x"
         return f"{self.winner} wins" + (f", {gain} as fast as eager" if gain else "")
 
     def _headline(self) -> str:
         if self.source == "fallback":
             return f"{self._call} runs eagerly: {self.reason}"
+        if len(self._graphs) > 1 and self._call_seconds:
+            return f"{self._call}: {len(self._graphs)} graphs, {self._outcome().partition(', ')[2]}"
         if len(self._graphs) > 1:
             return f"{self._call}: {len(self._graphs)} graphs. In the costliest, {self._outcome()}"
         origin = "just tuned" if self.source == "tuned" else "from the cache"
@@ -168,14 +194,22 @@ class Report:
         ]
 
 
+def _summary(fused: int, operators: int, seconds: tuple[float, float] | None, hedge: str) -> str:
+    text = f"{fused} of the {operators} operators that were captured run fused"
+    if seconds is None:
+        return text
+    ours, eager = map(duration, seconds)
+    return f"{text}. A call takes {ours}, against {hedge}{eager} in eager"
+
+
 def fallback(reason: str, call: str) -> Report:
     return Report("eager", "fallback", reason, _call=call)
 
 
-def combined(graphs: Sequence[Report], call: str, notes: Sequence[str] = ()) -> Report:
+def combined(graphs: Sequence[Report], call: str) -> Report:
     """One report for the graphs of a call, of which at least one was raced."""
     parts = tuple(part for graph in graphs for part in graph._graphs or (graph,))
     raced = [part for part in parts if part.trials]
     costliest = max(raced, key=lambda part: part.trials[0].seconds or 0.0)
     source: Origin = "tuned" if any(part.source == "tuned" for part in raced) else "cache"
-    return replace(costliest, source=source, notes=tuple(notes), _call=call, _graphs=parts)
+    return replace(costliest, source=source, _call=call, _graphs=parts, _call_seconds=None)

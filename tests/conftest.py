@@ -6,10 +6,10 @@ import torch
 from fakes import FAKES
 from hypothesis import HealthCheck, settings
 
-from autofuse import _torch, autofuse
+from autofuse import autofuse
 from autofuse._backends import REGISTRY, Candidate, torchscript
 from autofuse._backends.inductor import why_not_inductor
-from autofuse._dispatch import doors, tune
+from autofuse._dispatch import tune
 from autofuse._tuning import process, timing
 from autofuse._tuning.venue import Venue
 
@@ -21,6 +21,8 @@ os.environ["_AUTOFUSE_STRICT"] = "1"
 # Test processes run side by side, and with a thread on every core each would wait for the others.
 torch.set_num_threads(min(2, torch.get_num_threads()))
 os.environ.update(OMP_NUM_THREADS=str(torch.get_num_threads()), OMP_WAIT_POLICY="passive")
+
+RECENT_TORCH = torch.__version__ >= "2.11"
 
 settings.register_profile(
     "seeded",
@@ -35,7 +37,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     obstacles = {
         "gpu": None if torch.cuda.is_available() else "no CUDA device",
-        "dynamo": _torch.why_not_dynamo(),
+        "recent_torch": None if RECENT_TORCH else "it describes torch 2.11 and later",
         "inductor": why_not_inductor(),
         "nnc_on_cpu": torchscript.NNC.why_not("cpu"),
         "half_on_cpu": _why_not_half_on_cpu(),
@@ -138,11 +140,3 @@ def quick_inductor(monkeypatch):
         options = inductor_cxx.shortcuts() | {f"aot_inductor.{k}": v for k, v in haste.items()}
         monkeypatch.setattr(inductor_cxx, "shortcuts", lambda: options)
         monkeypatch.setattr(inductor_build, "_has_cuda_toolkit", lambda: False)
-
-
-@pytest.fixture
-def deferring(monkeypatch):
-    """Every call whose Python has to run counts as large enough to defer its operators."""
-    for limits in (doors.DEFERRING_PAYS, doors.DEFERRING_IS_FREE):
-        monkeypatch.setitem(limits, "cpu", 0)
-        monkeypatch.setitem(limits, "cuda", 0)

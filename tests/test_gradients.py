@@ -210,7 +210,6 @@ def test_autocast(fuse, device):
     compare(fuse(lambda u, k: (u * u) @ (k * k).t()), scenario, device=device)
 
 
-@pytest.mark.dynamo
 def test_a_custom_function_keeps_its_own_backward(fuse):
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda context, u: u.clone())

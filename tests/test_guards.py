@@ -15,7 +15,7 @@ import torch.autograd.forward_ad as forward_ad
 from helpers import assert_same, check, check_fallback, field
 
 from autofuse import _torch
-from autofuse._dispatch import dispatcher, routing
+from autofuse._dispatch import dispatcher, graphs
 
 SOURCE = """
 import math
@@ -300,8 +300,8 @@ def test_unusual_tensors_run_eagerly(fuse):
 
 
 def test_endless_shapes_meet_the_limits(fuse, races, monkeypatch):
-    monkeypatch.setattr(routing, "MAX_RACES", 3)
-    monkeypatch.setattr(dispatcher, "MAX_SIGNATURES", 6)
+    monkeypatch.setattr(graphs, "MAX_RACES", 3)
+    monkeypatch.setattr(dispatcher, "MAX_SEGMENTS", 6)
     fused = fuse(lambda u: u * math.e)
     with pytest.warns(RuntimeWarning, match="3 races") as caught:
         for size in range(1, 40):

@@ -10,7 +10,6 @@ from helpers import assert_same, check, field
 from autofuse import autofuse
 from bench.libraries.networks import PatchTransformer, convolutional
 
-pytestmark = pytest.mark.dynamo
 
 NETWORKS = {
     "conv2d": (lambda: convolutional(2, (4, 8)), (4, 3, 8, 8)),

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from fakes import FAKES
+from fakes import FAKES
 from helpers import assert_same, check, field, is_gone, run_script, start_script, trial, wait_until
 
 from autofuse import autofuse
@@ -252,9 +253,7 @@ def test_a_winner_that_starts_to_raise_gives_way_to_eager(fuse, monkeypatch):
     monkeypatch.delenv("_AUTOFUSE_STRICT")
     fused = fuse(lambda u: u.mul_(2))
     check(fused, field(3), winner="pure")
-    (plan,) = fused._dispatcher._plans
-    plan.routes[0].runner = lambda *inputs: 1 / 0
-    fused._dispatcher._install(plan)
+    monkeypatch.setattr(FAKES["pure"], "spoil", lambda outputs, inputs: 1 / 0)
     with pytest.warns(RuntimeWarning, match="pure raised ZeroDivisionError") as caught:
         for _ in range(3):
             check(fused, field(3), winner="eager")

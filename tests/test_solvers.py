@@ -1,15 +1,11 @@
 """Whole solvers, public ones included, follow an eager twin while their users meddle with them."""
 
-import gc
 import warnings
 
 import pytest
 import torch
 from helpers import assert_same
 
-from autofuse import _torch
-from autofuse._dispatch import doors
-from autofuse._dispatch.doors import Way
 from bench.results import Measurement, Outcome
 from bench.solvers import SOLVERS, summary
 from bench.solvers.simulation import restored_defaults
@@ -24,8 +20,6 @@ def isolated(monkeypatch):
     monkeypatch.setenv("AUTOFUSE_QUIET", "1")
     with restored_defaults():
         yield
-    if not _torch.why_not_dynamo():
-        torch.compiler.reset()
 
 
 def meddle_with_fdtd(simulation, count):
@@ -74,16 +68,11 @@ MEDDLERS = {
 }
 
 
-@pytest.mark.dynamo
 @pytest.mark.parametrize("name", SOLVERS)
-@pytest.mark.parametrize("door", ["dynamo", "deferring"])
-def test_a_public_solver_follows_its_eager_twin(fuse, device, name, door, capfd, monkeypatch):
+def test_a_public_solver_follows_its_eager_twin(fuse, device, name, capfd):
     pytest.importorskip(name)
-    if door == "deferring":
-        monkeypatch.setattr(doors, "_way_for", lambda _: Way.DEFERRING)
     ours, theirs = (SOLVERS[name](8, device) for _ in range(2))
     fused, winners = fuse(ours.hot), []
-    gc.collect()  # a finaliser of another test's could split a deferred call
     capfd.readouterr()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -95,11 +84,9 @@ def test_a_public_solver_follows_its_eager_twin(fuse, device, name, door, capfd,
             winners.append(fused.report().winner)
     assert [str(warning.message) for warning in caught] == []
     assert capfd.readouterr() == ("", "")
-    # A deferred graph that is new runs eagerly once, and the meddling brings up to three.
-    assert winners.count("pure") >= STEPS - 3 * (door == "deferring"), fused.report()
+    assert winners.count("pure") == STEPS, fused.report()
 
 
-@pytest.mark.dynamo
 def test_the_stirred_dye_follows_its_eager_twin(fuse, device):
     ours, theirs = StirredDye(8, device), StirredDye(8, device)
     step = fuse(ours.step)

@@ -1,4 +1,4 @@
-"""Methods, modules and other Python that has to run, which Dynamo cuts into graphs."""
+"""Methods, modules and other Python that has to run."""
 
 import collections
 import contextlib
@@ -21,16 +21,7 @@ import torch
 from helpers import assert_same, check, field
 
 from autofuse import autofuse
-from autofuse._dispatch import door
-from autofuse._dispatch.doors import Way
-
-pytestmark = pytest.mark.dynamo
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    yield
-    torch.compiler.reset()
+from autofuse._dispatch import splitting
 
 
 def laplacian(u):

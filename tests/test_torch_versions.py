@@ -9,10 +9,9 @@ from helpers import assert_same, check, check_fallback, field, run_script, trial
 
 from autofuse import _torch, autofuse
 from autofuse._backends import inductor, torchscript
-from autofuse._capture import interception
 from autofuse._capture.aten import check_operator
 from autofuse._capture.refusal import Refusal
-from autofuse._torch import dynamo, guards
+from autofuse._torch import guards
 from kernels.weno5 import make_inputs, weno5
 
 TORCHSCRIPT = ["jit", "legacy", "nnc", "nvfuser", "onednn"]
@@ -64,36 +63,6 @@ def test_a_fuser_never_warms_up_on_the_users_tensors(rigged, name):
     assert torch.equal(u, field(16, 16, dtype=torch.float32))
 
 
-def test_without_a_recent_dynamo_a_method_runs_eagerly_and_says_why(fuse, races, monkeypatch):
-    class Solver:
-        def __init__(self):
-            self.u, self.steps = field(6), 0
-
-        def step(self):
-            self.u = self.u + 0.1 * self.u.roll(1)
-            self.steps += 1
-
-    if not _torch.why_not_dynamo():
-        monkeypatch.setattr(dynamo, "_OLDEST_DYNAMO", (99, 0))
-    ours, theirs = Solver(), Solver()
-    step = fuse(ours.step)
-    for _ in range(3):
-        step(), theirs.step()
-        assert_same(vars(ours), vars(theirs), ulps=0)
-    reason = step.report().reason
-    assert "a method" in reason and f"or later, and this is {torch.__version__}" in reason
-    assert not races and step._dispatcher._doors is None
-
-
-@pytest.mark.parametrize(
-    ("version", "is_used"),
-    [("1.13.1+cu117", False), ("2.9.1", False), ("2.10.0", False), ("2.11.0a0+git1", True)],
-)
-def test_dynamo_is_used_from_the_release_that_it_was_checked_on(monkeypatch, version, is_used):
-    monkeypatch.setattr(torch, "__version__", version)
-    assert (_torch.why_not_dynamo() is None) == is_used
-
-
 def test_an_inductor_that_cannot_load_its_builds_is_unavailable(rigged, monkeypatch):
     monkeypatch.delattr(torch._C, "_aoti", raising=False)
     fused = autofuse(lambda u: u * 2, candidates=["inductor"])
@@ -102,10 +71,10 @@ def test_an_inductor_that_cannot_load_its_builds_is_unavailable(rigged, monkeypa
     assert "Inductor" in trial(fused, "inductor").reason
 
 
-@pytest.mark.dynamo
+@pytest.mark.recent_torch
 def test_a_recent_torch_needs_no_substitute():
     """Or a renamed private API would quietly skip tests and slow the hot path."""
-    assert guards.has_native_guards() and not interception.is_needed()
+    assert guards.has_native_guards()
     assert inductor.why_not_inductor() is None
 
 

@@ -16,6 +16,7 @@ from autofuse._graph import codec
 #: Of entries, and of functions. Every rank of a job may be searching at once.
 MAX_READ = 2000
 _MISSING = "absent"
+OTHER_CODE = "code: the function, a helper, or a value that they read is not the same"
 #: The parts of a key that people spell otherwise.
 NAMES = {"cpu": "CPU", "cpu_features": "CPU features", "gpu": "GPU", "cuda": "CUDA"}
 
@@ -32,7 +33,7 @@ def closest(key: Key, function: str, labels: Sequence[str]) -> tuple[Entry, list
 
 def differences(ours: Key, theirs: Key, labels: Sequence[str]) -> Iterator[str]:
     if ours.code != theirs.code:
-        yield "code: the function, a helper, or a value that they read is not the same"
+        yield OTHER_CODE
     here, there = ours.signature["tensors"], theirs.signature["tensors"]
     if len(here) != len(there):
         yield contrast("number of tensors", len(here), len(there))
@@ -52,6 +53,7 @@ def contrast(what: str, here: Any, there: Any) -> str:
 
 def _tensor_differences(here: list[Any], there: list[Any], labels: Sequence[str]) -> Iterator[str]:
     tensors: dict[tuple[str, str, str], list[str]] = {}
+    labels = [*labels, *(f"input {index}" for index in range(len(labels), len(here)))]
     for label, ours, theirs in zip(labels, map(_traits, here), map(_traits, there), strict=True):
         differing = [name for name in ours if ours[name] != theirs[name]]
         for name in differing:
@@ -68,8 +70,6 @@ def _traits(tensor: list[Any]) -> dict[str, str]:
         "strides": str(list(spec.stride)),
         "dtype": str(spec.dtype).removeprefix("torch."),
         "device": spec.device,
-        "requires_grad": str(tensor[1]),
-        "being an inference tensor": str(tensor[2]),
     }
 
 

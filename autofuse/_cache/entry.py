@@ -14,9 +14,8 @@ from typing import Any
 from autofuse._cache.keys import Key, digest
 
 FORMAT = 1
-#: The two kinds: a race's result, and a call that waits for its race.
-WINNER, RECORDING = "winner", "recording"
-KINDS = (WINNER, RECORDING)
+#: The kinds: a race's result, a Graph that waits for its race, and the way from a call to a Graph.
+WINNER, RECORDING, TRACE = KINDS = "winner", "recording", "trace"
 MAX_JSON_BYTES = 16 << 20
 MAX_PART_BYTES = 1 << 30
 

@@ -31,7 +31,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     name = base_name(str(function))
     if function.namespace != "aten":
-        raise Refusal(f"it calls the custom operator {function}")
+        raise Refusal(f"it calls the operator {function}")
     if _torch.has_tag(function, "data_dependent_output"):
         raise Refusal("it reads a tensor's value into Python, as `.item()` or `if tensor:` does")
     masks = (torch.bool, torch.uint8)

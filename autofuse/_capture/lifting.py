@@ -5,25 +5,26 @@ The tensor gets the dtype that eager would convert the number to, so promotion d
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from autofuse import _torch
-from autofuse._capture.recorder import Recorder
-from autofuse._capture.scalars import Proxy, peek, pin
+from autofuse._capture.library import NUMBERS
+from autofuse._capture.values import Symbol, peek, pin
 
-#: Makes the 0-d tensor of a proxy, with this dtype on this device.
-Lift = Callable[[Proxy, torch.dtype, torch.device], torch.Tensor]
+#: Makes the 0-d tensor of a symbol, with this dtype on this device.
+Lift = Callable[[Symbol, torch.dtype, torch.device], torch.Tensor]
 
 _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide"}
 _ARITHMETIC |= {"truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
 _ARITHMETIC |= {"iadd", "isub", "imul", "idiv", "itruediv"}
 # With the tensor first, these either round the number to half precision or compute in float32.
-_IN_HALF = {"add", "sub", "mul", "div"}
+_IN_HALF = {prefix + name: name for name in ("add", "sub", "mul", "div") for prefix in ("", "i")}
+_IN_HALF |= {"radd": "add", "rmul": "mul", "truediv": "div", "itruediv": "div"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _BOUNDS = {"clamp", "clip", "clamp_min", "clamp_max", "lerp"}
 #: The keyword that scales the second operand.
@@ -36,13 +37,15 @@ _WIDE = (torch.float32, torch.float64)
 _NARROW = (torch.float16, torch.bfloat16)
 
 
-def call_with_proxies(
+def call_with_symbols(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], lift: Lift
 ) -> Any:
-    """Call a torch function. Proxies enter as tensors where a rule allows, and else are pinned."""
-    if any(type(argument) is Proxy for argument in (*args, *kwargs.values())):
+    """Call a torch function. Symbols enter as tensors where a rule allows, and else are pinned."""
+    values = [each.value for each in (*args, *kwargs.values()) if type(each) is Symbol]
+    if values and all(type(value) in NUMBERS for value in values):
         call = _Call(function, args, kwargs, lift)
-        for rule in (_binary, _scaled, _bounded, _where, _fill, _factory, _element):
+        for_reals = (_scaled, _bounded, _where, _fill, _factory)
+        for rule in (_binary, *(() if any(map(np.iscomplexobj, values)) else for_reals)):
             if (result := rule(call)) is not NotImplemented:
                 return result
     return function(*pin(args), **pin(kwargs))
@@ -65,11 +68,11 @@ class _Call:
 
     def converted(self, value: Any, dtype: torch.dtype, device: torch.device) -> Any:
         """An operand of an operator that raises if a number does not fit the dtype."""
-        if type(value) is not Proxy:
+        if type(value) is not Symbol:
             is_number = isinstance(value, (int, float))
             return torch.full((), value, dtype=dtype, device=device) if is_number else value
         if dtype != torch.float64 and abs(value) > torch.finfo(dtype).max:
-            raise OverflowError  # the call is then traced with the number itself
+            raise OverflowError(f"{value.value} does not fit {dtype}")
         return self.lift(value, dtype, device)
 
     def like(self, tensor: torch.Tensor, value: Any) -> Any:
@@ -87,16 +90,21 @@ def _binary(call: _Call) -> Any:
         lifted = (operand if a is tensor else call.lift(a, dtype, tensor.device) for a in call.args)
         return call.function(*lifted)
 
-    dtype = _torch.real_dtype(torch.result_type(*map(peek, call.args)))
-    if dtype in _WIDE:
-        return apply(tensor, dtype)
+    values = [peek(argument) for argument in call.args]
+    # Torch reads only the real part of NumPy's single-precision complex numbers.
+    if any(type(value) is np.complex64 for value in values):
+        return NotImplemented
+    dtype = torch.result_type(*values)
+    if _torch.real_dtype(dtype) in _WIDE:
+        is_complex = any(isinstance(value, complex) for value in values)
+        return apply(tensor, dtype if is_complex else _torch.real_dtype(dtype))
     if (
         dtype in _NARROW
         and tensor.dtype == dtype
         and call.name in _IN_HALF
         and tensor is call.args[0]
     ):
-        if _torch.rounds_number_to_half(call.name, dtype, tensor.device.type):
+        if _torch.rounds_number_to_half(_IN_HALF[call.name], dtype, tensor.device.type):
             return apply(tensor, dtype)
         wide = tensor.float()
         result = apply(wide, wide.dtype)
@@ -137,35 +145,19 @@ def _where(call: _Call) -> Any:
 
 def _fill(call: _Call) -> Any:
     """`u[0] = value`."""
-    if call.kwargs or not _ends_with_proxy(call, _FILLS) or not call.args[0].is_floating_point():
+    if call.kwargs or not _ends_with_symbol(call, _FILLS) or not call.args[0].is_floating_point():
         return NotImplemented
     return call.function(*pin(call.args[:-1]), call.like(call.args[0], call.args[-1]))
 
 
 def _factory(call: _Call) -> Any:
     """`torch.full_like(u, value)`."""
-    if not _ends_with_proxy(call, _FACTORIES):
+    if not _ends_with_symbol(call, _FACTORIES):
         return NotImplemented
     *others, value = call.args
     result = call.function(*pin(others), type(peek(value))(0), **pin(call.kwargs))
     return result.fill_(call.like(result, value)) if result.is_floating_point() else NotImplemented
 
 
-def _element(call: _Call) -> Any:
-    """`wavelet[step]`, as a copy. The call is traced again if it has to be the view that it is."""
-    if call.name != "getitem" or len(call.tensors) != 1:
-        return NotImplemented
-    table, index = call.args
-    if not isinstance(peek(index), numbers.Integral) or not table.ndim or not table.is_contiguous():
-        return NotImplemented
-    if not 0 <= index < len(table):
-        return NotImplemented
-    position = call.lift(index, torch.float64, table.device).long()
-    element = table.index_select(0, position[None])[0]
-    for tensor in (table, element):
-        Recorder.view(tensor).buffer.was_copied_for_a_view = True
-    return element
-
-
-def _ends_with_proxy(call: _Call, positions: dict[str, int]) -> bool:
-    return positions.get(call.name) == len(call.args) - 1 and type(call.args[-1]) is Proxy
+def _ends_with_symbol(call: _Call, positions: dict[str, int]) -> bool:
+    return positions.get(call.name) == len(call.args) - 1 and type(call.args[-1]) is Symbol

@@ -21,10 +21,6 @@ Region = tuple[tuple[int, int, int], ...]
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 
 
-class NeedsConstants(Exception):
-    """The call can be traced only with all its numbers as constants."""
-
-
 @dataclass(eq=False)
 class Buffer:
     """One allocation. `value` is its contents as of now."""
@@ -34,8 +30,6 @@ class Buffer:
     #: Its position among the call's tensors, if the caller owns it.
     input: int | None = None
     writes: list[tuple[Region, Ref]] = field(default_factory=list)
-    #: Eager would share its memory with another buffer, so it must not be written or returned.
-    was_copied_for_a_view: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,12 +50,15 @@ class View:
 class Purifier:
     """Inputs have negative Refs here, since their number is known only at the end."""
 
-    def __init__(self, keeps_detach: bool) -> None:
-        """`detach` changes no value, but a Graph that will be differentiated must keep it."""
-        self._aliases = ("alias",) if keeps_detach else ("alias", "detach")
+    def __init__(self) -> None:
+        self._aliases: tuple[str, ...] = ("alias", "detach")
         self.nodes: list[Node] = []
         self._input_specs: dict[Ref, TensorSpec] = {}
         self._views: dict[tuple[Any, ...], Ref] = {}
+
+    def keep_detach(self) -> None:
+        """`detach` changes no value, but a Graph that will be differentiated must keep it."""
+        self._aliases = ("alias",)
 
     def input(self, ref: Ref, spec: TensorSpec, position: int | None) -> View:
         self._input_specs[ref] = spec
@@ -124,8 +121,6 @@ class Purifier:
 
     def write(self, view: View, value: Ref) -> None:
         """`view.copy_(value)`."""
-        if view.buffer.was_copied_for_a_view:
-            raise NeedsConstants
         spec, values = view.spec, self._values_along(view)
         if spec.numel == 0 or value == values[-1]:
             return
@@ -163,8 +158,6 @@ class Purifier:
         self, outputs: Sequence[Buffer], inputs: Sequence[Buffer]
     ) -> tuple[list[Ref], list[Write]]:
         """Give each output and each surviving write a node of its own that is not a view."""
-        if any(buffer.was_copied_for_a_view for buffer in outputs):
-            raise NeedsConstants
         taken: set[Ref] = set()
 
         def own(value: Ref, spec: TensorSpec | None) -> Ref:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,22 +53,37 @@ class _Record:
 
 
 class Recorder:
-    def __init__(self, tensors: Sequence[torch.Tensor], keeps_detach: bool = False) -> None:
-        self._pure = Purifier(keeps_detach)
+    def __init__(self, tensors: Sequence[torch.Tensor] = ()) -> None:
+        self._pure = Purifier()
         self._tape: list[Node] = []
         self._buffers_on_tape: dict[Buffer, Ref] = {}
         self._scalars: dict[int, Ref] = {}
         self._drawn: list[Ref] = []
         self._input_count = 0
         self._generators: dict[torch.device, torch.Generator] = {}
-        self._devices = {tensor.device for tensor in tensors}
+        self._devices: set[torch.device] = set()
         #: The random tensors that the call draws, in order: the filling method and the spec.
         self.draws: list[tuple[str, TensorSpec]] = []
-        self._arguments = [self._input(tensor, index) for index, tensor in enumerate(tensors)]
+        self._arguments: list[tuple[Ref, Buffer]] = []
+        #: The buffers that operators have written to.
+        self.written: set[Buffer] = set()
+        for tensor in tensors:
+            self.add_input(tensor)
+
+    def add_input(self, tensor: torch.Tensor, is_differentiable: bool = False) -> Buffer:
+        if is_differentiable:
+            self._pure.keep_detach()
+        self._devices.add(tensor.device)
+        self._arguments.append(self._input(tensor, len(self._arguments)))
+        return self._arguments[-1][1]
 
     @staticmethod
     def view(tensor: torch.Tensor) -> View:
         return _record(tensor).view
+
+    @staticmethod
+    def knows(tensor: torch.Tensor) -> bool:
+        return hasattr(tensor, "_autofuse_record")
 
     def _new_input(self) -> Ref:
         self._input_count += 1
@@ -100,6 +115,10 @@ class Recorder:
     @property
     def gpus(self) -> set[torch.device]:
         return {device for device in self._devices if device.type == "cuda"}
+
+    @property
+    def has_dropout(self) -> bool:
+        return any(map(effects.draws, self._pure.nodes))
 
     def declare_scalar(self, position: int) -> None:
         if position not in self._scalars:
@@ -177,7 +196,7 @@ class Recorder:
 
     def _draw(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
         """Random numbers are drawn eagerly before the Graph runs, so they are its inputs."""
-        if any(map(effects.draws, self._pure.nodes)):
+        if self.has_dropout:
             raise Refusal(f"it draws random numbers with `{name}` after dropout")
         options = {key: value for key, value in kwargs.items() if key != "generator"}
         tensor = (torch.empty_like if name.endswith("_like") else torch.empty)(*args, **options)
@@ -260,6 +279,7 @@ class Recorder:
         for position, tensor in enumerate(statistics, len(specs) - 2):
             updated = self._pure.add(GETITEM, (value, position), specs[position])
             self._pure.write(self.view(tensor), updated)
+            self.written.add(self.view(tensor).buffer)
         return results
 
     def _pure_value(self, op: str, args: Any, kwargs: dict[str, Any], spec: Any) -> Ref:
@@ -322,18 +342,28 @@ class Recorder:
             value = self._pure_value(pure_op, args, pure_kwargs, spec)
         result = function(*args, **kwargs)
         self._pure.write(view, value)
+        self.written.add(view.buffer)
         self._on_tape(op, args, kwargs, view.spec)
         return result
 
-    def finish(self, outputs: Sequence[Buffer]) -> Graph:
-        """The Graph. Its inputs are the call's tensors, the run-time scalars, then the draws."""
-        refs, writes = self._pure.results(outputs, [buffer for _, buffer in self._arguments])
+    def finish(self, outputs: Sequence[Buffer], unused: Collection[Buffer] = ()) -> Graph:
+        """The Graph. Its inputs are the call's tensors, the run-time scalars, then the draws.
+
+        The `unused` inputs, of which only views were taken, are left out.
+        """
+        arguments = [pair for pair in self._arguments if pair[1] not in unused]
+        refs, writes = self._pure.results(outputs, [buffer for _, buffer in arguments])
         scalars = [ref for _, ref in sorted(self._scalars.items())]
-        inputs = [*(ref for ref, _ in self._arguments), *scalars, *self._drawn]
+        inputs = [*(ref for ref, _ in arguments), *scalars, *self._drawn]
         drawing = [Ref(i) for i, node in enumerate(self._pure.nodes) if effects.draws(node)]
         live = _needed(self._pure.nodes, [*refs, *(write.value for write in writes), *drawing])
         nodes, number = renumbered({Ref(i): self._pure.nodes[i] for i in live}, inputs)
-        tape, tape_number = renumbered({Ref(i): node for i, node in enumerate(self._tape)}, inputs)
+        dropped = {ref for ref, buffer in self._arguments if buffer in unused}
+        for index, node in enumerate(self._tape):
+            if not dropped.isdisjoint(node.refs()):
+                dropped.add(Ref(index))
+        taped = {Ref(i): node for i, node in enumerate(self._tape) if Ref(i) not in dropped}
+        tape, tape_number = renumbered(taped, inputs)
         return Graph(
             inputs=tuple(None if ref in scalars else self._pure.spec(ref) for ref in inputs),
             nodes=nodes,

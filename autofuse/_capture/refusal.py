@@ -1,18 +1,15 @@
-"""Why a call cannot be captured, and where in the user's code."""
+"""The ways in which tracing stops short. None of them is an internal error."""
 
 from __future__ import annotations
 
-import contextlib
 import linecache
-from collections.abc import Iterator
-from typing import NamedTuple
-
-from autofuse._capture.scalars import ScalarProgram
+from typing import Any, NamedTuple
 
 
 class Location(NamedTuple):
     file: str
     line: int
+    function: str
 
     def __str__(self) -> str:
         text = linecache.getline(self.file, self.line).strip()
@@ -20,48 +17,44 @@ class Location(NamedTuple):
 
 
 class Refusal(Exception):
-    """The call must run eagerly. This is an expected outcome, never an internal error."""
+    """A Graph cannot hold this, or cannot be fused."""
 
-    #: Whether another call with the same signature might not be refused.
-    may_depend_on_data = False
-    #: Whether the cause is Python that has to run, around which there may be graphs to fuse.
-    needs_python = False
-    #: The position among the survey's objects of a list or dict that the call changes.
-    changed_container: int | None = None
+
+class Split(BaseException):
+    """An instruction cannot be traced, so the graph must end before it.
+
+    Like the next one, it is no Exception, so that library code on the way does not swallow it.
+    """
 
     def __init__(
-        self, reason: str, location: Location | None = None, scalars: ScalarProgram | None = None
+        self,
+        reason: str,
+        *,
+        at: int | None = None,
+        runs_instruction: bool = True,
+        shape_varies: bool = False,
+        is_error: bool = False,
+        overlap: tuple[Any, ...] = (),
     ) -> None:
         super().__init__(reason)
         self.reason = reason
-        self.location = location
-        #: For a refusal met while tracing, the numbers for which it would be met again.
-        self.scalars = scalars
-
-    def at(self, location: Location | None) -> Refusal:
-        """This refusal, with a location unless it has a more precise one."""
-        self.location = self.location or location
-        return self
-
-    def __str__(self) -> str:
-        return f"{self.reason} ({self.location})" if self.location else self.reason
-
-
-class Raised(Refusal):
-    """The function raised while it was traced. Run eagerly, it will most likely raise again."""
-
-    may_depend_on_data = True
+        #: How many instructions can be traced, if fewer than have been.
+        self.at = at
+        #: False if the next trace can begin with that instruction.
+        self.runs_instruction = runs_instruction
+        #: Whether the instruction may give a tensor of another shape on each call.
+        self.shape_varies = shape_varies
+        #: Whether it raised, which other values may not make it do.
+        self.is_error = is_error
+        #: The two values, if the cause is that they share memory.
+        self.overlap = overlap
+        #: Whether the cause lies in a generator, a property or the like, which cannot be paused.
+        self.is_in_callback = False
 
 
-class NotWhole(Exception):
-    """Dynamo would split this call. None of it has run."""
+class Raised(BaseException):
+    """The traced code raises `error`."""
 
-
-@contextlib.contextmanager
-def about_python() -> Iterator[None]:
-    """Marks the refusals raised within as caused by what the function's Python does."""
-    try:
-        yield
-    except Refusal as refusal:
-        refusal.needs_python = not refusal.may_depend_on_data
-        raise
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(error)
+        self.error = error

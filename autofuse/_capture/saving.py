@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from autofuse._capture.allowed import words
+from autofuse._capture.library import words
 from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact
 from autofuse._graph.cuts import cheapest_cut, producer

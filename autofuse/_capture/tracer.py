@@ -1,187 +1,575 @@
-"""Run a surveyed call once, on copies, and record it as a Graph.
+"""Interpret a call on stand-ins, from its start or from a pause, as far as one graph can go.
 
-It runs on real tensors, so shapes, strides and exceptions are exactly eager's.
+Nothing of the user's is changed. So when an instruction cannot be traced, the tracer can simply
+begin again and stop before it, or earlier still if the call cannot be paused there.
 """
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
+import functools
+import json
+import os
 import sys
-import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator
-from types import FrameType
-from typing import Any
+import types
+from collections.abc import Callable, Collection, Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 import torch
 
-from autofuse import _torch
-from autofuse._capture import allowed, interception
-from autofuse._capture.aten import repeat_interleave, tensors_in
-from autofuse._capture.binding import Binding
-from autofuse._capture.lifting import call_with_proxies
-from autofuse._capture.purify import NeedsConstants
-from autofuse._capture.rebuild import StandIns
-from autofuse._capture.recorder import Recorder
-from autofuse._capture.refusal import Location, Raised, Refusal, about_python
-from autofuse._capture.results import ResultReader
-from autofuse._capture.scalars import Proxy, ScalarRecorder
-from autofuse._capture.survey import Survey
-from autofuse._graph.graph import Graph
-from autofuse._graph.memory import copy_inputs, device_of
+from autofuse._capture import bytecode, library
+from autofuse._capture.calls import LOOP, Calls
+from autofuse._capture.containers import Container
+from autofuse._capture.interpreter import Frame, Interpreter
+from autofuse._capture.outputs import Outputs, Unread
+from autofuse._capture.program import ARGS, FUNCTION, KWARGS, is_constant
+from autofuse._capture.refusal import Raised, Refusal, Split
+from autofuse._capture.state import Hints, is_tuple
+from autofuse._capture.tensors import Tensors
+from autofuse._capture.trace import Pause, TensorGuard, Trace, gpu_of
+from autofuse._capture.values import Generator, StandIn, real
+from autofuse._graph import codec
+from autofuse._graph.analysis import checks_values
+from autofuse._graph.graph import Graph, Ref
+from autofuse._paths import PACKAGE, TORCH
+
+#: A loop is unrolled until it has come to this many operators, instructions or steps.
+MAX_UNROLLED = (2048, 200_000, 8192)
+MAX_INSTRUCTIONS = 4_000_000
+MAX_DEPTH = 100
+#: A value that must be constant gets this many graphs. After that its instruction runs in Python.
+MAX_PINNED_VALUES = 3
 
 
-def trace(survey: Survey, changing: Collection[int], device: torch.device) -> tuple[Graph, Binding]:
-    """`changing` holds the positions of the numbers that should be run-time inputs if they can."""
-    if survey.ready:
-        return survey.ready.captured(survey.tensors.values)
-    changing = {*changing, *survey.changing}
-    try:
-        return _Trace(survey, changing, device).run()
-    except (Raised, NeedsConstants):
-        if not changing:
+class _InternalError(BaseException):
+    """Carries one of our own errors past the built-ins, which might take it for the user's."""
+
+
+class _Interpreter(Interpreter):
+    def __init__(self, tracer: Tracer, frames: list[Frame]) -> None:
+        super().__init__()
+        self.tracer, self.frames, self.has_yielded = tracer, frames, False
+
+    def advance(self) -> None:
+        try:
+            self.step()
+        except Raised as raised:
+            self.tracer.births.setdefault(id(raised.error), (self.tracer.clock, raised.error))
+            if not self.unwind(raised.error):
+                raise
+
+    def add_to_traceback(self, frame: Frame, error: BaseException) -> None:
+        self.tracer.activate(frame)
+
+    def evaluate(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.tracer.call(function, *args, **kwargs)
+
+    def enter(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
+        result = self.tracer.note_birth(self.tracer.start(function, args, kwargs))
+        if type(result) is not Frame:
+            return frame.stack.append(result)
+        if len(self.frames) > MAX_DEPTH:
+            raise Split(f"its calls nest over {MAX_DEPTH} deep")
+        self.frames.append(result)
+        return frame.position
+
+    def variable(self, frame: Frame, index: int) -> Any:
+        if type(frame.variables[index]) is Unread:
+            frame.variables[index] = self.tracer.look_at(frame.variables[index])
+        return frame.variables[index]
+
+    def store(self, frame: Frame, index: int) -> None:
+        if frame in self.tracer.resumed_at:
+            self.tracer.note_store(frame.code.names[index], frame.stack[-1])
+        super().store(frame, index)
+
+    def enter_handler(self, frame: Frame, _: None) -> None:
+        _require_traced(frame.stack[-1])
+        super().enter_handler(frame, None)
+
+    def reraise(self, frame: Frame, _: None) -> None:
+        raise Raised(_require_traced(frame.stack.pop()))
+
+    def yield_value(self, frame: Frame, _: None) -> int:
+        self.result, self.has_yielded = frame.stack.pop(), True
+        self.frames.pop()
+        return frame.position
+
+    def send(self, frame: Frame, target: int) -> int | None:
+        """One turn of `yield from`."""
+        if frame.stack.pop() is not None:
+            raise Split("it sends a value through `yield from`")
+        try:
+            frame.stack.append(self.tracer.call(next, frame.stack[-1]))
+        except Raised as raised:
+            if not isinstance(raised.error, StopIteration):
+                raise
+            frame.pop(bytecode.VERSION < (3, 12))
+            frame.stack.append(raised.error.value)
+            return target
+        return None
+
+
+def _require_traced(error: Any) -> BaseException:
+    if not isinstance(error, BaseException):
+        raise Split("it handles an exception")
+    return error
+
+
+class _Entry(NamedTuple):
+    clock: int
+    operators: int
+
+
+class Tracer(Calls):
+    """One attempt. It raises Split if another must be made, which stops earlier."""
+
+    def __init__(self, roots: Sequence[Any], hints: Hints, perturbs: bool = False) -> None:
+        super().__init__(roots, hints)
+        self.tensors = Tensors(self, perturbs)
+        self.outputs = Outputs(self)
+        #: For the frames that were there at the start: the position of each.
+        self.resumed_at: dict[Frame, int] = {}
+        #: Those of them that have not run yet, and the steps that give them.
+        self._waiting: dict[Frame, Ref] = {}
+        self._entered: dict[Frame, _Entry] = {}
+        #: For each running loop: the clock, the operators and the steps when it first came round.
+        self._loops: dict[Frame, dict[int, tuple[int, int, int]]] = {}
+        self._main = _Interpreter(self, [])
+        self._interpreters = [self._main]
+        self._instructions = 0
+        self._first_place: tuple[Ref, int] | None = None
+
+    # Calls from instructions and from built-ins.
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        try:
+            result = self.start(function, args, kwargs)
+            return self.note_birth(self._run([result]).result if type(result) is Frame else result)
+        except RecursionError:
+            raise Split("its calls nest too deep") from None
+        except Exception as error:
+            raise _InternalError from error
+
+    def note_birth(self, value: Any) -> Any:
+        kind = type(value)
+        can_be_rebuilt = kind in (list, dict, slice, set, frozenset, Frame) or is_tuple(value)
+        if kind is Generator or not (can_be_rebuilt or isinstance(value, (StandIn, Container))):
+            if not is_constant(value) and not library.kind_of(value):
+                self.births.setdefault(id(value), (self.clock, value))
+        return value
+
+    def note_constant_of(self, code: bytecode.Code, value: Any) -> None:
+        for index, constant in enumerate(code.original.co_consts):
+            if constant is value and type(value) in (types.CodeType, bytes, frozenset):
+                constants = self.program.add("field", self.code_refs[code], "co_consts")
+                self.origins.setdefault(
+                    id(value), (self.program.add("item", constants, index), value)
+                )
+
+    def _run(self, frames: list[Frame]) -> _Interpreter:
+        self.is_midway = True
+        self._interpreters.append(interpreter := _Interpreter(self, frames))
+        try:
+            while interpreter.frames:
+                self._count_instruction()
+                interpreter.advance()
+        except Split as split:
+            own = [f for f in frames if _is_tensor_code(f.code.original.co_filename)]
+            if own and not split.is_in_callback:  # the pause will be at the caller's line
+                code, line = own[-1].code.original, own[-1].code.instructions[own[-1].position].line
+                split.reason += f", in `{code.co_name}` at {PurePath(code.co_filename).name}:{line}"
+                split.is_in_callback = True
             raise
-    # Something may have choked on a proxy.
-    return _Trace(survey, (), device).run()
+        finally:
+            self._interpreters.pop()
+        return interpreter
+
+    def _count_instruction(self) -> None:
+        self._instructions += 1
+        if self._instructions > MAX_INSTRUCTIONS:
+            raise Split(f"it runs over {MAX_INSTRUCTIONS:,} instructions of Python")
+
+    def resume(self, generator: Generator, value: Any = None, error: Any = None) -> Any:
+        frame, generator.frame = generator.frame, None
+        if frame is None:
+            raise Raised(StopIteration())
+        if generator.has_started:
+            frame.stack.append(value)
+            frame.position += 1
+        generator.has_started = True
+        try:
+            interpreter = self._run([frame])
+        except Raised as raised:
+            if isinstance(raised.error, StopIteration):
+                raise Split("a generator raises StopIteration") from None
+            raise
+        if not interpreter.has_yielded:
+            raise Raised(StopIteration(interpreter.result))
+        generator.frame = frame
+        return interpreter.result
+
+    def running_frames(self) -> list[Frame]:
+        return [frame for interpreter in self._interpreters for frame in interpreter.frames]
+
+    # The start.
+
+    def _begin_call(self) -> None:
+        program = self.program
+        function = self.wrap(FUNCTION, "self" if hasattr(program[FUNCTION], "__dict__") else "it")
+        names = _parameter_names(program[FUNCTION])
+        args = [
+            self.read(names[i] if i < len(names) else f"args[{i}]", "item", ARGS, i)
+            for i in range(program.check("length", ARGS))
+        ]
+        keys = program[KWARGS] and program.check("call", self.operand(tuple), KWARGS)
+        program.check("length", KWARGS)
+        kwargs = {key: self.read(key, "item", KWARGS, key) for key in keys}
+        result = self.note_birth(self.start(function, args, kwargs))
+        if type(result) is Frame:
+            self._main.frames.append(result)
+        else:
+            self._main.result = result
+
+    def _resume_frames(self) -> None:
+        for depth, paused in enumerate(self.program[ARGS]):
+            frame = Frame(None, paused.code, [], [], paused.position, paused.blocks)
+            self._main.frames.append(frame)
+            self._waiting[frame] = self.program.add("item", ARGS, depth)
+            self.resumed_at[frame] = paused.position
+
+    def activate(self, frame: Frame, has_result: bool = False) -> None:
+        """Read a resumed frame, now that it runs. It may have been handed a callee's result."""
+        if (ref := self._waiting.pop(frame, None)) is None:
+            return
+        program, code = self.program, frame.code
+        original = program.add("field", program.add("field", ref, "code"), "original")
+        self.code_refs.setdefault(code, program.add("same", original))
+        frame.function = self.read(code.original.co_name, "field", ref, "function")
+        variables, stack = (program.add("field", ref, name) for name in ("variables", "stack"))
+        frame.variables = [Unread(variables, *pair) for pair in enumerate(code.names)]
+        last = len(program[stack]) - 1
+        # What an instruction in Python has just given is likely to differ next time.
+        frame.stack[:0] = [
+            self.read(
+                f"value {i + 1} of an expression",
+                "item",
+                stack,
+                i,
+                changes=i == last and not has_result,
+            )
+            for i in range(last + 1)
+        ]
+
+    def look_at(self, unread: Unread) -> Any:
+        ref = self.program.add("item", unread.holder, unread.index)
+        return self.wrap(ref, unread.label, changes=isinstance(self.program[ref], (float, complex)))
+
+    # The run.
+
+    def run(self, stop: Split | None) -> Trace:
+        try:
+            return self._trace(stop)
+        except _InternalError as error:
+            cause: BaseException = error
+            while isinstance(cause, _InternalError) and cause.__cause__:
+                cause = cause.__cause__
+            raise cause from None
+        except Raised as raised:
+            return self.refused(f"it raised {type(raised.error).__name__}")
+        except Refusal as refusal:
+            return self.refused(str(refusal))
+
+    def _trace(self, stop: Split | None) -> Trace:
+        main, is_resumed = self._main, self.program[FUNCTION] is None
+        try:
+            self._resume_frames() if is_resumed else self._begin_call()
+        except Split as split:
+            return self.refused(split.reason, split)
+        self.clock += 1
+        while main.frames:
+            frame = main.frames[-1]
+            self.activate(frame, has_result=self.clock > 1)
+            self._entered.setdefault(frame, _Entry(self.clock - 1, self.tensors.operators))
+            if stop and self.clock == stop.at:
+                return self._pause(stop)
+            position, stack, self.is_midway = frame.position, list(frame.stack), False
+            operators = self.tensors.operators
+            try:
+                self._count_instruction()
+                main.advance()
+            except Split as split:
+                if split.at is None and not self.is_midway:
+                    frame.stack, split.at = stack, self.clock
+                    return self._pause(split)
+                raise self._earlier(split) from None
+            if self.tensors.operators > operators and not self._first_place:
+                self._first_place = self._place() or (self.code_refs[frame.code], position)
+            self.clock += 1
+            if main.frames and main.frames[-1] is frame and frame.position < position:
+                if (split := self._come_round(frame)) and not (stop and stop.at == self.clock):
+                    if split.at == self.clock:
+                        return self._pause(split)
+                    raise split
+        return self._finish(None, lambda: self.outputs.build(main.result))
+
+    def _come_round(self, frame: Frame) -> Split | None:
+        start, code = frame.position, frame.code
+        if start not in code.loops:
+            return None
+        loops = {s: first for s, first in self._loops.get(frame, {}).items() if s <= start}
+        self._loops[frame] = loops
+        is_inside = start <= self.resumed_at.get(frame, -1) <= code.loops[start]
+        asks_iterator = any(
+            each.op == "jump_if_exhausted" for each in code.instructions[start : start + 4]
+        )
+        if is_inside and not asks_iterator and (self.tensors.operators or start in loops):
+            return Split(LOOP, at=self.clock, runs_instruction=False)
+        now = (self.tensors.operators, self.clock, len(self.program.steps))
+        first = loops.setdefault(start, now)
+        if any(new - old > limit for new, old, limit in zip(now, first, MAX_UNROLLED, strict=True)):
+            return Split(
+                f"{LOOP}, since it is too long to unroll", at=first[1], runs_instruction=False
+            )
+        return None
+
+    def _earlier(self, split: Split) -> Split:
+        """The latest point, up to the split, at which the call can be paused."""
+        if split.at is not None and split.at < self.clock:
+            return split
+        frames, at, reason = list(self._main.frames), self.clock, split.reason
+        while frames and (
+            not all(frame.code.can_pause for frame in frames) or not self._is_worth_pausing(frames)
+        ):
+            frame = frames.pop()
+            at = self._entered[frame].clock
+            if not _is_tensor_code(frame.code.original.co_filename):
+                reason = f"it calls `{frame.code.original.co_name}`"
+        if at != self.clock:
+            return Split(reason, at=at, is_error=split.is_error)
+        # A loop that splits is not unrolled, or each count of its turns would need its own graph.
+        for frame in frames:
+            for start, (_, clock, _) in self._loops.get(frame, {}).items():
+                if start <= frame.position <= frame.code.loops[start] and clock < at:
+                    return Split(LOOP, at=clock, runs_instruction=False)
+        split.at = at
+        return split
+
+    def _is_worth_pausing(self, frames: list[Frame]) -> bool:
+        """Within a logger or a plotting library, there would be many pauses and no graphs."""
+        frame = frames[-1]
+        if frame in self.resumed_at or len(frames) == 1:
+            return True
+        file, root = (each.code.original.co_filename for each in (frame, frames[0]))
+        has_computed = self.tensors.operators > self._entered[frame].operators
+        return (
+            has_computed
+            or _is_tensor_code(file)
+            or _package_of(file) == _package_of(root) != "torch"
+        )
+
+    def _pause(self, split: Split) -> Trace:
+        try:
+            return self._pause_here(split)
+        except Split as earlier:
+            if split.is_in_callback:  # no later trace will come upon the cause again
+                earlier.reason, earlier.is_in_callback = split.reason, True
+            earlier.is_error |= split.is_error
+            raise
+
+    def _pause_here(self, split: Split) -> Trace:
+        if (earlier := self._earlier(split)).at != self.clock:
+            raise earlier
+        if split.overlap and all(ref.index < len(self.program.values) for ref in split.overlap):
+            self.program.check("shares_memory", *split.overlap)
+        must_advance = self.clock == 1 and self.program[FUNCTION] is None
+        pause = Pause(
+            split.reason, split.runs_instruction or must_advance, split.shape_varies, split.is_error
+        )
+
+        def frames() -> Any:
+            built = [self._waiting.get(f) or self.outputs.frame(f) for f in self._main.frames]
+            return self.program.add_effect("list", *built)
+
+        return self._finish(pause, frames)
+
+    # The end.
+
+    def _place(self) -> tuple[Ref, int] | None:
+        for frame in reversed(self._main.frames):
+            if frame.code in self.code_refs and not frame.code.original.co_filename.startswith(
+                (TORCH, PACKAGE)
+            ):
+                return self.code_refs[frame.code], frame.position
+        return None
+
+    def _guards(self, **fields: Any) -> Trace:
+        inputs = self.tensors.inputs.values()
+        guards = [TensorGuard.of(e.ref, e.stand_in.label, real(e.stand_in)) for e in inputs]
+        start = next(((ref, 0) for ref in self.code_refs.values()), None)
+        places = (self._first_place or start, self._place() or start)
+        return Trace(
+            tuple(self.program.steps),
+            tuple(guards),
+            dict(self.constants),
+            tuple(sorted(self.changing)),
+            dict(self.pinned),
+            gpu_of([real(each.stand_in) for each in inputs]),
+            tuple(filter(None, places)),
+            **fields,
+        )
+
+    def refused(self, reason: str, split: Split | None = None) -> Trace:
+        pause = Pause(reason, is_error=True) if split and split.is_error else None
+        return self._guards(refusal=reason, pause=pause)
+
+    def _finish(self, pause: Pause | None, build_result: Callable[[], Any]) -> Trace:
+        tensors, outputs = self.tensors, self.outputs
+        for generator in self.generators:
+            frame = generator.frame
+            if (
+                frame
+                and generator.has_started
+                and (frame.blocks or frame.code.instructions[frame.position].handler)
+            ):
+                raise Split(
+                    "it leaves a generator within a `try`", at=self.births[id(generator)][0]
+                )
+        tensors.check_overlap()
+        result = build_result()
+        changed = outputs.write_back()
+        if tensors.grad_enabled != torch.is_grad_enabled():
+            switch = self.operand(torch._C._set_grad_enabled)
+            self.program.add_effect("call", switch, tensors.grad_enabled)
+        unused = {buffer for buffer, each in tensors.inputs.items() if each.used_at is None}
+        graph = tensors.recorder.finish(outputs.buffers, unused)
+        if sum(map(checks_values, graph.nodes)) < sum(map(checks_values, graph.tape.nodes)):
+            kept = dict.fromkeys([*outputs.buffers, *tensors.checked])
+            graph = tensors.recorder.finish(list(kept), unused)
+        used = [each.ref for buffer, each in tensors.inputs.items() if buffer not in unused]
+        trace = self._guards(pause=pause, result=result, changed=tuple(changed))
+        if tensors.recorder.gpus - {trace.device()}:
+            return self.refused("it uses a GPU other than that of its arguments")
+        if not tensors.operators and not outputs.buffers:
+            return trace
+        trace = dataclasses.replace(
+            trace,
+            graph_text=json.dumps(codec.encode_graph(graph)),
+            inputs=(*used, *tensors.scalars),
+            draws=tuple(tensors.recorder.draws),
+            written=graph.written_inputs,
+            operators=tensors.operators,
+        )
+        vars(trace)["graph"] = graph
+        return trace
+
+
+def _parameter_names(function: Any) -> tuple[str, ...]:
+    is_bound = type(function) is types.MethodType
+    function = function.__func__ if is_bound else function
+    code = function.__code__ if type(function) is types.FunctionType else None
+    return code.co_varnames[is_bound : code.co_argcount] if code else ()
+
+
+@functools.cache
+def _package_of(file: str) -> str | None:
+    """None for the user's own code."""
+    parts = PurePath(file).parts
+    for folder in ("site-packages", "dist-packages"):
+        if folder in parts[:-1]:
+            return parts[parts.index(folder) + 1].removesuffix(".py")
+    return "python" if file.startswith(("<frozen", os.path.dirname(os.__file__) + os.sep)) else None
+
+
+@functools.cache
+def _is_tensor_code(file: str) -> bool:
+    if file.startswith(TORCH):
+        return file.startswith(os.path.join(TORCH, "nn", "modules"))
+    if (package := _package_of(file)) is None:
+        return True
+    modules = (m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package)
+    return any(getattr(module, "__dict__", {}).get("torch") is torch for module in modules)
+
+
+class Traced(NamedTuple):
+    trace: Trace
+    #: The value of each step in this call.
+    values: list[Any]
+    #: The tensors that the trace gave, each with its step, and then its inputs as it left them.
+    results: list[tuple[torch.Tensor, Ref]]
+    hints: Hints
+    stop: Split | None
+
+
+def attempt(
+    roots: Sequence[Any], hints: Hints, stop: Split | None, perturbs: bool = False
+) -> tuple[Traced, set[str]]:
+    """A trace, and the labels of the numbers that it advances."""
+    while True:
+        tracer = Tracer(roots, hints, perturbs)
+        try:
+            trace = tracer.run(stop)
+            inputs = [(each.stand_in.example, each.ref) for each in tracer.tensors.inputs.values()]
+            results: Any = [*tracer.outputs.tensors, *inputs]
+            return Traced(trace, tracer.program.values, results, hints, stop), tracer.advanced
+        except Split as split:
+            if not split.at:  # there is no place to pause
+                refused = tracer.refused(split.reason, split)
+                return Traced(refused, tracer.program.values, [], hints, None), set()
+            assert stop is None or split.at < (stop.at or 0), "the attempts must come to an end"
+            stop = split.with_traceback(None)
+        finally:
+            tracer.close()
+
+
+def trace(
+    roots: Sequence[Any],
+    stored: Sequence[Trace] = (),
+    recent: Sequence[Trace] = (),
+    varying: Collection[int] = (),
+) -> Traced:
+    """A number is a constant until the call advances it, or an earlier trace had another value.
+
+    `recent` are the earlier traces of this process, and `stored` those of others.
+    """
+    hints, stop = Hints(varying=varying), None
+    while True:
+        traced, advanced = attempt(roots, hints, stop)
+        new, stop = traced.trace, traced.stop
+        changing, values = set(advanced), dict[str, set[str]]()
+        for old in filter(new.has_tensors_like, (*stored, *recent)):
+            changing.update(old.changing)
+            changing.update(k for k, v in old.constants.items() if new.constants.get(k, v) != v)
+            for label, value in (old.constants | old.pinned).items() if old in recent else ():
+                values.setdefault(label, set()).add(value)
+        unpinnable = advanced | {
+            label
+            for label, value in new.pinned.items()
+            if len(values.get(label, set()) | {value}) > MAX_PINNED_VALUES
+        }
+        if changing.isdisjoint(new.constants) and unpinnable.isdisjoint(new.pinned):
+            return traced
+        wider = Hints(hints.changing | changing, hints.unpinnable | unpinnable, varying)
+        if wider == hints:
+            return traced
+        hints = wider
 
 
 def trace_graph(
     function: Callable[..., Any], *args: Any, runtime_floats: bool = False
 ) -> tuple[Graph, list[Any]]:
     """The Graph of one call and its inputs, for working on a backend without the decorator."""
-    survey = Survey()
-    survey.walk(function, args, {})
-    tensors, numbers = survey.tensors.values, survey.numbers.values
-    changing = [i for i, number in enumerate(numbers) if runtime_floats and type(number) is float]
-    device = device_of(tensors)
-    graph, binding = trace(survey, changing, device)
-    return graph, binding.graph_inputs(device, tensors, numbers)
-
-
-def stand_in_tensors(survey: Survey) -> list[torch.Tensor]:
-    """Copies of the call's tensors that the function cannot tell from the originals."""
-    originals = survey.tensors.values
-    with torch.inference_mode(False), torch.no_grad():
-        copies = copy_inputs(originals)
-    for copy, original in zip(copies, originals, strict=True):
-        copy.requires_grad = original.requires_grad
-    return copies
-
-
-class _Trace:
-    def __init__(self, survey: Survey, changing: Collection[int], device: torch.device) -> None:
-        self._survey = survey
-        self._device = device
-        self._scalars = ScalarRecorder(survey.numbers.values, changing)
-        tensors = stand_in_tensors(survey)
-        interception.tensors(tensors)
-        self._stand_ins = StandIns(tensors, self._scalars.stand_ins, interception.function)
-        self._recorder = Recorder(self._stand_ins.tensors, bool(survey.differentiable))
-        self._computed_on: set[int] = set()
-        self._recording = True
-        # Kept as well as raised, because torch's C++ swallows some exceptions.
-        self._refusal: Refusal | None = None
-
-    def run(self) -> tuple[Graph, Binding]:
-        try:
-            with about_python():
-                return self._capture()
-        except Refusal as refusal:
-            refusal.scalars = self._scalars.program
-            raise
-
-    def _capture(self) -> tuple[Graph, Binding]:
-        function, args, kwargs = self._survey.rebuild(self._stand_ins)
-        grad_enabled = torch.is_grad_enabled()
-        try:
-            # Inference mode would hide the decompositions that every other call goes through.
-            with (
-                torch.inference_mode(False),
-                torch.set_grad_enabled(grad_enabled),
-                _torch.function_mode(self._call_function),
-                _torch.dispatch_mode(self._call_operator),
-            ):
-                result = function(*args, **kwargs)
-        except Exception as error:
-            location = self._user_line(traceback.walk_tb(error.__traceback__), last=True)
-            raised = Raised(f"it raised {type(error).__name__}: {error}", location)
-            raise self._refusal or raised from None
-        if self._refusal:
-            raise self._refusal
-        for index in self._stand_ins.changed_containers():
-            refusal = Refusal(f"it changes `{self._survey.objects.labels[index]}`, a list or dict")
-            refusal.changed_container = index
-            raise refusal
-        if self._recorder.gpus - {self._device}:
-            raise Refusal("it uses a GPU other than that of its arguments")
-        reader = ResultReader(self._survey, self._stand_ins)
-        template = reader.template(result)
-        draws = tuple(self._recorder.draws)
-        binding = Binding(self._scalars.program, draws, tuple(reader.tensors), template)
-        graph = self._recorder.finish(reader.outputs)
-        written = [self._survey.tensors.values[index] for index in graph.written_inputs]
-        if not torch.is_inference_mode_enabled() and any(t.is_inference() for t in written):
-            raise Raised("it writes to an inference tensor outside inference mode")
-        return graph, binding
-
-    def _user_line(self, frames: Iterable[tuple[FrameType, int]], last: bool) -> Location | None:
-        namespaces = [function.__globals__ for function in self._stand_ins.functions.values()]
-        lines = [
-            Location(frame.f_code.co_filename, line)
-            for frame, line in frames
-            if any(frame.f_globals is namespace for namespace in namespaces)
-        ]
-        return lines[-1 if last else 0] if lines else None
-
-    @contextlib.contextmanager
-    def _keeping_refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except Refusal as refusal:
-            location = self._user_line(traceback.walk_stack(sys._getframe()), last=False)
-            self._refusal = self._refusal or refusal.at(location)
-            raise
-
-    def _call_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._recording:
-            return operator(*args, **kwargs)
-        with self._keeping_refusals(), _torch.without_function_modes():
-            self._computed_on.update(map(id, tensors_in((args, kwargs))))
-            result = self._recorder.run(operator, args, kwargs)
-            interception.tensors(tensors_in(result))
-            return result
-
-    def _call_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A tensor that goes in and reaches no operator had something else read from it."""
-        name = getattr(function, "__name__", repr(function))
-        if name == "__get__":
-            name = getattr(function.__self__, "__name__", name)
-        if name == "repeat_interleave" and args and interception.is_needed():
-            function = repeat_interleave
-        self._computed_on.clear()
-        with self._keeping_refusals():
-            result = call_with_proxies(function, args, kwargs, self._lift)
-            if name in allowed.METADATA:
-                return result
-            returned = list(tensors_in(result))
-            if any(map(self._is_new_leaf, returned)):
-                raise Refusal("it makes a tensor that needs gradients")
-            accounted_for = self._computed_on | set(map(id, returned))
-            read = (
-                args[:1] if name in allowed.LIKE_ANOTHER else (args[name == "new_tensor" :], kwargs)
-            )
-            for tensor in tensors_in(read):
-                if id(tensor) not in accounted_for and tensor.numel():
-                    raise Refusal(f"`{name}` reads a tensor in a way that cannot be traced")
-        return result
-
-    def _is_new_leaf(self, tensor: torch.Tensor) -> bool:
-        is_leaf = tensor.requires_grad and tensor.is_leaf
-        return is_leaf and self._recorder.view(tensor).buffer.input is None
-
-    def _lift(self, proxy: Proxy, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        position = self._scalars.graph_input(proxy)
-        self._recording = False
-        try:
-            return self._recorder.scalar(position, float(proxy.value), dtype, device)
-        finally:
-            self._recording = True
+    roots = (function, args, {})
+    traced = trace(roots)
+    if runtime_floats:
+        floats = (
+            label
+            for label, text in traced.trace.constants.items()
+            if not text.lstrip("-").isdigit()
+        )
+        traced, _ = attempt(roots, Hints(frozenset(floats)), None)
+    new = traced.trace
+    if new.refusal or new.pause or not new.graph_text:
+        raise Refusal(new.refusal or (new.pause.reason if new.pause else "it computes nothing"))
+    return new.graph, new.graph_inputs(traced.values)

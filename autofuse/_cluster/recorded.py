@@ -50,11 +50,11 @@ class RecordedTask(Task):
 
     def _stored(self, key: keys.Key, threads: int | None) -> tuple[Entry | None, Winner | None]:
         """The best entry for this very recording, if one is intact."""
-        variant = (self.entry.content["binding"]["scalars"], threads)
+        variant = (winners.digest_of(self.entry), threads)
         entries = [
             entry
             for entry in store.find(key)
-            if (entry.content["binding"]["scalars"], entry.content["threads"]) == variant
+            if (winners.digest_of(entry), entry.content["threads"]) == variant
         ]
         for entry in sorted(entries, key=lambda entry: winners.is_outgrown(entry, self.budget)):
             try:
@@ -69,15 +69,19 @@ class RecordedTask(Task):
         except Damaged as error:
             raise BadRequest(f"the recording is damaged, so record it again: {error}") from None
 
-        def rematch(runner: Runner, eager: Trial, challenger: Trial) -> tuple[Trial, bool]:
-            seconds = (eager.seconds or 0.0) / recording.replay_slowdown
-            wins = (challenger.seconds or 0.0) < seconds * (1 - MARGIN)
-            return dataclasses.replace(eager, seconds=seconds), wins
+        def rematch(runner: Runner, eager: Trial, challenger: Trial) -> tuple[float, float, bool]:
+            ours, theirs = (
+                challenger.seconds or 0.0,
+                (eager.seconds or 0.0) / recording.replay_slowdown,
+            )
+            return ours, theirs, ours < theirs * (1 - MARGIN)
 
         options = dataclasses.replace(recording.options, budget=self.budget)
         with _torch.tuning_state():
             job = Job(recording.graph, recording.samples.inputs(device), device, options.lossy)
-        return choose(job, recording.binding, options, rematch, lambda name: None, earlier)[0]
+        winner, _ = choose(job, options, rematch, lambda name: None, earlier)
+        numbers = self.entry.content.get("numbers", {})
+        return dataclasses.replace(winner, call_seconds=None, numbers=numbers)
 
 
 def recorded_tasks(threads: int | None, budget: float | None) -> list[Task]:
@@ -96,7 +100,7 @@ def recorded_tasks(threads: int | None, budget: float | None) -> list[Task]:
             task = RecordedTask(
                 label, count, budget or content["budget"], content["settings"], entry
             )
-            same_work = [str(entry.key.folder), content["binding"]["scalars"], count]
+            same_work = [str(entry.key.folder), winners.digest_of(entry), count]
             tasks.setdefault(keys.digest(same_work), task)
     stale = (
         f"{outdated} recorded with another autofuse, Python or torch"

@@ -49,7 +49,7 @@ class SweepTask(Task):
         first = latest = self._call()
         # A call that is cut into pieces may spend its budget before the last of them.
         for _ in range(_MAX_CALLS - 1):
-            if not (latest.source == "tuned" and latest.notes):
+            if not (latest.source == "tuned" and latest._has_state):
                 break
             latest = self._call()
         return first
@@ -66,7 +66,7 @@ class SweepTask(Task):
             warnings.filterwarnings("error", "autofuse: (cannot write|.* runs eagerly)")
             arguments = self.arguments()
             report = _step(fused, *arguments)
-            for _ in range(_STEPS - 1 if report.notes else 0):
+            for _ in range(_STEPS - 1 if report._has_state or report.source == "fallback" else 0):
                 try:
                     later = _step(fused, *arguments)
                 except Warning:

@@ -15,7 +15,8 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import torch
 
 from autofuse import _torch
-from autofuse._capture.survey import MISS, Transparent
+from autofuse._capture.program import MISS
+from autofuse._capture.values import Transparent
 from autofuse._dispatch.dispatcher import Dispatcher
 from autofuse._options import DEFAULT_BUDGET, Options
 from autofuse._report import Report
@@ -80,9 +81,26 @@ class Fused(Transparent, Generic[P, R]):
             return False
 
 
+class _Forward(Fused[..., Any]):
+    """Runs on the original module, so that `type(self)` is its own class."""
+
+    def __init__(self, module: torch.nn.Module, options: Options) -> None:
+        super().__init__(type(module).forward, options)
+        self._module = module
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        module = self._module
+        if vars(instance) is not vars(module):  # a shallow copy, as DataParallel makes
+            module = object.__new__(type(module))
+            object.__setattr__(module, "__dict__", vars(instance))
+        return MethodType(self, module)
+
+
 def _fused_module(module: torch.nn.Module, options: Options) -> torch.nn.Module:
     """A module that shares all its state with this one, and whose `forward` is fused."""
-    forward = Fused(type(module).forward, options)
+    forward = _Forward(module, options)
     rebuild = functools.partial(autofuse, **dataclasses.asdict(options))
     members = {
         "forward": forward,

@@ -1,58 +1,55 @@
-"""The slow path: what happens to a call that no Plan serves yet."""
+"""Everything that one decorated function has learned, and the way from a call to its answer."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import inspect
-import os
-from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 
 from autofuse import _torch
-from autofuse._capture.refusal import Location, Refusal, about_python
-from autofuse._capture.survey import MISS, Survey
-from autofuse._dispatch import signature
-from autofuse._dispatch.plan import Plan, Route, Serve
-from autofuse._dispatch.routing import Router
-from autofuse._errors import Fatal, WarnOnce, summarise
+from autofuse._capture.program import MISS
+from autofuse._capture.trace import draw
+from autofuse._dispatch.graphs import OUT_OF_BUDGET
+from autofuse._dispatch.preparing import Preparer
+from autofuse._dispatch.segment import Segment, mode_variable, timing_now
+from autofuse._dispatch.site import MAX_SEGMENTS, Site
+from autofuse._dispatch.splitting import Account, SplitCall, problem_of
+from autofuse._errors import WarnOnce, summarise
+from autofuse._graph import effects
+from autofuse._graph.memory import copy_inputs
+from autofuse._graph.replay import replay_tape
 from autofuse._options import Options, mode, strict
 from autofuse._report import Report, fallback
 
-if TYPE_CHECKING:
-    from autofuse._dispatch.door import Door
-    from autofuse._dispatch.doors import Doors
-
-#: For one decorated function in one process.
-MAX_SIGNATURES = 128
+_MAX_ACCOUNTS = 1024
 
 # One race at a time, since two would spoil each other's timings.
 _lock = _torch.ForkSafeLock()
 
-# `os.environ.get` costs a microsecond, which is too much for every call.
-_ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
-_MODE_VARIABLE = os.environ.encodekey("AUTOFUSE_MODE")
-
 
 class Dispatcher:
-    def __init__(
-        self, function: Callable[..., Any], options: Options, piece_of: Door | None = None
-    ) -> None:
-        """`piece_of` is the door that cut this function out of a larger one."""
-        self._function, self._options, self._piece_of = function, options, piece_of
-        self._doors: Doors | None = None
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self._function, self._options = function, options
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._plans: list[Plan] = []
         self._warnings = WarnOnce()
-        self._router = Router(options, self._warnings)
-        self._mode: Any = None
-        #: What the hot path tries, in order. It is replaced, never changed, as threads read it.
-        self.serving: tuple[Serve, ...] = ()
         #: A Report, or a way to make one where that would slow down every call.
-        self.latest: Any = self._fallback("it has not been called yet")
+        self.latest: Any = fallback("it has not been called yet", self._name)
+        self._mode: Any = MISS
+        #: What the hot path tries, in order. It is replaced, never changed, as threads read it.
+        self.serving: tuple[Callable[..., Any], ...] = ()
+
+    def _start_afresh(self) -> None:
+        self._mode, self.serving = mode_variable(), ()
+        self._start = Site()
+        self._first_parts: list[Segment] = []
+        self._pauses: dict[Hashable, Site] = {}
+        self._accounts: dict[Hashable, Account] = {}
+        #: Segments that were not raced for lack of budget. The next call tries them again.
+        self._postponed: list[tuple[Site, Segment]] = []
+        self._preparer = Preparer(self._function, self._name, self._options, self._warnings)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for serve in self.serving:
@@ -65,158 +62,135 @@ class Dispatcher:
         latest = self.latest
         return latest if isinstance(latest, Report) else latest()
 
-    def _fallback(self, reason: str, call: str | None = None) -> Report:
-        return fallback(reason, call or self._name)
-
-    def refused(self, error: Exception, call: str | None = None) -> Report:
-        needs_python = isinstance(error, Refusal) and error.needs_python and not self._piece_of
-        if needs_python and (obstacle := _torch.why_not_dynamo()):
-            return self._fallback(f"{self._explain(error)}; {obstacle}", call)
-        return replace(self._fallback(self._explain(error), call), _needs_python=needs_python)
-
     def run_eagerly(self, report: Report, args: Any, kwargs: Any) -> Any:
         self.latest = report
         return self._function(*args, **kwargs)
 
-    def run_in_pieces(self, report: Report, args: Any, kwargs: Any) -> Any:
-        """The function is not closed, so a door has to cut it into functions that are."""
-        if self._doors is None:
-            from autofuse._dispatch.doors import Doors
-
-            self._doors = Doors(self._function, self._options, self)
-        return self._doors.call(report, args, kwargs)
-
-    def recover(self, plan: Plan, route: Route, error: Exception, args: Any, kwargs: Any) -> Any:
-        """A winner raised, and has changed nothing. Eager decides whether the call is at fault."""
-        assert route.report is not None
-        winner = route.report.winner
-        report = self._fallback(f"{winner} raised {summarise(error)}", plan.call)
-        result = self.run_eagerly(report, args, kwargs)
-        if strict():
-            raise error
-        if not isinstance(error, torch.cuda.OutOfMemoryError):
-            with _lock.current:
-                route.runner, route.report = None, report
-                self._install(plan)
-            self._warnings.warn("raised", str(report))
-        return result
-
     def _miss(self, args: Any, kwargs: Any) -> Any:
-        if transform := _torch.active_transform():
-            return self.run_eagerly(self._fallback(f"it is called under {transform}"), args, kwargs)
-        if _torch.is_capturing():
-            reason = "its first call is inside a CUDA graph capture; call it once before that"
-            return self.run_eagerly(self._fallback(reason), args, kwargs)
-        door = self._piece_of
-        with door.around_tuning() if door else contextlib.nullcontext(), _lock.current:
-            finish = self._prepare(mode(), args, kwargs)
-        return finish()
-
-    def _prepare(self, current_mode: str, args: Any, kwargs: Any) -> Callable[[], Any]:
-        """Make a Plan serve this call. What is returned does the call, outside the lock."""
-
-        def eagerly(reason: str) -> Callable[[], Any]:
-            return lambda: self.run_eagerly(self._fallback(reason), args, kwargs)
-
-        def serve() -> Any:
-            result = plan.serve(args, kwargs)
-            if result is MISS:  # another thread changed what the function reads
-                assert not strict(), "a plan missed the call that it was made for"
-                return eagerly("what it reads changed during the call")()
-            return result
-
-        if self._mode != _ENVIRONMENT.get(_MODE_VARIABLE):
-            self._mode, self._plans, self.serving = _ENVIRONMENT.get(_MODE_VARIABLE), [], ()
-        found = next((plan for plan in self._plans if plan.recognises(args, kwargs)), None)
-        if found is None and len(self._plans) >= MAX_SIGNATURES:
-            return eagerly(f"it has been called with over {MAX_SIGNATURES} signatures")
-        survey = Survey()
-        survey.require(
-            f"{survey.guard.name(_ENVIRONMENT.get)}({survey.guard.name(_MODE_VARIABLE)})"
-            f" == {survey.guard.name(self._mode)}"
-        )
-        try:
-            if current_mode == "off":
-                raise Refusal("AUTOFUSE_MODE is off")
-            with about_python():
-                survey.walk(self._function, args, kwargs)
-            signature.guard_signature(survey)
-        except Exception as error:
-            plan = Plan(self, survey, self._name, None)
-            plan.otherwise = self.refused(error)
-            self._install(plan)
-            return serve
-
-        call = signature.describe_call(self._name, survey.tensors.values)
-        overlapping = self._fallback("an argument that it writes to overlaps another", call)
-        plan = found or Plan(self, survey, call, overlapping)
-        try:
-            programs = [route.scalars for route in plan.routes]
-            if reason := plan.patience.reason_to_wait(programs, survey.numbers):
-                return eagerly(reason)
-            with _torch.safe_after_fork():
-                self._add_route(plan, survey, current_mode)
-        except Refusal as refusal:
-            report = self.refused(refusal, call)
-            if refusal.changed_container is not None:  # a growing list must not make new plans
-                survey.forget_contents(refusal.changed_container)
-                plan = Plan(self, survey, call, None)
-                plan.otherwise = report
-            elif refusal.scalars is None:
-                plan.otherwise = report
-            elif refusal.may_depend_on_data:
-                route = Route(refusal.scalars, report)
-                return lambda: self._run_then_add(plan, route, args, kwargs)
+        start, segment = time.perf_counter(), None
+        if not (reason := _obstacle()):
+            with _lock.current:
+                if self._mode != mode_variable():
+                    self._start_afresh()
+                segment, reason = self._prepare(self._start, (self._function, args, kwargs))
+        if segment:
+            if segment.is_part:
+                result = self._run_split(args, kwargs, [segment], time.perf_counter() - start)
             else:
-                plan.routes.append(Route(refusal.scalars, report))
+                result = segment.serve(args, kwargs)
+            if result is not MISS:
+                return result
+            assert not strict(), "a segment missed the call that it was made for"
+            reason = "what it reads changed during the call"
+        return self.run_eagerly(fallback(reason, self._name), args, kwargs)
+
+    def _prepare(
+        self, site: Site, roots: Any, call: SplitCall | None = None
+    ) -> tuple[Segment | None, str]:
+        """A segment, or why there is none."""
+        if len(site.segments) >= MAX_SEGMENTS or site.errors >= MAX_SEGMENTS:
+            return None, site.failure or f"it has been called with over {MAX_SEGMENTS} signatures"
+        may_race = not call or call.preparing_seconds + call.first_seconds < self._options.budget
+        try:
+            segment = self._preparer.segment(
+                site, roots, self, call.varying if call else (), may_race
+            )
         except Exception as error:
-            plan.otherwise = self.refused(error, call)
-        self._install(plan)
-        return serve
+            site.failure = self._preparer.explain(error)
+            site.errors += MAX_SEGMENTS // 4
+            return None, site.failure
+        if segment.compiled and segment.compiled.report.reason == OUT_OF_BUDGET:
+            self._postponed.append((site, segment))
+        self._install()
+        return segment, ""
 
-    def _add_route(self, plan: Plan, survey: Survey, current_mode: str) -> None:
-        if self._piece_of:
-            if self._piece_of.passes_only_changing_numbers:
-                survey.changing = survey.numbers_among_arguments
-            if current_mode == "tune" and self._piece_of.budget_is_spent():
-                current_mode = "spent"
-        if not survey.differentiable:
-            self._router.add_route(plan, survey, current_mode)
-        elif not plan.admits(survey.numbers.values):  # or another thread has just added it
-            from autofuse._dispatch.gradients import route_with_gradients
-
-            shared = replace(self._options, budget=self._options.budget / 2)
-            part = functools.partial(Dispatcher, options=shared, piece_of=self._piece_of)
-            plan.routes.append(route_with_gradients(plan, survey, part))
-
-    def _run_then_add(self, plan: Plan, route: Route, args: Any, kwargs: Any) -> Any:
-        """If eager raises too, only this call was at fault, and the next may yet be fused."""
-        assert route.report is not None
-        result = self.run_eagerly(route.report, args, kwargs)
+    def _prepare_resumed(self, site: Site, call: SplitCall) -> Segment | None:
+        if _obstacle():
+            return None
         with _lock.current:
-            plan.routes.append(route)
-            self._install(plan)
-        return result
+            return self._prepare(site, (None, call.interpreter.frames, None), call)[0]
 
-    def _explain(self, error: Exception) -> str:
-        if isinstance(error, Refusal):
-            code = getattr(inspect.unwrap(self._function), "__code__", None)
-            if self._piece_of:  # its lines are generated, and the door knows the user's
-                return error.reason
-            return str(error.at(code and Location(code.co_filename, code.co_firstlineno)))
-        if isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):
-            reason = "there was not enough memory to tune it"
-        elif strict() or isinstance(error, (Fatal, Warning)):
+    def _install(self) -> None:
+        segments = self._start.segments
+        self._first_parts = [each for each in segments if each.is_part]
+        serving = (self._run_split if each.is_part else each.serve for each in segments)
+        self.serving = tuple(dict.fromkeys(serving))
+
+    def _run_split(
+        self, args: Any, kwargs: Any, first: Sequence[Segment] = (), spent: float = 0.0
+    ) -> Any:
+        account = self._accounts.get(problem := problem_of(args))
+        if account is None:
+            if len(self._accounts) >= _MAX_ACCOUNTS:
+                self._accounts.clear()
+            account = self._accounts[problem] = Account()
+        if account.calls_left and account.report and self._mode == mode_variable():
+            account.calls_left -= 1
+            return self.run_eagerly(account.report, args, kwargs)
+        call = SplitCall(self._pauses, self._prepare_resumed)
+        call.first_seconds = spent
+        try:
+            return call.run(first or self._first_parts, args, kwargs)
+        finally:
+            if call.counts:
+                self.latest = functools.partial(call.report, self._name)
+                account.settle(call, self._name)
+            while self._postponed:
+                site, segment = self._postponed.pop()
+                site.remove(segment)
+
+    def recover(
+        self, segment: Segment, error: Exception, inputs: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """A runner raised. It has changed nothing, so Python can do the same work again."""
+        assert segment.compiled is not None
+        is_part = segment.is_part
+        if segment.compiled.writes_early:
             raise error
-        else:
-            reason = f"autofuse met an internal error, {summarise(error)}"
-        self._warnings.warn("error", f"{self._name} runs eagerly: {reason}")
-        return reason
+        report = fallback(
+            f"{segment.report.winner} raised {summarise(error)}", segment.report._call
+        )
+        if not isinstance(error, torch.cuda.OutOfMemoryError) and not _eager_raises(
+            segment, inputs
+        ):
+            if strict():
+                raise error
+            self._warnings.warn("raised", str(report))
+            self._disable(segment, report, args, kwargs)
+        del error, inputs
+        if kwargs is None:  # a resumed call goes on in plain Python
+            return None
+        result = self.run_eagerly(report, args, kwargs)
+        return (result,) if is_part else result
 
-    def _install(self, plan: Plan) -> None:
-        plan.compile()
-        if plan not in self._plans:
-            self._plans.append(plan)
-        # A refusal's guard stops at its cause, so it may match calls that have a better plan.
-        ordered = sorted(self._plans, key=lambda plan: not plan.routes)
-        self.serving = tuple(plan.serve for plan in ordered)
+    def _disable(self, segment: Segment, report: Report, args: Any, kwargs: Any) -> None:
+        is_resumed = kwargs is None
+        if values := segment.trace.link((None if is_resumed else self._function, args, kwargs)):
+            with _lock.current:
+                segment.is_eager, segment.is_part, segment.report = True, is_resumed, report
+                segment.notes.append(str(report.reason))
+                segment.generate(values, self)
+                self._install()
+
+
+def _obstacle() -> str:
+    """Why no trace can be taken now, if so."""
+    if transform := _torch.active_transform():
+        return f"it is called under {transform}"
+    if _torch.is_capturing():
+        return "its first call is inside a CUDA graph capture; call it once before that"
+    if getattr(timing_now, "is_set", False):
+        return "it is being timed as a part of its caller"
+    return "AUTOFUSE_MODE is off" if mode() == "off" else ""
+
+
+def _eager_raises(segment: Segment, inputs: Sequence[Any]) -> bool:
+    assert segment.compiled is not None
+    graph, device = segment.compiled.graph, segment.trace.device()
+    try:
+        with _torch.tuning_state(), effects.restoring(effects.generators_on(device)):
+            drawn = [draw(*each, device) for each in segment.trace.draws]
+            replay_tape(graph, device)(*copy_inputs(inputs), *drawn)
+    except Exception:
+        return True
+    return False

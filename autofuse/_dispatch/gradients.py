@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import graphlib
+import hashlib
+import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,27 +15,22 @@ import torch
 from autofuse import _torch
 from autofuse._backends.protocol import Job, Runner
 from autofuse._capture import adjoint, history
-from autofuse._capture.ready import Ready
 from autofuse._capture.refusal import Refusal
 from autofuse._capture.saving import values_to_save
-from autofuse._capture.survey import Survey
-from autofuse._capture.tracer import trace
-from autofuse._dispatch.hazards import Hazards
-from autofuse._dispatch.limits import changing_numbers
-from autofuse._dispatch.passes import Backward, GraphDispatcher, Pass
-from autofuse._dispatch.plan import Plan, Route
-from autofuse._dispatch.rehearsal import Rehearsal
-from autofuse._dispatch.winners import job_for
-from autofuse._graph import effects
+from autofuse._dispatch import signature
+from autofuse._dispatch.graphs import Graphs
+from autofuse._dispatch.passes import Backward, Pass
+from autofuse._dispatch.winners import Compiled, Request
+from autofuse._graph import codec, effects
 from autofuse._graph.cuts import Part, behind, part_of
 from autofuse._graph.graph import Graph, Ref, TensorSpec
-from autofuse._graph.memory import copy_inputs, device_of
+from autofuse._graph.memory import copy_inputs
 from autofuse._graph.operators import place
 from autofuse._graph.replay import replay_tape
 from autofuse._graph.rewrite import with_all_results, with_inputs
 from autofuse._graph.source import Source, tuple_of
 from autofuse._options import mode
-from autofuse._report import combined
+from autofuse._report import combined, fallback
 from autofuse._tuning import probes
 from autofuse._tuning.verify import Verifier, Wrong
 
@@ -49,16 +46,15 @@ class Differentiable:
 
     def __init__(
         self,
-        name: str,
         job: Job,
         differentiable: Sequence[int],
-        dispatcher_for: Callable[[Ready], GraphDispatcher],
+        compile: Callable[[str, Graph, Sequence[Any]], Compiled],
     ) -> None:
         graph = with_all_results(job.graph)
         if not set(differentiable).isdisjoint(graph.written_inputs):
             raise Refusal("it writes to an argument that needs gradients")
-        self._name, self.graph, self.device = name, graph, job.device
-        self.differentiable, self._dispatcher_for = differentiable, dispatcher_for
+        self.graph, self.device = graph, job.device
+        self.differentiable, self._compile = differentiable, compile
         #: The Graph's name for each input and output.
         self.ends = [*map(Ref, range(len(graph.inputs))), *graph.outputs]
         with _torch.plain_operators():
@@ -125,8 +121,8 @@ class Differentiable:
         if fused >= eager:
             raise Refusal("with gradients, eager is faster than the fused passes together")
 
-    def new_pass(self, name: str, part: Part) -> Pass:
-        return Pass(f"{self._name}.{name}", part, self.device, self._dispatcher_for)
+    def new_pass(self, role: str, part: Part) -> Pass:
+        return Pass(part, self.device, functools.partial(self._compile, role))
 
     def runner(self) -> Runner:
         source, inputs = Source(), [f"x{index}" for index in range(len(self.graph.inputs))]
@@ -339,36 +335,43 @@ class _Attach(torch.autograd.Function):
         return (None, *context.group.backward(kept, context.scalars, tangents, present))
 
 
-def route_with_gradients(
-    plan: Plan, survey: Survey, dispatcher_for: Callable[[Ready], GraphDispatcher]
-) -> Route:
-    tensors, numbers = survey.tensors.values, survey.numbers.values
-    changing = changing_numbers(numbers, [route.scalars for route in plan.routes])
-    graph, binding = trace(survey, changing, device_of(tensors))
-    hazards = Hazards.of(graph, len(tensors))
+def compile_with_gradients(
+    name: str, request: Request, differentiable: Sequence[int], graphs: Graphs
+) -> Compiled:
+    if _torch.saves_through_hooks():
+        raise Refusal("it is called under checkpointing, or other hooks on saved tensors")
+    request.check()
+    job = request.job()
+    compile = functools.partial(_compile_pass, name, request.budget / 2, job.device, graphs)
     try:
-        if hazards.occur_in(tensors):
-            raise Refusal("an argument that it writes to overlaps another")
-        with _torch.tuning_state():
-            job = job_for(graph, binding, survey, lossy=False)
-        with torch.no_grad():
-            Rehearsal(survey, binding, job).check_trace()
         with (
             torch.autograd.set_detect_anomaly(False),  # our tangents are made up
-            effects.generators_kept(graph, job.device),
+            effects.generators_kept(job.graph, job.device),
         ):
-            passes = Differentiable(
-                plan.call.partition("(")[0], job, survey.differentiable, dispatcher_for
-            )
+            passes = Differentiable(job, differentiable, compile)
     except Wrong as error:
         raise Refusal(f"its trace does not reproduce it: {error}") from None
+    report = combined(passes.reports, request.call)
+    return Compiled(passes.runner(), report, job.graph, manages_modes=True)
+
+
+def _compile_pass(
+    name: str,
+    budget: float,
+    device: torch.device,
+    graphs: Graphs,
+    role: str,
+    graph: Graph,
+    inputs: Sequence[Any],
+) -> Compiled:
+    call = signature.describe_call(f"{name}.{role}", inputs)
+    digest = hashlib.sha256(json.dumps(codec.encode_graph(graph)).encode()).hexdigest()
+    request = Request(call, digest, lambda: graph, inputs, device, budget, role)
+    try:
+        with _torch.safe_after_fork():
+            return graphs.compile(request)
     except Refusal as refusal:
-        refusal.scalars = binding.scalars
-        raise
-    report, count = combined(passes.reports, plan.call), len(graph.outputs)
-    return Route(
-        binding.scalars, report, passes.runner(), binding, count, hazards, manages_modes=True
-    )
+        return Compiled(None, fallback(str(refusal), call), graph)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

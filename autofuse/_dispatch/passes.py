@@ -1,4 +1,4 @@
-"""The Graphs of a call with gradients, each behind a dispatcher of its own.
+"""The Graphs of a call with gradients, each raced when it is first needed.
 
 The code around them is generated, since a GPU often takes less time for a pass than the host does.
 """
@@ -6,59 +6,54 @@ The code around them is generated, since a GPU often takes less time for a pass 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from autofuse import _torch
 from autofuse._capture import stages
-from autofuse._capture.ready import Ready
+from autofuse._dispatch.winners import Compiled
 from autofuse._graph.cuts import Part
+from autofuse._graph.graph import Graph
 from autofuse._graph.memory import restrided
+from autofuse._graph.replay import replay_with_strides
 from autofuse._graph.rewrite import without_detach
 from autofuse._graph.source import Source, tuple_of
 from autofuse._report import Report
 
-
-class GraphDispatcher(Protocol):
-    latest: Report
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+Compile = Callable[[Graph, Sequence[Any]], Compiled]
 
 
 class Pass:
-    """It takes distinct tensors that need no gradients, with gradients and autocast off."""
+    """It takes tensors that need no gradients, with gradients and autocast off."""
 
-    def __init__(
-        self,
-        name: str,
-        part: Part,
-        device: torch.device,
-        dispatcher_for: Callable[[Ready], GraphDispatcher],
-    ) -> None:
-        self._part = part
-        self._ready = Ready(name, without_detach(part.graph), device)
-        self._dispatcher = dispatcher_for(self._ready)
+    def __init__(self, part: Part, device: torch.device, compile: Compile) -> None:
+        self._part, self._compile = part, compile
+        self._graph = without_detach(part.graph)
+        self._replay = replay_with_strides(self._graph, device)
+        #: The first call replaces it with the winner.
+        self.run: Callable[..., Sequence[torch.Tensor]] = self._compile_and_run
+        self.report: Report
+
+    def _compile_and_run(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        compiled = self._compile(self._graph, inputs)
+        self.run, self.report = compiled.runner or self._replay, compiled.report
+        return self.run(*inputs)
 
     def call(self, offered: Sequence[Any]) -> Sequence[torch.Tensor]:
-        return self._dispatcher.call(tuple(offered[index] for index in self._part.takes), {})
+        return self.run(*(offered[index] for index in self._part.takes))
 
     def replay(self, offered: Sequence[Any]) -> Sequence[torch.Tensor]:
         """Without a race."""
-        return self._ready(*(offered[index] for index in self._part.takes))
+        return self._replay(*(offered[index] for index in self._part.takes))
 
     def emit(self, source: Source, offered: Sequence[str], replays: bool = False) -> list[str]:
         """The variables of its outputs."""
         arguments = tuple_of(offered[index] for index in self._part.takes)
-        function = source.name(self._ready if replays else self._dispatcher.call)
-        call = f"{function}{arguments}" if replays else f"{function}({arguments}, {{}})"
+        function = source.name(self._replay) if replays else f"{source.name(self)}.run"
         outputs = [source.variable() for _ in self._part.graph.outputs]
-        source.lines.append(f"{tuple_of(outputs)} = {call}")
+        source.lines.append(f"{tuple_of(outputs)} = {function}{arguments}")
         return outputs
-
-    @property
-    def report(self) -> Report:
-        return self._dispatcher.latest
 
 
 class Backward:
@@ -108,5 +103,4 @@ class Backward:
         if index >= self._first_tangent:
             value += ".resolve_conj()" * spec.dtype.is_complex
             value = f"{source.name(restrided)}({value}, {source.name(spec.stride)})"
-        # Detached, so that one tensor in two roles is still two objects, as when it was traced.
         return source.assign(f"{value}.detach()")

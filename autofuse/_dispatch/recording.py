@@ -13,10 +13,8 @@ from autofuse import _torch
 from autofuse._backends.protocol import Job
 from autofuse._cache import keys, store
 from autofuse._cache.entry import RECORDING, Damaged, Entry
-from autofuse._capture.binding import Binding
-from autofuse._capture.survey import Survey
-from autofuse._dispatch.rehearsal import Rehearsal
-from autofuse._dispatch.tune import checked_job
+from autofuse._dispatch.winners import Request, digest_of
+from autofuse._errors import WarnOnce
 from autofuse._graph import codec, settings
 from autofuse._graph.analysis import checked_inputs, is_inexact
 from autofuse._graph.graph import Graph
@@ -35,14 +33,13 @@ _SMALL_ELEMENTS = 1 << 20
 _MAX_REPLAY_SLOWDOWN = 3.0
 
 
-class TooLarge(Exception):
+class _TooLarge(Exception):
     pass
 
 
 @dataclass(frozen=True)
 class Recording:
     graph: Graph
-    binding: Binding
     samples: Samples
     options: Options
     settings: dict[str, Any]
@@ -54,7 +51,6 @@ class Recording:
         content, chosen = entry.content, entry.key.options
         return Recording(
             graph=codec.decode_graph(json.loads(entry.part("graph"))),
-            binding=Binding.from_json(content["binding"]),
             samples=Samples(content["inputs"], entry.part("samples")),
             options=Options.parse(**chosen, budget=content["budget"], unknown=()),
             settings=content["settings"],
@@ -62,7 +58,7 @@ class Recording:
         )
 
 
-def counts(entry: Entry) -> bool:
+def _counts(entry: Entry) -> bool:
     """Whether a recording spares this process from making its own."""
     try:
         entry.all_parts()
@@ -71,29 +67,37 @@ def counts(entry: Entry) -> bool:
     return entry.content["threads"] in (None, torch.get_num_threads())
 
 
-def record(
-    key: keys.Key, graph: Graph, binding: Binding, survey: Survey, options: Options, call: str
-) -> None:
-    """This is the last moment at which the trace can be compared with the user's function."""
-    job, rehearsal = checked_job(graph, binding, survey, options)
-    with _torch.tuning_state():
-        kept = _sound_samples(job)
+def record(key: keys.Key, request: Request, options: Options, warnings: WarnOnce) -> str:
+    """It returns why the call runs eagerly."""
+    key, call = key.for_any_machine(), request.call
+    reason = "AUTOFUSE_MODE is record; `autofuse tune` will tune this call"
+    if any(digest_of(e) == request.digest and _counts(e) for e in store.find(key, RECORDING)):
+        return reason
+    request.check()  # the last moment at which the user's function is at hand
+    job = request.job(options.lossy)
+    try:
+        with _torch.tuning_state():
+            kept = _sound_samples(job)
+    except _TooLarge as error:
+        warnings.warn("record", f"{call} is not recorded: {error}")
+        return f"it could not be recorded: {error}"
     threads = keys.thread_count(job.device)
     content = {
         "call": call,
         "device": job.device.type,
         "threads": threads,
-        "budget": options.budget,
+        "budget": request.budget,
         "settings": settings.current(),
-        "replay_slowdown": _replay_slowdown(job, rehearsal),
-        "binding": binding.to_json(),
+        "replay_slowdown": _replay_slowdown(job, request),
+        "numbers": request.numbers,
         "inputs": kept.description,
     }
-    parts = {"graph": json.dumps(codec.encode_graph(graph)).encode(), "samples": kept.data}
-    entry = Entry.new(RECORDING, key, [binding.scalars.to_json(), threads], content, parts)
+    parts = {"graph": json.dumps(codec.encode_graph(job.graph)).encode(), "samples": kept.data}
+    entry = Entry.new(RECORDING, key, [request.digest, threads], content, parts)
     standing = store.publish_or_warn(entry, parts)
     if standing is not entry and standing.checksum == entry.checksum:  # one line for all ranks
         say(f"recorded {call}")
+    return reason
 
 
 def _sound_samples(job: Job) -> Samples:
@@ -124,15 +128,16 @@ def _sound_samples(job: Job) -> Samples:
 
 def _samples(job: Job, whole: set[int], what: str) -> Samples:
     if samples.bytes_of(job.inputs, whole) > MAX_WHOLE_BYTES:
-        raise TooLarge(
+        raise _TooLarge(
             f"{what} take over {MAX_WHOLE_BYTES >> 20} MiB; tune it by a sweep or a normal run"
         )
     return Samples.of(job.inputs, whole)
 
 
-def _replay_slowdown(job: Job, rehearsal: Rehearsal) -> float:
+def _replay_slowdown(job: Job, request: Request) -> float:
     if any(spec and spec.numel > _SMALL_ELEMENTS for spec in job.graph.inputs):
         return 1.0
     with _torch.tuning_state():
         tape = replay_tape(job.graph, job.device)
-    return min(max(1.0, rehearsal.duel(tape).ratio), _MAX_REPLAY_SLOWDOWN)
+    duel = request.duel(tape)
+    return min(max(1.0, duel.ratio), _MAX_REPLAY_SLOWDOWN) if duel else 1.0

@@ -1,110 +1,100 @@
-"""A call's tensors and torch's state: whether they can be captured, their guard and their key."""
+"""Torch's own state, which a trace depends on besides what it reads: its guard and its keys."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from autofuse import _torch
 from autofuse._cache import keys
-from autofuse._capture import allowed
-from autofuse._capture.refusal import Refusal
-from autofuse._capture.survey import Survey
+from autofuse._capture import bytecode
 from autofuse._graph import codec, settings
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.memory import device_of
+from autofuse._graph.source import Source
 from autofuse._options import Options
 
 _TENSORS_NAMED = 3
 
 
-def guard_signature(survey: Survey) -> None:
-    """Extend the survey's guard to the whole signature, or refuse the call."""
-    guard, tensors = survey.guard, survey.tensors
-    for tensor, variable, label in zip(
-        tensors.values, tensors.variables, tensors.labels, strict=True
-    ):
-        if oddity := allowed.oddity(tensor):
-            survey.require(f"{guard.name(allowed.oddity)}({variable}) == {guard.name(oddity)}")
-            raise Refusal(f"`{label}` is {oddity}")
-    if tensors.values:
-        check = guard.name(_torch.tensor_guard(tensors.values))
-        survey.require(f"{check}({', '.join(tensors.variables)})")
-    else:  # the guard on tensors also watches the thread's dispatch state
-        witness = torch.empty(0, device="cpu")
-        survey.require(f"{guard.name(_torch.tensor_guard([witness]))}({guard.name(witness)})")
-    survey.require(f"{guard.name(_torch.global_state_guard())}()")
-    survey.require(f"{guard.name(_torch.forward_ad)}._current_level < 0")
+def conditions(source: Source, tensors: Sequence[torch.Tensor], texts: Sequence[str]) -> list[str]:
+    """Expressions that hold while the tensors' metadata and torch's state are as they are now."""
+
+    def unchanged(read: Any) -> str:
+        return f"{source.name(read)}() == {source.name(read())}"
+
+    if not tensors:  # the guard on tensors also watches the thread's dispatch state
+        tensors = [torch.empty(0, device="cpu")]
+        texts = [source.name(tensors[0])]
+    found = [
+        f"{source.name(_torch.tensor_guard(tensors))}({', '.join(texts)})",
+        f"{source.name(_torch.global_state_guard())}()",
+        f"{source.name(_torch.forward_ad)}._current_level < 0",
+    ]
     if _torch.function_mode_count():
-        _require_unchanged(survey, _torch.default_devices)
+        found.append(unchanged(_torch.default_devices))
     else:  # the same, but quicker
-        survey.require(f"not {guard.name(_torch.function_mode_count)}()")
-        _require_unchanged(survey, _torch.default_tensor_device)
-    if device_of(tensors.values).type == "cuda" and _named_devices(survey):
-        _require_unchanged(survey, torch.cuda.current_device)
-    if _attends(survey):
-        _require_unchanged(survey, settings.attention_kernels)
-
-    if survey.differentiable:
-        _require_unchanged(survey, _torch.saves_through_hooks)
-        if _torch.saves_through_hooks():
-            raise Refusal("it is called under checkpointing, or other hooks on saved tensors")
-
-    if len({tensor.device for tensor in tensors.values if tensor.is_cuda}) > 1:
-        raise Refusal("its tensors are on several GPUs")
+        found += [f"not {source.name(_torch.function_mode_count)}()"]
+        found += [unchanged(_torch.default_tensor_device)]
+    if device_of(tensors).type == "cuda" and torch.cuda.device_count() > 1:
+        found.append(unchanged(_torch.current_device_getter()))
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        found.append(unchanged(_torch.saves_through_hooks))
+    return found
 
 
-def _require_unchanged(survey: Survey, read: Callable[[], Any]) -> None:
-    survey.require(f"{survey.guard.name(read)}() == {survey.guard.name(read())}")
+def code_digest(function: Any) -> str:
+    """Sorts a function's entries into a folder. Their guards, not this, decide whether they hold."""
+    if isinstance(function, functools.partial):
+        return code_digest(function.func)
+    if isinstance(function, types.MethodType):
+        return code_digest(function.__func__)
+    if not isinstance(function, types.FunctionType):
+        return keys.digest(getattr(function, "__name__", type(function).__name__))
+    inner = vars(function).get("__wrapped__")
+    return keys.digest([bytecode.fingerprint(function.__code__), inner and code_digest(inner)])
 
 
-def _attends(survey: Survey) -> bool:
-    return any(isinstance(item, str) and "attention" in item for item in survey.description)
+def _modes() -> dict[str, Any]:
+    autocast = {kind: str(dtype) for kind, dtype in _torch.autocast_dtypes().items()}
+    return {"autocast": autocast, **settings.current()}
 
 
-def _named_devices(survey: Survey) -> list[Any]:
-    return [*survey.devices, *_torch.default_devices()]
-
-
-def _describe_device(named: torch.device | str, device: torch.device) -> str:
-    """A GPU as the call's own or another, so that every rank of a job shares one entry."""
-    kind, text = type(named).__name__, str(named)
-    if device.type == "cuda" and text == str(device):
-        return f"{kind} of this GPU"
-    if device.type == "cuda" and text == "cuda":
-        is_this = torch.cuda.current_device() == device.index
-        return f"{kind} of the current GPU, which is {'this one' if is_this else 'another'}"
-    return f"{kind} {text}"
-
-
-def key_of(survey: Survey, options: Options) -> keys.Key:
-    tensors = survey.tensors.values
-    device = device_of(tensors)
-    sees_grad_mode = "torch.is_grad_enabled" in survey.description or any(
-        tensor.requires_grad for tensor in tensors
-    )
+def trace_key(code: str, roots: Sequence[Any]) -> keys.Key:
+    function, args, _ = roots
+    if function is None:
+        place = [[bytecode.fingerprint(frame.code.original), frame.position] for frame in args]
+    else:
+        place = [
+            list(each.shape) for each in args if type(each) is torch.Tensor and not each.is_nested
+        ]
     signature = {
-        "tensors": [
-            [codec.encode(TensorSpec.of(tensor)), tensor.requires_grad, tensor.is_inference()]
-            for tensor in tensors
-        ],
-        "grad": torch.is_grad_enabled() if sees_grad_mode else None,
+        "place": place,
+        "grad": torch.is_grad_enabled(),
         "inference": torch.is_inference_mode_enabled(),
-        "autocast": {kind: str(dtype) for kind, dtype in _torch.autocast_dtypes().items()},
-        "devices": [_describe_device(named, device) for named in survey.devices],
-        "default_device": [_describe_device(named, device) for named in _torch.default_devices()],
-        "gpu_index": device.index if survey.reads_index else None,
-        **settings.current(),
-        **({"attention": settings.attention_kernels()} if _attends(survey) else {}),
+        "default_device": list(map(str, _torch.default_devices())),
+        **_modes(),
     }
+    return keys.Key(code, signature, {}, keys.software())
+
+
+def graph_key(
+    code: str, inputs: Sequence[Any], device: torch.device, options: Options, role: str | None
+) -> keys.Key:
+    """Entries under one key differ in their graphs, as when a number has changed."""
+    tensors = [[codec.encode(TensorSpec.of(t))] for t in inputs if isinstance(t, torch.Tensor)]
+    signature = {"tensors": tensors, "gradient pass": role, **_modes()}
     chosen = {name: getattr(options, name) for name in ("candidates", "tolerance", "lossy")}
-    return keys.Key(keys.digest(survey.description), signature, chosen, keys.environment(device))
+    return keys.Key(code, signature, chosen, keys.environment(device))
 
 
-def describe_call(name: str, tensors: list[torch.Tensor]) -> str:
+def describe_call(name: str, inputs: Sequence[Any]) -> str:
     """Such as "weno5(5 x float64[1024, 1024] on cpu)"."""
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
     kinds = [f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors]
     parts = [f"{kinds.count(k)} x {k}".removeprefix("1 x ") for k in dict.fromkeys(kinds)]
     shown = ", ".join(parts[:_TENSORS_NAMED] + ["..."] * (len(parts) > _TENSORS_NAMED))

@@ -1,11 +1,13 @@
-"""A race's result as a cache entry, and as a Route that serves calls."""
+"""A Graph that is to be raced, and the result as a cache entry."""
 
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,23 +15,53 @@ from autofuse._backends import EAGER, REGISTRY, backend_at
 from autofuse._backends.protocol import Artifact, Job, Runner
 from autofuse._cache import keys
 from autofuse._cache.entry import WINNER, Entry
-from autofuse._capture.binding import Binding
-from autofuse._capture.scalars import ScalarProgram
-from autofuse._capture.survey import Survey
-from autofuse._dispatch.hazards import Hazards
-from autofuse._dispatch.plan import Route
-from autofuse._graph import codec, effects, settings
+from autofuse._graph import codec, effects
 from autofuse._graph.graph import Graph
-from autofuse._graph.memory import device_of
 from autofuse._report import Origin, Report, Trial
 from autofuse._verdict import Limits
+
+
+@dataclass
+class Request:
+    """A Graph that a call needs, and what a race for it would need of that call."""
+
+    call: str
+    digest: str
+    #: A warm start does not call it.
+    graph: Callable[[], Graph]
+    inputs: Sequence[Any]
+    device: torch.device
+    budget: float = 0.0
+    #: "forward" or "backward", for a pass of a call with gradients.
+    role: str | None = None
+    #: The user's names for the tensors, and the numbers that the Graph may hold as constants.
+    labels: Sequence[str] = ()
+    numbers: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: Raises Refusal if the trace is not to be trusted. It comes before a race or a recording.
+    check: Callable[[], None] = lambda: None
+    is_outdated: Callable[[], bool] = lambda: False
+    #: Times a runner against the user's own function, where that can be done.
+    duel: Callable[[Runner], Any] = lambda runner: None
+
+    def job(self, lossy: bool = False) -> Job:
+        return Job(self.graph(), self.inputs, self.device, lossy)
+
+
+class Compiled(NamedTuple):
+    #: None leaves the work to the user's own function.
+    runner: Runner | None
+    report: Report
+    graph: Graph
+    #: Whether the runner sees to autocast and the default device itself.
+    manages_modes: bool = False
+    #: Whether it may have written to an input by the time that it runs out of memory.
+    writes_early: bool = False
 
 
 @dataclass(frozen=True)
 class Winner:
     name: str
     graph: Graph
-    binding: Binding
     artifact: Artifact
     trials: tuple[Trial, ...]
     #: The thread count that it was timed with. None on a GPU.
@@ -41,6 +73,10 @@ class Winner:
     #: If the winner is not portable, the fastest build that is.
     spare: tuple[str, Artifact] | None = None
     limits: Limits | None = None
+    #: The seconds of a whole call, served by it and by eager, if they were measured.
+    call_seconds: tuple[float, float] | None = None
+    #: The numbers that it was traced with, by label, to explain a miss.
+    numbers: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def to_entry(self, key: keys.Key, call: str) -> tuple[Entry, dict[str, bytes]]:
         content = {
@@ -56,7 +92,8 @@ class Winner:
             "exhausted_budget": self.exhausted_budget,
             "unfinished": list(self.unfinished),
             "lacked_compiler": self.lacked_compiler,
-            "binding": self.binding.to_json(),
+            "call_seconds": self.call_seconds and list(self.call_seconds),
+            "numbers": self.numbers,
         }
         if self.limits:
             content["limits"] = dataclasses.asdict(self.limits)
@@ -65,7 +102,7 @@ class Winner:
         for prefix, artifact in builds.items():
             parts[f"{prefix}details"] = json.dumps(artifact.details).encode()
             parts[f"{prefix}artifact"] = artifact.payload
-        variant = [self.binding.scalars.to_json(), self.threads]
+        variant = [hashlib.sha256(parts["graph"]).hexdigest(), self.threads]
         return Entry.new(WINNER, key, variant, content, parts), parts
 
     @staticmethod
@@ -78,7 +115,6 @@ class Winner:
         return Winner(
             name=content["winner"],
             graph=codec.decode_graph(json.loads(entry.part("graph"))),
-            binding=Binding.from_json(content["binding"]),
             artifact=artifact(""),
             trials=trials_of(entry),
             threads=content["threads"],
@@ -87,6 +123,8 @@ class Winner:
             lacked_compiler=content["lacked_compiler"],
             spare=(content["spare"], artifact("spare_")) if content["spare"] else None,
             limits=Limits(**content["limits"]) if "limits" in content else None,
+            call_seconds=content.get("call_seconds") and tuple(content["call_seconds"]),
+            numbers=content.get("numbers", {}),
         )
 
     def with_spare_serving(self) -> Winner:
@@ -98,21 +136,14 @@ class Winner:
         generated: dict[str, Any] = {name: details.get(name) for name in ("code", "kernels")}
         generated["aten_calls"] = tuple(details.get("aten_calls", ()))
         return Report(
-            self.name, source, None, self.trials, **generated, _call=call, _limits=self.limits
-        )
-
-    def route(self, runner: Runner | None, report: Report, tensor_count: int) -> Route:
-        if runner is None:
-            return Route(self.binding.scalars, report)
-        uses_cudnn = any("convolution" in node.op for node in self.graph.nodes)
-        return Route(
-            self.binding.scalars,
-            report,
-            runner,
-            self.binding,
-            len(self.graph.outputs),
-            Hazards.of(self.graph, tensor_count),
-            settings.of_cudnn() if uses_cudnn and self.graph.device == "cuda" else None,
+            self.name,
+            source,
+            None,
+            self.trials,
+            **generated,
+            _call=call,
+            _limits=self.limits,
+            _call_seconds=self.call_seconds,
         )
 
 
@@ -123,8 +154,9 @@ def trials_of(entry: Entry) -> tuple[Trial, ...]:
     )
 
 
-def scalars_of(entry: Entry) -> ScalarProgram:
-    return ScalarProgram.from_json(entry.content["binding"]["scalars"])
+def digest_of(entry: Entry) -> str:
+    """Of its Graph, as `Trace.graph_digest` gives it."""
+    return entry.parts["graph"]
 
 
 def is_outgrown(entry: Entry, budget: float) -> bool:
@@ -156,13 +188,6 @@ def fixes_thread_count(name: str, graph: Graph) -> bool:
 def is_portable(name: str, artifact: Artifact, graph: Graph) -> bool:
     """Whether a build serves without a compiler, and with any thread count."""
     return not (compiles_on_load(name, artifact) or fixes_thread_count(name, graph))
-
-
-def job_for(graph: Graph, binding: Binding, survey: Survey, lossy: bool) -> Job:
-    tensors = survey.tensors.values
-    inputs = binding.graph_inputs(device_of(tensors), tensors, survey.numbers.values)
-    detached = [item.detach() if isinstance(item, torch.Tensor) else item for item in inputs]
-    return Job(graph, detached, device_of(tensors), lossy)
 
 
 def load(name: str, job: Job, artifact: Artifact) -> Runner | None:

@@ -10,7 +10,7 @@ import torch
 from autofuse._graph.cuts import behind
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import device_of
-from autofuse._graph.operators import base_name, evaluate, operands_named
+from autofuse._graph.operators import base_name, evaluate, named_arguments, operands_named
 from autofuse._graph.replay import last_uses
 
 DIVISIONS = ("floor_divide", "remainder", "fmod", "div")
@@ -34,6 +34,16 @@ def checked_operands(node: Node) -> Iterator[Ref]:
     yield from operands_named(node, _INDEX_PARAMETERS)
     if base_name(node.op) in DIVISIONS and not has_inexact_result(node):
         yield from operands_named(node, ("other",))
+
+
+def checks_values(node: Node) -> bool:
+    """Whether eager raises for some values of its operands. They may be tensors, and not Refs."""
+    if not node.op.startswith("aten."):
+        return False
+    arguments = named_arguments(node)
+    divides = base_name(node.op).rstrip("_") in DIVISIONS and not has_inexact_result(node)
+    operands = map(arguments.get, ("other",) if divides else _INDEX_PARAMETERS)
+    return any(isinstance(each, (Ref, torch.Tensor, tuple, list)) for each in operands)
 
 
 def checked_inputs(graph: Graph) -> set[int]:

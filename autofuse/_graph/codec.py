@@ -12,7 +12,8 @@ from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec, Write
 
 TORCH_ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
 _NUMPY_SCALARS: dict[str, Any] = {
-    kind.__name__: kind for kind in (np.float64, np.float32, np.int64, np.int32)
+    np.dtype(kind).name: kind
+    for kind in (np.float64, np.float32, np.int64, np.int32, np.complex128, np.complex64, np.bool_)
 }
 
 
@@ -37,12 +38,14 @@ def encode(value: Any) -> Any:
         return {"torch": str(value).removeprefix("torch.")}
     if kind is torch.device:
         return {"device": str(value)}
-    if kind is slice:
-        return {"slice": encode((value.start, value.stop, value.step))}
+    if kind in (slice, range):
+        return {kind.__name__: encode((value.start, value.stop, value.step))}
+    if kind is torch.Size:
+        return {"size": list(value)}
     if value is Ellipsis:
         return {"ellipsis": None}
     if kind in _NUMPY_SCALARS.values():
-        return {"numpy": [kind.__name__, encode(value.item())]}
+        return {"numpy": [value.dtype.name, encode(value.item())]}
     if kind is TensorSpec:
         return {"spec": encode((value.shape, value.stride, value.dtype, value.device))}
     if kind is Node:
@@ -76,6 +79,10 @@ def decode(data: Any) -> Any:
             return torch.device(content)
         case "slice":
             return slice(*content)
+        case "range":
+            return range(*content)
+        case "size":
+            return torch.Size(content)
         case "ellipsis":
             return Ellipsis
         case "numpy":

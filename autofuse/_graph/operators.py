@@ -99,5 +99,9 @@ def is_view(op: str) -> bool:
     return any(alias is not None and not alias.is_write for alias in aliases)
 
 
+def is_mutating(op: str) -> bool:
+    return op not in (CONSTANT, GETITEM) and (schema_of(op).is_mutable or "batch_norm" in op)
+
+
 def is_uninitialised(op: str) -> bool:
     return base_name(op).removeprefix("new_") in ("empty", "empty_like", "empty_strided")

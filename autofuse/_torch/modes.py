@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 try:
@@ -32,34 +31,6 @@ def default_devices() -> list[Any]:
     """All that could put a new tensor elsewhere than on the CPU, with None for any other mode."""
     of_type = [] if (kind := default_tensor_device()) == "cpu" else [kind]
     return [*of_type, *(getattr(mode, "device", None) for mode in function_modes())]
-
-
-def remove_function_mode(unwanted: Any) -> None:
-    """Wherever in the stack it is, if at all."""
-    modes = [_C._pop_torch_function_stack() for _ in range(function_mode_count())]
-    for mode in reversed(modes):
-        if mode is not unwanted:
-            _C._push_on_torch_function_stack(mode)
-
-
-@contextlib.contextmanager
-def beneath_function_mode(mode: Any) -> Iterator[None]:
-    """Set aside this mode and those above it, as torch does while the mode itself runs."""
-    with contextlib.ExitStack() as restore:
-        while any(other is mode for other in function_modes()):
-            restore.enter_context(torch.overrides._pop_mode_temporarily())
-        yield
-
-
-def operator_state() -> tuple[Any, ...]:
-    """What, besides its arguments, settles the dtype and device of an operator's result."""
-    return (
-        *autocast_dtypes().items(),
-        *default_devices(),
-        torch.get_default_dtype(),
-        torch.is_inference_mode_enabled(),
-        torch.cuda.current_device() if torch.cuda.is_initialized() else None,
-    )
 
 
 def active_transform() -> str | None:
@@ -134,18 +105,6 @@ def tuning_state() -> Iterator[None]:
     """The state in which Graphs are built, loaded and checked, whatever the caller's is."""
     with plain_operators(), torch.inference_mode(False), torch.no_grad():
         yield
-
-
-def function_mode(handler: Callable[..., Any]) -> TorchFunctionMode:
-    """A context in which calls of torch's Python API go to `handler(function, args, kwargs)`."""
-
-    class Mode(TorchFunctionMode):
-        def __torch_function__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            return handler(func, tuple(args), kwargs or {})
-
-    return Mode()
 
 
 def dispatch_mode(handler: Callable[..., Any]) -> TorchDispatchMode:

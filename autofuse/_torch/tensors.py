@@ -36,11 +36,6 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def dispatch_keys(tensor: torch.Tensor) -> int:
-    """They tell sparse, conjugated, inference and other kinds of tensor from the plain one."""
-    return torch._C._dispatch_keys(tensor).raw_repr()
-
-
 @functools.cache
 def itemsize(dtype: torch.dtype) -> int:
     return dtype.itemsize if hasattr(dtype, "itemsize") else torch._utils._element_size(dtype)

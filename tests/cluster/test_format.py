@@ -34,13 +34,13 @@ def entries(cache_folder):
 def test_its_winner_is_found_by_its_key_and_runs(entries):
     (entry,) = store.find(entries[WINNER].key)
     winner, u, twin = winners.Winner.read(entry), field(5000), field(5000)
-    inputs = winner.binding.graph_inputs(u.device, [u], [0.7])
+    inputs = [u, 0.7]
     runner = winners.load(winner.name, Job(winner.graph, inputs, u.device), winner.artifact)
     assert winner.name == "jit"
     assert_same((*runner(*inputs), u), (step(twin, 0.7), twin))
-    assert (
-        winner.to_entry(entry.key, entry.content["call"])[0].to_bytes() == entry.path.read_bytes()
-    )
+    again, parts = winner.to_entry(entry.key, entry.content["call"])
+    assert parts == entry.all_parts() and entry.to_bytes() == entry.path.read_bytes()
+    assert all(again.content[k] == v for k, v in entry.content.items() if k != "binding")
 
 
 def test_its_recording_is_tuned(entries, rigged, monkeypatch):

@@ -167,7 +167,6 @@ def test_a_sweep_has_a_size_limit():
         tune(autofuse(torch.sin), lambda a, b: (), sweep={"a": range(200), "b": range(200)})
 
 
-@pytest.mark.dynamo
 def test_a_sweep_tunes_the_graphs_that_are_raced_only_when_they_recur(rigged, deferring, races):
     @autofuse(candidates=["pure"])
     def step(state):

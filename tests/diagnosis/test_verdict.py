@@ -8,9 +8,7 @@ from helpers import field
 
 from autofuse import Report, Trial, autofuse
 from autofuse._backends.protocol import Job
-from autofuse._capture.survey import Survey
-from autofuse._capture.tracer import trace
-from autofuse._dispatch import winners
+from autofuse._capture.tracer import trace_graph
 from autofuse._graph.graph import TensorSpec
 from autofuse._stencil import compiler
 from autofuse._tuning import rates, roofline, timing
@@ -33,9 +31,7 @@ LIMITS = Limits(
 
 
 def job_of(function, *args) -> Job:
-    survey = Survey()
-    survey.walk(function, args, {})
-    return winners.job_for(*trace(survey, [], torch.device("cpu")), survey, False)
+    return Job(*trace_graph(function, *args), torch.device("cpu"))
 
 
 def counts(function, *args):

@@ -16,7 +16,7 @@ def computed_by_aten(details):
 
 def left_to_older_eager(device, *names):
     left = [name for name in names if _torch.mishandles_huge_complex(name, device)]
-    assert not left or _torch.why_not_dynamo(), "a recent torch leaves none"
+    assert not left or torch.__version__ < "2.11", "a recent torch leaves none"
     return left
 
 

@@ -12,10 +12,9 @@ import torch
 
 from autofuse import _torch
 from autofuse._backends import EAGER, REGISTRY
-from autofuse._capture.survey import Survey
-from autofuse._capture.tracer import trace
+from autofuse._backends.protocol import Job
+from autofuse._capture.tracer import trace_graph
 from autofuse._diagnosis.doctor.facts import Rates
-from autofuse._dispatch import winners
 from autofuse._errors import summarise
 from autofuse._graph import settings
 from autofuse._report import Trial
@@ -40,13 +39,11 @@ def fusers(
     device: torch.device, budget: float, announce: Callable[[str], None]
 ) -> tuple[tuple[Trial, ...], bool]:
     """Each fuser's first build, checked and timed. And whether no worker could be used."""
-    side, survey = _SIDE[device.type], Survey()
+    side = _SIDE[device.type]
     field = torch.linspace(1, 2, side * side, dtype=torch.float32, device=device).view(side, side)
-    survey.walk(_weights, (field, field.flip(0)), {})
-    graph, binding = trace(survey, [], device)
+    job = Job(*trace_graph(_weights, field, field.flip(0)), device)
     names = [name for name, entry in REGISTRY.items() if "+" not in name and not entry.refines]
     with _torch.tuning_state(), tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder:
-        job = winners.job_for(graph, binding, survey, lossy=False)
         with Venue(job, None, Path(folder)) as venue:
             venue.open()
             trials = [_try(venue, 0, EAGER, time.monotonic() + _EAGER_SECONDS)]

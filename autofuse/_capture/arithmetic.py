@@ -1,0 +1,109 @@
+"""Pure functions of numbers, strings and small arrays. On symbols, they are recorded as steps."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from autofuse._capture import library
+from autofuse._capture.containers import List
+from autofuse._capture.primitives import INFIX
+from autofuse._capture.program import is_constant
+from autofuse._capture.refusal import Raised, Split
+from autofuse._capture.state import State
+from autofuse._capture.tensors import Tensors
+from autofuse._capture.values import Array, Symbol, Tensor, leaves, mapped, peek, pin, real
+from autofuse._errors import summarise
+
+READS_A_VALUE = "it reads a tensor's value into Python, as `.item()` or `if tensor:` does"
+_INFIX_NAMES = {id(getattr(operator, f"__{name}__")): name for name in INFIX}
+_READ_ONLY_CLASSES = (np.generic, np.dtype, np.finfo, np.iinfo, torch.finfo, torch.iinfo)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether nothing that it does can run the user's code or read outside state."""
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject
+    is_class = library.kind_of(value) and isinstance(value, type)
+    return bool(is_constant(value) or issubclass(type(value), _READ_ONLY_CLASSES) or is_class)
+
+
+def can_compute(args: Any) -> bool:
+    return all(type(each) in (Symbol, Array) or is_plain(each) for each in leaves(args))
+
+
+def compute(
+    state: State,
+    tensors: Tensors,
+    function: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    method: str = "",
+) -> Any:
+    """`function(*args, **kwargs)`, or a `method` of the first argument."""
+
+    def opened(value: Any) -> Any:
+        if isinstance(value, List) and value.kind is list:
+            return mapped(opened, value.items)
+        if isinstance(value, Array):
+            return tensors.contents(value)
+        if isinstance(value, Tensor):
+            raise Split(READS_A_VALUE)
+        if type(value) is not Symbol and not is_plain(value):
+            name = method or function.__name__
+            raise Split(f"it passes a {getattr(value, 'kind', type(value)).__name__} to `{name}`")
+        return value
+
+    args, kwargs = mapped(opened, (tuple(args), kwargs))
+    symbols = [each for each in leaves((args, kwargs)) if type(each) is Symbol]
+    has_arrays = any(type(each) is np.ndarray for each in leaves((args, kwargs)))
+    state.is_midway |= has_arrays
+    values, keywords = mapped(peek, (args, kwargs))
+    try:
+        result = (getattr(values[0], method) if method else function)(
+            *values[bool(method) :], **keywords
+        )
+    except Exception as error:
+        if symbols or has_arrays:
+            raise Split(f"it raised {summarise(error)}", is_error=bool(symbols)) from None
+        raise Raised(error) from None
+    tensors.check_borrowed()
+    if not all(map(is_plain, leaves(result))):
+        raise Split(f"`{method or function.__name__}` gives a {type(result).__name__}")
+    if not symbols:
+        return result
+    if has_arrays or not is_constant(result) or type(result) is torch.device:
+        pin(symbols)
+        return result
+    labels = frozenset().union(*(symbol.labels for symbol in symbols))
+    program, operands = state.program, list(map(state.operand, args))
+    if infix := _INFIX_NAMES.get(id(function)):
+        ref = program.add(infix, *operands)
+        if infix == "mod" and type(real(args[0])) is not str:  # it may take few values
+            labels = frozenset(f"{label.removesuffix(' % ...')} % ..." for label in labels)
+    else:
+        callee = (
+            program.add("attribute", operands.pop(0), method) if method else state.operand(function)
+        )
+        if kwargs:
+            named = program.add("call", state.operand(dict), state.operand(tuple(kwargs.items())))
+            ref = program.add("call_with", callee, program.add("tuple", *operands), named)
+        else:
+            ref = program.add("call", callee, *operands)
+    # The types of the operands fix that of an operator's result, but for 2 ** -1 and the like.
+    return _symbol(state, ref, labels, has_fixed_type=infix not in (None, "pow"))
+
+
+def _symbol(state: State, ref: Any, labels: frozenset[str], has_fixed_type: bool = False) -> Any:
+    program, value = state.program, state.program[ref]
+    if type(value) in library.SINGLETONS:
+        return program[program.add("constant", ref)]
+    if not has_fixed_type:
+        program.add("type", ref)
+    if type(value) is not tuple:
+        return Symbol(state, ref, labels)
+    positions = range(program.check("length", ref))
+    return tuple(_symbol(state, program.add("item", ref, i), labels) for i in positions)

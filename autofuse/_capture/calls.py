@@ -1,0 +1,578 @@
+"""What a call does in a trace, for each kind of callee."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import importlib.util
+import inspect
+import itertools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._capture import bytecode, library, objects, operators, primitives, values
+from autofuse._capture.arithmetic import can_compute, compute, is_plain
+from autofuse._capture.containers import Dict, List
+from autofuse._capture.interpreter import Frame
+from autofuse._capture.objects import field
+from autofuse._capture.operators import natively
+from autofuse._capture.primitives import NULL
+from autofuse._capture.refusal import Raised, Split
+from autofuse._capture.state import State
+from autofuse._capture.tensors import Tensors, require_plain_tensor
+from autofuse._capture.values import (
+    Array,
+    Generator,
+    Method,
+    Object,
+    Symbol,
+    Tensor,
+    Transparent,
+    pin,
+    real,
+)
+from autofuse._graph.graph import Ref
+
+LOOP = "the loop runs in Python, round the graphs of its body"
+_OPERATOR_METHODS = {f"__{p}{name}__" for name in primitives.INFIX for p in ("", "r", "i")}
+_OPERATOR_METHODS |= {"__abs__", "__invert__", "__len__", "__neg__"}
+#: The position of the argument that these call.
+_CALLS_ITS_ARGUMENT = {"accumulate": 1, "filter": 0, "map": 0, "reduce": 0, "starmap": 0}
+_DRAIN_ITERATORS = library.words("Size fsum join prod")
+#: The built-in behind each special method of a container.
+_PROTOCOLS: dict[str, Any] = {"__len__": len, "__iter__": iter, "__next__": next, "__bool__": bool}
+_PROTOCOLS |= {
+    f"__{n}__": getattr(operator, n) for n in ("getitem", "setitem", "delitem", "contains")
+}
+_PROTOCOLS |= {"__hash__": values.hash_in_container, "__reversed__": reversed}
+
+
+class Calls(State, abc.ABC):
+    tensors: Tensors
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        #: The step that gives each code object that has run.
+        self.code_refs: dict[bytecode.Code, Ref] = {}
+        self.generators: list[Generator] = []
+        self._hashing = 0
+
+    @abc.abstractmethod
+    def resume(self, generator: Generator, value: Any = None, error: Any = None) -> Any: ...
+
+    @abc.abstractmethod
+    def running_frames(self) -> list[Frame]: ...
+
+    def start(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result, or for a Python function the Frame that will give it."""
+        if isinstance(function, Object):
+            return self._start_object(function, args, kwargs)
+        if isinstance(function, Method):
+            return self._method(function.owner, function.name, args, kwargs)
+        if (handler := _HANDLERS.get(id(function))) is not None:
+            if not _accepts(handler, len(args), tuple(kwargs)):
+                raise Split(f"it calls `{function.__name__}` in an unusual way")
+            return handler(self, *args, **kwargs)
+        name = getattr(function, "__name__", "")
+        match library.kind_of(function):
+            case "binary" if len(args) == 2 and not kwargs:
+                return operators.binary(self, self.tensors, function, *args)
+            case "torch":
+                return self.tensors.call(function, args, kwargs)
+            case "pure" if len(args) == 1 and not kwargs and isinstance(args[0], (Tensor, Object)):
+                return operators.unary(self, self.tensors, function, args[0])
+            case "pure":
+                return compute(self, self.tensors, function, _drained(name, args), kwargs)
+            case "generic":
+                return self._generic(function, list(args), kwargs)
+            case "setting" if not kwargs:
+                return self.program.check("call", *map(self.operand, (function, *args)))
+            case "method" if args and callable(function):
+                return self._builtin_method(function, args[0], args[1:], kwargs)
+            case "class method" if function.__self__ is dict and name == "fromkeys":
+                return natively(self, function, args, kwargs)
+            case "class" if issubclass(function, BaseException):
+                return natively(self, function, args, kwargs)
+        raise Split(f"it calls `{name or type(real(function)).__name__}`")
+
+    def _start_object(self, function: Object, args: Any, kwargs: dict[str, Any]) -> Any:
+        kind = function.kind
+        if kind is types.FunctionType:
+            return self._frame(function, args, kwargs)
+        if kind is types.MethodType:
+            owner = field(self, function, "__self__", "self")
+            return self.start(field(self, function, "__func__"), (owner, *args), kwargs)
+        if kind is functools.partial:
+            callee, first, named = (field(self, function, n) for n in ("func", "args", "keywords"))
+            return self.start(callee, (*first, *args), {**named, **kwargs})
+        if kind is objects.CACHED_FUNCTION:
+            return self._cached(function, args, kwargs)
+        if issubclass(kind, Transparent):
+            return self.start(self.call(getattr, function, "__wrapped__"), args, kwargs)
+        try:
+            method = objects.special_method(self, function, "__call__")
+        except Split:
+            method = NULL
+        if method is NULL:
+            callee = real(function)
+            owner = getattr(getattr(callee, "__self__", None), "__name__", None)
+            name = (
+                getattr(callee, "__name__", function.label) if callable(callee) else function.label
+            )
+            raise Split(f"it calls `{name if owner in (None, 'builtins') else f'{owner}.{name}'}`")
+        return self.start(method, args, kwargs)
+
+    def _frame(self, function: Object, args: Any, kwargs: dict[str, Any]) -> Frame | Generator:
+        original = field(self, function, "__code__")
+        try:
+            code = bytecode.decode(original)
+        except bytecode.Unsupported as error:
+            raise Split(f"`{original.co_name}` uses {error}") from None
+        self.code_refs.setdefault(code, self.origins[id(original)][0])
+        binder = types.FunctionType(_binder(original), {})
+        try:
+            variables = binder(*args, **kwargs)
+        except TypeError:  # the defaults need a guard only now
+            binder.__defaults__ = field(self, function, "__defaults__")
+            if original.co_kwonlyargcount:
+                binder.__kwdefaults__ = dict(field(self, function, "__kwdefaults__") or {})
+            try:
+                variables = binder(*args, **kwargs)
+            except TypeError as error:
+                raise Raised(error) from None
+        cells = field(self, function, "__closure__") if original.co_freevars else ()
+        variables += [NULL] * (len(code.names) - len(variables) - len(cells)) + list(cells)
+        frame = Frame(function, code, variables, [])
+        if not code.is_generator:
+            return frame
+        self.generators.append(Generator(self, frame))
+        return self.generators[-1]
+
+    def _cached(self, function: Object, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An `lru_cache` is asked among the guards, so the call must not have changed anything yet."""
+        if real(function).cache_info().maxsize == 0 or kwargs:
+            raise Split(f"it calls `{function.label}`")
+        tensors = self.tensors
+        has_drawn = tensors.recorder.draws or tensors.recorder.has_dropout
+        has_written = any(each.written_at is not None for each in tensors.inputs.values())
+        if (
+            self.changed()
+            or has_drawn
+            or has_written
+            or tensors.grad_enabled != torch.is_grad_enabled()
+        ):
+            raise Split(f"it asks the cache of `{function.label}`", runs_instruction=False)
+        changes = any(type(each) is Symbol for each in values.leaves(tuple(args)))
+        operands = map(self.operand, (function, *args))
+        return self.read(f"{function.label}(...)", "call", *operands, changes=changes)
+
+    def changed(self) -> list[Any]:
+        """The containers and objects from outside that the call has changed."""
+        instances = (each for each in self.outside.values() if isinstance(each, Object))
+        containers = (each for each in self.containers if each.is_changed)  # type: ignore[attr-defined]
+        return [*containers, *(each for each in instances if each.changed_fields)]
+
+    def _generic(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        name = function.__name__
+        if name == "reversed" and len(args) == 1:
+            return operators.iterate(self, self.tensors, args[0], reversed)
+        if name in ("max", "min", "sum") and args and "key" not in kwargs:
+            if len(args) == 1 or name == "sum":
+                # Numbers alone are one step, with no branch and with Python's own rounding.
+                items, numbers = (
+                    iter(args[0])
+                    if type(args[0]) not in (set, frozenset)
+                    else iter(sorted(args[0])),
+                    [],
+                )
+                for item in items:
+                    numbers.append(item)
+                    if type(real(item)) not in (*library.NUMBERS, bool):
+                        args[0] = itertools.chain(numbers, items)
+                        break
+                else:
+                    args[0] = numbers
+            if can_compute((args, kwargs)) and all(
+                type(real(a)) in (*library.NUMBERS, bool) for a in values.leaves(args)
+            ):
+                return compute(self, self.tensors, function, args, kwargs)
+        if (position := _CALLS_ITS_ARGUMENT.get(name, len(args))) < len(args):
+            args[position] = self._callback(args[position])
+        return natively(self, function, args, self._with_callbacks(kwargs, name))
+
+    def _callback(self, function: Any) -> Any:
+        return None if function is None else functools.partial(self.call, function)
+
+    def _with_callbacks(self, kwargs: dict[str, Any], name: str) -> dict[str, Any]:
+        calls = ("key", "func") if name in ("accumulate", "max", "min", "sort", "sorted") else ()
+        return {key: self._callback(item) if key in calls else item for key, item in kwargs.items()}
+
+    def _builtin_method(self, function: Any, owner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """As in `object.__setattr__(self, ...)` or `Tensor.mul(u, 2)`."""
+        name = function.__name__
+        if not isinstance(owner, Object):
+            if isinstance(owner, Tensor) and getattr(torch.Tensor, name, None) is not function:
+                name = next(
+                    n for n in dir(torch.Tensor) if getattr(torch.Tensor, n, None) is function
+                )
+            return self._method(owner, name, args, kwargs)
+        home = getattr(function, "__objclass__", torch.Tensor)
+        if issubclass(torch.Tensor, home) and home is not object:
+            return self.tensors.call(function, (owner, *args), kwargs)
+        objects.require_readable(self, owner.cls, owner.label)
+        if name in ("__setattr__", "__delattr__"):
+            return objects.set_attribute(self, owner, pin(args[0]), *args[1:])
+        if name == "__getattribute__":
+            return objects.plain_attribute(self, owner, pin(args[0]))
+        if home is type and name == "__call__":
+            return objects.construct(self, owner, args, kwargs)
+        if home is object and name == "__init__" and not args and not kwargs:
+            return None
+        if home is object and name == "__hash__":
+            return id(owner.kind)  # they collide, so `==` is asked, and that guards their identity
+        if home is object and name == "__ne__":
+            equal = self.call(objects.special_method(self, owner, "__eq__"), *args)
+            return equal if equal is NotImplemented else not self.call(bool, equal)
+        if home is object and name in _OPERATOR_METHODS:
+            return (name == "__eq__" and objects.is_same(self, owner, args[0])) or NotImplemented
+        if (inner := objects.base_value(self, owner)) is NULL:
+            raise Split(f"it calls `{name}` of a {owner.kind.__name__}")
+        others = (
+            objects.base_value(self, a)
+            if name in _OPERATOR_METHODS and isinstance(a, Object)
+            else a
+            for a in args
+        )
+        return self._method(
+            inner, name, [NotImplemented if a is NULL else a for a in others], kwargs
+        )
+
+    def _method(self, owner: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name in _PROTOCOLS:
+            return self.start(_PROTOCOLS[name], (owner, *args), kwargs)
+        if isinstance(owner, Tensor):
+            if name in ("item", "tolist", "numpy"):
+                raise Split(f"`.{name}()` reads a tensor's value into Python")
+            if name in library.DENIED_MEMBERS or (name[0] == "_" and name not in _OPERATOR_METHODS):
+                raise Split(f"it calls a tensor's `.{name}`")
+            return self.tensors.call(getattr(torch.Tensor, name), (owner, *args), kwargs, name)
+        if isinstance(owner, Object):
+            require_plain_tensor(owner)
+            if name == "apply":
+                return self._custom_function(owner, args, kwargs)
+        elif isinstance(owner, Generator):
+            if name == "send" and len(args) == 1:
+                return self.resume(owner, *args)
+        elif isinstance(owner, (Dict, List)):
+            if name in owner.methods:
+                method = owner.method(name) if isinstance(owner, List) else getattr(owner, name)
+                return natively(self, method, args, kwargs)
+        elif (
+            isinstance(owner, (tuple, list, dict, set, frozenset)) and type(owner) is not torch.Size
+        ):
+            if name[0] != "_" or name in _OPERATOR_METHODS:
+                return natively(
+                    self, getattr(owner, name), args, self._with_callbacks(kwargs, name)
+                )
+        elif isinstance(owner, (Symbol, Array)) or (
+            is_plain(owner) and not isinstance(owner, type)
+        ):
+            if name not in ("dump", "setflags", "tofile") and (
+                name[0] != "_" or name in _OPERATOR_METHODS
+            ):
+                return compute(
+                    self, self.tensors, None, (owner, *_drained(name, args)), kwargs, name
+                )
+        raise Split(f"it calls `.{name}` of a {type(real(owner)).__name__}")
+
+    def _custom_function(self, cls: Object, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An `autograd.Function` is only its `forward`, as long as no gradient is needed."""
+        given = [each for each in args if isinstance(each, Tensor)]
+        if kwargs or any(self.tensors.example(each).requires_grad for each in given):
+            raise Split(f"`{cls.label}` has a backward pass of its own")
+        for each in args:
+            require_plain_tensor(each)
+        ignore = Object(self, functools.partial, func=primitives.ignore, args=(), keywords={})
+        members = dict.fromkeys(("save_for_backward", "save_for_forward"), ignore)
+        members |= dict.fromkeys(("mark_non_differentiable", "set_materialize_grads"), ignore)
+        context = self.call(types.SimpleNamespace, needs_input_grad=(False,) * len(args), **members)
+        self.births[id(context)] = (self.clock, context)
+        forward, setup = (objects.lookup(self, cls, name) for name in ("forward", "setup_context"))
+        takes_context = setup is NULL or real(setup) is inspect.getattr_static(
+            torch.autograd.Function, "setup_context"
+        )
+        was_enabled, self.tensors.grad_enabled = self.tensors.grad_enabled, False
+        try:
+            result = self.call(
+                objects.bind(self, forward, NULL, cls), *[context] * takes_context, *args
+            )
+            if not takes_context:
+                self.call(objects.bind(self, setup, NULL, cls), context, tuple(args), result)
+        except Raised:
+            raise Split(f"`{cls.label}` does more than compute") from None
+        self.tensors.grad_enabled = was_enabled
+        if any(each is argument for each in values.leaves(result) for argument in given):
+            raise Split(f"`{cls.label}` returns an argument")
+        return result
+
+
+def _drained(name: str, args: Any) -> Any:
+    def drained(value: Any) -> Any:
+        is_iterator = isinstance(value, Generator) or type(value) in (map, zip, filter, reversed)
+        return list(value) if is_iterator else value
+
+    return list(map(drained, args)) if name in _DRAIN_ITERATORS else args
+
+
+@functools.lru_cache(maxsize=4096)
+def _binder(code: types.CodeType) -> types.CodeType:
+    """Code with the same parameters, which returns the list of them."""
+    named = code.co_argcount + code.co_kwonlyargcount
+    stars = [
+        star
+        for star, flag in [("*", inspect.CO_VARARGS), ("**", inspect.CO_VARKEYWORDS)]
+        if code.co_flags & flag
+    ]
+    names = [f"x{index}" for index in range(named + len(stars))]
+    starred = {star: star + name for star, name in zip(stars, names[named:], strict=True)}
+    parameters = names[: code.co_argcount]
+    parameters[code.co_posonlyargcount : code.co_posonlyargcount] = ["/"] * bool(
+        code.co_posonlyargcount
+    )
+    parameters += [starred.get("*", "*")] * bool("*" in starred or code.co_kwonlyargcount)
+    parameters += [*names[code.co_argcount : named], *[starred.get("**", "")] * ("**" in starred)]
+    template = eval(f"lambda {', '.join(parameters)}: [{', '.join(names)}]").__code__
+    return template.replace(co_varnames=code.co_varnames[: len(names)])
+
+
+@functools.cache
+def _accepts(handler: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(handler).bind(None, *[None] * count, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+# The built-ins that the tracer carries out itself.
+
+_HANDLERS: dict[int, Callable[..., Any]] = {}
+
+
+def _handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        _HANDLERS.update(dict.fromkeys(map(id, functions), handler))
+        return handler
+
+    return register
+
+
+for _function, _operator in [
+    (bool, operators.truth),
+    (operator.truth, operators.truth),
+    (len, operators.length),
+    (operator.getitem, operators.get_item),
+    (operator.setitem, operators.set_item),
+    (operator.delitem, operators.delete_item),
+    (operator.contains, operators.contains),
+]:
+    _handles(_function)(lambda t, *args, f=_operator: f(t, t.tensors, *args))
+_handles(iter)(lambda t, value: operators.iterate(t, t.tensors, value))
+_handles(operator.not_)(lambda t, value: not t.call(bool, value))
+_handles(operator.is_)(objects.is_same)
+_handles(operator.is_not)(lambda t, a, b: not objects.is_same(t, a, b))
+_handles(type)(objects.type_of)
+_handles(isinstance)(lambda t, value, classes: objects.is_instance(t, value, classes))
+_handles(issubclass)(lambda t, cls, classes: objects.is_instance(t, cls, classes, True))
+_handles(vars)(lambda t, value: t.call(getattr, value, "__dict__"))
+_handles(object.__new__)(lambda t, cls, *_, **__: objects.new_instance(t, cls))
+_handles(tuple.__new__)(
+    lambda t, cls, items=(): objects.new_instance(t, cls, tuple, t.call(tuple, items))
+)
+_handles(types.MethodType)(objects.method)
+_handles(types.SimpleNamespace)(
+    lambda t, /, **named: Object(t, types.SimpleNamespace, __dict__=named)
+)
+_handles(types.CellType)(lambda t, value=NULL: Object(t, types.CellType, cell_contents=value))
+_handles(torch.Tensor)(lambda t, data: t.tensors.call(torch.Tensor, (data,), {}, "tensor"))
+_handles(torch.is_grad_enabled)(lambda t: t.tensors.grad_enabled)
+_handles(torch._C._set_grad_enabled)(
+    lambda t, on: setattr(t.tensors, "grad_enabled", t.call(bool, on))
+)
+_handles(primitives.ignore)(lambda t, *_: None)
+
+
+@_handles(functools.partial)
+def _partial(t: Calls, function: Any, /, *args: Any, **keywords: Any) -> Object:
+    return Object(t, functools.partial, func=function, args=args, keywords=keywords)
+
+
+@_handles(super)
+def _super(t: Calls, cls: Any, instance: Any) -> Object:
+    if not isinstance(instance, Object):
+        raise Split("it calls `super` on a value of a built-in class")
+    return Object(t, super, arguments=(cls, instance))
+
+
+@_handles(getattr)
+def _get_attribute(t: Calls, owner: Any, name: Any, default: Any = NULL) -> Any:
+    name = pin(name)
+    try:
+        if not isinstance(owner, Object):
+            return operators.get_attribute(t, t.tensors, owner, name)
+        if owner.kind is torch.Tensor and callable(getattr(torch.Tensor, name, None)):
+            return Method(t, owner, name)
+        require_plain_tensor(owner)
+        if name == "apply" and issubclass(owner.kind, type(torch.autograd.Function)):
+            member = real(objects.lookup(t, owner, name))
+            if member is inspect.getattr_static(torch.autograd.Function, name):
+                return Method(t, owner, name)
+        return objects.get_attribute(t, owner, name)
+    except Raised as raised:
+        if default is NULL or not isinstance(raised.error, AttributeError):
+            raise
+        return default
+
+
+@_handles(hasattr)
+def _has_attribute(t: Calls, owner: Any, name: Any) -> bool:
+    absent = object()
+    return _get_attribute(t, owner, name, absent) is not absent
+
+
+@_handles(setattr, delattr)
+def _set_attribute(t: Calls, owner: Any, name: Any, value: Any = NULL) -> None:
+    if not isinstance(owner, Object):
+        raise Split(f"it changes `.{pin(name)}` of a {objects.type_of(t, owner).__name__}")
+    method = objects.special_method(t, owner, "__delattr__" if value is NULL else "__setattr__")
+    t.call(method, pin(name), *[value] * (value is not NULL))
+
+
+@_handles(callable)
+def _callable(t: Calls, value: Any) -> bool:
+    if isinstance(value, Object):
+        return objects.lookup(t, value.cls, "__call__") is not NULL
+    return isinstance(value, Method) or (not isinstance(value, values.StandIn) and callable(value))
+
+
+@_handles(next)
+def _next(t: Calls, iterator: Any, *default: Any) -> Any:
+    try:
+        if isinstance(iterator, Generator):
+            return t.resume(iterator)
+        if not isinstance(iterator, values.StandIn):
+            return natively(t, next, (iterator,), {})
+        if not isinstance(iterator, Object) or library.is_builtin_class(iterator.kind):
+            raise Split(LOOP)
+        return t.call(objects.special_method(t, iterator, "__next__"))
+    except Raised as raised:
+        if not default or not isinstance(raised.error, StopIteration):
+            raise
+        return default[0]
+
+
+@_handles(values.hash_in_container)
+def _hash_in_container(t: Calls, value: Any) -> Any:
+    t._hashing += 1
+    try:
+        return operators.hash_of(t, t.tensors, value)
+    finally:
+        t._hashing -= 1
+
+
+@_handles(hash)
+def _hash(t: Calls, value: Any) -> Any:
+    if not t._hashing:
+        raise Split("it calls `hash`")
+    return operators.hash_of(t, t.tensors, value)
+
+
+@_handles(torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic)
+def _has_torch_function(t: Calls, *given: Any) -> bool:
+    if any(isinstance(each, Object) for each in given):
+        raise Split("it asks whether an object overrides torch's functions")
+    return bool(given) and _torch.function_mode_count() > 0
+
+
+_handles(torch._C._has_torch_function)(lambda t, given: _has_torch_function(t, *given))
+
+
+@_handles(primitives.load_global)
+def _load_global(t: Calls, function: Object, name: str) -> Any:
+    while function.ref is None:
+        function = function.fields["parent"]
+    for namespace in ("__globals__", "__builtins__"):
+        if (value := field(t, function, namespace).get(name, NULL)) is not NULL:
+            return value
+    raise Split(f"`{name}` is not defined", is_error=True)
+
+
+@_handles(primitives.load_cell)
+def _load_cell(t: Calls, cell: Object, name: str) -> Any:
+    cell.label = name
+    if (value := field(t, cell, "cell_contents", name)) is NULL:
+        raise Split(f"`{name}` has no value yet")
+    return value
+
+
+@_handles(primitives.make_function)
+def _make_function(t: Calls, code: types.CodeType, namespace: Any) -> Object:
+    frame = t.running_frames()[-1]
+    t.note_constant_of(frame.code, code)  # type: ignore[attr-defined]
+    parts = dict.fromkeys(("__defaults__", "__kwdefaults__", "__closure__"))
+    parts |= {"__code__": code, "__globals__": namespace, "parent": frame.function}
+    return Object(t, types.FunctionType, **parts)
+
+
+@_handles(primitives.with_part)
+def _with_part(t: Calls, function: Object, name: str, value: Any) -> Object:
+    function.fields.setdefault("parts", {})[name] = value
+    if name in function.fields:
+        function.fields[name] = value
+    return function
+
+
+@_handles(primitives.context_method)
+def _context_method(t: Calls, manager: Any, name: str) -> Any:
+    method = objects.special_method(t, manager, name) if isinstance(manager, Object) else NULL
+    if method is NULL:
+        raise Split("it uses a `with` block on what is no context manager")
+    return method
+
+
+@_handles(primitives.exception_matches)
+def _exception_matches(t: Calls, error: BaseException, classes: Any) -> bool:
+    return objects.is_instance(t, type(error), classes, of_class=True)
+
+
+@_handles(primitives.raise_exception)
+def _raise(t: Calls, error: Any = NULL, cause: Any = None) -> None:
+    if error is NULL:
+        handled = (frame.handling for frame in reversed(t.running_frames()))
+        error = next((each for each in handled if each is not None), None)
+    elif isinstance(error, type):
+        error = t.call(error)
+    if not isinstance(error, BaseException):
+        raise Split("it raises an exception of its own")
+    raise Raised(error)
+
+
+@_handles(primitives.import_module)
+def _import_module(t: Calls, name: str, namespace: Dict, members: Any, level: int) -> Any:
+    if level:
+        name = importlib.util.resolve_name("." * level + name, pin(namespace.get("__package__")))
+    loaded = t.read("sys.modules", "modules")
+    module = loaded.get(name)
+    if not isinstance(module, Object) or not all(
+        _has_attribute(t, module, m) for m in members or ()
+    ):
+        raise Split(f"it imports `{name}`")
+    return module if members else loaded[name.partition(".")[0]]
+
+
+_handles(primitives.import_from)(_get_attribute)

@@ -1,0 +1,291 @@
+"""Stand-ins for the user's dicts and lists. They guard what is read, and keep what is written.
+
+Only the entries that the call touches are guarded, so a log may grow and a module may gain globals.
+"""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+from autofuse._capture.library import words
+from autofuse._capture.primitives import NULL
+from autofuse._capture.program import MAX_LENGTH, is_constant
+from autofuse._capture.refusal import Split
+from autofuse._capture.values import Context, Symbol, leaves, pin
+from autofuse._graph.graph import Ref
+
+#: Gives the operand that holds a value after the graph has run.
+Build = Callable[[Any], Any]
+
+
+class Container:
+    #: The methods that the traced code may call.
+    methods: frozenset[str]
+
+    def __init__(self, context: Context, ref: Ref, label: str) -> None:
+        self.context, self.ref, self.label = context, ref, label
+        self.kind = type(context.program[ref])
+
+    def stored_length(self) -> Any:
+        return self.context.read(f"len({self.label})", "length", self.ref)
+
+    def _contents(self) -> tuple[Any, ...]:
+        if pin(self.stored_length()) > MAX_LENGTH:
+            raise Split(f"it reads all of `{self.label}`, which has over {MAX_LENGTH} items")
+        return self.context.read(self.label, "call", self.context.operand(tuple), self.ref)
+
+    def _call_later(self, name: str, *args: Any) -> None:
+        program = self.context.program
+        program.add_effect("call", program.add_effect("attribute", self.ref, name), *args)
+
+    def __repr__(self) -> str:
+        raise Split(f"it turns `{self.label}` into text")
+
+
+class Dict(Container, MutableMapping[Any, Any]):
+    """Also an object's `__dict__`, and a module's globals."""
+
+    methods = words("get items keys pop setdefault update values copy")
+
+    def __init__(
+        self, context: Context, ref: Ref, label: str, key_format: str = "{}[{!r}]"
+    ) -> None:
+        super().__init__(context, ref, label)
+        self.key_format = key_format
+        #: As they were before the call, with NULL for a key that is absent.
+        self.seen: dict[Any, Any] = {}
+        self.changes: dict[Any, Any] = {}
+        self._deleted: set[Any] = set()
+        self._keys: tuple[Any, ...] | None = None
+        #: Stores under keys that change from call to call.
+        self._unresolved: list[tuple[Any, Any]] = []
+
+    def key_label(self, key: Any) -> str:
+        return self.key_format.format(self.label, key)
+
+    def _is_fixed(self, key: Any) -> bool:
+        """False for a key that has to be looked up anew on each call."""
+        if self._unresolved:
+            raise Split(f"it uses `{self.label}` after a store under a key that changes")
+        if not is_constant(key) and self.is_changed:
+            raise Split(f"it looks up a key that may change in `{self.label}`, after changing it")
+        return is_constant(key)
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.changes or self._deleted or self._unresolved)
+
+    def could_see(self, other: Dict) -> bool:
+        """Whether the other's changes would matter here, if the two were one dict."""
+        changed = {*other.changes, *other._deleted}
+        touched = {*self.seen, *self.changes, *self._deleted}
+        is_whole = self._keys is not None or NULL in self.seen or self._unresolved
+        return bool(is_whole or other._unresolved or changed & touched)
+
+    def __contains__(self, key: Any) -> bool:
+        if self._is_fixed(key) and (key in self.changes or key in self._deleted):
+            return key in self.changes
+        self.seen.setdefault(NULL, NULL)
+        return self.context.program.check("contains", self.ref, self.context.operand(key))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        if not self._is_fixed(key):
+            operand = self.context.operand(key)
+            label, changes = f"{self.label}[...]", any(type(k) is Symbol for k in leaves(key))
+            if key not in self:
+                return default
+            return self.context.read(label, "item", self.ref, operand, changes=changes)
+        if key in self.changes or key in self._deleted:
+            return self.changes.get(key, default)
+        if key not in self.seen:
+            program, operand = self.context.program, self.context.operand(key)
+            is_there = key in program[self.ref]
+            if not is_there or self.kind is collections.defaultdict:  # else reading it is the guard
+                program.check("contains", self.ref, operand)
+            label = self.key_label(key)
+            self.seen[key] = (
+                self.context.read(label, "item", self.ref, operand) if is_there else NULL
+            )
+        return default if self.seen[key] is NULL else self.seen[key]
+
+    def __getitem__(self, key: Any) -> Any:
+        if (value := self.get(key, NULL)) is not NULL:
+            return value
+        if self.kind is collections.defaultdict:
+            raise Split(f"it makes a new entry in `{self.label}`")
+        raise KeyError(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._unresolved or not is_constant(key):
+            self.context.operand(key)
+            self._unresolved.append((key, value))
+        elif self.seen.get(key, NULL) is value and key not in self._deleted:
+            self.changes.pop(key, None)  # as in `self.u += du`
+        else:
+            self.changes[key] = value
+            self.context.note_store(self.key_label(key), value)
+
+    def __delitem__(self, key: Any) -> None:
+        if (key := pin(key)) not in self:
+            raise KeyError(key)
+        self.changes.pop(key, None)
+        self._deleted.add(key)
+
+    def _current_keys(self) -> list[Any]:
+        self._is_fixed(None)
+        if self._keys is None:
+            self._keys = pin(self._contents())
+            if not is_constant(self._keys):
+                raise Split(f"it goes through `{self.label}`, whose keys are objects")
+        kept = [key for key in self._keys if key not in self._deleted]
+        return list(dict.fromkeys([*kept, *self.changes]))
+
+    def __iter__(self) -> Iterator[Any]:
+        keys = self._current_keys()
+        for key in keys:
+            yield key
+            if self._current_keys() != keys:
+                raise Split(f"it changes `{self.label}` while it goes through it")
+
+    def length(self) -> Any:
+        if self.is_changed:
+            return len(self._current_keys())
+        self.seen.setdefault(NULL, NULL)
+        return self.stored_length()
+
+    def __len__(self) -> int:
+        return pin(self.length())
+
+    def copy(self) -> dict[Any, Any]:
+        if self.kind is not dict:
+            raise Split(f"it copies a {self.kind.__name__}")
+        return dict(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self.copy() == (other.copy() if isinstance(other, Dict) else other)
+
+    def write_back(self, build: Build) -> None:
+        for key in self._deleted:
+            self._call_later("pop", build(key), None)
+        for key, value in (*self.changes.items(), *self._unresolved):
+            self.context.program.add_effect("set_item", self.ref, build(key), build(value))
+
+
+class List(Container):
+    """Also a deque. Appending to it, or using one item at a changing index, reads no other item."""
+
+    methods = words("append appendleft clear copy count extend index insert pop popleft reverse")
+
+    def __init__(self, context: Context, ref: Ref, label: str) -> None:
+        super().__init__(context, ref, label)
+        #: Once it has been read whole: its items as they were, and as they are now.
+        self.before: tuple[Any, ...] = ()
+        self._items: Any = None
+        #: Until then: the calls that change it.
+        self._calls: list[tuple[str, tuple[Any, ...]]] = []
+
+    @property
+    def items(self) -> Any:
+        if self._items is None:
+            self.before = self._contents()
+            if self.kind is list:
+                self._items = list(self.before)
+            else:
+                limit = self.context.program.check("field", self.ref, "maxlen")
+                self._items = collections.deque(self.before, limit)
+            for name, args in self._calls:
+                getattr(self._items, name)(*args)
+        return self._items
+
+    @property
+    def is_changed(self) -> bool:
+        if self._items is None:
+            return bool(self._calls)
+        is_same = all(map(operator.is_, self._items, self.before))
+        return not is_same or len(self._items) != len(self.before)
+
+    @property
+    def changes_length(self) -> bool:
+        if self._items is None:
+            return any(name != "__setitem__" for name, _ in self._calls)
+        return len(self._items) != len(self.before)
+
+    def method(self, name: str) -> Callable[..., Any]:
+        if self._items is None and name in ("append", "appendleft") and hasattr(self.kind, name):
+            return lambda item, /: self._calls.append((name, (item,)))
+        return getattr(self.items, name)
+
+    def _only_appended(self) -> bool:
+        return (
+            self._items is None
+            and self.kind is list
+            and all(name == "append" for name, _ in self._calls)
+        )
+
+    def length(self) -> Any:
+        if self._items is None and not self._calls:
+            return self.stored_length()
+        if self._only_appended():
+            return self.context.call(operator.add, self.stored_length(), len(self._calls))
+        return len(self.items)
+
+    def __len__(self) -> int:
+        return pin(self.length())
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is int and index < 0 and self._only_appended():
+            if -index <= len(self._calls):
+                return self._calls[index][1][0]
+            index += len(self._calls)
+        elif self._items is not None or self._calls or not _is_integer(index):
+            return self.items[index]
+        changes = type(index) is Symbol
+        label = f"{self.label}[{'...' if changes else index}]"
+        return self.context.read(
+            label, "item", self.ref, self.context.operand(index), changes=changes
+        )
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        is_long = len(self.context.program[self.ref]) > MAX_LENGTH
+        if self._items is None and not self.changes_length and _is_integer(index):
+            if type(index) is Symbol or is_long:
+                self.context.program.add("item", self.ref, self.context.operand(index))  # in range
+                return self._calls.append(("__setitem__", (index, value)))
+        self.items[index] = value
+        if type(index) is int:
+            self.context.note_store(f"{self.label}[{index}]", value)
+        return None
+
+    def __delitem__(self, index: Any) -> None:
+        del self.items[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self.items)
+
+    def __eq__(self, other: object) -> bool:
+        return self.items == (other.items if isinstance(other, List) else other)
+
+    def write_back(self, build: Build) -> None:
+        if self.changes_length:
+            self.context.note_store(f"len({self.label})", -1)
+        if self._items is None:
+            for name, args in self._calls:
+                self._call_later(name, *map(build, args))
+        elif self.kind is list:
+            items = build(tuple(self._items))
+            self.context.program.add_effect("set_item", self.ref, slice(None), items)
+        else:
+            items = build(tuple(self._items))
+            self._call_later("clear")
+            self._call_later("extend", items)
+
+
+def _is_integer(index: Any) -> bool:
+    value = index.value if type(index) is Symbol else index
+    return is_constant(value) and hasattr(value, "__index__")

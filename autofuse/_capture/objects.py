@@ -1,0 +1,354 @@
+"""Python's rules for attributes and classes, on stand-ins.
+
+Each lookup guards every place that it searched, so a default that is later set on a subclass, or a
+method that is replaced, is noticed.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import operator
+import types
+import typing
+from typing import Any
+
+import numpy as np
+import torch
+
+from autofuse._capture import library
+from autofuse._capture.containers import Container, Dict
+from autofuse._capture.primitives import NULL
+from autofuse._capture.refusal import Raised, Split
+from autofuse._capture.state import State
+from autofuse._capture.values import Array, Generator, Method, Object, Symbol, Tensor, real
+
+CACHED_FUNCTION: Any = type(functools.lru_cache(abs))
+_VALUE_BASES = (tuple, str, int, float)
+#: The built-in classes whose instances hold nothing that we cannot read.
+_BASES = (
+    *(object, type, dict, super, property, staticmethod, classmethod, functools.partial),
+    *(types.SimpleNamespace, types.ModuleType, types.FunctionType, types.MethodType),
+    *(types.CellType, typing.Generic, CACHED_FUNCTION, *_VALUE_BASES),
+)
+_READ_ONLY = library.words(
+    "__builtins__ __closure__ __func__ __globals__ __self__ args fget fset func keywords"
+)
+_DICT_PROTOCOL = ("__contains__", "__getitem__", "__iter__", "__len__", "__setitem__", "pop")
+_LABELS = {"__globals__": "{1}", "__builtins__": "{1}", "__dict__": "{}.{}"}
+
+
+def type_of(state: State, value: Any) -> Any:
+    if isinstance(value, Object):
+        return value.cls
+    if isinstance(value, Container):
+        return value.kind
+    if isinstance(value, (Symbol, Array, Tensor)):
+        return type(real(value)) if value.ref else torch.Tensor
+    if isinstance(value, Generator):
+        return types.GeneratorType
+    if not library.is_builtin_class(type(value)) or type(value) is types.GeneratorType:
+        raise Split("it asks for the type of a method, a view or a class of torch's")
+    return type(value)
+
+
+def is_class(value: Any) -> bool:
+    return issubclass(value.kind if isinstance(value, Object) else type(value), type)
+
+
+def field(state: State, owner: Object, name: str, label: str | None = None) -> Any:
+    """What the object itself holds under this name."""
+    if name not in owner.fields:
+        if owner.ref is None:
+            return NULL
+        is_fixed = name in _READ_ONLY or (name, owner.kind) == ("__dict__", types.ModuleType)
+        label = label or (
+            owner.label if name in ("__dict__", "__self__") else f"{owner.label}.{name}"
+        )
+        value = state.read(label, "field" if is_fixed else "attribute", owner.ref, name)
+        if isinstance(value, Dict) and name in _LABELS and not value.seen:
+            value.key_format = _LABELS[name]
+        owner.fields[name] = value
+    return owner.fields[name]
+
+
+def _bases(state: State, cls: Any) -> list[Any]:
+    if not isinstance(cls, Object):
+        return list(cls.__mro__)
+    if "__mro__" not in cls.fields:
+        program = state.program
+        order = program.add("same", program.add("attribute", cls.ref, "__mro__"))
+        positions = range(program.check("length", order))
+        cls.fields["__mro__"] = [
+            state.read(program[order][i].__name__, "item", order, i) for i in positions
+        ]
+    return cls.fields["__mro__"]
+
+
+def _members(state: State, cls: Object) -> Dict:
+    if "members" not in cls.fields:
+        cls.fields["members"] = Dict(
+            state, state.program.add("members", cls.ref), cls.label, "{}.{}"
+        )
+    return cls.fields["members"]
+
+
+def lookup(state: State, cls: Any, name: str, after: Any = None) -> Any:
+    """A member of the class or of its bases, or NULL."""
+    key = (id(cls), name, id(after))
+    if key not in state.lookups:  # a trace never changes a class
+        bases = _bases(state, cls)
+        start = 0 if after is None else [base is after for base in bases].index(True) + 1
+        state.lookups[key] = _search(state, bases[start:], name)
+    return state.lookups[key]
+
+
+def _search(state: State, bases: list[Any], name: str) -> Any:
+    for base in bases:
+        if isinstance(base, Object):
+            if (member := _members(state, base).get(name, NULL)) is not NULL:
+                return member
+        elif name in vars(base):
+            if (member := vars(base)[name]) is not None and not library.kind_of(member):
+                raise Split(f"it uses `{base.__name__}.{name}`")
+            return member
+    return NULL
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_written_in_python(cls: type) -> bool:
+    compiled = (types.WrapperDescriptorType, types.MethodDescriptorType)
+    return not library.is_builtin_class(cls) and not any(
+        (type(member) in compiled and member.__objclass__ is cls)
+        or (type(member) is types.BuiltinFunctionType and member.__self__ is cls)
+        for member in vars(cls).values()
+    )
+
+
+def require_readable(state: State, cls: Any, label: str) -> None:
+    """Instances of other classes keep their state in compiled code."""
+    if id(cls) in state.readable:
+        return
+    kind = real(cls)
+    if issubclass(kind, torch.Tensor):
+        raise Split(f"`{label}` is a tensor subclass, {kind.__name__}")
+    if not all(base in _BASES or _is_written_in_python(base) for base in kind.__mro__):
+        raise Split(f"it uses `{label or kind.__name__}`, of the compiled class {kind.__name__}")
+    if isinstance(lookup(state, cls, "__getattribute__"), Object):
+        raise Split(f"{kind.__name__} has its own `__getattribute__`")
+    state.readable.add(id(cls))
+
+
+def base_value(state: State, owner: Object) -> Any:
+    """The tuple, dict, string or number within an instance of a class that derives from one."""
+    if owner.base_value is NULL and owner.ref:
+        base = next((base for base in _VALUE_BASES if issubclass(owner.kind, base)), None)
+        if base and owner.kind is not base:
+            owner.base_value = state.read(owner.label, "base_value", state.operand(base), owner.ref)
+        elif issubclass(owner.kind, dict) and all(
+            lookup(state, owner.cls, name) is vars(dict).get(name, NULL)
+            for name in (*_DICT_PROTOCOL, "__missing__")
+        ):
+            owner.base_value = Dict(state, owner.ref, owner.label)
+            state.containers.append(owner.base_value)
+    return owner.base_value
+
+
+def _instance_dict(state: State, owner: Object) -> Any:
+    if not owner.kind.__dictoffset__:
+        return None
+    if type(lookup(state, owner.cls, "__dict__")) not in (type(NULL), *library.DESCRIPTORS):
+        raise Split(f"{owner.kind.__name__} has its own `__dict__`")
+    return field(state, owner, "__dict__") if owner.ref else owner.fields.setdefault("__dict__", {})
+
+
+def _is_data_descriptor(state: State, member: Any) -> bool:
+    if not isinstance(member, Object):
+        return type(member) in library.DESCRIPTORS and hasattr(member, "__set__")
+    return any(lookup(state, member.cls, name) is not NULL for name in ("__set__", "__delete__"))
+
+
+def bind(state: State, member: Any, owner: Any, cls: Any) -> Any:
+    """`member.__get__(owner, cls)`. The owner is NULL where the class itself is asked."""
+    if isinstance(member, Object):
+        if member.kind in (types.FunctionType, CACHED_FUNCTION):
+            return member if owner is NULL else method(state, member, owner)
+        if member.kind is staticmethod:
+            return field(state, member, "__func__")
+        if member.kind is classmethod:
+            return method(state, field(state, member, "__func__"), cls)
+        if member.kind is property:
+            return member if owner is NULL else state.call(field(state, member, "fget"), owner)
+        if (getter := lookup(state, member.cls, "__get__")) is NULL:
+            return member
+        if not isinstance(getter, Object):
+            raise Split(f"it uses `{member.label}`, a compiled descriptor")
+        return state.call(getter, member, None if owner is NULL else owner, cls)
+    kind = type(member)
+    if kind is types.FunctionType and owner is not NULL:
+        return method(state, member, owner)
+    if kind is types.ClassMethodDescriptorType:
+        return Method(state, cls, member.__name__)
+    if kind not in library.DESCRIPTORS or owner is NULL:
+        return member
+    if kind is library.TUPLE_FIELD:
+        return base_value(state, owner)[member.__reduce__()[1][0]]
+    if not hasattr(member, "__set__"):
+        return method(state, member, owner)
+    if member.__name__ == "__class__":
+        return cls
+    if member.__name__ == "__dict__":
+        return _members(state, owner) if is_class(owner) else _instance_dict(state, owner)
+    if member.__name__ == "__mro__":
+        return tuple(_bases(state, owner))
+    if (value := field(state, owner, member.__name__)) is NULL:
+        raise Split(f"it reads `.{member.__name__}`, which is not set")
+    return value
+
+
+def method(state: State, function: Any, owner: Any) -> Object:
+    return Object(state, types.MethodType, __func__=function, __self__=owner)
+
+
+def special_method(state: State, owner: Object, name: str) -> Any:
+    """As Python's operators find it: on the class alone. NULL if there is none."""
+    require_readable(state, owner.cls, owner.label)
+    member = lookup(state, owner.cls, name)
+    return member if member is NULL else bind(state, member, owner, owner.cls)
+
+
+def get_attribute(state: State, owner: Object, name: str) -> Any:
+    require_readable(state, owner.cls, owner.label)
+    try:
+        return plain_attribute(state, owner, name)
+    except Raised as raised:
+        if not isinstance(raised.error, AttributeError):
+            raise
+        if (fallback := special_method(state, owner, "__getattr__")) is not NULL:
+            return state.call(fallback, name)
+        if owner.kind is types.MethodType:
+            return state.call(getattr, field(state, owner, "__func__"), name)
+        is_module = issubclass(owner.kind, types.ModuleType)
+        if is_module and (fallback := _instance_dict(state, owner).get("__getattr__")) is not None:
+            return state.call(fallback, name)
+        raise
+
+
+def plain_attribute(state: State, owner: Object, name: str) -> Any:
+    """Without `__getattr__`."""
+    if owner.kind is super:
+        after, instance = owner.fields["arguments"]
+        is_of_class = is_class(instance) and is_subclass(state, instance, after)
+        cls = instance if is_of_class else instance.cls
+        if (member := lookup(state, cls, name, after)) is not NULL:
+            return bind(state, member, NULL if is_of_class else instance, cls)
+        raise Raised(AttributeError(name))
+    member = lookup(state, owner.cls, name)
+    if member is NULL or not _is_data_descriptor(state, member):
+        if is_class(owner):
+            if (own := lookup(state, owner, name)) is not NULL:
+                return bind(state, own, NULL, owner)
+        elif (held := _instance_dict(state, owner)) is not None:
+            if (own := held.get(name, NULL)) is not NULL:
+                return own
+    if member is NULL:
+        raise Raised(AttributeError(name))
+    return bind(state, member, owner, owner.cls)
+
+
+def set_attribute(state: State, owner: Object, name: str, value: Any = NULL) -> None:
+    """`object.__setattr__`, or with no value `object.__delattr__`."""
+    member, given = lookup(state, owner.cls, name), () if value is NULL else (value,)
+    is_slot = type(member) is types.MemberDescriptorType and member.__objclass__ not in _BASES
+    if given and (is_slot or owner.kind is types.CellType):
+        if owner.fields.get(name, NULL) is not value:
+            owner.changed_fields.add(name)
+            state.note_store(
+                owner.label if owner.kind is types.CellType else f"{owner.label}.{name}", value
+            )
+            owner.fields[name] = value
+    elif member is NULL or not _is_data_descriptor(state, member):
+        if (held := _instance_dict(state, owner)) is None or is_class(owner):
+            raise Split(f"it sets `.{name}` of a {owner.kind.__name__}")
+        state.call(operator.setitem if given else operator.delitem, held, name, *given)
+    elif isinstance(member, Object) and member.kind is property and given:
+        state.call(field(state, member, "fset"), owner, value)
+    elif isinstance(member, Object) and given:
+        state.call(special_method(state, member, "__set__"), owner, value)
+    else:
+        raise Split(f"it changes `.{name}` of a {owner.kind.__name__}")
+
+
+def new_instance(state: State, cls: Any, base: type = object, value: Any = NULL) -> Object:
+    """`base.__new__(cls)`."""
+    require_readable(state, cls, "")
+    kind = real(cls)
+    builtin = [each for each in kind.__mro__ if each in _BASES and each is not typing.Generic]
+    if builtin[0] is not base or getattr(kind, "__abstractmethods__", None):
+        raise Split(f"it makes a {kind.__name__}")
+    if lookup(state, cls, "__del__") is not NULL:
+        raise Split(f"it makes a {kind.__name__}, which has a `__del__`")
+    instance = Object(state, cls)
+    instance.base_value = value
+    return instance
+
+
+def construct(state: State, cls: Object, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`type.__call__`."""
+    require_readable(state, cls, cls.label)
+    new = bind(state, lookup(state, cls, "__new__"), NULL, cls)
+    instance = state.call(new, cls, *args, **kwargs)
+    if is_subclass(state, type_of(state, instance), cls):
+        initialise = lookup(state, instance.cls, "__init__")
+        if initialise is not object.__init__:
+            result = state.call(bind(state, initialise, instance, instance.cls), *args, **kwargs)
+        else:
+            result = NULL if new is object.__new__ and (args or kwargs) else None
+        if result is not None:
+            raise Split(f"making a {real(cls).__name__} raises")
+    return instance
+
+
+def is_subclass(state: State, cls: Any, base: Any) -> bool:
+    """By inheritance alone."""
+    if not isinstance(cls, Object):
+        return not isinstance(base, Object) and base in cls.__mro__
+    _bases(state, cls)
+    return state.program.check("derives", cls.ref, state.operand(base))
+
+
+def is_instance(state: State, value: Any, classes: Any, of_class: bool = False) -> bool:
+    """`isinstance`, or `issubclass` if the value is `of_class`."""
+    if type(classes) in (tuple, types.UnionType):
+        options = classes if type(classes) is tuple else classes.__args__
+        return any(is_instance(state, value, each, of_class) for each in options)
+    if of_class and not is_class(value):
+        raise Split("it calls `issubclass` on what is no class")
+    if isinstance(classes, Object) and classes.kind is not type:
+        name = "__subclasscheck__" if of_class else "__instancecheck__"
+        if classes.kind is not abc.ABCMeta and isinstance(lookup(state, classes.cls, name), Object):
+            is_abstract = getattr(classes.kind, name) is getattr(abc.ABCMeta, name)
+            if not is_abstract:
+                return bool(state.call(special_method(state, classes, name), value))
+    elif not is_class(classes):
+        raise Split("it calls `isinstance` with what is no class")
+    if not of_class and isinstance(value, Object):
+        if isinstance(lookup(state, value.cls, "__class__"), Object):
+            raise Split(f"{value.kind.__name__} has its own `__class__`")
+    cls = value if of_class else type_of(state, value)
+    if isinstance(classes, Object) and issubclass(classes.kind, abc.ABCMeta):
+        return state.program.check("call", *map(state.operand, (issubclass, cls, classes)))
+    return is_subclass(state, cls, classes)
+
+
+def is_same(state: State, first: Any, second: Any) -> bool:
+    """`first is second`."""
+    if first is not second and all(
+        getattr(each, "__dict__", {}).get("ref") for each in (first, second)
+    ):
+        return state.program.check("is", first.ref, second.ref)
+    kind = type(real(first))
+    if kind is type(real(second)) and kind in (*library.VALUES, tuple, np.ndarray, torch.device):
+        if not (isinstance(first, (Array, Symbol)) and first is second):
+            raise Split(f"it compares two of type {kind.__name__} with `is`")
+    return first is second

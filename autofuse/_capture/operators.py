@@ -1,0 +1,343 @@
+"""Python's operators and the built-ins that behave like them, on stand-ins."""
+
+from __future__ import annotations
+
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from autofuse._capture import library, objects
+from autofuse._capture.arithmetic import READS_A_VALUE, can_compute, compute, is_plain
+from autofuse._capture.containers import Container, Dict, List
+from autofuse._capture.primitives import ARITHMETIC, NULL
+from autofuse._capture.program import is_constant
+from autofuse._capture.refusal import Raised, Split
+from autofuse._capture.state import State
+from autofuse._capture.tensors import Tensors, require_plain_tensor
+from autofuse._capture.values import (
+    Array,
+    Method,
+    Object,
+    StandIn,
+    Symbol,
+    Tensor,
+    leaves,
+    pin,
+    real,
+)
+from autofuse._errors import summarise
+
+_REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_REFLECTED |= {name: f"r{name}" for name in ARITHMETIC}
+#: Their result does not depend on the order of a set, which differs between processes.
+_IGNORE_ORDER = library.words(
+    """__and__ __contains__ __eq__ __ior__ __ne__ __or__ __sub__ add all and_ any contains copy
+    difference discard eq frozenset intersection ior isdisjoint issubset issuperset len max min ne
+    or_ remove set sorted sub truth union update"""
+)
+
+
+def natively(state: State, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call compiled code that reaches its arguments only through Python's protocols."""
+    if getattr(function, "__name__", "") not in _IGNORE_ORDER:
+        for each in (getattr(function, "__self__", None), *args):
+            is_set = type(each) in (set, frozenset) and len(each) > 1
+            if is_set and not all(type(item) is int for item in each):
+                raise Split("it goes through a set, whose order may differ in the next run")
+    state.is_midway = True
+    try:
+        return function(*args, **kwargs)
+    except (LookupError, StopIteration) as error:
+        raise Raised(error) from None
+    except Exception as error:
+        raise Split(f"it raised {summarise(error)}") from None
+
+
+def _special(state: State, owner: Object, name: str, *args: Any) -> Any:
+    """The result of a special method, or NULL if the class has none."""
+    require_plain_tensor(owner)
+    method = objects.special_method(state, owner, f"__{name}__")
+    return method if method is NULL else state.call(method, *args)
+
+
+def binary(state: State, tensors: Tensors, function: Any, left: Any, right: Any) -> Any:
+    stem = function.__name__.rstrip("_")
+    name = stem if stem in _REFLECTED else stem[1:]
+    if isinstance(left, Object) or isinstance(right, Object):
+        return _binary_of_objects(state, tensors, stem, name, left, right)
+    if isinstance(left, Tensor) or isinstance(right, Tensor):
+        result = _of_tensor(tensors, stem, name, left, right)
+        if result is NotImplemented:
+            raise Split(f"`{name}` does not apply to a tensor and this value")
+        return result
+    if isinstance(left, List) and stem == "iadd":
+        natively(state, left.method("extend"), (right,), {})
+        return left
+    is_sequence = any(
+        isinstance(each, (Container, list, dict, set, frozenset, tuple)) for each in (left, right)
+    )
+    is_numeric = any(isinstance(real(each), (np.ndarray, np.generic)) for each in (left, right))
+    if not is_sequence or is_numeric or type(real(left)) is str:
+        if can_compute((left, right)) or name not in ("eq", "ne") or is_sequence:
+            return compute(state, tensors, function, (left, right), {})
+        return (left is right) == (name == "eq")  # as for two library functions
+    if isinstance(left, Container) and stem != name:
+        raise Split(f"it changes `{left.label}` with an operator")
+    left, right = (
+        each.items if isinstance(each, List) else pin(each) if type(each) is Symbol else each
+        for each in (left, right)
+    )
+    if isinstance(left, StandIn) or isinstance(right, StandIn):
+        raise Split(f"it applies `{name}` to a container and an object")
+    return natively(state, function, (left, right), {})
+
+
+def _of_tensor(tensors: Tensors, stem: str, name: str, left: Any, right: Any) -> Any:
+    if not isinstance(left, Tensor):
+        stem, left, right = _REFLECTED[name], right, left
+    if right is None or type(right) is str:  # as in `u == None`
+        return NotImplemented if name not in ("eq", "ne") else name == "ne"
+    method = getattr(torch.Tensor, f"__{stem}__", None) or getattr(torch.Tensor, f"__{name}__")
+    return tensors.call(method, (left, right), {})
+
+
+def _binary_of_objects(
+    state: State, tensors: Tensors, stem: str, name: str, left: Any, right: Any
+) -> Any:
+    def attempt(owner: Any, method: str, other: Any) -> Any:
+        if isinstance(owner, Object):
+            result = _special(state, owner, method, other)
+            return NotImplemented if result is NULL else result
+        require_plain_tensor(other)
+        objects.require_readable(state, other.cls, other.label)
+        inner = objects.base_value(state, other)
+        if isinstance(owner, Tensor):
+            if inner is NULL and objects.lookup(state, other.cls, "__torch_function__") is NULL:
+                return NotImplemented
+            return _of_tensor(tensors, method, name, owner, other)
+        if isinstance(real(owner), (np.ndarray, np.generic)) and not is_constant(real(owner)):
+            raise Split("it combines a NumPy array and an object")
+        if isinstance(real(owner), np.generic) and any(
+            objects.lookup(state, other.cls, each) is not NULL for each in ("__array__", "__len__")
+        ):
+            raise Split("it combines a NumPy number and an object that NumPy can convert")
+        if type(real(owner)) is str and name == "mod":
+            raise Split("it turns an object into text")
+        if inner is NULL:
+            return NotImplemented
+        function = getattr(operator, f"__{stem}__")
+        return state.call(function, *((owner, inner) if owner is left else (inner, owner)))
+
+    attempts = [(left, name, right), (right, _REFLECTED[name], left)]
+    if isinstance(left, Object) and isinstance(right, Object):
+        if left.cls is right.cls:
+            attempts = attempts[: 1 if name in ARITHMETIC else 2]
+        elif objects.is_subclass(state, right.cls, left.cls):
+            members = [
+                objects.lookup(state, e.cls, f"__{_REFLECTED[name]}__") for e in (left, right)
+            ]
+            attempts = attempts[
+                :: -1 if name not in ARITHMETIC or members[0] is not members[1] else 1
+            ]
+    elif isinstance(right, Object) and not isinstance(left, Tensor) and name != "mod":
+        reflected = objects.lookup(state, right.cls, f"__{_REFLECTED[name]}__")
+        if isinstance(reflected, Object) and isinstance(left, (tuple, list, List)):
+            attempts.reverse()  # sequences concatenate only after the other has declined
+        elif isinstance(reflected, Object) and objects.base_value(state, right) is not NULL:
+            raise Split(f"a {right.kind.__name__} has its own `{name}`")
+    for owner, method, other in [(left, stem, right)] * (stem != name) + attempts:
+        is_in_place_on_plain = method == stem != name and not isinstance(owner, Object)
+        if is_in_place_on_plain and isinstance(owner, (list, set, dict, Container)):
+            raise Split(f"it applies `{stem}` to a container and an object")
+        if (result := attempt(owner, method, other)) is not NotImplemented:
+            return result
+    if name in ("eq", "ne"):
+        return objects.is_same(state, left, right) == (name == "eq")
+    raise Split(f"`{name}` does not apply to these objects")
+
+
+def unary(state: State, tensors: Tensors, function: Any, value: Any) -> Any:
+    """`-x`, `abs(x)`, `float(x)` and the like, of a tensor or an object."""
+    name = function.__name__
+    if isinstance(value, Tensor):
+        if name not in ("neg", "pos", "abs", "invert"):
+            raise Split(READS_A_VALUE)
+        return tensors.call(function, (value,), {})
+    if (result := _special(state, value, name)) is NULL:
+        raise Split(f"it applies `{name}` to a {value.kind.__name__}")
+    return result
+
+
+def truth(state: State, tensors: Tensors, value: Any = False) -> bool:
+    if isinstance(value, Tensor):
+        raise Split(READS_A_VALUE)
+    if isinstance(value, Object):
+        for name in ("bool", "len"):
+            if (result := _special(state, value, name)) is not NULL:
+                return truth(state, tensors, result)
+        return True
+    if isinstance(value, Container):
+        return truth(state, tensors, length(state, tensors, value))
+    if isinstance(value, (Symbol, Array)):
+        return compute(state, tensors, operator.truth, (value,), {})
+    return isinstance(value, StandIn) or natively(state, operator.truth, (value,), {})
+
+
+def length(state: State, tensors: Tensors, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return tensors.call(torch.Tensor.__len__, (value,), {})
+    if isinstance(value, (Dict, List)):
+        return value.length()
+    if isinstance(value, Array) or (isinstance(value, Object) and value.kind in (set, frozenset)):
+        return state.read(f"len({value.label})", "length", value.ref)
+    if type(value) is Symbol:
+        return compute(state, tensors, len, (value,), {})
+    if not isinstance(value, StandIn):
+        return natively(state, len, (value,), {})
+    if not isinstance(value, Object) or (result := _special(state, value, "len")) is NULL:
+        raise Raised(TypeError("it has no len()"))
+    return result
+
+
+def get_item(state: State, tensors: Tensors, owner: Any, key: Any) -> Any:
+    if isinstance(owner, Tensor):
+        return tensors.index(torch.Tensor.__getitem__, owner, key)
+    if isinstance(owner, Object):
+        return _required(state, owner, "getitem", key)
+    if isinstance(owner, Array):
+        indices = key if type(key) is tuple else (key,)
+        if len(indices) == real(owner).ndim and all(
+            isinstance(real(i), (int, np.integer)) for i in indices
+        ):
+            tensors.note_read(owner)
+            changes = any(type(index) is Symbol for index in indices)
+            label = f"{owner.label}[{'...' if changes else key}]"
+            return state.read(label, "item", owner.ref, state.operand(key), changes=changes)
+    is_table = type(owner) in (tuple, list) and type(key) is Symbol and can_compute(owner)
+    if type(owner) in (Symbol, Array, np.ndarray) or (is_table and all(map(is_constant, owner))):
+        return compute(state, tensors, operator.getitem, (owner, key), {})
+    return _on_container(state, operator.getitem, owner, key)
+
+
+def set_item(state: State, tensors: Tensors, owner: Any, key: Any, value: Any) -> None:
+    if isinstance(owner, Tensor):
+        tensors.index(torch.Tensor.__setitem__, owner, key, value)
+    elif isinstance(owner, Object):
+        _required(state, owner, "setitem", key, value)
+    elif isinstance(owner, Array):
+        raise Split(f"it writes to the NumPy array `{owner.label}`")
+    elif type(owner) is np.ndarray:
+        compute(state, tensors, operator.setitem, (owner, key, value), {})
+    else:
+        _on_container(state, operator.setitem, owner, key, value)
+
+
+def delete_item(state: State, _: Tensors, owner: Any, key: Any) -> None:
+    if isinstance(owner, Object):
+        _required(state, owner, "delitem", key)
+    else:
+        _on_container(state, operator.delitem, owner, key)
+
+
+def contains(state: State, tensors: Tensors, owner: Any, item: Any) -> bool:
+    if isinstance(owner, Object) and owner.kind in (set, frozenset) and can_compute(item):
+        return state.program.check("contains", owner.ref, state.operand(item))
+    if isinstance(owner, Object):
+        if (result := _special(state, owner, "contains", item)) is NULL:
+            return contains(state, tensors, iterate(state, tensors, owner), item)
+        return truth(state, tensors, result)
+    if type(owner) in (Symbol, Array, np.ndarray, str, range):
+        return compute(state, tensors, operator.contains, (owner, item), {})
+    if isinstance(owner, StandIn) and not isinstance(owner, Tensor):
+        return any(each is item or state.call(operator.eq, each, item) for each in owner)  # type: ignore[attr-defined]
+    return _on_container(state, operator.contains, owner, item)
+
+
+def iterate(state: State, tensors: Tensors, value: Any, function: Any = iter) -> Any:
+    """`iter`, or `reversed`."""
+    if isinstance(value, Tensor):
+        return function(tensors.call(torch.Tensor.unbind, (value,), {}))
+    if isinstance(value, Object):
+        if function is reversed and (inner := objects.base_value(state, value)) is not NULL:
+            return _on_container(state, reversed, inner)
+        return _required(state, value, function.__name__)
+    if type(value) in (Symbol, Array):
+        value = tensors.contents(value) if type(value) is Array else pin(value)
+    if isinstance(value, StandIn) and hasattr(value, "frame") and function is iter:
+        return value
+    return _on_container(state, function, value)
+
+
+def hash_of(state: State, tensors: Tensors, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        tensors.example(value)  # so that the guards tell it from the others
+        return id(value)
+    if isinstance(value, Object):
+        return _required(state, value, "hash")
+    return _on_container(state, hash, pin(value) if type(value) is Symbol else value)
+
+
+def _required(state: State, owner: Object, name: str, *args: Any) -> Any:
+    if (result := _special(state, owner, name, *args)) is NULL:
+        raise Split(f"a {owner.kind.__name__} has no `__{name}__`")
+    return result
+
+
+def _on_container(state: State, function: Callable[..., Any], owner: Any, *args: Any) -> Any:
+    if isinstance(owner, StandIn) or (isinstance(owner, type) and function is operator.getitem):
+        raise Split(f"it applies `{function.__name__}` to a {type(real(owner)).__name__}")
+    return natively(state, function, (owner, *args), {})
+
+
+def get_attribute(state: State, tensors: Tensors, owner: Any, name: str) -> Any:
+    """Of anything but an Object."""
+    if name == "__class__":
+        return objects.type_of(state, owner)
+    if isinstance(owner, Tensor):
+        return _attribute_of_tensor(state, tensors, owner, name)
+    if isinstance(owner, Array) and name in ("dtype", "ndim", "shape", "size"):
+        return state.read(f"{owner.label}.{name}", "attribute", owner.ref, name)
+    if isinstance(owner, BaseException) or type(owner) is types.CodeType:
+        raise Split(f"it looks into a {type(owner).__name__}")
+    subject = owner if library.kind_of(owner) else objects.type_of(state, owner)
+    if not hasattr(subject, name) and not (is_plain(owner) and hasattr(owner, name)):
+        raise Raised(AttributeError(name))
+    if subject is not owner and callable(getattr(subject, name, None)):
+        return Method(state, owner, name)
+    if isinstance(owner, (Symbol, Array)):
+        return compute(state, tensors, getattr, (owner, name), {})
+    if isinstance(owner, (StandIn, Container)):
+        raise Split(f"it reads `.{name}` of a {subject.__name__}")
+    value = getattr(owner, name)
+    is_part = type(owner) is slice or isinstance(owner, tuple)
+    if (
+        is_part
+        or library.kind_of(value)
+        or (all(map(is_plain, leaves(value))) and type(value) not in (list, dict))
+    ):
+        return value
+    raise Split(f"it reads `.{name}` of a {type(owner).__name__}")
+
+
+def _attribute_of_tensor(state: State, tensors: Tensors, tensor: Tensor, name: str) -> Any:
+    member = getattr(torch.Tensor, name, NULL)
+    if member is NULL:  # the user's own, as in `u.dx = 0.1`
+        if tensor.ref and state.program.check("call", state.operand(hasattr), tensor.ref, name):
+            return state.read(f"{tensor.label}.{name}", "attribute", tensor.ref, name)
+        raise Raised(AttributeError(name))
+    if library.kind_of(member) is None and type(member) is not property:
+        added = state.read(f"Tensor.{name}", "attribute", state.operand(torch.Tensor), name)
+        if not isinstance(added, Object) or added.kind is not types.FunctionType:
+            raise Split(f"it uses `.{name}`, which has been added to Tensor")
+        return objects.method(state, added, tensor)
+    if callable(member):
+        return Method(state, tensor, name)
+    if name == "data":
+        return tensors.data(tensor)
+    if name in library.DENIED_MEMBERS or name[0] == "_" or type(member) is property:
+        raise Split(f"it reads a tensor's `.{name}`")
+    return tensors.call(operator.attrgetter(name), (tensor,), {}, name)

@@ -1,0 +1,198 @@
+"""Steps that make real objects of what a trace leaves behind: results, stores and paused frames."""
+
+from __future__ import annotations
+
+import functools
+import types
+from dataclasses import dataclass
+from typing import Any
+
+from autofuse._capture import primitives
+from autofuse._capture.calls import LOOP, Calls
+from autofuse._capture.containers import Container, Dict, List
+from autofuse._capture.interpreter import Frame
+from autofuse._capture.primitives import NULL
+from autofuse._capture.program import is_constant
+from autofuse._capture.purify import Buffer
+from autofuse._capture.recorder import Recorder
+from autofuse._capture.refusal import Split
+from autofuse._capture.state import is_tuple
+from autofuse._capture.values import Method, Object, StandIn, Tensor
+from autofuse._graph.graph import Ref
+
+
+@dataclass(eq=False)
+class Unread:
+    """A value in a resumed frame that the trace has not looked at. It needs no guard."""
+
+    holder: Ref
+    index: int
+    label: str
+
+
+class Outputs:
+    def __init__(self, state: Calls) -> None:
+        self._state, self._effect = state, state.program.add_effect
+        #: The new allocations that are referred to: the Graph's outputs.
+        self.buffers: list[Buffer] = []
+        #: The new tensors, as traced, and the steps that give them.
+        self.tensors: list[tuple[Any, Ref]] = []
+        self._built: dict[int, tuple[Any, Any]] = {}
+
+    def write_back(self) -> list[Ref]:
+        """Replay the changes to the user's objects. It returns those objects."""
+        state, changed = self._state, self._state.changed()
+        for owner in changed:
+            if isinstance(owner, Object):
+                for name in sorted(owner.changed_fields):
+                    self._effect("set_slot", owner.ref, name, self.build(owner.fields[name]))
+            else:
+                owner.write_back(self.build)
+        # The trace took these for distinct objects, and would differ if two were one.
+        everything = [*state.containers, *(e for e in state.outside.values() if type(e) is Object)]
+        refs = dict.fromkeys(
+            each.ref
+            for owner in changed
+            for other in everything
+            if other is not owner and _could_be(other, owner)
+            for each in (owner, other)
+        )
+        if refs:
+            state.program.check("count_distinct", *refs)
+        return [owner.ref for owner in changed]
+
+    def frame(self, frame: Frame) -> Ref:
+        """Variables that are never read again are left out, or the graph would have to store them."""
+        if frame.handling is not None:
+            self.build(frame.handling)
+        code, state = frame.code, self._state
+
+        def kept(index: int, value: Any) -> Any:
+            is_made_here = not isinstance(value, Unread) and getattr(value, "ref", None) is None
+            is_dead = (
+                is_made_here and not is_constant(value) and not code.is_live(index, frame.position)
+            )
+            return NULL if is_dead else value
+
+        variables = [kept(*pair) for pair in enumerate(frame.variables)]
+        for value in frame.stack:
+            state.note_constant_of(code, value)  # type: ignore[attr-defined]
+        lists = [self._effect("list", *map(self.build, each)) for each in (variables, frame.stack)]
+        decoded = state.program.add("decode", state.code_refs[code])
+        function = self.build(frame.function)
+        return self._effect("frame", function, decoded, *lists, frame.position, frame.blocks)
+
+    def build(self, value: Any) -> Any:
+        """The operand that holds this value once the graph has run."""
+        if id(value) not in self._built:
+            self._remember(value, self._new(value))
+        return self._built[id(value)][0]
+
+    def _remember(self, value: Any, operand: Any) -> Any:
+        self._built[id(value)] = (operand, value)  # the value is kept, so that its id stays its own
+        return operand
+
+    def _call(self, function: Any, *args: Any) -> Ref:
+        return self._effect("call", self._state.operand(function), *map(self.build, args))
+
+    def _new(self, value: Any) -> Any:
+        state, kind = self._state, type(value)
+        if kind is Unread:
+            return state.program.add("item", value.holder, value.index)
+        if isinstance(value, (StandIn, Container)) and value.ref is not None:
+            return value.ref
+        if id(value) in state.origins:
+            return state.origins[id(value)][0]
+        if id(value) in state.births:
+            is_iterator = hasattr(kind, "__next__") and kind is not Object
+            reason = (
+                LOOP
+                if is_iterator
+                else f"a {getattr(value, 'kind', kind).__name__} outlives the graph"
+            )
+            raise Split(reason, at=state.births[id(value)][0])
+        if kind is Tensor:
+            return self._tensor(value.example)
+        if kind is Method:
+            return self._effect("attribute", self.build(value.owner), value.name)
+        if kind is Object:
+            return self._object(value)
+        if is_constant(value):
+            return state.operand(value)
+        if kind is tuple:
+            return self._effect("tuple", *map(self.build, value))
+        if is_tuple(value) or (kind in (set, frozenset) and all(map(is_constant, value))):
+            return self._call(kind, tuple(value))
+        if kind is slice:
+            return self._call(slice, value.start, value.stop, value.step)
+        # These are made before their contents, which may refer to them.
+        if kind is list:
+            made = self._remember(value, self._effect("list"))
+            if value:
+                self._effect("set_item", made, slice(None), self.build(tuple(value)))
+            return made
+        if kind is dict:
+            return self._fill(value, self._effect("dict"))
+        return state.operand(value)
+
+    def _fill(self, entries: dict[Any, Any], made: Ref) -> Ref:
+        self._remember(entries, made)
+        for key, item in entries.items():
+            self._effect("set_item", made, self._state.operand(key), self.build(item))
+        return made
+
+    def _tensor(self, example: Any) -> Ref:
+        view, tensors = Recorder.view(example), self._state.tensors
+        if view.buffer in tensors.borrowed:
+            at = tensors.borrowed[view.buffer][0]
+            raise Split("it keeps a tensor that shares memory with a NumPy array", at=at)
+        if view.buffer in tensors.inputs:
+            ref = tensors.inputs[view.buffer].ref
+        else:
+            self.buffers += [view.buffer] * (view.buffer not in self.buffers)
+            ref = self._effect("output", self.buffers.index(view.buffer))
+        for step in view.chain:
+            ref = self._effect("view", ref, step)
+        self.tensors.append((example, ref))
+        return ref
+
+    def _object(self, value: Object) -> Ref:
+        kind, fields = value.kind, value.fields
+        if kind is types.MethodType:
+            return self._call(kind, fields["__func__"], fields["__self__"])
+        if kind is super:
+            return self._call(kind, *fields["arguments"])
+        if kind is functools.partial:
+            parts = (kind, (fields["func"], *fields["args"]), fields["keywords"])
+            return self._effect("call_with", *map(self.build, parts))
+        if kind is types.FunctionType:
+            made = self._call(primitives.make_function, fields["__code__"], fields["__globals__"])
+            for name, part in fields.get("parts", {}).items():
+                with_part = self._state.operand(primitives.with_part)
+                made = self._effect("call", with_part, made, name, self.build(part))
+                if id(value) in self._built:  # it is in its own closure
+                    return self._built[id(value)][0]
+            made = self._remember(value, made)
+        elif kind in (types.CellType, types.SimpleNamespace):
+            made = self._remember(value, self._call(kind))
+        elif value.base_value is NULL:
+            made = self._remember(value, self._effect("new", value.cls.ref))
+        else:
+            made = self._effect("new_tuple", value.cls.ref, self.build(value.base_value))
+            self._remember(value, made)
+        for name, item in fields.items():
+            if name == "__dict__" and id(item) in self._built:
+                raise Split("it keeps the `__dict__` of an object that it makes", at=0)
+            if name == "__dict__":
+                self._fill(item, self._effect("attribute", made, name))
+            elif kind is not types.FunctionType and item is not NULL:
+                self._effect("set_slot", made, name, self.build(item))
+        return made
+
+
+def _could_be(other: Any, owner: Any) -> bool:
+    if other.kind is not owner.kind:
+        return False
+    if isinstance(owner, Dict):
+        return isinstance(other, Dict) and other.could_see(owner)
+    return isinstance(owner, List) or bool(other.fields)

@@ -1,0 +1,209 @@
+"""One attempt at a trace: what it has read from outside, and the guards on that."""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from autofuse._capture import library
+from autofuse._capture.containers import Container, Dict, List
+from autofuse._capture.program import (
+    MAX_LENGTH,
+    Program,
+    describe_constant,
+    is_constant,
+    same_constant,
+)
+from autofuse._capture.refusal import Split
+from autofuse._capture.values import Array, Object, StandIn, Symbol, Tensor, peek
+from autofuse._errors import summarise
+from autofuse._graph import codec
+from autofuse._graph.graph import Ref
+
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+_RECORDED_BY_VALUE = (*library.VALUES, tuple)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What earlier traces have shown. Values are named by their labels."""
+
+    #: These have had another value, so they are symbols and not constants.
+    changing: frozenset[str] = frozenset()
+    #: These have had so many that an instruction which needs one constant splits the graph.
+    unpinnable: frozenset[str] = frozenset()
+    #: The identities of tensors whose shape depends on data. Operators on them run eagerly.
+    varying: Collection[int] = ()
+
+
+def is_tuple(value: Any) -> bool:
+    kind = type(value)
+    return kind is tuple or kind.__module__ == "torch.return_types"
+
+
+class State:
+    #: Calls a function as the traced code would.
+    call: Callable[..., Any]
+
+    def __init__(self, roots: Sequence[Any], hints: Hints) -> None:
+        self.program, self.hints = Program(roots), hints
+        #: How many instructions have run, not counting those within callbacks.
+        self.clock = 0
+        #: By label: the values that are taken as constants, those that are not, and pinned symbols.
+        self.constants: dict[str, str] = {}
+        self.changing: set[str] = set()
+        self.pinned: dict[str, str] = {}
+        #: The labels of numbers that the call itself advances, such as a clock.
+        self.advanced: set[str] = set()
+        self._numbers: dict[str, Any] = {}
+        #: Whether the current instruction has done something that cannot be taken back.
+        self.is_midway = False
+        #: The stand-in of each mutable object from outside, by the object's identity.
+        self.outside: dict[int, Any] = {}
+        self.containers: list[Container] = []
+        #: By identity: the step that gave a tuple or a library function, which stands for itself.
+        self.origins: dict[int, tuple[Ref, Any]] = {}
+        #: By identity: when a value that cannot outlive the trace, such as an iterator, was made.
+        self.births: dict[int, tuple[int, Any]] = {}
+        #: What has been found in classes, and the classes whose instances can be read.
+        self.lookups: dict[tuple[int, str, int], Any] = {}
+        self.readable: set[int] = set()
+        self._wrapped: dict[Ref, Any] = {}
+
+    def read(self, label: str, op: str, *args: Any, changes: bool = False) -> Any:
+        """The stand-in for the value of a new step."""
+        try:
+            ref = self.program.add(op, *args)
+        except Exception as error:
+            raise Split(f"reading `{label}` raised {summarise(error)}", is_error=True) from None
+        return self.wrap(ref, label, changes)
+
+    def wrap(self, ref: Ref, label: str, changes: bool = False) -> Any:
+        if ref not in self._wrapped:
+            self._wrapped[ref] = self._wrap(ref, label, changes or label in self.hints.changing)
+        return self._wrapped[ref]
+
+    def _wrap(self, ref: Ref, label: str, changes: bool) -> Any:
+        program = self.program
+        value = program[ref]
+        kind = type(value)
+        if (known := self.outside.get(id(value))) is not None:
+            program.check("is", ref, known.ref)
+            return known
+        if kind in library.NUMBERS:
+            self._numbers[label] = value
+        if changes and kind in library.VALUES and is_constant(value):
+            program.add("type", ref)
+            self.changing.add(label)
+            return Symbol(self, ref, frozenset([label]))
+        has_changing_item = kind is tuple and (
+            changes or any(name.startswith(f"{label}[") for name in self.hints.changing)
+        )
+        if is_constant(value) and not has_changing_item:
+            program.add("constant", ref)
+            self._note_constant(label, value)
+            return self._from(ref, value) if kind in _RECORDED_BY_VALUE else value
+        if is_tuple(value) and len(value) <= MAX_LENGTH:
+            program.add("type", ref)
+            program.check("length", ref)
+            positions = range(len(value))
+            items = [self.read(f"{label}[{i}]", "item", ref, i, changes=changes) for i in positions]
+            return self._from(ref, kind(items))
+        if library.kind_of(value) or kind is types.CodeType or issubclass(kind, np.dtype):
+            return self._from(program.add("same", ref), value)
+        stand_in = self._stand_in(ref, label, value)
+        self.outside[id(value)] = stand_in
+        return stand_in
+
+    def _stand_in(self, ref: Ref, label: str, value: Any) -> Any:
+        program, kind = self.program, type(value)
+        if issubclass(kind, type):
+            ref = program.add("same", ref)
+        cls = self._class(program.add("type", ref))
+        if kind in (torch.Tensor, torch.nn.Parameter) and id(value) not in self.hints.varying:
+            if library.unsupported(value) is None:
+                return Tensor(self, ref, label)
+            program.check("unsupported", ref)
+        elif kind is np.ndarray:
+            return Array(self, ref, label)
+        elif kind in (*_DICTS, list, collections.deque):
+            self.containers.append((Dict if kind in _DICTS else List)(self, ref, label))
+            return self.containers[-1]
+        return Object(self, cls, ref, label)
+
+    def _class(self, ref: Ref) -> Any:
+        kind = self.program[ref]
+        return self._from(ref, kind) if library.kind_of(kind) else self.wrap(ref, kind.__name__)
+
+    def _from(self, ref: Ref, value: Any) -> Any:
+        self.origins.setdefault(id(value), (ref, value))
+        return value
+
+    def _note_constant(self, label: str, value: Any) -> None:
+        if type(value) is tuple:
+            for index, item in enumerate(value):
+                self._note_constant(f"{label}[{index}]", item)
+        elif type(value) in library.VALUES:
+            self.constants[label] = describe_constant(value)
+
+    def note_store(self, label: str, value: Any) -> None:
+        is_number = type(peek(value)) in library.NUMBERS
+        if is_number and not same_constant(self._numbers.get(label, peek(value)), peek(value)):
+            self.advanced.add(label)
+
+    def pin(self, symbol: Symbol) -> Any:
+        if culprits := symbol.labels & self.hints.unpinnable:
+            reason = (
+                f"`{min(culprits)}` keeps changing, and is used in a way that needs it constant"
+            )
+            raise Split(reason, shape_varies=True)
+        for label in symbol.labels:
+            self.pinned.setdefault(label, describe_constant(symbol.value))
+        self.program.add("constant", symbol.ref)
+        return symbol.value
+
+    def operand(self, value: Any) -> Any:
+        """A step's argument that has this value before the graph runs."""
+        if isinstance(value, (StandIn, Container)):
+            if value.ref is None:
+                raise Split("it uses an object that it has just made as a key")
+            return value.ref
+        if is_constant(value) and is_encodable(value):
+            return value
+        if id(value) in self.origins:
+            return self.origins[id(value)][0]
+        if type(value) in (tuple, list):
+            return self.program.add(type(value).__name__, *map(self.operand, value))
+        if type(value) is slice:
+            bounds = map(self.operand, (value.start, value.stop, value.step))
+            return self.program.add("call", self.operand(slice), *bounds)
+        if library.kind_of(value) == "method" and hasattr(value, "__name__"):
+            owner = getattr(value, "__objclass__", torch.Tensor)
+            owner = (
+                torch.Tensor if issubclass(torch.Tensor, owner) and owner is not object else owner
+            )
+            return self.program.add("field", self.operand(owner), value.__name__)
+        try:
+            return self.program.add("library", library.name_of(value))
+        except KeyError:
+            at = self.births.get(id(value), (0,))[0]
+            raise Split(f"a {type(value).__name__} outlives the graph", at=at) from None
+
+    def close(self) -> None:
+        """Stand-ins refer to each other in circles, and must not keep tensors alive."""
+        for stand_in in [*self.outside.values(), *self.containers, self]:
+            vars(stand_in).clear()
+
+
+def is_encodable(value: Any) -> bool:
+    try:
+        codec.encode(value)
+    except codec.NotPlain:
+        return False
+    return True

@@ -1,0 +1,376 @@
+"""Run torch's functions for the tracer, on copies, and record their operators.
+
+The copies are real tensors, so shapes, strides and exceptions are exactly eager's.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from autofuse import _torch
+from autofuse._capture import library, objects
+from autofuse._capture.aten import repeat_interleave, tensors_in
+from autofuse._capture.containers import List
+from autofuse._capture.lifting import call_with_symbols
+from autofuse._capture.primitives import NULL
+from autofuse._capture.program import is_constant, shares_memory
+from autofuse._capture.purify import Buffer
+from autofuse._capture.recorder import Recorder
+from autofuse._capture.refusal import Refusal, Split
+from autofuse._capture.state import State, is_tuple
+from autofuse._capture.values import Array, Object, Symbol, Tensor, leaves, mapped, real
+from autofuse._errors import summarise
+from autofuse._graph.analysis import checks_values
+from autofuse._graph.graph import Node, Ref, TensorSpec
+from autofuse._graph.memory import copy_inputs, may_overlap
+from autofuse._graph.operators import is_view
+
+_TAKE_ARRAYS = library.words(
+    "__getitem__ __setitem__ as_tensor asarray from_numpy new_tensor tensor"
+)
+
+
+@dataclass
+class Input:
+    stand_in: Tensor
+    ref: Ref
+    #: When an operator first computed on it, and first wrote to it.
+    used_at: int | None = None
+    written_at: int | None = None
+
+
+class _Redirect(NamedTuple):
+    """How torch would call an object's `__torch_function__`."""
+
+    function: Any
+    args: Any
+    kwargs: Any
+
+
+class _Overriding:
+    def __init__(self, stand_in: Any) -> None:
+        self.stand_in = stand_in
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _Redirect(function, tuple(args), kwargs or {})
+
+
+class Tensors:
+    def __init__(self, state: State, perturbs: bool) -> None:
+        """With `perturbs`, the copies get other values."""
+        self._state, self._perturbs = state, perturbs
+        self.recorder = Recorder()
+        self.inputs: dict[Buffer, Input] = {}
+        #: The steps whose values are the Graph's run-time scalars.
+        self.scalars: list[Ref] = []
+        #: Results that must be computed even if nothing reads them, since computing may raise.
+        self.checked: list[Buffer] = []
+        self.operators = 0
+        self.grad_enabled = torch.is_grad_enabled()
+        self._is_inference = torch.is_inference_mode_enabled()
+        #: The arrays from outside, by their steps: when each was first read, and its copy.
+        self._arrays: dict[Ref, tuple[int, np.ndarray | None]] = {}
+        #: Tensors on the memory of an array: when each was made, the array and its bytes then.
+        self.borrowed: dict[Buffer, tuple[int, np.ndarray, bytes]] = {}
+        self._mode = _torch.dispatch_mode(self._run_operator)
+        self._computed_on: set[int] = set()
+        self._is_recording = True
+        # Kept as well as raised, because torch's C++ swallows some exceptions.
+        self._refusal: Refusal | None = None
+
+    def example(self, tensor: Tensor) -> torch.Tensor:
+        if tensor.example is None:
+            assert tensor.ref is not None
+            original = real(tensor)
+            with _torch.tuning_state():
+                (copy,) = copy_inputs([original])
+                if self._perturbs and copy.is_floating_point():
+                    copy.as_strided((TensorSpec.of(copy).span,), (1,)).mul_(1.0625).add_(0.03125)
+            tensor.example = copy.requires_grad_(original.requires_grad)
+            is_differentiable = original.requires_grad and torch.is_grad_enabled()
+            self.inputs[self.recorder.add_input(copy, is_differentiable)] = Input(
+                tensor, tensor.ref
+            )
+        return tensor.example
+
+    def note_read(self, array: Array) -> None:
+        self._arrays.setdefault(array.ref, (self._state.clock, None))
+
+    def contents(self, array: Array) -> np.ndarray:
+        """A small array from outside, as a constant."""
+        self.note_read(array)
+        state, (clock, copy) = self._state, self._arrays[array.ref]
+        if copy is None:
+            contents = state.read(f"{array.label}[:]", "array_contents", array.ref)
+            if contents is None or not is_constant(contents):
+                raise Split(f"`{array.label}` is a NumPy array that is large or keeps changing")
+            copy = real(array).copy(order="K")
+            copy.flags.writeable = False
+            self._arrays[array.ref] = (clock, copy)
+            state.births[id(copy)] = (state.clock, copy)
+        return copy
+
+    def index(self, function: Callable[..., Any], tensor: Tensor, key: Any, *value: Any) -> Any:
+        """`tensor[key]`. At an index that changes, each call takes the view and passes that in."""
+        state, parts = self._state, key if type(key) is tuple else (key,)
+        moving = [
+            symbol
+            for part in parts
+            for symbol in leaves(part)
+            if type(symbol) is Symbol
+            # A bound is taken as a constant at first, since it may set the shape.
+            and (hasattr(real(part), "__index__") or symbol.labels & state.hints.unpinnable)
+        ]
+        is_basic = all(type(part) is not list and type(real(part)) is not bool for part in parts)
+        is_plain = all(type(leaf) is Symbol or is_constant(leaf) for leaf in leaves(key))
+        if not (moving and is_basic and is_plain) or (base := self._on_host(tensor)) is None:
+            return self.call(function, (tensor, key, *value), {})
+        self._require_ambient_grad_mode([state.program[base]])
+        view = state.read(f"{tensor.label}[...]", "item", base, state.operand(key))
+        if any(type(part) is slice or type(real(part)) is slice for part in parts):
+            label = f"the shape of {view.label}"
+            state.pin(
+                Symbol(state, state.program.add("attribute", view.ref, "shape"), frozenset([label]))
+            )
+        return self.call(function, (view, ..., *value), {}) if value else view
+
+    def _on_host(self, tensor: Tensor) -> Ref | None:
+        """The step that gives a tensor from outside, or a view of one, before the graph runs."""
+        if tensor.ref:
+            return tensor.ref
+        view = Recorder.view(self.example(tensor))
+        if view.buffer not in self.inputs:
+            return None
+        ref = self.inputs[view.buffer].ref
+        for step in view.chain:
+            ref = self._state.program.add("view", ref, step)
+        return ref
+
+    def data(self, tensor: Tensor) -> Any:
+        """`tensor.data`, which unlike `detach` has a version counter of its own."""
+        if (ref := self._on_host(tensor)) is None:
+            return self.call(torch.Tensor.detach, (tensor,), {})
+        return self._state.read(f"{tensor.label}.data", "attribute", ref, "data")
+
+    def _require_ambient_grad_mode(self, tensors: list[torch.Tensor]) -> None:
+        """A Graph runs in one grad mode: that in which its guards run."""
+        if self.grad_enabled != torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            raise Split("it switches gradients on or off", runs_instruction=False)
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
+        name = name or function.__name__
+        stand_ins: dict[int, Tensor] = {}
+        overriding: list[Object] = []
+        arrays: list[tuple[Any, np.ndarray]] = []
+
+        def to_example(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                stand_ins[id(self.example(value))] = value
+                return value.example
+            if isinstance(value, List) and value.kind is list:
+                return mapped(to_example, value.items)
+            if isinstance(value, (Array, np.ndarray)) and name in _TAKE_ARRAYS:
+                array = self.contents(value) if isinstance(value, Array) else value
+                if min(real(value).strides, default=0) >= 0:
+                    arrays.append((array, array.copy(order="K")))
+                    return arrays[-1][1]
+            elif isinstance(value, Object):
+                return self._object_argument(value, overriding, to_example)
+            elif (
+                type(value) is Symbol or is_constant(value) or value in (int, float, bool, complex)
+            ):
+                return value
+            elif is_tuple(value):
+                return mapped(to_example, tuple(value))
+            raise Split(f"it passes a {type(real(value)).__name__} to `{name}`")
+
+        def to_stand_in(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return stand_ins.setdefault(id(value), Tensor(self._state, example=value))
+            if is_tuple(value):
+                return type(value)(mapped(to_stand_in, tuple(value)))
+            return value.stand_in if type(value) is _Overriding else value
+
+        args, kwargs = mapped(to_example, (tuple(args), kwargs))
+        if overriding:
+            return self._override(function, args, kwargs, overriding, to_stand_in)
+        if name not in library.METADATA:
+            self._require_ambient_grad_mode(list(tensors_in((args, kwargs))))
+        result = self._record(function, name, args, kwargs)
+        for array, copy in arrays:
+            if isinstance(result, torch.Tensor) and result.is_cpu and shares_memory(result, copy):
+                if not array.flags.writeable or array.strides != copy.strides:
+                    raise Split(f"`{name}` shares memory with a NumPy array")
+                record = (self._state.clock, array, array.tobytes())
+                self.borrowed[Recorder.view(result).buffer] = record
+        self.check_borrowed()
+        return mapped(to_stand_in, result)
+
+    def _object_argument(self, value: Object, overriding: list[Object], convert: Any) -> Any:
+        state = self._state
+        require_plain_tensor(value)
+        if objects.special_method(state, value, "__torch_function__") is not NULL:
+            overriding.append(value)
+            return _Overriding(value)
+        if (inner := objects.base_value(state, value)) is NULL:
+            raise Split(f"it passes a {value.kind.__name__} to torch")
+        return mapped(convert, inner)
+
+    def _override(
+        self, function: Any, args: Any, kwargs: Any, overriding: list[Object], to_stand_in: Any
+    ) -> Any:
+        state, first = self._state, overriding[0]
+        hidden = mapped(lambda v: _Overriding(v) if type(v) is Symbol else v, (args, kwargs))
+        try:
+            redirect = function(*hidden[0], **hidden[1])
+        except Exception:
+            redirect = None
+        if type(redirect) is not _Redirect or not library.kind_of(redirect.function):
+            raise Split(f"it passes a {first.kind.__name__} to `{function.__name__}`")
+        if any(each.cls is not first.cls for each in overriding):
+            raise Split("it mixes classes that have a `__torch_function__`")
+        args, kwargs = mapped(to_stand_in, (redirect.args, redirect.kwargs))
+        method = objects.special_method(state, first, "__torch_function__")
+        result = state.call(method, redirect.function, (first.cls,), args, *[kwargs] * bool(kwargs))
+        is_operator = function.__name__[:2] == "__" and not isinstance(function, FunctionType)
+        if result is NotImplemented and not is_operator:
+            raise Split(f"`{first.kind.__name__}.__torch_function__` declines a call")
+        return result
+
+    def _record(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name in library.WHOLE_LAYERS and _torch.autocast_dtypes():
+            raise Split(f"it calls `{name}` under autocast")
+        if "attention" in name or name in library.WHOLE_LAYERS:
+            self._state.program.check("attention_kernels")
+        if name == "repeat_interleave" and args:
+            function = repeat_interleave
+        self._computed_on.clear()
+        self._state.is_midway = True
+        try:
+            # Inference mode would hide the decompositions that every other call goes through.
+            with torch.inference_mode(False), torch.set_grad_enabled(self.grad_enabled), self._mode:
+                result = call_with_symbols(function, args, kwargs, self._lift)
+        except Exception as error:
+            if not self._refusal:
+                raise Split(f"it raised {summarise(error)}", is_error=True) from None
+        if self._refusal:
+            reason = str(self._refusal)
+            raise Split(reason, shape_varies="depends on the data" in reason)
+        if name in library.METADATA or result is NotImplemented:
+            return result
+        returned = list(tensors_in(result))
+        for tensor in returned:
+            if not Recorder.knows(tensor):
+                raise Split(f"`{name}` makes a tensor in a way that cannot be traced")
+            if (
+                tensor.requires_grad
+                and tensor.is_leaf
+                and Recorder.view(tensor).buffer not in self.inputs
+            ):
+                raise Split("it makes a tensor that needs gradients")
+        # A tensor that goes in and reaches no operator had something else read from it.
+        read = args[:1] if name in library.LIKE_ANOTHER else (args[name == "new_tensor" :], kwargs)
+        accounted_for = self._computed_on | set(map(id, returned))
+        if any(id(each) not in accounted_for and each.numel() for each in tensors_in(read)):
+            raise Split(f"`{name}` reads a tensor in a way that cannot be traced")
+        if len(self.recorder.gpus) > 1:
+            raise Split("it uses several GPUs")
+        return result
+
+    def _run_operator(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._is_recording:
+            return function(*args, **kwargs)
+        operands, clock = list(tensors_in((args, kwargs))), self._state.clock
+        self._computed_on.update(map(id, operands))
+        try:
+            with _torch.without_function_modes():
+                result = self.recorder.run(function, args, kwargs)
+            buffers = [Recorder.view(each).buffer for each in operands]
+            if not is_view(str(function)):
+                self.operators += 1
+                for each in filter(None, map(self.inputs.get, buffers)):
+                    each.used_at = clock if each.used_at is None else each.used_at
+            for buffer in self.recorder.written.intersection(buffers).intersection(self.inputs):
+                self._note_write(self.inputs[buffer])
+        except Refusal as refusal:
+            self._refusal = self._refusal or refusal
+            raise
+        if isinstance(result, torch.Tensor):
+            node = Node(str(function), args, kwargs, TensorSpec.of(result))
+            if checks_values(node) and Recorder.view(result).buffer not in self.inputs:
+                self.checked.append(Recorder.view(result).buffer)
+        return result
+
+    def _note_write(self, written: Input) -> None:
+        if real(written.stand_in).is_inference() and not self._is_inference:
+            raise Refusal("it writes to an inference tensor outside inference mode")
+        if written.written_at is None:
+            written.written_at = self._state.clock
+
+    def _lift(self, symbol: Symbol, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        program = self._state.program
+        if dtype.is_complex:
+            parts = (program.add("attribute", symbol.ref, part) for part in ("real", "imag"))
+            symbols = [Symbol(self._state, ref, symbol.labels) for ref in parts]
+            return torch.complex(
+                *(self._lift(s, _torch.real_dtype(dtype), device) for s in symbols)
+            )
+        ref = symbol.ref
+        if type(symbol.value) is not float:
+            ref = program.add("call", self._state.operand(float), ref)
+        self.scalars += [ref] * (ref not in self.scalars)
+        self._is_recording = False
+        try:
+            return self.recorder.scalar(self.scalars.index(ref), program[ref], dtype, device)
+        finally:
+            self._is_recording = True
+
+    def check_borrowed(self) -> None:
+        for buffer, (clock, array, contents) in self.borrowed.items():
+            if buffer in self.recorder.written or array.tobytes() != contents:
+                raise Split("it changes memory that a tensor and a NumPy array share", at=clock)
+
+    def check_overlap(self) -> None:
+        """A Graph's writes land at its end, so nothing else that it reads may share their memory."""
+        program, used = (
+            self._state.program,
+            [e for e in self.inputs.values() if e.used_at is not None],
+        )
+        others = [(each.ref, each.used_at) for each in used]
+        others += [(ref, clock) for ref, (clock, _) in self._arrays.items()]
+        conflicts = []
+        for written, (ref, clock) in itertools.product(used, others):
+            tensor, other = program[written.ref], program[ref]
+            if written.written_at is None or other is tensor:
+                continue
+            if type(other) is np.ndarray:
+                meets = tensor.is_cpu and program.check("shares_memory", written.ref, ref)
+            else:
+                meets = other.device == tensor.device and _overlap(tensor, other)
+            if meets:
+                conflicts.append((max(written.written_at, clock or 0), (written.ref, ref)))
+        if conflicts:
+            at, pair = min(conflicts, key=operator.itemgetter(0))
+            raise Split("a tensor that it writes to overlaps another", at=at, overlap=pair)
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if not (first.numel() and second.numel() and shares_memory(first, second)):
+        return False
+    distance = second.data_ptr() - first.data_ptr()
+    return may_overlap(TensorSpec.of(first), TensorSpec.of(second), distance)
+
+
+def require_plain_tensor(value: Any) -> None:
+    if isinstance(value, Object) and value.kind in (torch.Tensor, torch.nn.Parameter):
+        what = library.unsupported(real(value)) or "of a shape that depends on the data"
+        raise Split(f"`{value.label}` is {what}")

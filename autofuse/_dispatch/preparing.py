@@ -1,0 +1,222 @@
+"""What happens to a call that no segment serves: find or take its trace, and compile the graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._backends.outside import PureFunction
+from autofuse._backends.protocol import Job, Runner
+from autofuse._capture.refusal import Refusal
+from autofuse._capture.trace import Trace
+from autofuse._dispatch import signature
+from autofuse._dispatch.graphs import Graphs, Outdated
+from autofuse._dispatch.hazards import Hazards
+from autofuse._dispatch.segment import Segment
+from autofuse._dispatch.site import ERRORS_BEFORE_A_SPLIT, MAX_GRAPHS_FOR_ONE_SIGNATURE, Site
+from autofuse._dispatch.winners import Compiled, Request
+from autofuse._errors import Fatal, WarnOnce, summarise
+from autofuse._graph.analysis import checks_values
+from autofuse._graph.graph import TensorSpec
+from autofuse._graph.operators import is_mutating
+from autofuse._graph.replay import replay, replay_tape
+from autofuse._options import Options, strict
+from autofuse._report import fallback
+
+#: In a split call, a smaller graph is replayed without a race, unless its tensors are large.
+FEWEST_OPERATORS = 4
+LARGE_TENSOR = 1 << 16
+TOO_SMALL = "the graph is too small to gain from fusing"
+
+
+class Preparer:
+    def __init__(self, function: Any, name: str, options: Options, warnings: WarnOnce) -> None:
+        self._name, self._options, self._warnings = name, options, warnings
+        self._code = signature.code_digest(function)
+        self._graphs = Graphs(self._code, options, warnings)
+
+    def segment(
+        self, site: Site, roots: Sequence[Any], owner: Any, varying: Collection[int], may_race: bool
+    ) -> Segment:
+        """One that serves this call. It is added to the site, unless it suits this call alone."""
+        while True:
+            try:
+                return self._segment(site, roots, owner, varying, may_race)
+            except Outdated:
+                continue
+
+    def _segment(
+        self, site: Site, roots: Sequence[Any], owner: Any, varying: Collection[int], may_race: bool
+    ) -> Segment:
+        key = signature.trace_key(self._code, roots)
+        recent, stored = site.recent(key), site.stored(key)
+        known = sorted(dict.fromkeys([*recent, *stored]), key=lambda trace: len(trace.changing))
+        linked = [(trace, values) for trace in known if (values := trace.link(roots))]
+        linked = [pair for pair in linked if not _has_overlap(*pair)]
+        is_resumed, traced = roots[0] is None, None
+        if linked:  # the most specific, unless only another has a winner
+            ready = (p for p in linked if self._graphs.cached(self._request(*p, is_resumed)))
+            trace, values = next(ready, linked[0]) if len(linked) > 1 else linked[0]
+        else:
+            from autofuse._capture import tracer
+
+            traced = tracer.trace(roots, stored, recent, varying)
+            trace, values = traced.trace, traced.values
+        is_error = bool(trace.pause and trace.pause.is_error)
+        site.errors += is_error
+        if is_error and site.errors < ERRORS_BEFORE_A_SPLIT:
+            trace = dataclasses.replace(trace, refusal=trace.pause and trace.pause.reason)
+        elif not trace.refusal and site.has_too_many_graphs(key, trace):
+            reason = f"its numbers have led to {MAX_GRAPHS_FOR_ONE_SIGNATURE} different graphs"
+            trace = dataclasses.replace(trace, refusal=reason)
+
+        def check() -> None:
+            if traced:
+                from autofuse._dispatch.checking import check_on_other_data
+
+                check_on_other_data(roots, traced)
+            if not is_error:
+                site.publish(key, trace, request.call)
+
+        request = self._request(trace, values, is_resumed)
+        request.check = functools.cache(check)
+        request.is_outdated = lambda: bool(traced) and len(site.stored(key)) > len(stored)
+        request.budget *= may_race
+        compiled = None
+        try:
+            if trace.graph_text and not trace.refusal:
+                if traced:
+                    from autofuse._dispatch.checking import check_tape
+
+                    check_tape(traced)
+                    traced.results.clear()
+                with _torch.safe_after_fork():
+                    compiled = self._compile(trace, values, request, is_resumed)
+            if not is_error and not (trace.refusal and trace.graph_text):
+                site.publish(key, trace, request.call)
+        except Outdated:
+            raise
+        except Exception as error:
+            trace = dataclasses.replace(trace, refusal=self.explain(error))
+        segment = self._assemble(trace, values, compiled, request.call, is_resumed)
+        segment.generate(values, owner, pins_functions=trace not in recent)
+        if not is_error or site.errors >= ERRORS_BEFORE_A_SPLIT:
+            recent += [trace] * (trace not in recent and not is_error)
+            site.add(segment)
+        return segment
+
+    def _request(self, trace: Trace, values: Sequence[Any], is_resumed: bool) -> Request:
+        tensors = [values[guard.ref.index] for guard in trace.tensors]
+        call = signature.describe_call(self._name, tensors)
+        is_whole = not is_resumed and not trace.pause
+        if not is_whole and (place := trace.location(values, 0)):
+            call += f" in {place.function}, {place.file.rpartition('/')[2]}:{place.line}"
+        with _torch.tuning_state():
+            inputs = trace.graph_inputs(values)
+        labels = {guard.ref: guard.label for guard in trace.tensors}
+        request = Request(call, trace.graph_digest, lambda: trace.graph, inputs, trace.device())
+        request.budget = self._options.budget / (1 if is_whole else 2)
+        request.labels = [labels[ref] for ref in trace.inputs if ref in labels]
+        request.numbers = trace.constants | trace.pinned
+        if is_whole:
+            request.duel = functools.partial(_duel, trace, values)
+        return request
+
+    def _compile(
+        self, trace: Trace, values: Sequence[Any], request: Request, is_resumed: bool
+    ) -> Compiled:
+        given = [values[ref.index] for ref in trace.inputs]
+        needs = [i for i, each in enumerate(given) if getattr(each, "requires_grad", False)]
+        differentiable = needs if torch.is_grad_enabled() else []
+        is_part = is_resumed or bool(trace.pause)
+        largest = max((guard.spec.numel for guard in trace.tensors), default=0)
+        try:
+            if is_part and trace.operators < (2 if largest >= LARGE_TENSOR else FEWEST_OPERATORS):
+                raise Refusal(TOO_SMALL)
+            if differentiable:
+                from autofuse._dispatch.gradients import compile_with_gradients
+
+                compiled = compile_with_gradients(self._name, request, differentiable, self._graphs)
+            else:
+                compiled = self._graphs.compile(request)
+        except Refusal as refusal:
+            compiled = Compiled(None, fallback(str(refusal), request.call), trace.graph)
+        if compiled.runner is None and is_part:
+            request.check()
+            return _replaying(compiled, request, bool(differentiable))
+        return compiled
+
+    def _assemble(
+        self,
+        trace: Trace,
+        values: Sequence[Any],
+        compiled: Compiled | None,
+        call: str,
+        is_resumed: bool,
+    ) -> Segment:
+        is_split = is_resumed or bool(trace.pause)
+        if not is_split and not trace.graph_text and not trace.refusal:
+            trace = dataclasses.replace(trace, refusal="it runs no operator on tensors")
+
+        def located(reason: str, which: int) -> str:
+            place = trace.location(values, which)
+            return f"{reason} ({place})" if place else reason
+
+        report = compiled.report if compiled else fallback(TOO_SMALL, call)
+        if trace.refusal:
+            report = fallback(located(trace.refusal, -1), call)
+        elif not is_split:
+            assert compiled is not None
+            report = report._of_whole_call(call, trace.operators, is_stateful=bool(trace.changed))
+            if report.reason and "AUTOFUSE_MODE" not in report.reason:
+                report = dataclasses.replace(report, reason=located(report.reason, 0))
+        is_eager = bool(trace.refusal) or (compiled is not None and compiled.runner is None)
+        segment = Segment(trace, compiled, report, is_resumed or (is_split and not is_eager))
+        if trace.refusal or (report.reason and report.reason != TOO_SMALL):
+            reason = report.reason if trace.refusal else located(str(report.reason), 0)
+            segment.notes.append(f"a graph runs eagerly: {reason}")
+        if trace.pause and not trace.refusal:
+            segment.notes.append(located(trace.pause.reason, -1))
+        return segment
+
+    def explain(self, error: Exception) -> str:
+        if isinstance(error, Refusal):
+            return str(error)
+        if isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):
+            reason = "there was not enough memory to tune it"
+        elif strict() or isinstance(error, (Fatal, Warning)):
+            raise error
+        else:
+            reason = f"autofuse met an internal error, {summarise(error)}"
+        self._warnings.warn("error", f"{self._name} runs eagerly: {reason}")
+        return reason
+
+
+def _has_overlap(trace: Trace, values: Sequence[Any]) -> bool:
+    tensors = [each for ref in trace.inputs if isinstance(each := values[ref.index], torch.Tensor)]
+    specs = {i: TensorSpec.of(each) for i, each in enumerate(tensors) if each.numel()}
+    return Hazards(specs, frozenset(trace.written)).occur_in(tensors)
+
+
+def _duel(trace: Trace, values: Sequence[Any], runner: Runner) -> Any:
+    from autofuse._dispatch import baseline
+
+    return baseline.duel(trace, values, Compiled(runner, fallback("", ""), trace.graph))
+
+
+def _replaying(compiled: Compiled, request: Request, is_differentiable: bool) -> Compiled:
+    """A part of a call has no function of its own to stand for eager, so its operators are replayed."""
+    graph = compiled.graph
+    writes = [i for i, node in enumerate(graph.tape.nodes) if graph.writes and is_mutating(node.op)]
+    runner: Callable[..., Any] | None = replay_tape(graph, request.device)
+    # If an index is bad, the part is run again in Python, so by then it must have changed nothing.
+    if writes and any(map(checks_values, graph.tape.nodes[writes[0] :])):
+        pure = PureFunction(Job(graph, request.inputs, request.device))
+        nodes = replay(pure.nodes, len(pure.parameters), pure.results, request.device)
+        return compiled._replace(runner=None if is_differentiable else pure.runner(nodes, False))
+    return compiled._replace(runner=runner, writes_early=bool(writes))

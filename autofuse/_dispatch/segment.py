@@ -1,0 +1,122 @@
+"""The hot path: for each trace, one generated function that checks a call and serves it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._capture.program import MISS, Emitter
+from autofuse._capture.trace import Trace, draw
+from autofuse._dispatch import signature
+from autofuse._dispatch.hazards import Hazards
+from autofuse._dispatch.winners import Compiled
+from autofuse._graph import settings
+from autofuse._graph.source import Source, tuple_of
+from autofuse._report import Report
+
+# `os.environ.get` costs a microsecond, which is too much for every call.
+_ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+_MODE_VARIABLE = os.environ.encodekey("AUTOFUSE_MODE")
+#: While `is_set`, a decorated helper that a timed function calls must not start a race of its own.
+timing_now = threading.local()
+
+
+def mode_variable() -> Any:
+    return _ENVIRONMENT.get(_MODE_VARIABLE)
+
+
+class Segment:
+    """A trace that is ready to run. It keeps none of a call's values alive.
+
+    For a whole call, `serve(args, kwargs)` gives the result. For a part of one,
+    `serve(args, kwargs, interpreter)` moves the interpreter on and gives the segment. Either gives
+    MISS if a guard fails.
+    """
+
+    serve: Callable[..., Any]
+
+    def __init__(
+        self, trace: Trace, compiled: Compiled | None, report: Report, is_part: bool
+    ) -> None:
+        self.trace, self.compiled, self.report, self.is_part = trace, compiled, report, is_part
+        #: Whether the user's own Python has to do the work.
+        self.is_eager = bool(trace.refusal) or (compiled is not None and compiled.runner is None)
+        #: What ended the trace or kept its graph from being fused, with the user's line.
+        self.notes: list[str] = []
+        self.seconds_saved = compiled.report._seconds_saved if compiled else 0.0
+
+    def generate(self, values: Sequence[Any], owner: Any, pins_functions: bool = True) -> None:
+        """The owner has `latest`, `run_eagerly` and `recover`."""
+        trace, source = self.trace, Source()
+        miss, guarded = source.name(MISS), [guard.ref for guard in trace.tensors]
+        emitter = Emitter(
+            source, trace.steps, values, [*guarded, *trace.inputs, trace.result], pins_functions
+        )
+        if values[0] is not None:
+            mode = f"{source.name(_ENVIRONMENT.get)}({source.name(_MODE_VARIABLE)})"
+            source.lines.append(f"if {mode} != {source.name(mode_variable())}: return {miss}")
+        emitter.emit_guards()
+        tensors = [values[ref.index] for ref in guarded]
+        for condition in signature.conditions(source, tensors, list(map(emitter.text, guarded))):
+            source.lines.append(f"if not ({condition}): return {miss}")
+        inputs = list(map(emitter.text, trace.inputs))
+        if self.compiled and not self.is_eager:
+            graph = self.compiled.graph
+            hazards = Hazards.of(
+                graph, sum(isinstance(values[r.index], torch.Tensor) for r in trace.inputs)
+            )
+            if hazards.are_possible:
+                source.lines.append(f"if {hazards.condition(source, inputs)}: return {miss}")
+            if graph.device == "cuda" and any("convolution" in node.op for node in graph.nodes):
+                now = f"{source.name(settings.of_cudnn)}() != {source.name(settings.of_cudnn())}"
+                source.lines.append(f"if {now}: return {miss}")
+        source.indent_from(0, "try:")
+        source.lines.append(f"except Exception: return {miss}")  # such as a global that is gone
+        if self.is_eager:
+            run = f"{source.name(owner.run_eagerly)}({source.name(self.report)}, args, kwargs)"
+            source.lines.append(f"return {source.name(self) if self.is_part else run}")
+        else:
+            self._emit_run(source, emitter, inputs, owner)
+        self.serve = source.function("args, kwargs" + ", interpreter" * self.is_part)
+
+    def _emit_run(self, source: Source, emitter: Emitter, inputs: list[str], owner: Any) -> None:
+        trace, compiled, outputs = self.trace, self.compiled, []
+        if not self.is_part:
+            source.lines.append(f"{source.name(owner)}.latest = {source.name(self.report)}")
+        if compiled:
+            start, device = len(source.lines), source.name(trace.device())
+            for method, spec in trace.draws:
+                inputs.append(
+                    source.assign(
+                        f"{source.name(draw)}({source.name(method)}, {source.name(spec)}, {device})"
+                    )
+                )
+            outputs = [source.variable() for _ in compiled.graph.outputs]
+            call = f"{source.name(compiled.runner)}({', '.join(inputs)})"
+            source.lines.append(f"{tuple_of(outputs)} = {call}")
+            # The Graph already holds what autocast and the default device do.
+            if (
+                _torch.autocast_dtypes() or _torch.function_mode_count()
+            ) and not compiled.manages_modes:
+                switches = _torch.without_function_modes, _torch.without_autocast
+                source.indent_from(start, f"with {'(), '.join(map(source.name, switches))}():")
+            source.indent_from(start, "try:")
+            source.lines.append("except Exception as error: failure = [error]")
+        start = len(source.lines)
+        emitter.emit_effects(outputs)
+        result = emitter.text(trace.result)
+        if self.is_part:
+            ending = f"{result}, None" if trace.pause else f"[], {result}"
+            source.lines.append(f"interpreter.frames, interpreter.result = {ending}")
+        source.lines.append(f"return {source.name(self) if self.is_part else result}")
+        if compiled:
+            source.indent_from(start, "else:")
+            # Outside the handler, so that eager's exception is not chained to ours.
+            given = tuple_of(inputs[: len(trace.inputs)])
+            recover = f"{source.name(owner.recover)}({source.name(self)}, failure.pop()"
+            source.lines.append(f"return {recover}, {given}, args, kwargs)")

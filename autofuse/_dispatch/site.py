@@ -1,0 +1,88 @@
+"""A place where a trace begins: the start of the function, or a pause within it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import Any
+
+from autofuse._cache import keys, store
+from autofuse._cache.entry import TRACE, Damaged, Entry
+from autofuse._capture.trace import Trace
+from autofuse._dispatch.segment import Segment
+from autofuse._options import mode
+
+#: For one place in one process.
+MAX_SEGMENTS = 128
+MAX_GRAPHS_FOR_ONE_SIGNATURE = 8
+#: An operator that raises while it is traced splits the graph only once it has done so this often.
+ERRORS_BEFORE_A_SPLIT = 3
+
+
+class Site:
+    def __init__(self) -> None:
+        #: In the order in which they are tried. It is replaced, never changed, as threads read it.
+        self.segments: tuple[Segment, ...] = ()
+        #: How often tracing here has met an error, and the latest of our own.
+        self.errors, self.failure = 0, ""
+        #: By the folder of their key: the traces that this process has used, and those stored.
+        self._recent: dict[Any, list[Trace]] = {}
+        self._stored: dict[Any, dict[str, Trace]] = {}
+
+    def recent(self, key: keys.Key) -> list[Trace]:
+        return self._recent.setdefault(key.folder, [])
+
+    def stored(self, key: keys.Key) -> list[Trace]:
+        """It reads the cache again, since other processes may have added to it."""
+        known = self._stored.setdefault(key.folder, {})
+        for entry in store.find(key, TRACE):
+            if entry.variant not in known:
+                with contextlib.suppress(Damaged, OSError):
+                    known[entry.variant] = Trace.from_json(json.loads(entry.part("trace")))
+        return list(known.values())
+
+    def publish(self, key: keys.Key, trace: Trace, call: str) -> None:
+        known = self._stored.setdefault(key.folder, {})
+        if mode() in ("tune", "record") and trace not in known.values():
+            text = json.dumps(trace.to_json())
+            parts = {"trace": text.encode()}
+            entry = Entry.new(TRACE, key, text, {"call": call}, parts)
+            known[entry.variant] = trace
+            store.publish_or_warn(entry, parts)
+
+    def has_too_many_graphs(self, key: keys.Key, trace: Trace) -> bool:
+        similar = filter(trace.has_tensors_like, self.recent(key))
+        graphs = {each.graph_digest for each in (*similar, trace) if each.graph_text}
+        return len(graphs) > MAX_GRAPHS_FOR_ONE_SIGNATURE
+
+    def add(self, segment: Segment) -> None:
+        new = segment.trace
+        kept = [old for old in self.segments if not _is_superseded(old.trace, new)]
+        self.segments = tuple(sorted([segment, *kept], key=_rank))
+
+    def remove(self, segment: Segment) -> None:
+        self.segments = tuple(each for each in self.segments if each is not segment)
+
+
+def _rank(segment: Segment) -> tuple[Any, ...]:
+    """The most specific first, so that the choice does not depend on the order of the calls."""
+    trace = segment.trace
+    return (
+        bool(trace.refusal),
+        bool(trace.pause),
+        bool(trace.pause and trace.pause.is_error),
+        len(trace.changing),
+    )
+
+
+def _is_superseded(old: Trace, new: Trace) -> bool:
+    """As when a counter that no operator uses turns out to change. Its guards would only cost time."""
+    is_same = (old.graph_text, old.pause, old.refusal) == (new.graph_text, new.pause, new.refusal)
+    kept = {label: value for label, value in old.constants.items() if label not in new.changing}
+    return (
+        is_same
+        and kept != old.constants
+        and kept == new.constants
+        and old.has_tensors_like(new)
+        and not new.pinned
+    )

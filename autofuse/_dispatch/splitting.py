@@ -1,0 +1,189 @@
+"""Run a call that is split: its segments in turn, with Python's own instructions between them."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import time
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from autofuse._capture.interpreter import Interpreter
+from autofuse._capture.program import MISS
+from autofuse._dispatch.segment import Segment
+from autofuse._dispatch.site import Site
+from autofuse._options import mode
+from autofuse._report import Report, combined, fallback
+
+#: What going from one segment to the next costs, beyond what eager's Python does.
+SPLIT_SECONDS = 6e-6
+#: Splitting may lose this much before the calls go back to eager, and may bank this much.
+_MOST_LOST_SECONDS, _MOST_SAVED_SECONDS = 1e-3, 0.1
+#: They then run eagerly for this many calls, and the next time for 8 times as many.
+FIRST_BACK_OFF = 512
+_MAX_NOTES = 12
+
+
+class SplitCall:
+    def __init__(self, sites: dict[Hashable, Site], prepare: Callable[..., Segment | None]) -> None:
+        """`prepare(site, call)` gives a segment for the call's frames, if there can be one."""
+        self._sites, self._prepare = sites, prepare
+        self.interpreter = Interpreter()
+        #: How often each segment ran.
+        self.counts: collections.Counter[Segment] = collections.Counter()
+        #: Its time without tracing and tuning, that time, and the same for its first segment.
+        self.seconds = self.preparing_seconds = self.first_seconds = 0.0
+        #: The tensors whose shapes depend on data, by identity.
+        self.varying: weakref.WeakValueDictionary[int, torch.Tensor] | dict[int, Any] = {}
+
+    def run(self, first: Sequence[Segment], args: Any, kwargs: Any) -> Any:
+        """The result, or MISS if none of the `first` segments serves the call."""
+        interpreter, start = self.interpreter, time.perf_counter()
+        segment: Any = MISS
+        try:
+            while True:
+                try:
+                    if segment is MISS:
+                        for each in first:
+                            if (segment := each.serve(args, kwargs, interpreter)) is not MISS:
+                                break
+                        if type(segment) is not Segment:  # a miss, or eager's result after an error
+                            return segment if segment is MISS else segment[0]
+                    self._finish(segment)
+                    result, interpreter.result = interpreter.result, None
+                    return result
+                except BaseException as error:  # also an interrupt, for which `finally` must run
+                    if not interpreter.unwind(error):
+                        raise
+                    segment = None
+        finally:
+            self.seconds = time.perf_counter() - start - self.preparing_seconds
+
+    def _finish(self, segment: Segment | None) -> None:
+        interpreter = self.interpreter
+        if segment is None:
+            interpreter.step()
+        while True:
+            if segment is not None:
+                self.counts[segment] += 1
+                pause = segment.trace.pause
+                if segment.is_eager:
+                    self._run_to_next_turn()
+                elif pause and pause.runs_instruction:
+                    self._step_and_mark(
+                        pause.shape_varies
+                    ) if pause.shape_varies or self.varying else interpreter.step()
+            while (frames := interpreter.frames) and frames[-1].handling is not None:
+                interpreter.step()
+            if not frames:
+                return
+            if (segment := self._serve(frames)) is None:
+                self._run_to_next_turn()
+
+    def _serve(self, frames: list[Any]) -> Segment | None:
+        place = tuple([(frame.code, frame.position) for frame in frames])
+        site = self._sites.get(place) or self._sites.setdefault(place, Site())
+        for segment in site.segments:
+            if (served := segment.serve(frames, None, self.interpreter)) is not MISS:
+                return served
+        start = time.perf_counter()
+        try:
+            prepared = self._prepare(site, self)
+        finally:
+            self.preparing_seconds += time.perf_counter() - start
+        served = prepared and prepared.serve(frames, None, self.interpreter)
+        return None if served is MISS else served
+
+    def _run_to_next_turn(self) -> None:
+        """In plain Python, until a loop comes round or the function returns."""
+        frames = self.interpreter.frames
+        frame, position = frames[-1], -1
+        while frames and frames[-1] is frame and frame.position > position:
+            position = frame.position
+            self.interpreter.step()
+
+    def _step_and_mark(self, shape_varies: bool) -> None:
+        """A graph for each shape that a mask selects would never be used twice."""
+        stack = self.interpreter.frames[-1].stack
+        operands = _tensors_among(stack)
+        marked = [each for each in operands if id(each) in self.varying]
+        steady = {each.shape for each in operands if id(each) not in self.varying}
+        self.interpreter.step()
+        if shape_varies or marked:
+            self.varying = self.varying or weakref.WeakValueDictionary()
+            for each in _tensors_among(stack[-1:]):
+                if each.ndim and each.shape not in steady:
+                    self.varying[id(each)] = each
+
+    def seconds_saved(self) -> float:
+        """From the races' figures and not a new timing, so that every run decides alike."""
+        return sum((each.seconds_saved - SPLIT_SECONDS) * n for each, n in self.counts.items())
+
+    def report(self, call: str) -> Report:
+        counts = self.counts
+        reports = {
+            each: each.compiled.report for each in counts if each.compiled and not each.is_eager
+        }
+        raced = list({id(r): r for r in reports.values() if r.source != "fallback"}.values())
+        causes = list(dict.fromkeys(note for each in counts for note in each.notes))
+        notes = causes[:_MAX_NOTES] + [f"and {len(causes) - _MAX_NOTES} more"] * (
+            len(causes) > _MAX_NOTES
+        )
+        if not raced:
+            reason = min(
+                causes, key=lambda note: note.startswith("the loop"), default="it has not finished"
+            )
+            return dataclasses.replace(fallback(reason, call), notes=tuple(notes))
+        fused = sum(
+            each.trace.operators * counts[each]
+            for each, r in reports.items()
+            if r.winner != "eager"
+        )
+        total = sum(each.trace.operators * n for each, n in counts.items())
+        # On a GPU the call can return before its last graph has run.
+        ours = max(self.seconds, sum(r._seconds * counts[each] for each, r in reports.items()))
+        times = (ours, max(ours + self.seconds_saved(), ours / 100))
+        return combined(raced, call)._of_split_call(fused, total, times, notes)
+
+
+def _tensors_among(values: Sequence[Any]) -> list[torch.Tensor]:
+    nested = (each if type(each) in (tuple, list) else [each] for each in values)
+    flat = (
+        item.__self__ if type(item) is type(len) else item for items in nested for item in items[:8]
+    )
+    return [item for item in flat if type(item) is torch.Tensor and not item.is_nested]
+
+
+@dataclasses.dataclass
+class Account:
+    """Whether splitting pays, for one size of problem."""
+
+    balance_seconds: float = 0.0
+    #: While `calls_left` lasts, calls run eagerly with this report.
+    report: Report | None = None
+    calls_left: int = 0
+    back_off: int = 0
+
+    def settle(self, call: SplitCall, name: str) -> None:
+        self.balance_seconds = min(self.balance_seconds + call.seconds_saved(), _MOST_SAVED_SECONDS)
+        # A recording saves nothing yet, and must go on seeing calls.
+        if self.balance_seconds < -_MOST_LOST_SECONDS and mode() != "record":
+            report = call.report(name)
+            reason = report.reason or "its graphs do not repay the cost of splitting the call"
+            notes = report.notes[report.source != "fallback" :]
+            self.report = dataclasses.replace(
+                fallback(reason, name), notes=notes, _graphs=report._graphs
+            )
+            self.calls_left = self.back_off = 8 * self.back_off or FIRST_BACK_OFF
+            self.balance_seconds = 0.0
+
+
+def problem_of(args: tuple[Any, ...]) -> Hashable:
+    """Tells a small problem from a large one: by its tensors' shapes, or else by its solver."""
+    shapes = tuple(
+        [each.shape for each in args if type(each) is torch.Tensor and not each.is_nested]
+    )
+    return shapes or (id(args[0]) if args and type(args[0]).__dictoffset__ else None)
