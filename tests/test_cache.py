@@ -108,16 +108,14 @@ def test_an_entry_is_versioned_json_that_names_no_host_or_path(fuse, cache_folde
 @pytest.mark.parametrize("damage", ["truncate", "alter", "delete"])
 def test_damage_is_noticed_and_repaired(fuse, cache_folder, suffix, damage):
     source_of(fuse)
-    (path,) = cache_folder.rglob(f"*{suffix}")
+    (path,) = cache_folder.glob(f"v1/winners/*/*/*{suffix}")
     data = path.read_bytes()
     if damage == "delete":
         path.unlink()
     elif damage == "truncate":
         path.write_bytes(data[: len(data) // 2])
     else:
-        path.write_bytes(
-            data.replace(b'"output"', b'"input"') if suffix == ".json" else data + b" "
-        )
+        path.write_bytes(data.replace(b'"pure"', b'"jit"') if suffix == ".json" else data + b" ")
     assert [source_of(fuse), source_of(fuse)] == ["tuned", "cache"]
 
 
@@ -232,7 +230,7 @@ def test_a_filesystem_without_hard_links_works(fuse, monkeypatch):
 
 def test_an_entry_of_a_newer_format_is_skipped_and_left_intact(fuse, cache_folder):
     source_of(fuse)
-    (path,) = cache_folder.rglob("*.json")
+    (path,) = cache_folder.glob("v1/[rw]*/*/*/*.json")
     path.write_text(newer := '{"format": 2, "anything": "else"}')
     assert [source_of(fuse), source_of(fuse)] == ["tuned", "cache"]
     assert path.read_text() == newer

@@ -6,7 +6,6 @@ import pickle
 import threading
 import weakref
 from collections import namedtuple
-from fractions import Fraction
 from typing import NamedTuple
 
 import pytest
@@ -99,7 +98,7 @@ def test_a_container_argument_is_returned_as_itself(fuse):
 
 def test_functions_without_tensor_arguments_or_results(fuse):
     check(fuse(lambda n: torch.linspace(0, 1, n).sin()), 5, winner="pure")
-    check(fuse(lambda u: u.shape[0] * 2), field(3), winner="pure")
+    check_fallback(fuse(lambda u: u.shape[0] * 2), field(3), because="no operator")
 
 
 def test_partials_and_torch_functions(fuse):
@@ -124,12 +123,12 @@ def test_methods_and_static_methods(fuse):
     assert_same(solver.step(u), u * 2)
     solver.gain = 3.0
     assert_same(solver.step(u), u * 3)
-    assert "`self` is of type Solver" in solver.step.report().reason
+    assert solver.step.report().winner == "pure"
     check(solver.double, u, winner="pure")
     module = torch.nn.Linear(3, 2).double()
     assert_same(fuse(module)(u), module(u))
     assert list(fuse(module).state_dict()) == ["weight", "bias"]
-    check_fallback(fuse(module.forward), u, because="a method")
+    check(fuse(module.forward), u, winner="pure")
 
 
 @pytest.mark.parametrize(
@@ -209,7 +208,7 @@ def test_users_text_stays_text(fuse):
     key = "'] <script>[bold]\n{0}"
     fused = fuse(lambda table: {key: table[key] * 2})
     check(fused, {key: field(3)}, winner="pure")
-    assert fused({key: Fraction(1)}) == {key: 2}
+    assert fused({key: field(3).to_sparse()})[key].is_sparse
     assert "<script>" in str(fused.report()) and "<script>" not in fused.report()._repr_html_()
 
 

@@ -170,12 +170,12 @@ def test_objects_keep_their_identity(fuse):
             assert fused.report().winner == "pure"
 
 
-def test_a_method_added_to_tensor_is_not_trusted(fuse, monkeypatch):
+def test_a_method_added_to_tensor_is_read_like_any_other(fuse, monkeypatch):
     spacing = [1.0]
     monkeypatch.setattr(torch.Tensor, "ddx", lambda u: u / spacing[0], raising=False)
     fused = fuse(lambda u: u.ddx() * 2)
     for spacing[0] in (1.0, 0.5):
-        check_fallback(fused, field(3), because="`.ddx`")
+        check(fused, field(3), winner="pure")
 
 
 def test_the_default_dtype(fuse):
@@ -199,13 +199,13 @@ def test_the_default_device(fuse, device):
     assert "meta" in fused.report().reason
 
 
-def test_a_default_tensor_type_on_a_gpu_shares_no_plan_or_entry(fuse, races, monkeypatch):
+def test_a_default_tensor_type_on_a_gpu_shares_no_trace(fuse, monkeypatch):
     for owner in (_torch, _torch.modes):
         monkeypatch.setattr(owner, "default_tensor_device", lambda: kind)
     fused = fuse(lambda u: (u * 2, torch.ones(3)))
     for kind, count in [("cpu", 1), ("cuda", 2), ("cpu", 2)]:
         fused(field(3))
-        assert len(races) == count, kind
+        assert len(fused._dispatcher.serving) == count, kind
 
 
 @pytest.mark.gpu
@@ -312,8 +312,9 @@ def test_endless_shapes_meet_the_limits(fuse, races, monkeypatch):
     check(fused, field(2), winner="pure")
 
 
-def test_a_monkey_patched_torch_function_is_not_trusted(fuse, monkeypatch):
-    gains = [2.0]
+def test_a_monkey_patched_torch_function_is_read_like_any_other(fuse, monkeypatch):
+    gains, fused = [2.0], fuse(lambda u: torch.sinh(u))
+    check(fused, field(3), winner="pure")
     monkeypatch.setattr(torch, "sinh", lambda u: u * gains[0])
-    fused = fuse(lambda u: torch.sinh(u))
-    check_fallback(fused, field(3), because="torch.sinh")
+    for gains[0] in (2.0, 3.0):
+        check(fused, field(3), winner="pure")

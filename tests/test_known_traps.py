@@ -82,18 +82,24 @@ def test_values_that_tracers_bake_in():
         lambda u: u * (0.5 / u.abs().max().item()),
         lambda u: u * u.numpy().max(),
         lambda u: u * SCALE.item(),
-        lambda u: u * getattr(u, "dx"),  # noqa: B009
-        lambda u: u * u.dx,
         lambda u: u + u.storage_offset(),
         with_try,
     ]:
         fused = only("jit")(function)
         for offset in range(3):
             u = field(8, seed=offset)[offset : offset + 5]
-            u.dx = 0.1 * offset
             SCALE.add_(1)
             assert_same(fused(u), function(u), ulps=0)
             assert fused.report().source == "fallback"
+
+
+def test_an_attribute_of_a_tensor_is_guarded():
+    fused = only("jit")(lambda u: u * getattr(u, "dx", 2.0))
+    for dx in (None, 0.1, 0.2, None):
+        u = field(5)
+        vars(u).update({"dx": dx} if dx else {})
+        assert_same(fused(u), u * (dx or 2.0))
+        assert fused.report().winner == "jit"
 
 
 def test_a_ninth_shape_is_still_fused():

@@ -10,7 +10,6 @@ from helpers import assert_same, check, field
 from autofuse import autofuse
 from bench.libraries.networks import PatchTransformer, convolutional
 
-
 NETWORKS = {
     "conv2d": (lambda: convolutional(2, (4, 8)), (4, 3, 8, 8)),
     "channels-last": (
@@ -100,10 +99,11 @@ def test_dropout_draws_eagers_numbers_and_tuning_draws_none(rigged, device, name
         assert (fused.report().winner, fused.report().source) == (name, source), fused.report()
 
 
-def test_a_draw_after_dropout_runs_eagerly(fuse):
+def test_a_draw_after_dropout_splits_the_call(fuse):
     fused = fuse(lambda u: F.dropout(u) + torch.rand_like(u))
-    fused(field(5))
-    assert "after dropout" in fused.report().reason
+    results = [(torch.manual_seed(0), each(field(5)))[1] for each in (fused, fused.__wrapped__)]
+    assert_same(*results)
+    assert "after dropout" in str(fused.report())
 
 
 def test_another_attention_kernel_is_another_graph(fuse, races):

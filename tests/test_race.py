@@ -8,13 +8,12 @@ import sys
 import pytest
 import torch
 from fakes import FAKES
-from fakes import FAKES
 from helpers import assert_same, check, field, is_gone, run_script, start_script, trial, wait_until
 
 from autofuse import autofuse
 from autofuse._backends import Candidate
 from autofuse._backends.protocol import Artifact
-from autofuse._dispatch import tune, winners
+from autofuse._dispatch import baseline, winners
 from autofuse._tuning import arena, process, race, rates, timing
 from kernels.weno5 import make_inputs, weno5
 
@@ -143,7 +142,7 @@ def test_a_leader_that_was_held_up_gets_another_duel(rigged, monkeypatch, duels,
         return timing.Duel(timing.Timing(old, 0), timing.Timing(new, 0), new / old, new < old)
 
     monkeypatch.setattr(timing, "duel", duel)
-    monkeypatch.setattr(tune, "_eager_needs_timing", lambda *trials: False)
+    monkeypatch.setattr(baseline, "duel", lambda *args: None)
     check(autofuse(lambda u: u * 2, candidates=["pure"]), field(3), winner=winner)
     assert next(left, None) is None
 
@@ -251,7 +250,7 @@ def test_the_winner_is_checked_again_in_the_users_process(rigged, monkeypatch):
 
 def test_a_winner_that_starts_to_raise_gives_way_to_eager(fuse, monkeypatch):
     monkeypatch.delenv("_AUTOFUSE_STRICT")
-    fused = fuse(lambda u: u.mul_(2))
+    fused = fuse(lambda u: u * 2)
     check(fused, field(3), winner="pure")
     monkeypatch.setattr(FAKES["pure"], "spoil", lambda outputs, inputs: 1 / 0)
     with pytest.warns(RuntimeWarning, match="pure raised ZeroDivisionError") as caught:

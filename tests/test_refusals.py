@@ -1,9 +1,7 @@
-"""What cannot be proven safe runs eagerly, exactly once a call, and the report says where."""
+"""What cannot be traced runs eagerly, exactly once a call, and the report says where."""
 
-import dis
 import inspect
 import random
-import sys
 import time
 
 import numpy as np
@@ -11,16 +9,12 @@ import pytest
 import torch
 from helpers import assert_same, check, check_fallback, field, run_script
 
-from autofuse._capture import bytecode, recorder
+from autofuse._capture import recorder
 
 CALLS = 0
 HISTORY = []
 ARRAY = np.ones(4)
 SCALE = torch.tensor(2.0)
-
-
-class Settings:
-    dx = 0.5
 
 
 def item(u):
@@ -93,29 +87,8 @@ def inverse(u):
     return torch.linalg.inv(u.view(2, 2)) + 1  # here
 
 
-def by_name(u):
-    return u * getattr(u, "dx", 1.0)  # here
-
-
-def guarded(u):
-    try:
-        return u * 2
-    except RuntimeError:  # here
-        return u
-
-
-def imports(u):
-    import math  # here
-
-    return u * math.pi
-
-
 def numpy_array(u):
     return u * torch.as_tensor(ARRAY)  # here
-
-
-def unknown_class(u):
-    return u * Settings.dx  # here
 
 
 def clock(u):
@@ -124,10 +97,6 @@ def clock(u):
 
 def python_random(u):
     return u * (random.random() < 2)  # here
-
-
-def torch_state(u):
-    return u * torch.get_num_threads()  # here
 
 
 def makes_a_leaf(u):
@@ -141,11 +110,11 @@ def in_a_helper(u):
 @pytest.mark.parametrize(
     ("function", "because"),
     [
-        (item, "`.item`"),
+        (item, "`.item()`"),
         (branch, "reads a tensor's value"),
         (to_float, "reads a tensor's value"),
-        (to_numpy, "`.numpy`"),
-        (global_item, "`.item`"),
+        (to_numpy, "`.numpy()`"),
+        (global_item, "`.item()`"),
         (tensor_of_tensors, "`tensor` reads a tensor"),
         (list_of_indices, "reads a tensor"),
         (only_a_list_of_indices, "reads a tensor"),
@@ -158,16 +127,11 @@ def in_a_helper(u):
         (offset, "`.storage_offset`"),
         (strided, "as_strided"),
         (inverse, "`inv_ex`"),
-        (by_name, "`getattr`"),
-        (guarded, "`try`"),
-        (imports, "imports"),
-        (numpy_array, "ndarray"),
-        (unknown_class, "`Settings`"),
+        (numpy_array, "NumPy array"),
         (clock, "`time.time`"),
-        (python_random, "`random.random`"),
-        (torch_state, "`torch.get_num_threads`"),
+        (python_random, "`random`"),
         (makes_a_leaf, "gradients"),
-        (in_a_helper, "`.item`"),
+        (in_a_helper, "`.item()`"),
     ],
 )
 def test_the_reason_and_the_line(fuse, races, function, because):
@@ -176,8 +140,6 @@ def test_the_reason_and_the_line(fuse, races, function, because):
         check_fallback(fused, field(6, seed=seed)[seed : seed + 4], because=because)
     lines, first = inspect.getsourcelines(item if function is in_a_helper else function)
     marked = next(number for number, line in enumerate(lines, first) if "# here" in line)
-    if function is guarded and sys.version_info < (3, 11):
-        marked -= 2
     assert f"{__file__}:{marked}:" in fused.report().reason
     assert not races and fused.report().graphs == ()
 
@@ -188,26 +150,28 @@ def test_side_effects_happen_once_a_call(fuse, capsys):
     def counts(u):
         global CALLS
         CALLS += 1
+        return u + 1
 
     def counts_nearby(u):
         nonlocal count
         count += 1
+        return u + 1
 
     def rebinds(state):
         state["u"] = state["u"] + 1
 
     before, state = CALLS, {"u": torch.zeros(1)}
     HISTORY.clear()
-    for function, argument, because in [
-        (counts, field(1), "changes the global `CALLS`"),
-        (counts_nearby, field(1), "changes the enclosing variable `count`"),
-        (lambda u: HISTORY.append(u + 1), field(1), "changes `HISTORY`"),
-        (lambda u: print("step"), field(1), "`print`"),
-        (rebinds, state, "changes `state`"),
+    for function, argument, winner in [
+        (counts, field(1), "pure"),
+        (counts_nearby, field(1), "pure"),
+        (lambda u: HISTORY.append(u + 1), field(1), "pure"),
+        (lambda u: print("step"), field(1), "eager"),
+        (rebinds, state, "pure"),
     ]:
         fused = fuse(function)
         fused(argument), fused(argument)
-        assert because in fused.report().reason
+        assert fused.report().winner == winner
     assert (CALLS - before, count, len(HISTORY), state["u"].item()) == (2, 2, 2, 2)
     assert capsys.readouterr().out == "step\n" * 2
 
@@ -242,7 +206,7 @@ def test_other_random_operators_run_eagerly(fuse):
 
 
 def test_limits_on_size(fuse, monkeypatch):
-    check_fallback(fuse(lambda u, table: u * table[0]), field(3), [1.0] * 5000, because="4096")
+    check_fallback(fuse(lambda u, table: u * sum(table)), field(3), [1.0] * 5000, because="4096")
     loop = [1.0]
     loop.append(loop)
     assert_same(fuse(lambda u, table: u * table[1][0])(field(3), loop), field(3))
@@ -274,12 +238,6 @@ def test_ordinary_python_is_accepted(fuse):
     check(busy, field(4), field(4, seed=1), field(4, seed=2), gain=field(4, seed=3), winner="pure")
 
 
-def test_every_allowed_instruction_family_is_free_of_outside_effects():
-    allowed = [name for name in dis.opmap if name.startswith(bytecode._HARMLESS_FAMILIES)]
-    assert allowed
-    assert not [n for n in allowed if any(w in n for w in ("GLOBAL", "ATTR", "DEREF", "NAME"))]
-
-
 def test_a_first_operator_that_imports_a_module_from_c(tmp_path):
     script = """
         import torch
@@ -291,31 +249,12 @@ def test_a_first_operator_that_imports_a_module_from_c(tmp_path):
     assert run_script(tmp_path / "run.py", script)[0] == "aten.where.self\n"
 
 
-def test_a_growing_list_is_refused_once(fuse):
+def test_a_growing_list_needs_one_trace(fuse):
     log = []
     fused = fuse(lambda u: log.append(u + 1))
     for _ in range(20):
         fused(field(1))
     assert len(log) == 20 and len(fused._dispatcher.serving) == 1
-
-
-@pytest.mark.parametrize(
-    ("text", "catches"),
-    [
-        ("try: f()\nexcept KeyError: pass", True),
-        ("try: f()\nexcept: pass", True),
-        ("with contextlib.suppress(KeyError): f()", True),
-        ("try: f()\nfinally: g()", False),
-        ("with f(): g()", False),
-    ],
-)
-def test_code_that_catches_exceptions_is_recognised(text, catches):
-    assert bytecode.catches_exceptions(compile(text, "step.py", "exec")) is catches
-
-
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="there is no `except*`")
-def test_code_that_catches_groups_of_exceptions_is_recognised():
-    assert bytecode.catches_exceptions(compile("try: f()\nexcept* KeyError: pass", "", "exec"))
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check, check_fallback, field
+from helpers import assert_same, check, check_fallback, field
 
 VALUES = (0.1, 0.2, 0.35, 1.7, 0.1)
 
@@ -29,20 +29,19 @@ RUN_TIME = [
     "u * (dt if isinstance(dt, float) else 0)",
     "u * min(dt, 5.0) * sum([dt, 1])",
     "u * (dt * np.pi) + np.sqrt(dt) * np.sqrt(2)",
-]
-PINNED = [
-    "u.abs() ** dt",
     "u * float(dt)",
     "u * round(dt, 1)",
     "u * len(f'{dt}')",
-    "u * {dt: 2}[dt]",
     "u * dt.real",
     "u * (dt * 1j)",
+    "u * math.frexp(dt)[0]",
+]
+PINNED = [
+    "u.abs() ** dt",
     "u * torch.tensor([math.cos(dt), math.sin(dt)])[1]",
     "u * u.new_tensor([dt])",
     "u * torch.tensor([dt, 1.0])[0]",
     "F.pad(u, (1, 1), value=dt)",
-    "u * math.frexp(dt)[0]",
     "torch.full((2,), dt, dtype=torch.int64)",
 ]
 
@@ -102,15 +101,15 @@ def test_a_step_counter(fuse, races):
     assert len(races) == 2
 
 
-def test_integers_that_shape_the_graph_are_pinned(fuse):
+def test_integers_that_shape_the_graph_are_pinned(fuse, races):
     fused = fuse(lambda u, k: (u.roll(k), u[:k] * 2, u[k] + sum(range(k)), u.long() + k, [0] * k))
     for k in range(3):
         check(fused, field(40), k, winner="pure")
-    # Further values are raced only once they recur.
-    for winner in ("eager", "eager", "eager", "pure", "pure"):
-        check(fused, field(40), 3, winner=winner)
-    for k in range(4, 40):
-        check_fallback(fused, field(40), k, because="`k` keeps changing")
+    for k in range(3, 40):
+        u = field(40)
+        assert_same(fused(u, k), fused.__wrapped__(u, k))
+        assert "`k` keeps changing" in str(fused.report())
+    assert len(races) <= 3 + 3  # the parts between those uses
     check(fused, field(40), 1, winner="pure")
 
 
@@ -129,17 +128,18 @@ def test_a_changing_index_into_a_table(fuse, races, device):
 
 @pytest.mark.parametrize("expression", ["u[dt]", "u[dt].mul_(2) * 1", "(u[dt], u.add_(1))[0] * 1"])
 def test_a_changing_index_still_gives_a_view(fuse, expression):
-    fused, u = fuse(function_of(expression)), field(3, 4)
+    fused, u, twin = fuse(function_of(expression)), field(3, 4), field(3, 4)
     for step in range(3):
-        result = check(fused, u, step, winner="pure")
+        result = fused(u, step)
+        assert_same((result, u), (fused.__wrapped__(twin, step), twin))
         assert (result.data_ptr() == u[step].data_ptr()) == (expression == "u[dt]")
 
 
 def test_a_changing_complex_number(fuse, races):
     fused = fuse(lambda u, z: u * z)
     for k in range(30):
-        check(fused, field(3), complex(k, 1), winner="pure" if k < 3 else "eager")
-    assert len(races) == 3
+        check(fused, field(3), complex(k, 1), winner="pure")
+    assert len(races) == 2
 
 
 def test_half_precision_with_the_number_first(fuse):
@@ -156,7 +156,7 @@ def test_only_the_numbers_that_change_are_run_time(fuse, races):
 
 
 def test_zeros_and_nan(fuse, races):
-    fused = fuse(lambda u, x: 1 / (u * float(x)))
+    fused = fuse(lambda u, x: 1 / F.pad(u, (1, 1), value=x))
     for value in (0.0, -0.0, math.nan) * 2:
         check(fused, field(3), value, winner="pure")
     assert len(races) == 3

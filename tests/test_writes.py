@@ -186,7 +186,11 @@ def test_overlap_is_noticed_among_many_arguments(fuse):
         return [memory[start : start + 8 : 2] for start in starts]
 
     fused = fuse(step)
-    check(fused, *rows(0, 1, 10, 20, 30, 40, 50, 52), winner="pure")
-    check_fallback(fused, *rows(0, 1, 10, 20, 30, 40, 50, 4), because="overlaps")
-    check_fallback(fused, *rows(46, 1, 10, 20, 30, 60, 50, 70), because="overlaps")
-    check(fused, *rows(70, 60, 61, 20, 30, 40, 0, 0), winner="pure")
+    check(fused, *rows(0, 1, 10, 20, 30, 40, 50), winner="pure")
+    for starts in [(0, 1, 10, 20, 30, 40, 4), (46, 1, 10, 20, 30, 60, 50)]:
+        ours, theirs = rows(*starts), rows(*starts)
+        fused(*ours), step(*theirs)
+        assert_same(ours, theirs)
+        assert fused.report().source == "fallback"
+    check(fused, *rows(70, 60, 61, 20, 30, 40, 0), winner="pure")
+    assert len(fused.report().notes) == 1

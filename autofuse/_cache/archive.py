@@ -12,7 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from autofuse._cache import folders, store
-from autofuse._cache.entry import MAX_JSON_BYTES, MAX_PART_BYTES, Damaged, Entry, Newer
+from autofuse._cache.entry import (
+    MAX_JSON_BYTES,
+    MAX_PART_BYTES,
+    TRACE,
+    Damaged,
+    Entry,
+    Newer,
+    top_folder,
+)
 from autofuse._errors import BadRequest
 
 #: Of an archive once it is unpacked.
@@ -55,7 +63,8 @@ def write(entries: Iterable[Entry], target: Path) -> int:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-    return sum(path.suffix == ".json" for path in written)
+    traces = top_folder(TRACE)
+    return sum(path.suffix == ".json" and not path.is_relative_to(traces) for path in written)
 
 
 def merge(source: Path) -> Merge:
@@ -80,7 +89,7 @@ def merge(source: Path) -> Merge:
             except Damaged as error:
                 result.damaged[str(name)] = str(error)
             else:
-                _add(entry, parts, result)
+                _add(entry, parts, Merge() if entry.kind == TRACE else result)
     return result
 
 

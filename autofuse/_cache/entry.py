@@ -16,6 +16,8 @@ from autofuse._cache.keys import Key, digest
 FORMAT = 1
 #: The kinds: a race's result, a Graph that waits for its race, and the way from a call to a Graph.
 WINNER, RECORDING, TRACE = KINDS = "winner", "recording", "trace"
+#: Traces go along with these, but the commands do not list or count them.
+LISTED = (WINNER, RECORDING)
 MAX_JSON_BYTES = 16 << 20
 MAX_PART_BYTES = 1 << 30
 

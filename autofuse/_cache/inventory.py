@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from autofuse._cache import folders
-from autofuse._cache.entry import KINDS, Damaged, Entry, Newer, top_folder
+from autofuse._cache.entry import KINDS, LISTED, Damaged, Entry, Newer, top_folder
 
 State = Literal["sound", "damaged", "newer", "unsafe", "unreadable"]
 
@@ -20,6 +20,10 @@ class Item:
     #: None if its JSON could not be used.
     entry: Entry | None = None
     problem: str | None = None
+
+    @property
+    def is_listed(self) -> bool:
+        return self.state != "sound" or self.entry is None or self.entry.kind in LISTED
 
     def is_named(self, name: str) -> bool:
         """By its function's name, or by its id or the first four or more digits of that."""
@@ -41,7 +45,7 @@ def entry_files(root: Path, kinds: Iterable[str]) -> Iterator[Path]:
 
 
 def items(
-    roots: Iterable[Path], kinds: Iterable[str] = KINDS, *, read_parts: bool = False
+    roots: Iterable[Path], kinds: Iterable[str] = LISTED, *, read_parts: bool = False
 ) -> Iterator[Item]:
     for root in roots:
         for path in entry_files(root, kinds):

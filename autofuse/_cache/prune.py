@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autofuse._cache import inventory
+from autofuse._cache.entry import KINDS
 from autofuse._cache.inventory import Item
 
 #: A younger file may belong to an entry that is being published.
@@ -26,7 +27,7 @@ class Pruned:
 def plan(root: Path, unwanted: Callable[[Item], bool]) -> Pruned:
     """Damaged entries always go. Newer and unreadable ones stay, with all that lies beside them."""
     going, needed, untouchable = [], set(), set()
-    for item in inventory.items([root], read_parts=True):
+    for item in inventory.items([root], KINDS, read_parts=True):
         if item.state == "damaged" or (item.state == "sound" and unwanted(item)):
             going.append(item)
         elif item.state == "sound":
@@ -42,7 +43,8 @@ def plan(root: Path, unwanted: Callable[[Item], bool]) -> Pruned:
         for path in folder.iterdir()
         if path not in needed and path.suffix != ".json" and (path in parts or _is_leftover(path))
     ]
-    return Pruned(going, entries + spare, sum(map(_size, entries + spare)))
+    listed = [item for item in going if item.is_listed]
+    return Pruned(listed, entries + spare, sum(map(_size, entries + spare)))
 
 
 def carry_out(root: Path, pruned: Pruned) -> None:

@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import inspect
 import itertools
+import math
 import operator
 import types
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture import bytecode, library, objects, operators, primitives, values
-from autofuse._capture.arithmetic import can_compute, compute, is_plain
+from autofuse._capture.arithmetic import compute, is_plain
 from autofuse._capture.containers import Dict, List
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.objects import field
@@ -40,9 +41,12 @@ from autofuse._graph.graph import Ref
 
 LOOP = "the loop runs in Python, round the graphs of its body"
 _OPERATOR_METHODS = {f"__{p}{name}__" for name in primitives.INFIX for p in ("", "r", "i")}
-_OPERATOR_METHODS |= {"__abs__", "__invert__", "__len__", "__neg__"}
+_OPERATOR_METHODS |= {f"__{name}__" for name in ("abs", "index", "invert", "len", "neg")}
 #: The position of the argument that these call.
 _CALLS_ITS_ARGUMENT = {"accumulate": 1, "filter": 0, "map": 0, "reduce": 0, "starmap": 0}
+#: They call the special method of their own name.
+_UNARY = set(map(id, (abs, complex, float, int, repr, round, str, math.ceil, math.floor)))
+_UNARY |= {id(getattr(operator, name)) for name in ("abs", "index", "invert", "neg", "pos")}
 _DRAIN_ITERATORS = library.words("Size fsum join prod")
 #: The built-in behind each special method of a container.
 _PROTOCOLS: dict[str, Any] = {"__len__": len, "__iter__": iter, "__next__": next, "__bool__": bool}
@@ -84,7 +88,12 @@ class Calls(State, abc.ABC):
                 return operators.binary(self, self.tensors, function, *args)
             case "torch":
                 return self.tensors.call(function, args, kwargs)
-            case "pure" if len(args) == 1 and not kwargs and isinstance(args[0], (Tensor, Object)):
+            case "pure" if (
+                id(function) in _UNARY
+                and len(args) == 1
+                and isinstance(args[0], (Tensor, Object))
+                and not kwargs
+            ):
                 return operators.unary(self, self.tensors, function, args[0])
             case "pure":
                 return compute(self, self.tensors, function, _drained(name, args), kwargs)
@@ -110,8 +119,8 @@ class Calls(State, abc.ABC):
         if kind is functools.partial:
             callee, first, named = (field(self, function, n) for n in ("func", "args", "keywords"))
             return self.start(callee, (*first, *args), {**named, **kwargs})
-        if kind is objects.CACHED_FUNCTION:
-            return self._cached(function, args, kwargs)
+        if kind is objects.CACHED_FUNCTION:  # only calling it tells whether its body will run
+            raise Split(f"it asks the cache of `{real(function).__name__}`")
         if issubclass(kind, Transparent):
             return self.start(self.call(getattr, function, "__wrapped__"), args, kwargs)
         try:
@@ -153,23 +162,13 @@ class Calls(State, abc.ABC):
         self.generators.append(Generator(self, frame))
         return self.generators[-1]
 
-    def _cached(self, function: Object, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An `lru_cache` is asked among the guards, so the call must not have changed anything yet."""
-        if real(function).cache_info().maxsize == 0 or kwargs:
-            raise Split(f"it calls `{function.label}`")
-        tensors = self.tensors
-        has_drawn = tensors.recorder.draws or tensors.recorder.has_dropout
-        has_written = any(each.written_at is not None for each in tensors.inputs.values())
-        if (
-            self.changed()
-            or has_drawn
-            or has_written
-            or tensors.grad_enabled != torch.is_grad_enabled()
-        ):
-            raise Split(f"it asks the cache of `{function.label}`", runs_instruction=False)
-        changes = any(type(each) is Symbol for each in values.leaves(tuple(args)))
-        operands = map(self.operand, (function, *args))
-        return self.read(f"{function.label}(...)", "call", *operands, changes=changes)
+    def note_constant_of(self, code: bytecode.Code, value: Any) -> None:
+        for index, constant in enumerate(code.original.co_consts):
+            if constant is value and type(value) in (types.CodeType, bytes, frozenset):
+                constants = self.program.add("field", self.code_refs[code], "co_consts")
+                self.origins.setdefault(
+                    id(value), (self.program.add("item", constants, index), value)
+                )
 
     def changed(self) -> list[Any]:
         """The containers and objects from outside that the call has changed."""
@@ -182,24 +181,10 @@ class Calls(State, abc.ABC):
         if name == "reversed" and len(args) == 1:
             return operators.iterate(self, self.tensors, args[0], reversed)
         if name in ("max", "min", "sum") and args and "key" not in kwargs:
-            if len(args) == 1 or name == "sum":
-                # Numbers alone are one step, with no branch and with Python's own rounding.
-                items, numbers = (
-                    iter(args[0])
-                    if type(args[0]) not in (set, frozenset)
-                    else iter(sorted(args[0])),
-                    [],
-                )
-                for item in items:
-                    numbers.append(item)
-                    if type(real(item)) not in (*library.NUMBERS, bool):
-                        args[0] = itertools.chain(numbers, items)
-                        break
-                else:
-                    args[0] = numbers
-            if can_compute((args, kwargs)) and all(
-                type(real(a)) in (*library.NUMBERS, bool) for a in values.leaves(args)
-            ):
+            # Numbers alone are one step, with no branch and with Python's own rounding.
+            if (len(args) == 1 or name == "sum") and type(args[0]) not in (set, frozenset):
+                args[0] = _numbers_or_all(self.call(iter, args[0]))
+            if all(map(_is_number, values.leaves((args, kwargs)))):
                 return compute(self, self.tensors, function, args, kwargs)
         if (position := _CALLS_ITS_ARGUMENT.get(name, len(args))) < len(args):
             args[position] = self._callback(args[position])
@@ -258,7 +243,11 @@ class Calls(State, abc.ABC):
         if isinstance(owner, Tensor):
             if name in ("item", "tolist", "numpy"):
                 raise Split(f"`.{name}()` reads a tensor's value into Python")
-            if name in library.DENIED_MEMBERS or (name[0] == "_" and name not in _OPERATOR_METHODS):
+            if (
+                name in library.DENIED_MEMBERS
+                or name == "__index__"
+                or (name[0] == "_" and name not in _OPERATOR_METHODS)
+            ):
                 raise Split(f"it calls a tensor's `.{name}`")
             return self.tensors.call(getattr(torch.Tensor, name), (owner, *args), kwargs, name)
         if isinstance(owner, Object):
@@ -319,6 +308,20 @@ class Calls(State, abc.ABC):
         if any(each is argument for each in values.leaves(result) for argument in given):
             raise Split(f"`{cls.label}` returns an argument")
         return result
+
+
+def _is_number(value: Any) -> bool:
+    return type(values.peek(value)) in (*library.NUMBERS, bool)
+
+
+def _numbers_or_all(items: Any) -> Any:
+    """A list if they are all numbers, or else an iterator that has taken no more than it must."""
+    taken = []
+    while (item := next(items, NULL)) is not NULL:
+        taken.append(item)
+        if not _is_number(item):
+            return itertools.chain(taken, items)
+    return taken
 
 
 def _drained(name: str, args: Any) -> Any:
@@ -390,7 +393,7 @@ _handles(type)(objects.type_of)
 _handles(isinstance)(lambda t, value, classes: objects.is_instance(t, value, classes))
 _handles(issubclass)(lambda t, cls, classes: objects.is_instance(t, cls, classes, True))
 _handles(vars)(lambda t, value: t.call(getattr, value, "__dict__"))
-_handles(object.__new__)(lambda t, cls, *_, **__: objects.new_instance(t, cls))
+_handles(object.__new__)(lambda t, cls, /, *_, **__: objects.new_instance(t, cls))
 _handles(tuple.__new__)(
     lambda t, cls, items=(): objects.new_instance(t, cls, tuple, t.call(tuple, items))
 )
@@ -523,7 +526,7 @@ def _load_cell(t: Calls, cell: Object, name: str) -> Any:
 @_handles(primitives.make_function)
 def _make_function(t: Calls, code: types.CodeType, namespace: Any) -> Object:
     frame = t.running_frames()[-1]
-    t.note_constant_of(frame.code, code)  # type: ignore[attr-defined]
+    t.note_constant_of(frame.code, code)
     parts = dict.fromkeys(("__defaults__", "__kwdefaults__", "__closure__"))
     parts |= {"__code__": code, "__globals__": namespace, "parent": frame.function}
     return Object(t, types.FunctionType, **parts)

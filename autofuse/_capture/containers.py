@@ -19,6 +19,8 @@ from autofuse._graph.graph import Ref
 
 #: Gives the operand that holds a value after the graph has run.
 Build = Callable[[Any], Any]
+#: A multistep method's history grows for a few steps, and each of its lengths gets a graph.
+SHORT = 5
 
 
 class Container:
@@ -33,7 +35,8 @@ class Container:
         return self.context.read(f"len({self.label})", "length", self.ref)
 
     def _contents(self) -> tuple[Any, ...]:
-        if pin(self.stored_length()) > MAX_LENGTH:
+        is_short = len(self.context.program[self.ref]) <= SHORT
+        if not is_short and pin(self.stored_length()) > MAX_LENGTH:
             raise Split(f"it reads all of `{self.label}`, which has over {MAX_LENGTH} items")
         return self.context.read(self.label, "call", self.context.operand(tuple), self.ref)
 
@@ -216,7 +219,13 @@ class List(Container):
     def method(self, name: str) -> Callable[..., Any]:
         if self._items is None and name in ("append", "appendleft") and hasattr(self.kind, name):
             return lambda item, /: self._calls.append((name, (item,)))
+        if self._items is None and name == "extend":
+            return self._extend
         return getattr(self.items, name)
+
+    def _extend(self, items: Any, /) -> None:
+        for item in list(items) if items is self else items:
+            self.method("append")(item)
 
     def _only_appended(self) -> bool:
         return (
@@ -280,6 +289,9 @@ class List(Container):
         elif self.kind is list:
             items = build(tuple(self._items))
             self.context.program.add_effect("set_item", self.ref, slice(None), items)
+        elif not self.changes_length:  # a loop may be going through it
+            for index, item in enumerate(self._items):
+                self.context.program.add_effect("set_item", self.ref, index, build(item))
         else:
             items = build(tuple(self._items))
             self._call_later("clear")

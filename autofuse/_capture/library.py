@@ -53,7 +53,7 @@ _GENERIC = {
 }
 #: They read a setting. A guard calls them again.
 _SETTINGS = {
-    torch: """get_default_dtype get_num_threads is_autocast_enabled is_autocast_cpu_enabled
+    torch: """get_default_dtype is_autocast_enabled is_autocast_cpu_enabled
         is_inference_mode_enabled""",
     torch._C: "_get_tracing_state _len_torch_dispatch_stack _are_functorch_transforms_active",
     torch.cuda: "is_available",

@@ -21,7 +21,7 @@ from autofuse._capture.containers import Container, Dict
 from autofuse._capture.primitives import NULL
 from autofuse._capture.refusal import Raised, Split
 from autofuse._capture.state import State
-from autofuse._capture.values import Array, Generator, Method, Object, Symbol, Tensor, real
+from autofuse._capture.values import Array, Generator, Method, Object, StandIn, Symbol, Tensor, real
 
 CACHED_FUNCTION: Any = type(functools.lru_cache(abs))
 _VALUE_BASES = (tuple, str, int, float)
@@ -159,7 +159,10 @@ def _instance_dict(state: State, owner: Object) -> Any:
         return None
     if type(lookup(state, owner.cls, "__dict__")) not in (type(NULL), *library.DESCRIPTORS):
         raise Split(f"{owner.kind.__name__} has its own `__dict__`")
-    return field(state, owner, "__dict__") if owner.ref else owner.fields.setdefault("__dict__", {})
+    held = field(state, owner, "__dict__") if owner.ref else owner.fields.setdefault("__dict__", {})
+    if isinstance(held, Object) and (held := base_value(state, held)) is NULL:
+        raise Split(f"the `__dict__` of `{owner.label}` is no plain dict")
+    return held
 
 
 def _is_data_descriptor(state: State, member: Any) -> bool:
@@ -270,6 +273,8 @@ def set_attribute(state: State, owner: Object, name: str, value: Any = NULL) -> 
     elif member is NULL or not _is_data_descriptor(state, member):
         if (held := _instance_dict(state, owner)) is None or is_class(owner):
             raise Split(f"it sets `.{name}` of a {owner.kind.__name__}")
+        if not given and name not in held:
+            raise Raised(AttributeError(name))
         state.call(operator.setitem if given else operator.delitem, held, name, *given)
     elif isinstance(member, Object) and member.kind is property and given:
         state.call(field(state, member, "fset"), owner, value)
@@ -324,7 +329,12 @@ def is_instance(state: State, value: Any, classes: Any, of_class: bool = False) 
         return any(is_instance(state, value, each, of_class) for each in options)
     if of_class and not is_class(value):
         raise Split("it calls `issubclass` on what is no class")
-    if isinstance(classes, Object) and classes.kind is not type:
+    if isinstance(classes, Object) and issubclass(
+        real(classes) if is_class(classes) else object, torch.Tensor
+    ):
+        if isinstance(value, Tensor) and value.ref:  # as for `nn.Buffer`, which looks for a mark
+            return state.program.check("call", *map(state.operand, (isinstance, value, classes)))
+    elif isinstance(classes, Object) and classes.kind is not type:
         name = "__subclasscheck__" if of_class else "__instancecheck__"
         if classes.kind is not abc.ABCMeta and isinstance(lookup(state, classes.cls, name), Object):
             is_abstract = getattr(classes.kind, name) is getattr(abc.ABCMeta, name)
@@ -343,10 +353,11 @@ def is_instance(state: State, value: Any, classes: Any, of_class: bool = False) 
 
 def is_same(state: State, first: Any, second: Any) -> bool:
     """`first is second`."""
-    if first is not second and all(
-        getattr(each, "__dict__", {}).get("ref") for each in (first, second)
-    ):
-        return state.program.check("is", first.ref, second.ref)
+    pair = (first, second)
+    from_outside = [isinstance(each, (StandIn, Container)) and bool(each.ref) for each in pair]
+    has_peer = all(from_outside) or (any(from_outside) and any(map(library.kind_of, pair)))
+    if first is not second and has_peer:
+        return state.program.check("is", *map(state.operand, pair))
     kind = type(real(first))
     if kind is type(real(second)) and kind in (*library.VALUES, tuple, np.ndarray, torch.device):
         if not (isinstance(first, (Array, Symbol)) and first is second):

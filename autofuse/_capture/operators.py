@@ -31,6 +31,8 @@ from autofuse._capture.values import (
 )
 from autofuse._errors import summarise
 
+#: A changing index into a sequence this short gets a trace for each of its values.
+_FEW_ITEMS = 32
 _REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _REFLECTED |= {name: f"r{name}" for name in ARITHMETIC}
 #: Their result does not depend on the order of a set, which differs between processes.
@@ -43,7 +45,7 @@ _IGNORE_ORDER = library.words(
 
 def natively(state: State, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call compiled code that reaches its arguments only through Python's protocols."""
-    if getattr(function, "__name__", "") not in _IGNORE_ORDER:
+    if getattr(function, "__name__", "") not in _IGNORE_ORDER or "key" in kwargs:
         for each in (getattr(function, "__self__", None), *args):
             is_set = type(each) in (set, frozenset) and len(each) > 1
             if is_set and not all(type(item) is int for item in each):
@@ -88,7 +90,13 @@ def binary(state: State, tensors: Tensors, function: Any, left: Any, right: Any)
     if isinstance(left, Container) and stem != name:
         raise Split(f"it changes `{left.label}` with an operator")
     left, right = (
-        each.items if isinstance(each, List) else pin(each) if type(each) is Symbol else each
+        each.items
+        if isinstance(each, List)
+        else each.copy()
+        if isinstance(each, Dict) and name == "or"
+        else pin(each)
+        if type(each) is Symbol
+        else each
         for each in (left, right)
     )
     if isinstance(left, StandIn) or isinstance(right, StandIn):
@@ -175,12 +183,12 @@ def unary(state: State, tensors: Tensors, function: Any, value: Any) -> Any:
 def truth(state: State, tensors: Tensors, value: Any = False) -> bool:
     if isinstance(value, Tensor):
         raise Split(READS_A_VALUE)
-    if isinstance(value, Object):
+    if isinstance(value, Object) and value.kind not in (set, frozenset):
         for name in ("bool", "len"):
             if (result := _special(state, value, name)) is not NULL:
                 return truth(state, tensors, result)
         return True
-    if isinstance(value, Container):
+    if isinstance(value, (Container, Object)):
         return truth(state, tensors, length(state, tensors, value))
     if isinstance(value, (Symbol, Array)):
         return compute(state, tensors, operator.truth, (value,), {})
@@ -220,6 +228,8 @@ def get_item(state: State, tensors: Tensors, owner: Any, key: Any) -> Any:
     is_table = type(owner) in (tuple, list) and type(key) is Symbol and can_compute(owner)
     if type(owner) in (Symbol, Array, np.ndarray) or (is_table and all(map(is_constant, owner))):
         return compute(state, tensors, operator.getitem, (owner, key), {})
+    if type(owner) in (tuple, list) and type(key) is Symbol and len(owner) <= _FEW_ITEMS:
+        key = state.program[state.program.add("constant", key.ref)]
     return _on_container(state, operator.getitem, owner, key)
 
 
@@ -260,7 +270,9 @@ def contains(state: State, tensors: Tensors, owner: Any, item: Any) -> bool:
 def iterate(state: State, tensors: Tensors, value: Any, function: Any = iter) -> Any:
     """`iter`, or `reversed`."""
     if isinstance(value, Tensor):
-        return function(tensors.call(torch.Tensor.unbind, (value,), {}))
+        if function is reversed:
+            return tensors.call(torch.Tensor.__reversed__, (value,), {})
+        return iter(tensors.call(torch.Tensor.unbind, (value,), {}))
     if isinstance(value, Object):
         if function is reversed and (inner := objects.base_value(state, value)) is not NULL:
             return _on_container(state, reversed, inner)
@@ -299,7 +311,7 @@ def get_attribute(state: State, tensors: Tensors, owner: Any, name: str) -> Any:
         return objects.type_of(state, owner)
     if isinstance(owner, Tensor):
         return _attribute_of_tensor(state, tensors, owner, name)
-    if isinstance(owner, Array) and name in ("dtype", "ndim", "shape", "size"):
+    if isinstance(owner, Array) and name in ("base", "dtype", "ndim", "shape", "size", "strides"):
         return state.read(f"{owner.label}.{name}", "attribute", owner.ref, name)
     if isinstance(owner, BaseException) or type(owner) is types.CodeType:
         raise Split(f"it looks into a {type(owner).__name__}")

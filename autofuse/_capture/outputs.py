@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import re
 import types
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,7 @@ from autofuse._capture.purify import Buffer
 from autofuse._capture.recorder import Recorder
 from autofuse._capture.refusal import Split
 from autofuse._capture.state import is_tuple
-from autofuse._capture.values import Method, Object, StandIn, Tensor
+from autofuse._capture.values import Method, Object, StandIn, Tensor, leaves
 from autofuse._graph.graph import Ref
 
 
@@ -61,26 +63,54 @@ class Outputs:
             state.program.check("count_distinct", *refs)
         return [owner.ref for owner in changed]
 
-    def frame(self, frame: Frame) -> Ref:
-        """Variables that are never read again are left out, or the graph would have to store them."""
-        if frame.handling is not None:
-            self.build(frame.handling)
-        code, state = frame.code, self._state
+    def frames(self, frames: Sequence[Frame]) -> list[Ref]:
+        """A variable that is never read again is left out, or the graph would have to store it."""
+        state, dead = self._state, []
+        for frame in frames:
+            for value in frame.stack:
+                state.note_constant_of(frame.code, value)
+            # As in `numexpr.evaluate("a + b")`, which looks the names up in its caller's frame.
+            named = {
+                w for text in frame.stack if type(text) is str for w in re.findall(r"\w+", text)
+            }
+            for index, (name, value) in enumerate(
+                zip(frame.code.names, frame.variables, strict=True)
+            ):
+                is_free = (
+                    isinstance(value, Unread) or is_constant(value) or getattr(value, "ref", None)
+                )
+                if is_free or name in named or frame.code.is_live(index, frame.position):
+                    self.build(value)
+                else:
+                    dead.append(value)
+            for value in (frame.function, frame.handling, *frame.stack):
+                self.build(value)
+        # The next instruction may take an address or a weak reference, and count on its owner.
+        for value in dead:
+            if self._holds_something_built(value, set()):
+                self.build(value)
+        return [self._frame(frame) for frame in frames]
 
-        def kept(index: int, value: Any) -> Any:
-            is_made_here = not isinstance(value, Unread) and getattr(value, "ref", None) is None
-            is_dead = (
-                is_made_here and not is_constant(value) and not code.is_live(index, frame.position)
-            )
-            return NULL if is_dead else value
-
-        variables = [kept(*pair) for pair in enumerate(frame.variables)]
-        for value in frame.stack:
-            state.note_constant_of(code, value)  # type: ignore[attr-defined]
+    def _frame(self, frame: Frame) -> Ref:
+        variables = (each if id(each) in self._built else NULL for each in frame.variables)
         lists = [self._effect("list", *map(self.build, each)) for each in (variables, frame.stack)]
-        decoded = state.program.add("decode", state.code_refs[code])
-        function = self.build(frame.function)
-        return self._effect("frame", function, decoded, *lists, frame.position, frame.blocks)
+        decoded = self._state.program.add("decode", self._state.code_refs[frame.code])
+        return self._effect(
+            "frame", self.build(frame.function), decoded, *lists, frame.position, frame.blocks
+        )
+
+    def _holds_something_built(self, value: Any, seen: set[int]) -> bool:
+        for each in leaves(value):
+            if type(each) not in (Tensor, Object) or each.ref or id(each) in seen:
+                continue
+            seen.add(id(each))
+            if type(each) is Tensor:
+                is_held = Recorder.view(each.example).buffer in self.buffers
+            else:
+                is_held = self._holds_something_built([each.fields, each.base_value], seen)
+            if is_held or id(each) in self._built:
+                return True
+        return False
 
     def build(self, value: Any) -> Any:
         """The operand that holds this value once the graph has run."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from autofuse._capture import library
-from autofuse._capture.containers import Container, Dict, List
+from autofuse._capture.containers import SHORT, Container, Dict, List
 from autofuse._capture.program import (
     MAX_LENGTH,
     Program,
@@ -40,6 +40,8 @@ class Hints:
     unpinnable: frozenset[str] = frozenset()
     #: The identities of tensors whose shape depends on data. Operators on them run eagerly.
     varying: Collection[int] = ()
+    #: Whether the Graph takes the tensor arguments in their order, used or not.
+    takes_all_arguments: bool = False
 
 
 def is_tuple(value: Any) -> bool:
@@ -57,11 +59,12 @@ class State:
         self.clock = 0
         #: By label: the values that are taken as constants, those that are not, and pinned symbols.
         self.constants: dict[str, str] = {}
-        self.changing: set[str] = set()
+        self.changing: dict[str, Ref] = {}
         self.pinned: dict[str, str] = {}
         #: The labels of numbers that the call itself advances, such as a clock.
         self.advanced: set[str] = set()
         self._numbers: dict[str, Any] = {}
+        self._shapes: dict[str, torch.Size] = {}
         #: Whether the current instruction has done something that cannot be taken back.
         self.is_midway = False
         #: The stand-in of each mutable object from outside, by the object's identity.
@@ -96,11 +99,17 @@ class State:
         if (known := self.outside.get(id(value))) is not None:
             program.check("is", ref, known.ref)
             return known
+        if kind is tuple and len(value) > SHORT:  # it may be a history that grows
+            if f"len({label})" in self.hints.changing:
+                return Object(self, self._class(program.add("type", ref)), ref, label)
+            self.constants[f"len({label})"] = str(len(value))
+        if kind is torch.Tensor and not value.is_nested:
+            self._shapes[label] = value.shape
         if kind in library.NUMBERS:
             self._numbers[label] = value
         if changes and kind in library.VALUES and is_constant(value):
             program.add("type", ref)
-            self.changing.add(label)
+            self.changing[label] = ref
             return Symbol(self, ref, frozenset([label]))
         has_changing_item = kind is tuple and (
             changes or any(name.startswith(f"{label}[") for name in self.hints.changing)
@@ -126,7 +135,8 @@ class State:
         if issubclass(kind, type):
             ref = program.add("same", ref)
         cls = self._class(program.add("type", ref))
-        if kind in (torch.Tensor, torch.nn.Parameter) and id(value) not in self.hints.varying:
+        varies = id(value) in self.hints.varying or f"{label}.shape" in self.hints.changing
+        if kind in (torch.Tensor, torch.nn.Parameter) and not varies:
             if library.unsupported(value) is None:
                 return Tensor(self, ref, label)
             program.check("unsupported", ref)
@@ -153,6 +163,14 @@ class State:
             self.constants[label] = describe_constant(value)
 
     def note_store(self, label: str, value: Any) -> None:
+        if type(value) is Tensor and value.example is not None and label in self._shapes:
+            old, new = self._shapes[label], value.example.shape
+            growth = [
+                after - before for before, after in zip(old, new, strict=False) if after != before
+            ]
+            if len(old) == len(new) and len(growth) == 1 and growth[0] > 0:  # as by `torch.cat`
+                self.constants[f"{label}.shape"] = str(old)
+                self.advanced.add(f"{label}.shape")
         is_number = type(peek(value)) in library.NUMBERS
         if is_number and not same_constant(self._numbers.get(label, peek(value)), peek(value)):
             self.advanced.add(label)

@@ -33,6 +33,7 @@ from autofuse._graph.graph import Node, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, may_overlap
 from autofuse._graph.operators import is_view
 
+_BASIC_INDICES = (int, np.int64, np.int32, slice, type(None), type(...))
 _TAKE_ARRAYS = library.words(
     "__getitem__ __setitem__ as_tensor asarray from_numpy new_tensor tensor"
 )
@@ -100,6 +101,10 @@ class Tensors:
             self.inputs[self.recorder.add_input(copy, is_differentiable)] = Input(
                 tensor, tensor.ref
             )
+            if is_differentiable and _torch.saves_through_hooks():
+                raise Split(
+                    "it is called under checkpointing, or other hooks on saved tensors", at=0
+                )
         return tensor.example
 
     def note_read(self, array: Array) -> None:
@@ -130,7 +135,8 @@ class Tensors:
             # A bound is taken as a constant at first, since it may set the shape.
             and (hasattr(real(part), "__index__") or symbol.labels & state.hints.unpinnable)
         ]
-        is_basic = all(type(part) is not list and type(real(part)) is not bool for part in parts)
+        # Anything else makes a copy.
+        is_basic = all(type(real(part)) in _BASIC_INDICES for part in parts)
         is_plain = all(type(leaf) is Symbol or is_constant(leaf) for leaf in leaves(key))
         if not (moving and is_basic and is_plain) or (base := self._on_host(tensor)) is None:
             return self.call(function, (tensor, key, *value), {})
@@ -185,9 +191,7 @@ class Tensors:
                     return arrays[-1][1]
             elif isinstance(value, Object):
                 return self._object_argument(value, overriding, to_example)
-            elif (
-                type(value) is Symbol or is_constant(value) or value in (int, float, bool, complex)
-            ):
+            elif type(value) is Symbol or is_constant(value) or library.is_builtin_class(value):
                 return value
             elif is_tuple(value):
                 return mapped(to_example, tuple(value))
@@ -357,7 +361,7 @@ class Tensors:
             else:
                 meets = other.device == tensor.device and _overlap(tensor, other)
             if meets:
-                conflicts.append((max(written.written_at, clock or 0), (written.ref, ref)))
+                conflicts.append((max(written.written_at, clock or 0), (tensor, other)))
         if conflicts:
             at, pair = min(conflicts, key=operator.itemgetter(0))
             raise Split("a tensor that it writes to overlaps another", at=at, overlap=pair)
@@ -372,5 +376,5 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def require_plain_tensor(value: Any) -> None:
     if isinstance(value, Object) and value.kind in (torch.Tensor, torch.nn.Parameter):
-        what = library.unsupported(real(value)) or "of a shape that depends on the data"
-        raise Split(f"`{value.label}` is {what}")
+        what = library.unsupported(real(value)) or "of a shape that keeps changing"
+        raise Split(f"`{value.label}` is {what}", shape_varies=True)

@@ -50,7 +50,7 @@ class Trace:
     tensors: tuple[TensorGuard, ...]
     #: By label: the values that it takes as constants, those that it does not, and pinned symbols.
     constants: dict[str, str]
-    changing: tuple[str, ...]
+    symbols: tuple[tuple[str, Ref], ...]
     pinned: dict[str, str]
     #: The GPU, if any, and whether that is the current one.
     gpu: tuple[int, bool] | None
@@ -72,6 +72,14 @@ class Trace:
     result: Any = None
     #: The user's containers and objects that it changes.
     changed: tuple[Ref, ...] = ()
+
+    @property
+    def is_error(self) -> bool:
+        return bool(self.pause and self.pause.is_error)
+
+    @property
+    def changing(self) -> set[str]:
+        return {label for label, _ in self.symbols}
 
     @functools.cached_property
     def graph(self) -> Graph:

@@ -24,11 +24,12 @@ from autofuse._capture.containers import Container
 from autofuse._capture.interpreter import Frame, Interpreter
 from autofuse._capture.outputs import Outputs, Unread
 from autofuse._capture.program import ARGS, FUNCTION, KWARGS, is_constant
+from autofuse._capture.recorder import Recorder
 from autofuse._capture.refusal import Raised, Refusal, Split
 from autofuse._capture.state import Hints, is_tuple
 from autofuse._capture.tensors import Tensors
 from autofuse._capture.trace import Pause, TensorGuard, Trace, gpu_of
-from autofuse._capture.values import Generator, StandIn, real
+from autofuse._capture.values import Generator, StandIn, Tensor, real
 from autofuse._graph import codec
 from autofuse._graph.analysis import checks_values
 from autofuse._graph.graph import Graph, Ref
@@ -160,14 +161,6 @@ class Tracer(Calls):
                 self.births.setdefault(id(value), (self.clock, value))
         return value
 
-    def note_constant_of(self, code: bytecode.Code, value: Any) -> None:
-        for index, constant in enumerate(code.original.co_consts):
-            if constant is value and type(value) in (types.CodeType, bytes, frozenset):
-                constants = self.program.add("field", self.code_refs[code], "co_consts")
-                self.origins.setdefault(
-                    id(value), (self.program.add("item", constants, index), value)
-                )
-
     def _run(self, frames: list[Frame]) -> _Interpreter:
         self.is_midway = True
         self._interpreters.append(interpreter := _Interpreter(self, frames))
@@ -226,6 +219,9 @@ class Tracer(Calls):
         keys = program[KWARGS] and program.check("call", self.operand(tuple), KWARGS)
         program.check("length", KWARGS)
         kwargs = {key: self.read(key, "item", KWARGS, key) for key in keys}
+        for each in args if self.hints.takes_all_arguments else ():
+            if isinstance(each, Tensor):
+                self.tensors.inputs[Recorder.view(self.tensors.example(each)).buffer].used_at = 0
         result = self.note_birth(self.start(function, args, kwargs))
         if type(result) is Frame:
             self._main.frames.append(result)
@@ -249,17 +245,14 @@ class Tracer(Calls):
         frame.function = self.read(code.original.co_name, "field", ref, "function")
         variables, stack = (program.add("field", ref, name) for name in ("variables", "stack"))
         frame.variables = [Unread(variables, *pair) for pair in enumerate(code.names)]
-        last = len(program[stack]) - 1
+        labels = [f"operand {index + 1}" for index in range(len(program[stack]))]
+        stores = [each for each in code.instructions[frame.position :][:2] if each.op == "store"]
+        if stores and labels and not has_result:
+            labels[-1] = code.names[stores[0].argument]
         # What an instruction in Python has just given is likely to differ next time.
+        fresh = -1 if has_result else len(labels) - 1
         frame.stack[:0] = [
-            self.read(
-                f"value {i + 1} of an expression",
-                "item",
-                stack,
-                i,
-                changes=i == last and not has_result,
-            )
-            for i in range(last + 1)
+            self.read(x, "item", stack, i, changes=i == fresh) for i, x in enumerate(labels)
         ]
 
     def look_at(self, unread: Unread) -> Any:
@@ -375,22 +368,27 @@ class Tracer(Calls):
         except Split as earlier:
             if split.is_in_callback:  # no later trace will come upon the cause again
                 earlier.reason, earlier.is_in_callback = split.reason, True
+            if not split.runs_instruction and not split.reason.startswith(LOOP):
+                earlier.reason, earlier.runs_instruction = split.reason, False
             earlier.is_error |= split.is_error
             raise
 
     def _pause_here(self, split: Split) -> Trace:
         if (earlier := self._earlier(split)).at != self.clock:
             raise earlier
-        if split.overlap and all(ref.index < len(self.program.values) for ref in split.overlap):
-            self.program.check("shares_memory", *split.overlap)
+        overlapping = [
+            self.outside[id(each)].ref for each in split.overlap if id(each) in self.outside
+        ]
+        if len(overlapping) == 2:  # or calls in which they do not would be split too
+            self.program.check("shares_memory", *overlapping)
         must_advance = self.clock == 1 and self.program[FUNCTION] is None
         pause = Pause(
             split.reason, split.runs_instruction or must_advance, split.shape_varies, split.is_error
         )
 
         def frames() -> Any:
-            built = [self._waiting.get(f) or self.outputs.frame(f) for f in self._main.frames]
-            return self.program.add_effect("list", *built)
+            running = self.outputs.frames(self._main.frames[len(self._waiting) :])
+            return self.program.add_effect("list", *self._waiting.values(), *running)
 
         return self._finish(pause, frames)
 
@@ -413,7 +411,7 @@ class Tracer(Calls):
             tuple(self.program.steps),
             tuple(guards),
             dict(self.constants),
-            tuple(sorted(self.changing)),
+            tuple(self.changing.items()),
             dict(self.pinned),
             gpu_of([real(each.stand_in) for each in inputs]),
             tuple(filter(None, places)),
@@ -561,14 +559,14 @@ def trace_graph(
 ) -> tuple[Graph, list[Any]]:
     """The Graph of one call and its inputs, for working on a backend without the decorator."""
     roots = (function, args, {})
-    traced = trace(roots)
+    traced, _ = attempt(roots, Hints(takes_all_arguments=True), None)
     if runtime_floats:
         floats = (
             label
             for label, text in traced.trace.constants.items()
             if not text.lstrip("-").isdigit()
         )
-        traced, _ = attempt(roots, Hints(frozenset(floats)), None)
+        traced, _ = attempt(roots, Hints(frozenset(floats), takes_all_arguments=True), None)
     new = traced.trace
     if new.refusal or new.pause or not new.graph_text:
         raise Refusal(new.refusal or (new.pause.reason if new.pause else "it computes nothing"))

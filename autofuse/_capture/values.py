@@ -186,8 +186,16 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(found.append, value)
+    """All that is in nested tuples, lists, dicts and slices. They may contain themselves."""
+    found, waiting, seen = [], [value], set()
+    while waiting:
+        kind = type(each := waiting.pop())
+        if kind not in (tuple, list, dict, slice):
+            found.append(each)
+        elif id(each) not in seen:
+            seen.add(id(each))
+            items = each.values() if kind is dict else each
+            waiting += reversed((each.start, each.stop, each.step) if kind is slice else items)
     return found
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from autofuse._cache import archive, folders, inventory
+from autofuse._cache.entry import TRACE
 from autofuse._cli.common import AsJson, Names, count, print_json, select
 from autofuse._errors import BadRequest
 
@@ -24,6 +25,11 @@ def command(
     entries = [item.entry for item in items if item.entry and item.state == "sound"]
     if not entries:
         raise BadRequest(f"there is nothing to export in {folders.listed()}")
+    codes = {entry.key.code for entry in entries}
+    traces = inventory.items(folders.roots(), [TRACE], read_parts=True)
+    entries += [
+        i.entry for i in traces if i.entry and i.state == "sound" and i.entry.key.code in codes
+    ]
     written = archive.write(entries, target.expanduser())
     if as_json:
         print_json({"exported": written, "left_out": left_out})

@@ -115,6 +115,6 @@ def _distance(pair: Pair) -> tuple[bool, bool, bool, int]:
     return (
         a.key.code != b.key.code,
         a.key.options != b.key.options,
-        a.content["binding"] != b.content["binding"],
+        a.content.get("numbers") != b.content.get("numbers"),
         len(pair.conditions),
     )

@@ -31,7 +31,7 @@ class Race:
     def of(entry: Entry) -> Race:
         try:
             signature, winner = entry.key.signature, entry.content["winner"]
-            tensors = [tensor[:2] for tensor in signature["tensors"]]
+            tensors = sorted(json.dumps(tensor[0]) for tensor in signature["tensors"])
             kernel = json.dumps([entry.function, tensors, signature["autocast"]], sort_keys=True)
             trials = {trial.name: trial for trial in trials_of(entry)}
             seconds = trials[winner].seconds

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._capture.program import ROOTS, is_constant
+from autofuse._capture.program import ROOTS, is_constant, shares_memory
 from autofuse._capture.trace import Trace
 from autofuse._dispatch.segment import Segment, timing_now
 from autofuse._dispatch.winners import Compiled
 from autofuse._graph import effects
+from autofuse._graph.analysis import advanced_indices
 from autofuse._graph.graph import Ref
 from autofuse._graph.memory import copy_inputs
 from autofuse._tuning import timing
@@ -40,6 +41,8 @@ def duel(trace: Trace, values: Sequence[Any], compiled: Compiled) -> timing.Duel
     copies = trace.link(roots)
     if copies is None or any(copies[ref.index] is values[ref.index] for ref in changed):
         return None
+    if any(shares_memory(copies[ref.index], values[ref.index]) for ref in written):
+        return None  # a view of a tensor that was not copied
     segment = Segment(trace, compiled, compiled.report, is_part=False)
     segment.generate(copies, types.SimpleNamespace(recover=_raise, run_eagerly=None))
     function, args, kwargs = roots
@@ -52,10 +55,13 @@ def duel(trace: Trace, values: Sequence[Any], compiled: Compiled) -> timing.Duel
     ):
         undo.append(functools.partial(torch.set_grad_enabled, grad_enabled))
 
-    def reset() -> None:
+    def reset(refs: Sequence[Ref] = written) -> None:
         with torch.no_grad():
-            for ref in written:
+            for ref in refs:
                 copies[ref.index].copy_(values[ref.index])
+
+    if counters := [trace.inputs[index] for index in advanced_indices(compiled.graph)]:
+        undo.append(functools.partial(reset, counters))
 
     def stopwatch(call: Callable[[], Any]) -> timing.Stopwatch:
         def undone() -> None:

@@ -338,8 +338,6 @@ class _Attach(torch.autograd.Function):
 def compile_with_gradients(
     name: str, request: Request, differentiable: Sequence[int], graphs: Graphs
 ) -> Compiled:
-    if _torch.saves_through_hooks():
-        raise Refusal("it is called under checkpointing, or other hooks on saved tensors")
     request.check()
     job = request.job()
     compile = functools.partial(_compile_pass, name, request.budget / 2, job.device, graphs)

@@ -91,6 +91,7 @@ class Graphs:
             winner, runner = tune(request, options, lookup.outgrown)
             entry, parts = winner.to_entry(lookup.key, request.call)
             standing = store.publish_or_warn(entry, parts, replacing=lookup.rejected)
+            request.publish()  # while the others still wait
             if standing.checksum != entry.checksum and (compiled := lookup.load(may_tune=False)):
                 return compiled  # another process published first, and all must use one winner
             return Compiled(runner, winner.report("tuned", request.call), winner.graph)

@@ -101,7 +101,7 @@ class Lookup:
         return "\n".join(lines)
 
     def _number_differences(self, entry: Entry) -> Iterator[str]:
-        ours = self._request.numbers
+        ours = self._request.symbols | self._request.numbers
         for label, theirs in entry.content.get("numbers", {}).items():
             if ours.get(label) != theirs:
-                yield closest.contrast(f"the number `{label}`", ours.get(label, "changing"), theirs)
+                yield closest.contrast(f"the number `{label}`", ours.get(label, "absent"), theirs)

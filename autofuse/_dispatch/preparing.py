@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ import torch
 from autofuse import _torch
 from autofuse._backends.outside import PureFunction
 from autofuse._backends.protocol import Job, Runner
+from autofuse._cache.keys import Key
+from autofuse._capture.program import describe_constant
 from autofuse._capture.refusal import Refusal
 from autofuse._capture.trace import Trace
 from autofuse._dispatch import signature
@@ -44,85 +48,100 @@ class Preparer:
         self, site: Site, roots: Sequence[Any], owner: Any, varying: Collection[int], may_race: bool
     ) -> Segment:
         """One that serves this call. It is added to the site, unless it suits this call alone."""
-        while True:
-            try:
-                return self._segment(site, roots, owner, varying, may_race)
-            except Outdated:
-                continue
-
-    def _segment(
-        self, site: Site, roots: Sequence[Any], owner: Any, varying: Collection[int], may_race: bool
-    ) -> Segment:
-        key = signature.trace_key(self._code, roots)
-        recent, stored = site.recent(key), site.stored(key)
-        known = sorted(dict.fromkeys([*recent, *stored]), key=lambda trace: len(trace.changing))
-        linked = [(trace, values) for trace in known if (values := trace.link(roots))]
-        linked = [pair for pair in linked if not _has_overlap(*pair)]
-        is_resumed, traced = roots[0] is None, None
-        if linked:  # the most specific, unless only another has a winner
-            ready = (p for p in linked if self._graphs.cached(self._request(*p, is_resumed)))
-            trace, values = next(ready, linked[0]) if len(linked) > 1 else linked[0]
-        else:
-            from autofuse._capture import tracer
-
-            traced = tracer.trace(roots, stored, recent, varying)
-            trace, values = traced.trace, traced.values
-        is_error = bool(trace.pause and trace.pause.is_error)
-        site.errors += is_error
-        if is_error and site.errors < ERRORS_BEFORE_A_SPLIT:
-            trace = dataclasses.replace(trace, refusal=trace.pause and trace.pause.reason)
-        elif not trace.refusal and site.has_too_many_graphs(key, trace):
-            reason = f"its numbers have led to {MAX_GRAPHS_FOR_ONE_SIGNATURE} different graphs"
-            trace = dataclasses.replace(trace, refusal=reason)
-
-        def check() -> None:
-            if traced:
-                from autofuse._dispatch.checking import check_on_other_data
-
-                check_on_other_data(roots, traced)
-            if not is_error:
-                site.publish(key, trace, request.call)
-
-        request = self._request(trace, values, is_resumed)
-        request.check = functools.cache(check)
-        request.is_outdated = lambda: bool(traced) and len(site.stored(key)) > len(stored)
-        request.budget *= may_race
-        compiled = None
-        try:
-            if trace.graph_text and not trace.refusal:
-                if traced:
-                    from autofuse._dispatch.checking import check_tape
-
-                    check_tape(traced)
-                    traced.results.clear()
-                with _torch.safe_after_fork():
-                    compiled = self._compile(trace, values, request, is_resumed)
-            if not is_error and not (trace.refusal and trace.graph_text):
-                site.publish(key, trace, request.call)
-        except Outdated:
-            raise
-        except Exception as error:
-            trace = dataclasses.replace(trace, refusal=self.explain(error))
-        segment = self._assemble(trace, values, compiled, request.call, is_resumed)
-        segment.generate(values, owner, pins_functions=trace not in recent)
-        if not is_error or site.errors >= ERRORS_BEFORE_A_SPLIT:
-            recent += [trace] * (trace not in recent and not is_error)
+        key, is_resumed = signature.trace_key(self._code, roots), roots[0] is None
+        with _torch.safe_after_fork():
+            while True:
+                with contextlib.suppress(Outdated):
+                    trace, values, compiled = self._trace_and_compile(
+                        site, key, roots, varying, may_race
+                    )
+                    break
+        is_new = trace not in site.recent(key)
+        segment = _assemble(
+            trace, values, compiled, self._call(trace, values, is_resumed), is_resumed
+        )
+        segment.generate(values, owner, pins_functions=is_new)
+        if not trace.is_error or site.errors >= ERRORS_BEFORE_A_SPLIT:
+            site.recent(key).extend([trace] * (is_new and not trace.is_error))
             site.add(segment)
         return segment
 
+    def _trace_and_compile(
+        self, site: Site, key: Key, roots: Sequence[Any], varying: Collection[int], may_race: bool
+    ) -> tuple[Trace, Sequence[Any], Compiled | None]:
+        recent, stored, is_resumed = site.recent(key), site.stored(key), roots[0] is None
+        if found := self._find(dict.fromkeys([*recent, *stored]), roots):
+            (trace, values), traced = found, None
+        else:
+            from autofuse._capture import tracer
+            from autofuse._dispatch import checking
+
+            traced = tracer.trace(roots, stored, recent, varying)
+            trace, values = traced.trace, traced.values
+        site.errors += trace.is_error
+        if trace.pause and trace.is_error and site.errors < ERRORS_BEFORE_A_SPLIT:
+            return dataclasses.replace(trace, refusal=trace.pause.reason), values, None
+        if not trace.graph_text:
+            site.publish(key, trace, self._name)
+            return trace, values, None
+        request = self._request(trace, values, is_resumed)
+        request.budget *= may_race
+        request.publish = functools.partial(site.publish, key, trace, self._name)
+        try:
+            if site.has_too_many_graphs(key, trace):
+                raise Refusal(
+                    f"its numbers have led to {MAX_GRAPHS_FOR_ONE_SIGNATURE} different graphs"
+                )
+            if traced:
+                checking.check_tape(traced)
+                traced.results.clear()
+                request.check = functools.cache(lambda: checking.check_on_other_data(roots, traced))
+                request.is_outdated = lambda: len(site.stored(key)) > len(stored)
+            compiled = self._compile(trace, values, request, is_resumed)
+        except Outdated:
+            raise
+        except Exception as error:
+            return dataclasses.replace(trace, refusal=self.explain(error)), values, None
+        request.publish()
+        return trace, values, compiled
+
+    def _find(
+        self, traces: Iterable[Trace], roots: Sequence[Any]
+    ) -> tuple[Trace, Sequence[Any]] | None:
+        """Of those that hold for this call the most specific, unless only another has a winner."""
+        ordered = sorted(traces, key=lambda trace: len(trace.symbols))
+        linked = [(t, v) for t in ordered if (v := t.link(roots)) and not _has_overlap(t, v)]
+        is_resumed = roots[0] is None
+        ready = (
+            p
+            for p in linked
+            if len(linked) > 1 and self._graphs.cached(self._request(*p, is_resumed))
+        )
+        return next(ready, linked[0] if linked else None)
+
+    def _call(self, trace: Trace, values: Sequence[Any], is_resumed: bool) -> str:
+        call = signature.describe_call(
+            self._name, [values[guard.ref.index] for guard in trace.tensors]
+        )
+        if (
+            (is_resumed or trace.pause)
+            and trace.graph_text
+            and (place := trace.location(values, 0))
+        ):
+            call += f" in {place.function}, {os.path.basename(place.file)}:{place.line}"
+        return call
+
     def _request(self, trace: Trace, values: Sequence[Any], is_resumed: bool) -> Request:
-        tensors = [values[guard.ref.index] for guard in trace.tensors]
-        call = signature.describe_call(self._name, tensors)
-        is_whole = not is_resumed and not trace.pause
-        if not is_whole and (place := trace.location(values, 0)):
-            call += f" in {place.function}, {place.file.rpartition('/')[2]}:{place.line}"
+        call, is_whole = self._call(trace, values, is_resumed), not is_resumed and not trace.pause
         with _torch.tuning_state():
             inputs = trace.graph_inputs(values)
         labels = {guard.ref: guard.label for guard in trace.tensors}
         request = Request(call, trace.graph_digest, lambda: trace.graph, inputs, trace.device())
         request.budget = self._options.budget / (1 if is_whole else 2)
         request.labels = [labels[ref] for ref in trace.inputs if ref in labels]
-        request.numbers = trace.constants | trace.pinned
+        symbols = {label: describe_constant(values[ref.index]) for label, ref in trace.symbols}
+        request.numbers = trace.constants | {k: v for k, v in symbols.items() if k in trace.pinned}
+        request.symbols = symbols
         if is_whole:
             request.duel = functools.partial(_duel, trace, values)
         return request
@@ -151,39 +170,6 @@ class Preparer:
             return _replaying(compiled, request, bool(differentiable))
         return compiled
 
-    def _assemble(
-        self,
-        trace: Trace,
-        values: Sequence[Any],
-        compiled: Compiled | None,
-        call: str,
-        is_resumed: bool,
-    ) -> Segment:
-        is_split = is_resumed or bool(trace.pause)
-        if not is_split and not trace.graph_text and not trace.refusal:
-            trace = dataclasses.replace(trace, refusal="it runs no operator on tensors")
-
-        def located(reason: str, which: int) -> str:
-            place = trace.location(values, which)
-            return f"{reason} ({place})" if place else reason
-
-        report = compiled.report if compiled else fallback(TOO_SMALL, call)
-        if trace.refusal:
-            report = fallback(located(trace.refusal, -1), call)
-        elif not is_split:
-            assert compiled is not None
-            report = report._of_whole_call(call, trace.operators, is_stateful=bool(trace.changed))
-            if report.reason and "AUTOFUSE_MODE" not in report.reason:
-                report = dataclasses.replace(report, reason=located(report.reason, 0))
-        is_eager = bool(trace.refusal) or (compiled is not None and compiled.runner is None)
-        segment = Segment(trace, compiled, report, is_resumed or (is_split and not is_eager))
-        if trace.refusal or (report.reason and report.reason != TOO_SMALL):
-            reason = report.reason if trace.refusal else located(str(report.reason), 0)
-            segment.notes.append(f"a graph runs eagerly: {reason}")
-        if trace.pause and not trace.refusal:
-            segment.notes.append(located(trace.pause.reason, -1))
-        return segment
-
     def explain(self, error: Exception) -> str:
         if isinstance(error, Refusal):
             return str(error)
@@ -195,6 +181,39 @@ class Preparer:
             reason = f"autofuse met an internal error, {summarise(error)}"
         self._warnings.warn("error", f"{self._name} runs eagerly: {reason}")
         return reason
+
+
+def _assemble(
+    trace: Trace,
+    values: Sequence[Any],
+    compiled: Compiled | None,
+    call: str,
+    is_resumed: bool,
+) -> Segment:
+    is_split = is_resumed or bool(trace.pause)
+    if not is_split and not trace.graph_text and not trace.refusal:
+        trace = dataclasses.replace(trace, refusal="it runs no operator on tensors")
+
+    def located(reason: str, which: int) -> str:
+        place = trace.location(values, which)
+        return f"{reason} ({place})" if place else reason
+
+    report = compiled.report if compiled else fallback(TOO_SMALL, call)
+    if trace.refusal:
+        report = fallback(located(trace.refusal, -1), call)
+    elif not is_split:
+        assert compiled is not None
+        report = report._of_whole_call(call, trace.operators, is_stateful=bool(trace.changed))
+        if report.reason and "AUTOFUSE_MODE" not in report.reason:
+            report = dataclasses.replace(report, reason=located(report.reason, 0))
+    is_eager = bool(trace.refusal) or (compiled is not None and compiled.runner is None)
+    segment = Segment(trace, compiled, report, is_resumed or (is_split and not is_eager))
+    if trace.refusal or (report.reason and report.reason != TOO_SMALL):
+        reason = report.reason if trace.refusal else located(str(report.reason), 0)
+        segment.notes.append(f"a graph runs eagerly: {reason}")
+    if trace.pause and not trace.refusal:
+        segment.notes.append(located(trace.pause.reason, -1))
+    return segment
 
 
 def _has_overlap(trace: Trace, values: Sequence[Any]) -> bool:

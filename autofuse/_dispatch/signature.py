@@ -75,6 +75,7 @@ def trace_key(code: str, roots: Sequence[Any]) -> keys.Key:
     signature = {
         "place": place,
         "grad": torch.is_grad_enabled(),
+        "hooks": _torch.saves_through_hooks(),
         "inference": torch.is_inference_mode_enabled(),
         "default_device": list(map(str, _torch.default_devices())),
         **_modes(),

@@ -43,7 +43,7 @@ class Site:
 
     def publish(self, key: keys.Key, trace: Trace, call: str) -> None:
         known = self._stored.setdefault(key.folder, {})
-        if mode() in ("tune", "record") and trace not in known.values():
+        if mode() in ("tune", "record") and not trace.is_error and trace not in known.values():
             text = json.dumps(trace.to_json())
             parts = {"trace": text.encode()}
             entry = Entry.new(TRACE, key, text, {"call": call}, parts)
@@ -70,8 +70,8 @@ def _rank(segment: Segment) -> tuple[Any, ...]:
     return (
         bool(trace.refusal),
         bool(trace.pause),
-        bool(trace.pause and trace.pause.is_error),
-        len(trace.changing),
+        trace.is_error,
+        len(trace.symbols),
     )
 
 

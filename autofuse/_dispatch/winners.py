@@ -34,11 +34,14 @@ class Request:
     budget: float = 0.0
     #: "forward" or "backward", for a pass of a call with gradients.
     role: str | None = None
-    #: The user's names for the tensors, and the numbers that the Graph may hold as constants.
+    #: The user's names for the tensors, and the numbers that the Graph may hold, and the others.
     labels: Sequence[str] = ()
     numbers: dict[str, str] = dataclasses.field(default_factory=dict)
+    symbols: dict[str, str] = dataclasses.field(default_factory=dict)
     #: Raises Refusal if the trace is not to be trusted. It comes before a race or a recording.
     check: Callable[[], None] = lambda: None
+    #: Stores the trace, and says whether another process has stored one since it was taken.
+    publish: Callable[[], None] = lambda: None
     is_outdated: Callable[[], bool] = lambda: False
     #: Times a runner against the user's own function, where that can be done.
     duel: Callable[[Runner], Any] = lambda runner: None

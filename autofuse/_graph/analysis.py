@@ -51,6 +51,11 @@ def checked_inputs(graph: Graph) -> set[int]:
     return inputs_behind(graph, (ref for node in graph.nodes for ref in checked_operands(node)))
 
 
+def advanced_indices(graph: Graph) -> set[int]:
+    """Those of them that it changes, as a step counter. Repeated calls would go out of range."""
+    return checked_inputs(graph).intersection(graph.written_inputs) if graph.writes else set()
+
+
 def inputs_behind(graph: Graph, values: Iterable[Ref]) -> set[int]:
     return {ref.index for ref in behind(graph, values, ()) if ref.index < len(graph.inputs)}
 

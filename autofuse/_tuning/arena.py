@@ -12,6 +12,7 @@ from typing import Any
 from autofuse._backends import backend_at
 from autofuse._backends.protocol import UNFUSED, Artifact, Job, Runner, Unavailable
 from autofuse._errors import summarise
+from autofuse._graph.analysis import advanced_indices
 from autofuse._graph.memory import copy_inputs
 from autofuse._tuning import probes, timing
 from autofuse._tuning.floor import floor_seconds
@@ -91,8 +92,15 @@ class Arena:
             for index in self._job.graph.written_inputs:
                 inputs[index].copy_(self._job.inputs[index])
 
-        timing.settle(lambda: runner(*inputs), self._job.device)
-        return timing.Stopwatch(lambda: runner(*inputs), self._job.device, reset)
+        def call_and_rewind() -> None:
+            runner(*inputs)
+            for index in counters:
+                inputs[index].copy_(self._job.inputs[index])
+
+        counters = advanced_indices(self._job.graph)
+        call = call_and_rewind if counters else lambda: runner(*inputs)
+        timing.settle(call, self._job.device)
+        return timing.Stopwatch(call, self._job.device, reset)
 
 
 def save_artifact(folder: Path, number: int, artifact: Artifact) -> None:

@@ -111,10 +111,10 @@ def test_if_two_tune_after_all_both_use_the_first_to_publish(fuse, monkeypatch, 
     monkeypatch.setattr(tune, "tune", overtaken)
     check(fused, field(4), winner="eager")
     assert fused.report().source == "cache" and fused.report().trials == rival.report().trials
-    assert len(list(cache_folder.rglob("*.json"))) == 1
+    assert len(list(cache_folder.glob("v1/[rw]*/*/*/*.json"))) == 1
 
 
-def test_a_hit_opens_four_files_and_writes_none(fuse, monkeypatch, cache_folder):
+def test_a_hit_opens_six_files_and_writes_none(fuse, monkeypatch, cache_folder):
     for size in range(3, 9):
         fuse(double)(field(size))
     opened, real = [], Path.open
@@ -126,5 +126,5 @@ def test_a_hit_opens_four_files_and_writes_none(fuse, monkeypatch, cache_folder)
     before = {path: path.stat().st_mtime_ns for path in cache_folder.rglob("*")}
     monkeypatch.setattr(Path, "open", watched)
     check(fuse(double), torch.ones(5, dtype=torch.float64), winner="pure")
-    assert opened == ["rb"] * 4
+    assert opened == ["rb"] * 6
     assert {path: path.stat().st_mtime_ns for path in cache_folder.rglob("*")} == before

@@ -43,7 +43,7 @@ def test_recording_runs_eagerly_races_nothing_and_keeps_no_large_field(
     inputs = make_inputs(512, device=device)
     for _ in range(2):
         check_fallback(fuse(weno5), *inputs, because="record")
-    assert not races and len(list(cache_folder.rglob("*.json"))) == 1
+    assert not races and len(list(cache_folder.glob("v1/[rw]*/*/*/*.json"))) == 1
     assert sum(path.stat().st_size for path in cache_folder.rglob("*.*")) < inputs[0].numel()
     assert [(report.winner, report.source) for report in tune()] == [("pure", "tuned")]
     assert [report.source for report in tune()] == ["cache"]
@@ -90,7 +90,7 @@ def test_a_recording_has_a_size_limit(fuse, mode, monkeypatch, cache_folder):
         check_fallback(
             fuse(lambda u, i: u[i]), field(4), torch.arange(3), because="not be recorded"
         )
-    assert not cache_folder.exists()
+    assert not (cache_folder / "v1" / "recordings").exists()
 
 
 def test_samples_keep_layouts_overlap_and_what_holds_at_every_point(device):

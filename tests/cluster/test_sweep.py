@@ -167,7 +167,7 @@ def test_a_sweep_has_a_size_limit():
         tune(autofuse(torch.sin), lambda a, b: (), sweep={"a": range(200), "b": range(200)})
 
 
-def test_a_sweep_tunes_the_graphs_that_are_raced_only_when_they_recur(rigged, deferring, races):
+def test_a_sweep_tunes_every_graph_of_a_split_call(rigged, races):
     @autofuse(candidates=["pure"])
     def step(state):
         for limiter in (torch.sin, torch.cos, torch.tanh, torch.atan, torch.erf, torch.sigmoid):

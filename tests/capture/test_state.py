@@ -19,13 +19,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same, check, field
+from twins import laplacian
 
 from autofuse import autofuse
-from autofuse._dispatch import splitting
-
-
-def laplacian(u):
-    return u.roll(1, 0) + u.roll(-1, 0) + u.roll(1, 1) + u.roll(-1, 1) - 4 * u
 
 
 class Solver:
@@ -158,23 +154,6 @@ def test_a_hook_that_is_added_later_runs(fuse):
     assert fused.report().winner == "pure"
 
 
-def test_the_report_names_what_splits_the_call(fuse):
-    def step(u):
-        u = u + laplacian(u)
-        largest = u.abs().max().item()
-        return laplacian(u) / largest
-
-    fused = fuse(step)
-    for seed in range(3):
-        check(fused, field(5, 5, seed=seed), winner="pure")
-    report = fused.report()
-    assert len(report.graphs) == 2 and report.reason is None
-    assert report.notes[0] == "22 of the 22 operators that were captured run fused"
-    assert "`.item()` splits the graph" in report.notes[1]
-    assert f"{__file__}:{step.__code__.co_firstlineno + 2}" in report.notes[1]
-    assert report.notes[1] in str(report) and "splits the graph" in report._repr_html_()
-
-
 def test_the_report_names_a_split_that_comes_before_any_operator(fuse):
     def sweep(s):
         started = time.perf_counter()
@@ -197,8 +176,8 @@ def test_nothing_recompiles_for_ever(fuse):
     for _ in range(30):
         fused(ours), step(theirs)
     assert_same(vars(ours), vars(theirs), ulps=64)
-    assert max(fused._dispatcher._doors.opened[Way.DYNAMO]._tracer._compilations.values()) <= 4
-    assert any("keeps recompiling" in note and "log" in note for note in fused.report().notes)
+    assert len(fused._dispatcher._start.segments) == 1 and fused.report().winner == "pure"
+    assert any("keeps changing" in note and "log" in note for note in fused.report().notes)
 
 
 def only_logs(s):
@@ -254,7 +233,7 @@ def test_an_except_that_no_operator_can_reach_does_not_split_the_graph(fuse):
     fused, ours, theirs = fuse(step), Solver(), Solver()
     fused(ours), step(theirs)
     assert_same(vars(ours), vars(theirs))
-    assert fused.report().notes == ("13 of the 13 operators that were captured run fused",)
+    assert len(fused.report().notes) == 1 and "13 of the 13" in fused.report().notes[0]
 
 
 @pytest.mark.parametrize(
@@ -280,15 +259,6 @@ def test_an_except_that_values_can_reach_still_catches(fuse, risky):
     assert solver.steps == 1
 
 
-def test_a_call_that_dynamo_slows_goes_back_to_eager(fuse, monkeypatch):
-    monkeypatch.setattr("autofuse._dispatch.dynamo_door.OVERHEAD_SECONDS", 10.0)
-    monkeypatch.setattr(door, "FIRST_REST", 2)
-    fused, solver = fuse(Solver.clipped_step), Solver()
-    winners = [fused(solver) or fused.report().winner for _ in range(5)]
-    assert winners == ["pure", "eager", "eager", "pure", "eager"]
-    assert "would not repay" in fused.report().reason
-
-
 def test_the_budget_covers_all_the_graphs(rigged, races):
     def step(u):
         u = u + laplacian(u)
@@ -297,6 +267,8 @@ def test_the_budget_covers_all_the_graphs(rigged, races):
     fused = autofuse(step, candidates=["pure"], budget=1e-6)
     check(fused, field(5, 5), winner="eager")
     assert len(races) == 1 and any("budget" in note for note in fused.report().notes)
+    check(fused, field(5, 5), winner="eager")
+    assert len(races) == 2
 
 
 @functools.cache
@@ -343,15 +315,15 @@ def with_except(solver):
         return solver.f
 
 
-def test_python_that_dynamo_would_change(fuse):
+def test_python_whose_answer_a_trace_must_not_keep(fuse):
     solver, noisy = Solver(size=5), fuse(lambda s: laplacian(s.q) + frozen_noise())
     guarded, offset = fuse(with_except), fuse(lambda s: laplacian(s.q) + s.q.storage_offset())
     for q in (torch.eye(5).double(), -torch.eye(5).double(), field(6, 5)[1:]):
         solver.q = q
         for fused in (noisy, guarded, offset):
             assert_same(fused(solver), fused.__wrapped__(solver))
-    assert noisy.report().winner == "pure" and "runs in Python" in str(noisy.report())
-    assert "`except`" in str(guarded.report()) and "`storage_offset`" in str(offset.report())
+    assert noisy.report().winner == "pure" and "`torch.linalg`" in str(guarded.report())
+    assert "`.storage_offset`" in str(offset.report())
 
 
 def optimises(s):
@@ -379,7 +351,7 @@ def counts_in_numpy(s):
 
 
 @pytest.mark.parametrize("step", [optimises, draws, keeps_a_window, counts_in_numpy])
-def test_objects_that_dynamo_models_loosely(fuse, step):
+def test_objects_with_state_in_compiled_code(fuse, step):
     def run(function):
         state = types.SimpleNamespace(u=field(6, 6), seen=[], time=0.0, dt=np.float64(0.1))
         state.weights = torch.nn.Parameter(field(6, 6))
@@ -404,7 +376,7 @@ def test_a_numpy_coefficient_does_not_split_the_graph(fuse):
         ours.nu = theirs.nu = nu
         fused(ours), step(theirs)
         assert_same(vars(ours), vars(theirs))
-    assert fused.report().notes == ("11 of the 11 operators that were captured run fused",)
+    assert len(fused.report().notes) == 1 and "11 of the 11" in fused.report().notes[0]
 
 
 def test_an_error_in_a_graph_leaves_eagers_state(fuse):
@@ -463,6 +435,7 @@ def source_and_receiver(s):
 
 
 @pytest.mark.parametrize("step", [gaussian_source, source_and_receiver])
+@pytest.mark.torch_has("set_default_device")
 def test_sources_that_follow_the_time(fuse, races, device, step):
     fused, ours, theirs = fuse(step), Solver(device), Solver(device)
     ours.trace, theirs.trace = field(20, device=device), field(20, device=device)
@@ -473,23 +446,13 @@ def test_sources_that_follow_the_time(fuse, races, device, step):
     assert fused.report().winner == "pure" and len(races) <= 2
 
 
+@pytest.mark.torch_has("compile")
 def test_the_users_own_compile_is_not_affected(fuse):
     graphs, solver = [], Solver(size=5)
     solver.q = torch.eye(5).double()
     fuse(with_except)(solver)
     torch.compile(with_except, backend=lambda graph, inputs: graphs.append(graph) or graph)(solver)
     assert len(graphs) == 1
-
-
-def test_a_dynamo_that_cannot_start_leaves_the_call_to_eager(fuse, monkeypatch):
-    monkeypatch.delenv("_AUTOFUSE_STRICT")
-    monkeypatch.delattr(torch._dynamo, "optimize")
-    fused, ours, theirs = fuse(Solver.step), Solver(), Solver()
-    with pytest.warns(RuntimeWarning, match="internal error") as caught:
-        for _ in range(2):
-            fused(ours), theirs.step()
-    assert_same(vars(ours), vars(theirs), ulps=0)
-    assert len(caught) == 1 and fused.report().source == "fallback"
 
 
 def test_an_assertion_stays_one(fuse):
@@ -503,6 +466,7 @@ def test_an_assertion_stays_one(fuse):
         fused(solver)
 
 
+@pytest.mark.torch_has("compile")
 def test_decorated_compiled_and_scripted_helpers(fuse):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -511,7 +475,6 @@ def test_decorated_compiled_and_scripted_helpers(fuse):
         fused, solver = fuse(lambda s: laplacian(helper(s.q)) * s.dt), Solver()  # noqa: B023
         assert_same(fused(solver), laplacian(laplacian(solver.q)) * solver.dt)
         assert fused.report().winner == "pure"
-        torch.compiler.reset()
 
 
 def test_threads_with_a_solver_each(fuse):

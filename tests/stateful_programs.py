@@ -1,6 +1,6 @@
 """Random solvers with state, each run beside an eager twin while its user meddles with it.
 
-    python tests/capture/programs.py FIRST COUNT
+    python tests/stateful_programs.py FIRST COUNT
 
 runs many, and gives the share of their operators that ran fused. Each graph is served by its pure
 form without a race, so that no verifier stands between a fault and the comparison.
@@ -139,7 +139,7 @@ TENSORS = [
     "({T} + 0.1 * torch.rand_like(self.u))",
     "({T} if {C} else {T})",
     "(lambda y, k={N}: y * k)({T})",
-    "({T} + torch.tensor(self.coefficients).sum())",
+    "({T} + torch.tensor(self.coefficients).sum().to(a.device))",
     "({T} / self.largest({T}))",
 ]
 NUMBERS = [
@@ -210,11 +210,11 @@ STATEMENTS = [
 SPLITS = [
     "x = 1 / (1 + {T}.abs().max().item())",
     "if {T}.sum() > 0.123:\n{B}",
-    "print(f'step {{self.n}}: {{{N}:.3f}}')",
+    "y = {N}\nprint(f'step {{self.n}}: {{y:.3f}}')",
     "a = a + {T}[self.index].sum()",
     "{T}[self.index]",
     "a = a + {T}[self.u > 0.123].sum().tanh()",
-    "b = torch.linalg.solve(4 * torch.eye(4).double() + {T}.tanh() / 2, {T})",
+    "b = torch.linalg.solve(4 * torch.eye(4).to(a) + {T}.tanh() / 2, {T})",
     "self.coefficients[0] = math.cos({N})",
     "k = 0\nwhile k < 3 and float({T}.sum()) < 1.23:\n    k += 1\n{B}",
     "if self.n == 3:\n    raise ValueError(f'at {{self.n}}')",
@@ -431,5 +431,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.path.append(os.path.dirname(os.path.dirname(__file__)))
     sys.exit(main(*map(int, sys.argv[1:])))
