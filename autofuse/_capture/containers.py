@@ -14,7 +14,7 @@ from autofuse._capture.library import words
 from autofuse._capture.primitives import NULL
 from autofuse._capture.program import MAX_LENGTH, is_constant
 from autofuse._capture.refusal import Split
-from autofuse._capture.values import Context, Symbol, leaves, pin
+from autofuse._capture.values import Context, Object, Symbol, leaves, pin
 from autofuse._graph.graph import Ref
 
 #: Gives the operand that holds a value after the graph has run.
@@ -132,8 +132,11 @@ class Dict(Container, MutableMapping[Any, Any]):
             self.context.note_store(self.key_label(key), value)
 
     def __delitem__(self, key: Any) -> None:
-        if (key := pin(key)) not in self:
+        if (old := self.get(key := pin(key), NULL)) is NULL:
             raise KeyError(key)
+        # Older torch leaves inference mode in this way.
+        if type(old) is Object and (hasattr(old.kind, "__del__") or old.kind.__module__ == "torch._C"):
+            raise Split(f"it deletes `{old.label}`, which has a finaliser")
         self.changes.pop(key, None)
         self._deleted.add(key)
 

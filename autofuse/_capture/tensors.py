@@ -77,6 +77,8 @@ class Tensors:
         self.checked: list[Buffer] = []
         self.operators = 0
         self.grad_enabled = torch.is_grad_enabled()
+        #: When the first operator ran since the call switched to another grad mode.
+        self._switched_at: int | None = None
         self._is_inference = torch.is_inference_mode_enabled()
         #: The arrays from outside, by their steps: when each was first read, and its copy.
         self._arrays: dict[Ref, tuple[int, np.ndarray | None]] = {}
@@ -169,8 +171,13 @@ class Tensors:
 
     def _require_ambient_grad_mode(self, tensors: list[torch.Tensor]) -> None:
         """A Graph runs in one grad mode: that in which its guards run."""
-        if self.grad_enabled != torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
-            raise Split("it switches gradients on or off", runs_instruction=False)
+        if self.grad_enabled == torch.is_grad_enabled():
+            self._switched_at = None
+            return
+        self._switched_at = self._switched_at or self._state.clock
+        if any(tensor.requires_grad for tensor in tensors):
+            reason = "it switches gradients on or off"
+            raise Split(reason, at=self._switched_at, runs_instruction=False)
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
         name = name or function.__name__

@@ -425,15 +425,8 @@ class Tracer(Calls):
     def _finish(self, pause: Pause | None, build_result: Callable[[], Any]) -> Trace:
         tensors, outputs = self.tensors, self.outputs
         for generator in self.generators:
-            frame = generator.frame
-            if (
-                frame
-                and generator.has_started
-                and (frame.blocks or frame.code.instructions[frame.position].handler)
-            ):
-                raise Split(
-                    "it leaves a generator within a `try`", at=self.births[id(generator)][0]
-                )
+            if generator.frame and generator.has_started and _is_within_try(generator.frame):
+                raise Split("it leaves a generator within a `try`", at=self.births[id(generator)][0])
         tensors.check_overlap()
         result = build_result()
         changed = outputs.write_back()
@@ -461,6 +454,12 @@ class Tracer(Calls):
         )
         vars(trace)["graph"] = graph
         return trace
+
+
+def _is_within_try(frame: Frame) -> bool:
+    before, current = frame.code.instructions[frame.position - 1 : frame.position + 1]
+    # The `yield` of a `yield from` has a handler of its own.
+    return bool(frame.blocks or (before if before.op == "send" else current).handler)
 
 
 def _parameter_names(function: Any) -> tuple[str, ...]:

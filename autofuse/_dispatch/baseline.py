@@ -77,6 +77,7 @@ def duel(trace: Trace, values: Sequence[Any], compiled: Compiled) -> timing.Duel
         effects.restoring(effects.generators_on(trace.device()) if draws else []),
         contextlib.ExitStack() as stack,
     ):
+        stack.callback(delattr, segment, "serve")  # it refers to the segment, and to the copies
         timing_now.is_set = True
         stack.callback(setattr, timing_now, "is_set", False)
         eager = stopwatch(lambda: function(*args, **kwargs))

@@ -57,7 +57,7 @@ class SplitCall:
                     return result
                 except BaseException as error:  # also an interrupt, for which `finally` must run
                     if not interpreter.unwind(error):
-                        raise
+                        raise error  # Python 3.10 would else drop the lines that were added
                     segment = None
         finally:
             self.seconds = time.perf_counter() - start - self.preparing_seconds

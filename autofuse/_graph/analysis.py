@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from autofuse._graph import effects
 from autofuse._graph.cuts import behind
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import device_of
@@ -66,7 +67,8 @@ def stepwise(graph: Graph, inputs: Sequence[Any]) -> Iterator[tuple[Node, list[A
     dying = last_uses(graph.nodes, len(inputs), ())
     for node, dead in zip(graph.nodes, dying, strict=True):
         yield node, values
-        values.append(evaluate(node, values, device))
+        with effects.restoring(effects.generators_on(device) if effects.draws(node) else []):
+            values.append(evaluate(node, values, device))
         for ref in dead:
             values[ref.index] = None
 

@@ -47,7 +47,7 @@ class Source:
         text = "\n    ".join([f"def generated({parameters}):", *self.lines])
         namespace = {"__name__": __name__, **self._namespace}
         exec(compile(text, "<autofuse>", "exec"), namespace)
-        return namespace["generated"]
+        return namespace.pop("generated")  # or the function would keep itself alive
 
 
 def tuple_of(expressions: Any) -> str:

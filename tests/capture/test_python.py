@@ -476,7 +476,7 @@ def test_a_module_sets_its_buffers_and_switches_gradients_off(fuse):
         fused(), twin()
     assert_same(net.memory, twin.memory)
     (graph,) = fused.report().graphs
-    assert graph.winner == "pure" and "12 of the 12" in fused.report().notes[0]
+    assert graph.winner == "pure" and "11 of the 11" in fused.report().notes[0]
 
 
 def test_timing_leaves_the_users_objects_alone():
