@@ -37,7 +37,7 @@ class Conductor:
         self.following = heat.heat_step(self.u, self.dt, self.dx)
 
     def timed_step(self) -> None:
-        """Dynamo would split it, so on a CPU its operators are deferred."""
+        """Reading the clock splits the call."""
         self.step()
         self.finished = time.perf_counter()
 

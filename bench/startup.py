@@ -12,6 +12,7 @@ from typing import Any
 from bench.environment import describe, usable_cores
 from bench.options import add_autofuse_options, autofuse_options, parser_with_device_and_out
 from bench.results import write_json
+from bench.solvers import SOLVERS
 from bench.starts import Start, Starter
 from bench.summary import table
 from bench.targets import Verdict
@@ -64,8 +65,10 @@ def judge_warm(results: Starts) -> Verdict:
         return Verdict(target, None)
     worst = min(found, key=found.__getitem__)
     latest = {label: results[label]["autofuse"][-1] for label in found}
-    # A fallback starts fast too.
-    met = found[worst] >= WARM_RATIO and all(s["source"] == "cache" for s in latest.values())
+    # A fallback starts fast too, and a warm start must take no trace.
+    met = found[worst] >= WARM_RATIO and all(
+        s["source"] == "cache" and not s.get("imported") for s in latest.values()
+    )
     served = f"{latest[worst]['winner']} from {latest[worst]['source']}"
     return Verdict(target, met, f"{found[worst]:.1f}× for {worst}, with {served}")
 
@@ -90,7 +93,10 @@ def as_table(results: Starts, contenders: list[str], cache: str) -> str:
 
 def _parse_options() -> argparse.Namespace:
     parser = parser_with_device_and_out("python -m bench.startup", __doc__)
-    for flag, choices, default in [("case", GALLERY, "weno5_step"), ("size", SIZES, "small")]:
+    for flag, choices, default in [
+        ("case", [*GALLERY, *SOLVERS], "weno5_step"),
+        ("size", SIZES, "small"),
+    ]:
         parser.add_argument(
             f"--{flag}s",
             f"--{flag}",

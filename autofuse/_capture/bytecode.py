@@ -24,7 +24,7 @@ _NEWEST = (3, 14)
 _JUMPS = ("jump", "jump_if_true", "jump_if_false", "jump_if_exhausted", "setup", "send")
 _ENDS = ("jump", "return_value", "reraise")
 #: A function that names one of these may look at its own frame, which we only imitate.
-_READS_ITS_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
+_READS_ITS_FRAME = {"dir", "eval", "exec", "_getframe", "currentframe"}
 _READS_ITS_FRAME |= {"breakpoint", "set_trace", "embed"}
 _COROUTINE = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
@@ -240,6 +240,8 @@ class Code:
 
     def is_live(self, variable: int, position: int) -> bool:
         """Whether the code may still read a variable, when it goes on from `position`."""
+        if not {"locals", "vars"}.isdisjoint(self.original.co_names):
+            return True
         if variable == 0 and "__class__" in self.original.co_freevars:  # `super()` reads it
             return True
         # Python 3.10 has no table of handlers, so any of them may come next.

@@ -164,7 +164,7 @@ class Calls(State, abc.ABC):
 
     def note_constant_of(self, code: bytecode.Code, value: Any) -> None:
         for index, constant in enumerate(code.original.co_consts):
-            if constant is value and type(value) in (types.CodeType, bytes, frozenset):
+            if constant is value and type(value) in (types.CodeType, frozenset):
                 constants = self.program.add("field", self.code_refs[code], "co_consts")
                 self.origins.setdefault(
                     id(value), (self.program.add("item", constants, index), value)
@@ -254,6 +254,9 @@ class Calls(State, abc.ABC):
             require_plain_tensor(owner)
             if name == "apply":
                 return self._custom_function(owner, args, kwargs)
+            # Setting a module's buffer discards its name from a set that lacks it.
+            if owner.kind is set and self.call(operator.contains, owner, *args) == (name == "add"):
+                return None
         elif isinstance(owner, Generator):
             if name == "send" and len(args) == 1:
                 return self.resume(owner, *args)
@@ -407,7 +410,7 @@ _handles(torch.is_grad_enabled)(lambda t: t.tensors.grad_enabled)
 _handles(torch._C._set_grad_enabled)(
     lambda t, on: setattr(t.tensors, "grad_enabled", t.call(bool, on))
 )
-_handles(primitives.ignore)(lambda t, *_: None)
+_handles(primitives.ignore, torch._C._log_api_usage_once)(lambda t, *_: None)
 
 
 @_handles(functools.partial)
@@ -429,6 +432,8 @@ def _get_attribute(t: Calls, owner: Any, name: Any, default: Any = NULL) -> Any:
         if not isinstance(owner, Object):
             return operators.get_attribute(t, t.tensors, owner, name)
         if owner.kind is torch.Tensor and callable(getattr(torch.Tensor, name, None)):
+            return Method(t, owner, name)
+        if owner.kind is set and name in ("add", "discard"):
             return Method(t, owner, name)
         require_plain_tensor(owner)
         if name == "apply" and issubclass(owner.kind, type(torch.autograd.Function)):
@@ -578,4 +583,5 @@ def _import_module(t: Calls, name: str, namespace: Dict, members: Any, level: in
     return module if members else loaded[name.partition(".")[0]]
 
 
+_handles(primitives.cell_contents)(lambda t, cell: field(t, cell, "cell_contents"))
 _handles(primitives.import_from)(_get_attribute)

@@ -135,7 +135,9 @@ class Dict(Container, MutableMapping[Any, Any]):
         if (old := self.get(key := pin(key), NULL)) is NULL:
             raise KeyError(key)
         # Older torch leaves inference mode in this way.
-        if type(old) is Object and (hasattr(old.kind, "__del__") or old.kind.__module__ == "torch._C"):
+        if type(old) is Object and (
+            hasattr(old.kind, "__del__") or old.kind.__module__ == "torch._C"
+        ):
             raise Split(f"it deletes `{old.label}`, which has a finaliser")
         self.changes.pop(key, None)
         self._deleted.add(key)

@@ -12,7 +12,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from autofuse._capture.bytecode import VERSION, Code
-from autofuse._capture.primitives import NULL
+from autofuse._capture.primitives import NULL, cell_contents
 
 
 class Frame:
@@ -101,15 +101,23 @@ class Interpreter:
             return caller(function, args, kwargs, *frame.variables)
 
     def invoke(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
-        if function is super and not args and "__class__" in frame.code.names:
-            first = self.variable(frame, 0)
-            names, cells = frame.code.names, frame.code.original.co_cellvars
-            owner = self.variable(frame, names.index("__class__"))
-            args = [
-                self.evaluate(frame, getattr, (value, "cell_contents"), {}) if is_cell else value
-                for value, is_cell in [(owner, True), (first, names[0] in cells)]
-            ]
+        """`super()` and `locals()` would look at our frame, and not at the user's."""
+        names = frame.code.names
+        if function is super and not args and "__class__" in names:
+            args = [self._value(frame, names.index("__class__")), self._value(frame, 0)]
+        elif (function is locals or function is vars) and not args:
+            values = {name: self._value(frame, index) for index, name in enumerate(names)}
+            function, args = (
+                dict,
+                [{name: each for name, each in values.items() if each is not NULL}],
+            )
         return self.enter(frame, function, args, kwargs)
+
+    def _value(self, frame: Frame, index: int) -> Any:
+        value, code = self.variable(frame, index), frame.code.original
+        if value is NULL or frame.code.names[index] not in code.co_cellvars + code.co_freevars:
+            return value
+        return self.evaluate(frame, cell_contents, (value,), {})
 
     def enter(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
         frame.stack.append(self.evaluate(frame, function, args, kwargs))

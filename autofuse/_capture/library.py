@@ -60,14 +60,14 @@ _SETTINGS = {
 }
 #: `calls.py` has a function for each.
 _SPECIAL = {
-    builtins: """bool callable delattr getattr hasattr hash isinstance issubclass iter len next
+    builtins: """bool callable delattr getattr hasattr hash isinstance issubclass iter len locals next
         setattr super type vars""",
     operator: "contains delitem getitem is_ is_not not_ setitem truth",
-    primitives: """NULL context_method exception_matches ignore import_from import_module load_cell
+    primitives: """NULL cell_contents context_method exception_matches ignore import_from import_module load_cell
         load_global make_function raise_exception with_part""",
     torch: "Tensor is_grad_enabled",
     torch.nn: "Parameter",
-    torch._C: "_set_grad_enabled _has_torch_function _has_torch_function_unary"
+    torch._C: "_log_api_usage_once _set_grad_enabled _has_torch_function _has_torch_function_unary"
     " _has_torch_function_variadic",
     types: "CellType MethodType SimpleNamespace",
     functools: "partial",

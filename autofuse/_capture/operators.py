@@ -274,6 +274,12 @@ def iterate(state: State, tensors: Tensors, value: Any, function: Any = iter) ->
             return tensors.call(torch.Tensor.__reversed__, (value,), {})
         return iter(tensors.call(torch.Tensor.unbind, (value,), {}))
     if isinstance(value, Object):
+        if (
+            function is iter
+            and library.is_builtin_class(value.kind)
+            and hasattr(value.kind, "__next__")
+        ):
+            return value
         if function is reversed and (inner := objects.base_value(state, value)) is not NULL:
             return _on_container(state, reversed, inner)
         return _required(state, value, function.__name__)

@@ -33,9 +33,15 @@ def load_global(function: Any, name: str) -> Any:
     raise NameError(f"name {name!r} is not defined", name=name)
 
 
-def load_cell(cell: CellType, name: str) -> Any:
+def cell_contents(cell: CellType) -> Any:
     with contextlib.suppress(ValueError):
         return cell.cell_contents
+    return NULL
+
+
+def load_cell(cell: CellType, name: str) -> Any:
+    if (value := cell_contents(cell)) is not NULL:
+        return value
     raise UnboundLocalError(f"cannot access variable {name!r}, which has no value")
 
 

@@ -21,12 +21,13 @@ from autofuse._capture.program import (
     same_constant,
 )
 from autofuse._capture.refusal import Split
-from autofuse._capture.values import Array, Object, StandIn, Symbol, Tensor, peek
+from autofuse._capture.values import Array, Method, Object, StandIn, Symbol, Tensor, peek
 from autofuse._errors import summarise
 from autofuse._graph import codec
 from autofuse._graph.graph import Ref
 
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+_OWNERS_OF_METHODS = (torch.Tensor, torch.nn.Parameter, list, dict, collections.deque)
 _RECORDED_BY_VALUE = (*library.VALUES, tuple)
 
 
@@ -140,6 +141,9 @@ class State:
             if library.unsupported(value) is None:
                 return Tensor(self, ref, label)
             program.check("unsupported", ref)
+        elif kind is types.BuiltinMethodType and type(value.__self__) in _OWNERS_OF_METHODS:
+            owner = self.read(label, "field", ref, "__self__")
+            return Method(self, owner, program.check("field", ref, "__name__"), ref)
         elif kind is np.ndarray:
             return Array(self, ref, label)
         elif kind in (*_DICTS, list, collections.deque):
@@ -210,7 +214,7 @@ class State:
         try:
             return self.program.add("library", library.name_of(value))
         except KeyError:
-            at = self.births.get(id(value), (0,))[0]
+            at = self.births.get(id(value), (None,))[0]
             raise Split(f"a {type(value).__name__} outlives the graph", at=at) from None
 
     def close(self) -> None:

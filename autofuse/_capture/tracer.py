@@ -33,7 +33,7 @@ from autofuse._capture.values import Generator, StandIn, Tensor, real
 from autofuse._graph import codec
 from autofuse._graph.analysis import checks_values
 from autofuse._graph.graph import Graph, Ref
-from autofuse._paths import PACKAGE, TORCH
+from autofuse._paths import TORCH
 
 #: A loop is unrolled until it has come to this many operators, instructions or steps.
 MAX_UNROLLED = (2048, 200_000, 8192)
@@ -339,6 +339,8 @@ class Tracer(Calls):
             at = self._entered[frame].clock
             if not _is_tensor_code(frame.code.original.co_filename):
                 reason = f"it calls `{frame.code.original.co_name}`"
+            elif not frame.code.can_pause:
+                reason += f", and `{frame.code.original.co_name}` may look at its own frame"
         if at != self.clock:
             return Split(reason, at=at, is_error=split.is_error)
         # A loop that splits is not unrolled, or each count of its turns would need its own graph.
@@ -396,8 +398,11 @@ class Tracer(Calls):
 
     def _place(self) -> tuple[Ref, int] | None:
         for frame in reversed(self._main.frames):
-            if frame.code in self.code_refs and not frame.code.original.co_filename.startswith(
-                (TORCH, PACKAGE)
+            file = frame.code.original.co_filename
+            if (
+                frame.code in self.code_refs
+                and _is_tensor_code(file)
+                and not file.startswith(TORCH)
             ):
                 return self.code_refs[frame.code], frame.position
         return None
@@ -426,7 +431,9 @@ class Tracer(Calls):
         tensors, outputs = self.tensors, self.outputs
         for generator in self.generators:
             if generator.frame and generator.has_started and _is_within_try(generator.frame):
-                raise Split("it leaves a generator within a `try`", at=self.births[id(generator)][0])
+                raise Split(
+                    "it leaves a generator within a `try`", at=self.births[id(generator)][0]
+                )
         tensors.check_overlap()
         result = build_result()
         changed = outputs.write_back()

@@ -151,8 +151,8 @@ class Object(StandIn):
 class Method(StandIn):
     """A built-in method, bound to its object."""
 
-    def __init__(self, context: Context, owner: Any, name: str) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, owner: Any, name: str, ref: Ref | None = None) -> None:
+        super().__init__(context, ref)
         self.owner, self.name = owner, name
 
 

@@ -40,6 +40,8 @@ def encode(value: Any) -> Any:
         return {"device": str(value)}
     if kind in (slice, range):
         return {kind.__name__: encode((value.start, value.stop, value.step))}
+    if kind is bytes:
+        return {"bytes": value.hex()}
     if kind is torch.Size:
         return {"size": list(value)}
     if value is Ellipsis:
@@ -81,6 +83,8 @@ def decode(data: Any) -> Any:
             return slice(*content)
         case "range":
             return range(*content)
+        case "bytes":
+            return bytes.fromhex(content)
         case "size":
             return torch.Size(content)
         case "ellipsis":

@@ -32,7 +32,7 @@ def main() -> None:
                 _run_together(trials[first : first + options.jobs], options)
         finally:
             _save(rows, options)
-            print(summary.as_markdown(rows), flush=True)
+            print(summary.as_markdown(rows, options.device), flush=True)
 
 
 def _points(solver: str, device: str, size: str) -> int:
@@ -65,7 +65,9 @@ def _save(rows: list[Measurement], options: argparse.Namespace) -> None:
         "targets": [str(verdict) for verdict in summary.verdicts(rows)],
     }
     write_json(options.out / "solvers.json", data)
-    (options.out / "solvers.md").write_text(summary.as_markdown(rows), encoding="utf-8")
+    (options.out / "solvers.md").write_text(
+        summary.as_markdown(rows, options.device), encoding="utf-8"
+    )
 
 
 def _parse_options() -> argparse.Namespace:

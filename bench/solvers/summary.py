@@ -9,6 +9,10 @@ from bench.targets import Verdict
 SIZES = ("small", "million", "large")
 LEAST_MEAN_SPEED_UP = {"eager": 3, "compile": 1.5}
 LEAST_SPEED_UP = 0.95
+#: Over eager, for each solver on its small grid.
+LEAST_SMALL_SPEED_UP = {"cpu": 5, "cuda": 10}
+#: Over eager, for torch-cfd's large grid on a GPU.
+LEAST_WRAPPED_SPEED_UP = 4
 
 
 def geometric_means(rows: list[Measurement]) -> dict[str, dict[str, float | None]]:
@@ -53,7 +57,17 @@ def verdicts(rows: list[Measurement]) -> list[Verdict]:
     return [*found, Verdict(target, ratios[worst] >= LEAST_SPEED_UP, figure, lacking)]
 
 
-def as_markdown(rows: list[Measurement]) -> str:
+def single_verdicts(rows: list[Measurement], device: str) -> list[Verdict]:
+    wanted = {row.label: LEAST_SMALL_SPEED_UP[device] for row in rows if row.size == "small"}
+    wanted |= {"torch_cfd/large": LEAST_WRAPPED_SPEED_UP} if device == "cuda" else {}
+    return [
+        Verdict(f"{label} at least {wanted[label]}× eager", ratio >= wanted[label], f"{ratio:.1f}×")
+        for label, ratio in speed_ups(rows, ["eager"]).items()
+        if label in wanted
+    ]
+
+
+def as_markdown(rows: list[Measurement], device: str = "cpu") -> str:
     contenders = [*LEAST_MEAN_SPEED_UP, "autofuse"]
     lines = [
         [
@@ -80,7 +94,7 @@ def as_markdown(rows: list[Measurement]) -> str:
         "Median µs a call, and how many times faster autofuse is.",
         table(header, lines),
         "\n".join(notes),
-        "\n".join(map(str, verdicts(rows))),
+        "\n".join(map(str, [*verdicts(rows), *single_verdicts(rows, device)])),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 

@@ -18,7 +18,7 @@ from bench.timer import BATCH_SECONDS, Loop, Timing, time_interleaved, torch_loo
 from kernels.case import tensors_in
 from kernels.runner import allowed_deviation, deviation
 
-# Enough for Dynamo to reach its limit of recompilations, so that none is timed.
+# Enough for torch.compile to reach its limit of recompilations, so that none is timed.
 WARM_UP_STEPS = 24
 
 # Kept between being prepared and being timed.

@@ -13,6 +13,7 @@ import itertools
 import logging
 import math
 import operator
+import os
 import types
 import typing
 import weakref
@@ -296,6 +297,7 @@ WHOLE = {
     "any_keyword": lambda s: vars(Clock(t=s.dt, self_=s.n, function=1)),
     "self_as_dict": lambda s: s.u * ATTRIBUTES.nu,
     "union": lambda s: s.u * (OPTIONS | {"order": 2})["nu"],
+    "environment": lambda s: s.u * float(os.environ.get("SOLVER_GAIN", "2")),
     "extend": lambda s: s.seen.extend([s.n, s.u * 2]),
     "sets_and_levels": lambda s: [s.u, s.f][Level.FINE] * (2 if TAGS and "wall" in TAGS else 3),
     "data": lambda s: s.trace.data.mul_(0.5) * 1,
@@ -476,7 +478,8 @@ def test_a_module_sets_its_buffers_and_switches_gradients_off(fuse):
         fused(), twin()
     assert_same(net.memory, twin.memory)
     (graph,) = fused.report().graphs
-    assert graph.winner == "pure" and "11 of the 11" in fused.report().notes[0]
+    assert len(fused.report().notes) == 2  # the switch alone
+    assert graph.winner == "pure" and "12 of the 12" in fused.report().notes[0]
 
 
 def test_timing_leaves_the_users_objects_alone():

@@ -597,6 +597,18 @@ def test_a_function_that_looks_at_its_own_frame_is_not_paused(fuse):
     follow(fuse, lambda s: (diffuse(s), helper(s.u)), causes=["`eval`"])
 
 
+def test_locals_are_the_users_own(fuse):
+    def step(s):
+        doubled, unset = s.u * 2, None
+        del unset
+        diffuse(s)
+        s.seen.append(s.f.sum().item() > 0)
+        scale = lambda: doubled  # noqa: E731, F841
+        return [(name, value) for name, value in locals().items() if name != "s"]
+
+    follow(fuse, step, causes=["`.item()`"])
+
+
 def test_calls_that_splitting_slows_go_back_to_eager(fuse, monkeypatch):
     monkeypatch.setattr(splitting, "SPLIT_SECONDS", 10.0)
     monkeypatch.setattr(splitting, "FIRST_BACK_OFF", 2)
