@@ -1,4 +1,4 @@
-"""Measures the microseconds that the decorator adds to a call: of functions, and of solvers' methods."""
+"""Measures the microseconds that the decorator adds to functions and to solvers' methods."""
 
 from collections.abc import Callable
 from functools import partial
@@ -55,7 +55,7 @@ def measure(function: Callable[..., Tensor], device: str) -> dict[str, float]:
 
 
 def measure_solver(name: str, device: str) -> tuple[float, int, int]:
-    """Microseconds a call with kernels that do nothing, and the tensors and other values guarded."""
+    """Microseconds a call with idle kernels, and how many tensors and other values it guards."""
 
     def idle(_: Graphs, request: Request) -> Compiled:
         graph = request.graph()

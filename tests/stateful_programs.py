@@ -270,7 +270,8 @@ def source(seed):
     result = fill(
         rng.choice(["{T}", "({T}, {N})", "Wrapped({T})", "self", "dict(a=a, b=[a, b])"]), rng, 1, 0
     )
-    lines = f"global CALLS\na, b, x = self.u * 1, self.v * 2, argument\n{body}\nself.n += 1\nreturn {result}"
+    start = "global CALLS\na, b, x = self.u * 1, self.v * 2, argument"
+    lines = f"{start}\n{body}\nself.n += 1\nreturn {result}"
     meddling = [rng.choice(MEDDLING) if rng.random() < 0.3 else "" for _ in range(CALLS)]
     return f"def step(self, argument):\n{textwrap.indent(lines, '    ')}\n", meddling
 
@@ -424,9 +425,7 @@ def main(first, count):
                 failures += 1
                 print(error, *traceback.format_exception(error.__cause__, limit=-3), flush=True)
     share = math.floor(100 * tally.fused_operators / tally.operators)
-    print(
-        f"{count} programs, {failures} differ from eager. {share}% of the operators ran fused. {tally}"
-    )
+    print(f"{count} programs, {failures} differ. {share}% of the operators ran fused. {tally}")
     return bool(failures)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import importlib.util
 import inspect
 import itertools
 import math
@@ -15,7 +14,6 @@ from typing import Any
 
 import torch
 
-from autofuse import _torch
 from autofuse._capture import bytecode, library, objects, operators, primitives, values
 from autofuse._capture.arithmetic import compute, is_plain
 from autofuse._capture.containers import Dict, List
@@ -47,6 +45,7 @@ _CALLS_ITS_ARGUMENT = {"accumulate": 1, "filter": 0, "map": 0, "reduce": 0, "sta
 #: They call the special method of their own name.
 _UNARY = set(map(id, (abs, complex, float, int, repr, round, str, math.ceil, math.floor)))
 _UNARY |= {id(getattr(operator, name)) for name in ("abs", "index", "invert", "neg", "pos")}
+_ARRAY_EFFECTS = library.words("dump setflags tofile")
 _DRAIN_ITERATORS = library.words("Size fsum join prod")
 #: The built-in behind each special method of a container.
 _PROTOCOLS: dict[str, Any] = {"__len__": len, "__iter__": iter, "__next__": next, "__bool__": bool}
@@ -58,13 +57,16 @@ _PROTOCOLS |= {"__hash__": values.hash_in_container, "__reversed__": reversed}
 
 class Calls(State, abc.ABC):
     tensors: Tensors
+    #: By the identity of a built-in, the function that stands for it.
+    handlers: dict[int, Callable[..., Any]]
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         #: The step that gives each code object that has run.
         self.code_refs: dict[bytecode.Code, Ref] = {}
         self.generators: list[Generator] = []
-        self._hashing = 0
+        #: How many containers are asking for a hash.
+        self.hashing = 0
 
     @abc.abstractmethod
     def resume(self, generator: Generator, value: Any = None, error: Any = None) -> Any: ...
@@ -78,7 +80,7 @@ class Calls(State, abc.ABC):
             return self._start_object(function, args, kwargs)
         if isinstance(function, Method):
             return self._method(function.owner, function.name, args, kwargs)
-        if (handler := _HANDLERS.get(id(function))) is not None:
+        if (handler := self.handlers.get(id(function))) is not None:
             if not _accepts(handler, len(args), tuple(kwargs)):
                 raise Split(f"it calls `{function.__name__}` in an unusual way")
             return handler(self, *args, **kwargs)
@@ -173,7 +175,7 @@ class Calls(State, abc.ABC):
     def changed(self) -> list[Any]:
         """The containers and objects from outside that the call has changed."""
         instances = (each for each in self.outside.values() if isinstance(each, Object))
-        containers = (each for each in self.containers if each.is_changed)  # type: ignore[attr-defined]
+        containers = (each for each in self.containers if each.is_changed)
         return [*containers, *(each for each in instances if each.changed_fields)]
 
     def _generic(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -238,16 +240,13 @@ class Calls(State, abc.ABC):
         )
 
     def _method(self, owner: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_public = name[0] != "_" or name in _OPERATOR_METHODS
         if name in _PROTOCOLS:
             return self.start(_PROTOCOLS[name], (owner, *args), kwargs)
         if isinstance(owner, Tensor):
             if name in ("item", "tolist", "numpy"):
                 raise Split(f"`.{name}()` reads a tensor's value into Python")
-            if (
-                name in library.DENIED_MEMBERS
-                or name == "__index__"
-                or (name[0] == "_" and name not in _OPERATOR_METHODS)
-            ):
+            if name in library.DENIED_MEMBERS or name == "__index__" or not is_public:
                 raise Split(f"it calls a tensor's `.{name}`")
             return self.tensors.call(getattr(torch.Tensor, name), (owner, *args), kwargs, name)
         if isinstance(owner, Object):
@@ -267,19 +266,12 @@ class Calls(State, abc.ABC):
         elif (
             isinstance(owner, (tuple, list, dict, set, frozenset)) and type(owner) is not torch.Size
         ):
-            if name[0] != "_" or name in _OPERATOR_METHODS:
+            if is_public:
                 return natively(
                     self, getattr(owner, name), args, self._with_callbacks(kwargs, name)
                 )
-        elif isinstance(owner, (Symbol, Array)) or (
-            is_plain(owner) and not isinstance(owner, type)
-        ):
-            if name not in ("dump", "setflags", "tofile") and (
-                name[0] != "_" or name in _OPERATOR_METHODS
-            ):
-                return compute(
-                    self, self.tensors, None, (owner, *_drained(name, args)), kwargs, name
-                )
+        elif _is_value(owner) and name not in _ARRAY_EFFECTS and is_public:
+            return compute(self, self.tensors, None, (owner, *_drained(name, args)), kwargs, name)
         raise Split(f"it calls `.{name}` of a {type(real(owner)).__name__}")
 
     def _custom_function(self, cls: Object, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -311,6 +303,10 @@ class Calls(State, abc.ABC):
         if any(each is argument for each in values.leaves(result) for argument in given):
             raise Split(f"`{cls.label}` returns an argument")
         return result
+
+
+def _is_value(value: Any) -> bool:
+    return isinstance(value, (Symbol, Array)) or (is_plain(value) and not isinstance(value, type))
 
 
 def _is_number(value: Any) -> bool:
@@ -363,225 +359,3 @@ def _accepts(handler: Callable[..., Any], count: int, keywords: tuple[str, ...])
     except TypeError:
         return False
     return True
-
-
-# The built-ins that the tracer carries out itself.
-
-_HANDLERS: dict[int, Callable[..., Any]] = {}
-
-
-def _handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-        _HANDLERS.update(dict.fromkeys(map(id, functions), handler))
-        return handler
-
-    return register
-
-
-for _function, _operator in [
-    (bool, operators.truth),
-    (operator.truth, operators.truth),
-    (len, operators.length),
-    (operator.getitem, operators.get_item),
-    (operator.setitem, operators.set_item),
-    (operator.delitem, operators.delete_item),
-    (operator.contains, operators.contains),
-]:
-    _handles(_function)(lambda t, *args, f=_operator: f(t, t.tensors, *args))
-_handles(iter)(lambda t, value: operators.iterate(t, t.tensors, value))
-_handles(operator.not_)(lambda t, value: not t.call(bool, value))
-_handles(operator.is_)(objects.is_same)
-_handles(operator.is_not)(lambda t, a, b: not objects.is_same(t, a, b))
-_handles(type)(objects.type_of)
-_handles(isinstance)(lambda t, value, classes: objects.is_instance(t, value, classes))
-_handles(issubclass)(lambda t, cls, classes: objects.is_instance(t, cls, classes, True))
-_handles(vars)(lambda t, value: t.call(getattr, value, "__dict__"))
-_handles(object.__new__)(lambda t, cls, /, *_, **__: objects.new_instance(t, cls))
-_handles(tuple.__new__)(
-    lambda t, cls, items=(): objects.new_instance(t, cls, tuple, t.call(tuple, items))
-)
-_handles(types.MethodType)(objects.method)
-_handles(types.SimpleNamespace)(
-    lambda t, /, **named: Object(t, types.SimpleNamespace, __dict__=named)
-)
-_handles(types.CellType)(lambda t, value=NULL: Object(t, types.CellType, cell_contents=value))
-_handles(torch.Tensor)(lambda t, data: t.tensors.call(torch.Tensor, (data,), {}, "tensor"))
-_handles(torch.is_grad_enabled)(lambda t: t.tensors.grad_enabled)
-_handles(torch._C._set_grad_enabled)(
-    lambda t, on: setattr(t.tensors, "grad_enabled", t.call(bool, on))
-)
-_handles(primitives.ignore, torch._C._log_api_usage_once)(lambda t, *_: None)
-
-
-@_handles(functools.partial)
-def _partial(t: Calls, function: Any, /, *args: Any, **keywords: Any) -> Object:
-    return Object(t, functools.partial, func=function, args=args, keywords=keywords)
-
-
-@_handles(super)
-def _super(t: Calls, cls: Any, instance: Any) -> Object:
-    if not isinstance(instance, Object):
-        raise Split("it calls `super` on a value of a built-in class")
-    return Object(t, super, arguments=(cls, instance))
-
-
-@_handles(getattr)
-def _get_attribute(t: Calls, owner: Any, name: Any, default: Any = NULL) -> Any:
-    name = pin(name)
-    try:
-        if not isinstance(owner, Object):
-            return operators.get_attribute(t, t.tensors, owner, name)
-        if owner.kind is torch.Tensor and callable(getattr(torch.Tensor, name, None)):
-            return Method(t, owner, name)
-        if owner.kind is set and name in ("add", "discard"):
-            return Method(t, owner, name)
-        require_plain_tensor(owner)
-        if name == "apply" and issubclass(owner.kind, type(torch.autograd.Function)):
-            member = real(objects.lookup(t, owner, name))
-            if member is inspect.getattr_static(torch.autograd.Function, name):
-                return Method(t, owner, name)
-        return objects.get_attribute(t, owner, name)
-    except Raised as raised:
-        if default is NULL or not isinstance(raised.error, AttributeError):
-            raise
-        return default
-
-
-@_handles(hasattr)
-def _has_attribute(t: Calls, owner: Any, name: Any) -> bool:
-    absent = object()
-    return _get_attribute(t, owner, name, absent) is not absent
-
-
-@_handles(setattr, delattr)
-def _set_attribute(t: Calls, owner: Any, name: Any, value: Any = NULL) -> None:
-    if not isinstance(owner, Object):
-        raise Split(f"it changes `.{pin(name)}` of a {objects.type_of(t, owner).__name__}")
-    method = objects.special_method(t, owner, "__delattr__" if value is NULL else "__setattr__")
-    t.call(method, pin(name), *[value] * (value is not NULL))
-
-
-@_handles(callable)
-def _callable(t: Calls, value: Any) -> bool:
-    if isinstance(value, Object):
-        return objects.lookup(t, value.cls, "__call__") is not NULL
-    return isinstance(value, Method) or (not isinstance(value, values.StandIn) and callable(value))
-
-
-@_handles(next)
-def _next(t: Calls, iterator: Any, *default: Any) -> Any:
-    try:
-        if isinstance(iterator, Generator):
-            return t.resume(iterator)
-        if not isinstance(iterator, values.StandIn):
-            return natively(t, next, (iterator,), {})
-        if not isinstance(iterator, Object) or library.is_builtin_class(iterator.kind):
-            raise Split(LOOP)
-        return t.call(objects.special_method(t, iterator, "__next__"))
-    except Raised as raised:
-        if not default or not isinstance(raised.error, StopIteration):
-            raise
-        return default[0]
-
-
-@_handles(values.hash_in_container)
-def _hash_in_container(t: Calls, value: Any) -> Any:
-    t._hashing += 1
-    try:
-        return operators.hash_of(t, t.tensors, value)
-    finally:
-        t._hashing -= 1
-
-
-@_handles(hash)
-def _hash(t: Calls, value: Any) -> Any:
-    if not t._hashing:
-        raise Split("it calls `hash`")
-    return operators.hash_of(t, t.tensors, value)
-
-
-@_handles(torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic)
-def _has_torch_function(t: Calls, *given: Any) -> bool:
-    if any(isinstance(each, Object) for each in given):
-        raise Split("it asks whether an object overrides torch's functions")
-    return bool(given) and _torch.function_mode_count() > 0
-
-
-_handles(torch._C._has_torch_function)(lambda t, given: _has_torch_function(t, *given))
-
-
-@_handles(primitives.load_global)
-def _load_global(t: Calls, function: Object, name: str) -> Any:
-    while function.ref is None:
-        function = function.fields["parent"]
-    for namespace in ("__globals__", "__builtins__"):
-        if (value := field(t, function, namespace).get(name, NULL)) is not NULL:
-            return value
-    raise Split(f"`{name}` is not defined", is_error=True)
-
-
-@_handles(primitives.load_cell)
-def _load_cell(t: Calls, cell: Object, name: str) -> Any:
-    cell.label = name
-    if (value := field(t, cell, "cell_contents", name)) is NULL:
-        raise Split(f"`{name}` has no value yet")
-    return value
-
-
-@_handles(primitives.make_function)
-def _make_function(t: Calls, code: types.CodeType, namespace: Any) -> Object:
-    frame = t.running_frames()[-1]
-    t.note_constant_of(frame.code, code)
-    parts = dict.fromkeys(("__defaults__", "__kwdefaults__", "__closure__"))
-    parts |= {"__code__": code, "__globals__": namespace, "parent": frame.function}
-    return Object(t, types.FunctionType, **parts)
-
-
-@_handles(primitives.with_part)
-def _with_part(t: Calls, function: Object, name: str, value: Any) -> Object:
-    function.fields.setdefault("parts", {})[name] = value
-    if name in function.fields:
-        function.fields[name] = value
-    return function
-
-
-@_handles(primitives.context_method)
-def _context_method(t: Calls, manager: Any, name: str) -> Any:
-    method = objects.special_method(t, manager, name) if isinstance(manager, Object) else NULL
-    if method is NULL:
-        raise Split("it uses a `with` block on what is no context manager")
-    return method
-
-
-@_handles(primitives.exception_matches)
-def _exception_matches(t: Calls, error: BaseException, classes: Any) -> bool:
-    return objects.is_instance(t, type(error), classes, of_class=True)
-
-
-@_handles(primitives.raise_exception)
-def _raise(t: Calls, error: Any = NULL, cause: Any = None) -> None:
-    if error is NULL:
-        handled = (frame.handling for frame in reversed(t.running_frames()))
-        error = next((each for each in handled if each is not None), None)
-    elif isinstance(error, type):
-        error = t.call(error)
-    if not isinstance(error, BaseException):
-        raise Split("it raises an exception of its own")
-    raise Raised(error)
-
-
-@_handles(primitives.import_module)
-def _import_module(t: Calls, name: str, namespace: Dict, members: Any, level: int) -> Any:
-    if level:
-        name = importlib.util.resolve_name("." * level + name, pin(namespace.get("__package__")))
-    loaded = t.read("sys.modules", "modules")
-    module = loaded.get(name)
-    if not isinstance(module, Object) or not all(
-        _has_attribute(t, module, m) for m in members or ()
-    ):
-        raise Split(f"it imports `{name}`")
-    return module if members else loaded[name.partition(".")[0]]
-
-
-_handles(primitives.cell_contents)(lambda t, cell: field(t, cell, "cell_contents"))
-_handles(primitives.import_from)(_get_attribute)

@@ -263,15 +263,14 @@ class List(Container):
         )
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        is_long = len(self.context.program[self.ref]) > MAX_LENGTH
-        if self._items is None and not self.changes_length and _is_integer(index):
-            if type(index) is Symbol or is_long:
-                self.context.program.add("item", self.ref, self.context.operand(index))  # in range
-                return self._calls.append(("__setitem__", (index, value)))
+        is_alone = type(index) is Symbol or len(self.context.program[self.ref]) > MAX_LENGTH
+        if is_alone and self._items is None and not self.changes_length and _is_integer(index):
+            self.context.program.add("item", self.ref, self.context.operand(index))  # in range
+            self._calls.append(("__setitem__", (index, value)))
+            return
         self.items[index] = value
         if type(index) is int:
             self.context.note_store(f"{self.label}[{index}]", value)
-        return None
 
     def __delitem__(self, index: Any) -> None:
         del self.items[index]

@@ -58,13 +58,13 @@ _SETTINGS = {
     torch._C: "_get_tracing_state _len_torch_dispatch_stack _are_functorch_transforms_active",
     torch.cuda: "is_available",
 }
-#: `calls.py` has a function for each.
+#: `handlers.py` has a function for each.
 _SPECIAL = {
-    builtins: """bool callable delattr getattr hasattr hash isinstance issubclass iter len locals next
-        setattr super type vars""",
+    builtins: """bool callable delattr getattr hasattr hash isinstance issubclass iter len
+        locals next setattr super type vars""",
     operator: "contains delitem getitem is_ is_not not_ setitem truth",
-    primitives: """NULL cell_contents context_method exception_matches ignore import_from import_module load_cell
-        load_global make_function raise_exception with_part""",
+    primitives: """NULL cell_contents context_method exception_matches ignore import_from
+        import_module load_cell load_global make_function raise_exception with_part""",
     torch: "Tensor is_grad_enabled",
     torch.nn: "Parameter",
     torch._C: "_log_api_usage_once _set_grad_enabled _has_torch_function _has_torch_function_unary"
@@ -137,8 +137,8 @@ def _table() -> dict[int, tuple[str, str, Any]]:
         if _is_original(item := vars(module).get(name), module)
     }
     functions = {*dir(torch._C._VariableFunctions), *torch.functional.__all__} - _DENIED_FUNCTIONS
-    modules = (torch.nn.functional, torch._C._nn, torch.fft, torch.linalg, torch.special)
-    for module, members in [(torch, functions), *((module, vars(module)) for module in modules)]:
+    homes = (torch.nn.functional, torch._C._nn, torch.fft, torch.linalg, torch.special)
+    for module, members in [(torch, functions), *((module, vars(module)) for module in homes)]:
         for name in members:
             item = vars(module).get(name)
             if (name[0] != "_" or name in WHOLE_LAYERS) and _is_torch_function(item):

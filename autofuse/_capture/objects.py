@@ -251,9 +251,11 @@ def plain_attribute(state: State, owner: Object, name: str) -> Any:
         if is_class(owner):
             if (own := lookup(state, owner, name)) is not NULL:
                 return bind(state, own, NULL, owner)
-        elif (held := _instance_dict(state, owner)) is not None:
-            if (own := held.get(name, NULL)) is not NULL:
-                return own
+        elif (
+            owner.kind.__dictoffset__
+            and (own := _instance_dict(state, owner).get(name, NULL)) is not NULL
+        ):
+            return own
     if member is NULL:
         raise Raised(AttributeError(name))
     return bind(state, member, owner, owner.cls)
@@ -342,9 +344,8 @@ def is_instance(state: State, value: Any, classes: Any, of_class: bool = False) 
                 return bool(state.call(special_method(state, classes, name), value))
     elif not is_class(classes):
         raise Split("it calls `isinstance` with what is no class")
-    if not of_class and isinstance(value, Object):
-        if isinstance(lookup(state, value.cls, "__class__"), Object):
-            raise Split(f"{value.kind.__name__} has its own `__class__`")
+    if isinstance(value, Object) and isinstance(lookup(state, value.cls, "__class__"), Object):
+        raise Split(f"{value.kind.__name__} has its own `__class__`")
     cls = value if of_class else type_of(state, value)
     if isinstance(classes, Object) and issubclass(classes.kind, abc.ABCMeta):
         return state.program.check("call", *map(state.operand, (issubclass, cls, classes)))
@@ -359,7 +360,12 @@ def is_same(state: State, first: Any, second: Any) -> bool:
     if first is not second and has_peer:
         return state.program.check("is", *map(state.operand, pair))
     kind = type(real(first))
-    if kind is type(real(second)) and kind in (*library.VALUES, tuple, np.ndarray, torch.device):
-        if not (isinstance(first, (Array, Symbol)) and first is second):
-            raise Split(f"it compares two of type {kind.__name__} with `is`")
+    is_unguarded = kind is type(real(second)) and kind in (
+        *library.VALUES,
+        tuple,
+        np.ndarray,
+        torch.device,
+    )
+    if is_unguarded and not all(from_outside):
+        raise Split(f"it compares two of type {kind.__name__} with `is`")
     return first is second

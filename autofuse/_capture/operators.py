@@ -46,7 +46,7 @@ _IGNORE_ORDER = library.words(
 def natively(state: State, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call compiled code that reaches its arguments only through Python's protocols."""
     if getattr(function, "__name__", "") not in _IGNORE_ORDER or "key" in kwargs:
-        for each in (getattr(function, "__self__", None), *args):
+        for each in (getattr(function, "__self__", ()), *args):
             is_set = type(each) in (set, frozenset) and len(each) > 1
             if is_set and not all(type(item) is int for item in each):
                 raise Split("it goes through a set, whose order may differ in the next run")

@@ -51,7 +51,10 @@ class Outputs:
             else:
                 owner.write_back(self.build)
         # The trace took these for distinct objects, and would differ if two were one.
-        everything = [*state.containers, *(e for e in state.outside.values() if type(e) is Object)]
+        everything: list[Any] = [
+            *state.containers,
+            *(e for e in state.outside.values() if type(e) is Object),
+        ]
         refs = dict.fromkeys(
             each.ref
             for owner in changed
@@ -105,7 +108,7 @@ class Outputs:
                 continue
             seen.add(id(each))
             if type(each) is Tensor:
-                is_held = Recorder.view(each.example).buffer in self.buffers
+                is_held = Recorder.view(self._state.tensors.example(each)).buffer in self.buffers
             else:
                 is_held = self._holds_something_built([each.fields, each.base_value], seen)
             if is_held or id(each) in self._built:

@@ -114,6 +114,7 @@ def shares_memory(first: Any, second: Any) -> bool:
 
 
 def _addresses(value: Any) -> tuple[int, int]:
+    strides: Sequence[int]
     if type(value) is np.ndarray:
         start, size, strides = value.__array_interface__["data"][0], value.itemsize, value.strides
     else:

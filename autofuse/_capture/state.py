@@ -70,7 +70,7 @@ class State:
         self.is_midway = False
         #: The stand-in of each mutable object from outside, by the object's identity.
         self.outside: dict[int, Any] = {}
-        self.containers: list[Container] = []
+        self.containers: list[Dict | List] = []
         #: By identity: the step that gave a tuple or a library function, which stands for itself.
         self.origins: dict[int, tuple[Ref, Any]] = {}
         #: By identity: when a value that cannot outlive the trace, such as an iterator, was made.

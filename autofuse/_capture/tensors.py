@@ -351,7 +351,7 @@ class Tensors:
                 raise Split("it changes memory that a tensor and a NumPy array share", at=clock)
 
     def check_overlap(self) -> None:
-        """A Graph's writes land at its end, so nothing else that it reads may share their memory."""
+        """A Graph's writes land at its end, so nothing else that it reads may overlap them."""
         program, used = (
             self._state.program,
             [e for e in self.inputs.values() if e.used_at is not None],

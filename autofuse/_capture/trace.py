@@ -91,8 +91,10 @@ class Trace:
 
     def to_json(self) -> dict[str, Any]:
         fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        tuples = {name: tuple(map(tuple, fields[name])) for name in ("steps", "tensors")}
-        tuples["pause"] = self.pause and tuple(self.pause)  # type: ignore[assignment]
+        tuples: dict[str, Any] = {
+            name: tuple(map(tuple, fields[name])) for name in ("steps", "tensors")
+        }
+        tuples["pause"] = self.pause and tuple(self.pause)
         return {
             name: value if type(value) is dict else codec.encode(value)
             for name, value in (fields | tuples).items()

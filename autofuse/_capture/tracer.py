@@ -1,499 +1,20 @@
-"""Interpret a call on stand-ins, from its start or from a pause, as far as one graph can go.
-
-Nothing of the user's is changed. So when an instruction cannot be traced, the tracer can simply
-begin again and stop before it, or earlier still if the call cannot be paused there.
-"""
+"""Take a trace: repeat it until it ends where the call can pause, with the right constants."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import json
-import os
-import sys
-import types
 from collections.abc import Callable, Collection, Sequence
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
 
-from autofuse._capture import bytecode, library
-from autofuse._capture.calls import LOOP, Calls
-from autofuse._capture.containers import Container
-from autofuse._capture.interpreter import Frame, Interpreter
-from autofuse._capture.outputs import Outputs, Unread
-from autofuse._capture.program import ARGS, FUNCTION, KWARGS, is_constant
-from autofuse._capture.recorder import Recorder
-from autofuse._capture.refusal import Raised, Refusal, Split
-from autofuse._capture.state import Hints, is_tuple
-from autofuse._capture.tensors import Tensors
-from autofuse._capture.trace import Pause, TensorGuard, Trace, gpu_of
-from autofuse._capture.values import Generator, StandIn, Tensor, real
-from autofuse._graph import codec
-from autofuse._graph.analysis import checks_values
+from autofuse._capture.attempt import Attempt
+from autofuse._capture.refusal import Refusal, Split
+from autofuse._capture.state import Hints
+from autofuse._capture.trace import Trace
 from autofuse._graph.graph import Graph, Ref
-from autofuse._paths import TORCH
 
-#: A loop is unrolled until it has come to this many operators, instructions or steps.
-MAX_UNROLLED = (2048, 200_000, 8192)
-MAX_INSTRUCTIONS = 4_000_000
-MAX_DEPTH = 100
 #: A value that must be constant gets this many graphs. After that its instruction runs in Python.
 MAX_PINNED_VALUES = 3
-
-
-class _InternalError(BaseException):
-    """Carries one of our own errors past the built-ins, which might take it for the user's."""
-
-
-class _Interpreter(Interpreter):
-    def __init__(self, tracer: Tracer, frames: list[Frame]) -> None:
-        super().__init__()
-        self.tracer, self.frames, self.has_yielded = tracer, frames, False
-
-    def advance(self) -> None:
-        try:
-            self.step()
-        except Raised as raised:
-            self.tracer.births.setdefault(id(raised.error), (self.tracer.clock, raised.error))
-            if not self.unwind(raised.error):
-                raise
-
-    def add_to_traceback(self, frame: Frame, error: BaseException) -> None:
-        self.tracer.activate(frame)
-
-    def evaluate(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self.tracer.call(function, *args, **kwargs)
-
-    def enter(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
-        result = self.tracer.note_birth(self.tracer.start(function, args, kwargs))
-        if type(result) is not Frame:
-            return frame.stack.append(result)
-        if len(self.frames) > MAX_DEPTH:
-            raise Split(f"its calls nest over {MAX_DEPTH} deep")
-        self.frames.append(result)
-        return frame.position
-
-    def variable(self, frame: Frame, index: int) -> Any:
-        if type(frame.variables[index]) is Unread:
-            frame.variables[index] = self.tracer.look_at(frame.variables[index])
-        return frame.variables[index]
-
-    def store(self, frame: Frame, index: int) -> None:
-        if frame in self.tracer.resumed_at:
-            self.tracer.note_store(frame.code.names[index], frame.stack[-1])
-        super().store(frame, index)
-
-    def enter_handler(self, frame: Frame, _: None) -> None:
-        _require_traced(frame.stack[-1])
-        super().enter_handler(frame, None)
-
-    def reraise(self, frame: Frame, _: None) -> None:
-        raise Raised(_require_traced(frame.stack.pop()))
-
-    def yield_value(self, frame: Frame, _: None) -> int:
-        self.result, self.has_yielded = frame.stack.pop(), True
-        self.frames.pop()
-        return frame.position
-
-    def send(self, frame: Frame, target: int) -> int | None:
-        """One turn of `yield from`."""
-        if frame.stack.pop() is not None:
-            raise Split("it sends a value through `yield from`")
-        try:
-            frame.stack.append(self.tracer.call(next, frame.stack[-1]))
-        except Raised as raised:
-            if not isinstance(raised.error, StopIteration):
-                raise
-            frame.pop(bytecode.VERSION < (3, 12))
-            frame.stack.append(raised.error.value)
-            return target
-        return None
-
-
-def _require_traced(error: Any) -> BaseException:
-    if not isinstance(error, BaseException):
-        raise Split("it handles an exception")
-    return error
-
-
-class _Entry(NamedTuple):
-    clock: int
-    operators: int
-
-
-class Tracer(Calls):
-    """One attempt. It raises Split if another must be made, which stops earlier."""
-
-    def __init__(self, roots: Sequence[Any], hints: Hints, perturbs: bool = False) -> None:
-        super().__init__(roots, hints)
-        self.tensors = Tensors(self, perturbs)
-        self.outputs = Outputs(self)
-        #: For the frames that were there at the start: the position of each.
-        self.resumed_at: dict[Frame, int] = {}
-        #: Those of them that have not run yet, and the steps that give them.
-        self._waiting: dict[Frame, Ref] = {}
-        self._entered: dict[Frame, _Entry] = {}
-        #: For each running loop: the clock, the operators and the steps when it first came round.
-        self._loops: dict[Frame, dict[int, tuple[int, int, int]]] = {}
-        self._main = _Interpreter(self, [])
-        self._interpreters = [self._main]
-        self._instructions = 0
-        self._first_place: tuple[Ref, int] | None = None
-
-    # Calls from instructions and from built-ins.
-
-    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        try:
-            result = self.start(function, args, kwargs)
-            return self.note_birth(self._run([result]).result if type(result) is Frame else result)
-        except RecursionError:
-            raise Split("its calls nest too deep") from None
-        except Exception as error:
-            raise _InternalError from error
-
-    def note_birth(self, value: Any) -> Any:
-        kind = type(value)
-        can_be_rebuilt = kind in (list, dict, slice, set, frozenset, Frame) or is_tuple(value)
-        if kind is Generator or not (can_be_rebuilt or isinstance(value, (StandIn, Container))):
-            if not is_constant(value) and not library.kind_of(value):
-                self.births.setdefault(id(value), (self.clock, value))
-        return value
-
-    def _run(self, frames: list[Frame]) -> _Interpreter:
-        self.is_midway = True
-        self._interpreters.append(interpreter := _Interpreter(self, frames))
-        try:
-            while interpreter.frames:
-                self._count_instruction()
-                interpreter.advance()
-        except Split as split:
-            own = [f for f in frames if _is_tensor_code(f.code.original.co_filename)]
-            if own and not split.is_in_callback:  # the pause will be at the caller's line
-                code, line = own[-1].code.original, own[-1].code.instructions[own[-1].position].line
-                split.reason += f", in `{code.co_name}` at {PurePath(code.co_filename).name}:{line}"
-                split.is_in_callback = True
-            raise
-        finally:
-            self._interpreters.pop()
-        return interpreter
-
-    def _count_instruction(self) -> None:
-        self._instructions += 1
-        if self._instructions > MAX_INSTRUCTIONS:
-            raise Split(f"it runs over {MAX_INSTRUCTIONS:,} instructions of Python")
-
-    def resume(self, generator: Generator, value: Any = None, error: Any = None) -> Any:
-        frame, generator.frame = generator.frame, None
-        if frame is None:
-            raise Raised(StopIteration())
-        if generator.has_started:
-            frame.stack.append(value)
-            frame.position += 1
-        generator.has_started = True
-        try:
-            interpreter = self._run([frame])
-        except Raised as raised:
-            if isinstance(raised.error, StopIteration):
-                raise Split("a generator raises StopIteration") from None
-            raise
-        if not interpreter.has_yielded:
-            raise Raised(StopIteration(interpreter.result))
-        generator.frame = frame
-        return interpreter.result
-
-    def running_frames(self) -> list[Frame]:
-        return [frame for interpreter in self._interpreters for frame in interpreter.frames]
-
-    # The start.
-
-    def _begin_call(self) -> None:
-        program = self.program
-        function = self.wrap(FUNCTION, "self" if hasattr(program[FUNCTION], "__dict__") else "it")
-        names = _parameter_names(program[FUNCTION])
-        args = [
-            self.read(names[i] if i < len(names) else f"args[{i}]", "item", ARGS, i)
-            for i in range(program.check("length", ARGS))
-        ]
-        keys = program[KWARGS] and program.check("call", self.operand(tuple), KWARGS)
-        program.check("length", KWARGS)
-        kwargs = {key: self.read(key, "item", KWARGS, key) for key in keys}
-        for each in args if self.hints.takes_all_arguments else ():
-            if isinstance(each, Tensor):
-                self.tensors.inputs[Recorder.view(self.tensors.example(each)).buffer].used_at = 0
-        result = self.note_birth(self.start(function, args, kwargs))
-        if type(result) is Frame:
-            self._main.frames.append(result)
-        else:
-            self._main.result = result
-
-    def _resume_frames(self) -> None:
-        for depth, paused in enumerate(self.program[ARGS]):
-            frame = Frame(None, paused.code, [], [], paused.position, paused.blocks)
-            self._main.frames.append(frame)
-            self._waiting[frame] = self.program.add("item", ARGS, depth)
-            self.resumed_at[frame] = paused.position
-
-    def activate(self, frame: Frame, has_result: bool = False) -> None:
-        """Read a resumed frame, now that it runs. It may have been handed a callee's result."""
-        if (ref := self._waiting.pop(frame, None)) is None:
-            return
-        program, code = self.program, frame.code
-        original = program.add("field", program.add("field", ref, "code"), "original")
-        self.code_refs.setdefault(code, program.add("same", original))
-        frame.function = self.read(code.original.co_name, "field", ref, "function")
-        variables, stack = (program.add("field", ref, name) for name in ("variables", "stack"))
-        frame.variables = [Unread(variables, *pair) for pair in enumerate(code.names)]
-        labels = [f"operand {index + 1}" for index in range(len(program[stack]))]
-        stores = [each for each in code.instructions[frame.position :][:2] if each.op == "store"]
-        if stores and labels and not has_result:
-            labels[-1] = code.names[stores[0].argument]
-        # What an instruction in Python has just given is likely to differ next time.
-        fresh = -1 if has_result else len(labels) - 1
-        frame.stack[:0] = [
-            self.read(x, "item", stack, i, changes=i == fresh) for i, x in enumerate(labels)
-        ]
-
-    def look_at(self, unread: Unread) -> Any:
-        ref = self.program.add("item", unread.holder, unread.index)
-        return self.wrap(ref, unread.label, changes=isinstance(self.program[ref], (float, complex)))
-
-    # The run.
-
-    def run(self, stop: Split | None) -> Trace:
-        try:
-            return self._trace(stop)
-        except _InternalError as error:
-            cause: BaseException = error
-            while isinstance(cause, _InternalError) and cause.__cause__:
-                cause = cause.__cause__
-            raise cause from None
-        except Raised as raised:
-            return self.refused(f"it raised {type(raised.error).__name__}")
-        except Refusal as refusal:
-            return self.refused(str(refusal))
-
-    def _trace(self, stop: Split | None) -> Trace:
-        main, is_resumed = self._main, self.program[FUNCTION] is None
-        try:
-            self._resume_frames() if is_resumed else self._begin_call()
-        except Split as split:
-            return self.refused(split.reason, split)
-        self.clock += 1
-        while main.frames:
-            frame = main.frames[-1]
-            self.activate(frame, has_result=self.clock > 1)
-            self._entered.setdefault(frame, _Entry(self.clock - 1, self.tensors.operators))
-            if stop and self.clock == stop.at:
-                return self._pause(stop)
-            position, stack, self.is_midway = frame.position, list(frame.stack), False
-            operators = self.tensors.operators
-            try:
-                self._count_instruction()
-                main.advance()
-            except Split as split:
-                if split.at is None and not self.is_midway:
-                    frame.stack, split.at = stack, self.clock
-                    return self._pause(split)
-                raise self._earlier(split) from None
-            if self.tensors.operators > operators and not self._first_place:
-                self._first_place = self._place() or (self.code_refs[frame.code], position)
-            self.clock += 1
-            if main.frames and main.frames[-1] is frame and frame.position < position:
-                if (split := self._come_round(frame)) and not (stop and stop.at == self.clock):
-                    if split.at == self.clock:
-                        return self._pause(split)
-                    raise split
-        return self._finish(None, lambda: self.outputs.build(main.result))
-
-    def _come_round(self, frame: Frame) -> Split | None:
-        start, code = frame.position, frame.code
-        if start not in code.loops:
-            return None
-        loops = {s: first for s, first in self._loops.get(frame, {}).items() if s <= start}
-        self._loops[frame] = loops
-        is_inside = start <= self.resumed_at.get(frame, -1) <= code.loops[start]
-        asks_iterator = any(
-            each.op == "jump_if_exhausted" for each in code.instructions[start : start + 4]
-        )
-        if is_inside and not asks_iterator and (self.tensors.operators or start in loops):
-            return Split(LOOP, at=self.clock, runs_instruction=False)
-        now = (self.tensors.operators, self.clock, len(self.program.steps))
-        first = loops.setdefault(start, now)
-        if any(new - old > limit for new, old, limit in zip(now, first, MAX_UNROLLED, strict=True)):
-            return Split(
-                f"{LOOP}, since it is too long to unroll", at=first[1], runs_instruction=False
-            )
-        return None
-
-    def _earlier(self, split: Split) -> Split:
-        """The latest point, up to the split, at which the call can be paused."""
-        if split.at is not None and split.at < self.clock:
-            return split
-        frames, at, reason = list(self._main.frames), self.clock, split.reason
-        while frames and (
-            not all(frame.code.can_pause for frame in frames) or not self._is_worth_pausing(frames)
-        ):
-            frame = frames.pop()
-            at = self._entered[frame].clock
-            if not _is_tensor_code(frame.code.original.co_filename):
-                reason = f"it calls `{frame.code.original.co_name}`"
-            elif not frame.code.can_pause:
-                reason += f", and `{frame.code.original.co_name}` may look at its own frame"
-        if at != self.clock:
-            return Split(reason, at=at, is_error=split.is_error)
-        # A loop that splits is not unrolled, or each count of its turns would need its own graph.
-        for frame in frames:
-            for start, (_, clock, _) in self._loops.get(frame, {}).items():
-                if start <= frame.position <= frame.code.loops[start] and clock < at:
-                    return Split(LOOP, at=clock, runs_instruction=False)
-        split.at = at
-        return split
-
-    def _is_worth_pausing(self, frames: list[Frame]) -> bool:
-        """Within a logger or a plotting library, there would be many pauses and no graphs."""
-        frame = frames[-1]
-        if frame in self.resumed_at or len(frames) == 1:
-            return True
-        file, root = (each.code.original.co_filename for each in (frame, frames[0]))
-        has_computed = self.tensors.operators > self._entered[frame].operators
-        return (
-            has_computed
-            or _is_tensor_code(file)
-            or _package_of(file) == _package_of(root) != "torch"
-        )
-
-    def _pause(self, split: Split) -> Trace:
-        try:
-            return self._pause_here(split)
-        except Split as earlier:
-            if split.is_in_callback:  # no later trace will come upon the cause again
-                earlier.reason, earlier.is_in_callback = split.reason, True
-            if not split.runs_instruction and not split.reason.startswith(LOOP):
-                earlier.reason, earlier.runs_instruction = split.reason, False
-            earlier.is_error |= split.is_error
-            raise
-
-    def _pause_here(self, split: Split) -> Trace:
-        if (earlier := self._earlier(split)).at != self.clock:
-            raise earlier
-        overlapping = [
-            self.outside[id(each)].ref for each in split.overlap if id(each) in self.outside
-        ]
-        if len(overlapping) == 2:  # or calls in which they do not would be split too
-            self.program.check("shares_memory", *overlapping)
-        must_advance = self.clock == 1 and self.program[FUNCTION] is None
-        pause = Pause(
-            split.reason, split.runs_instruction or must_advance, split.shape_varies, split.is_error
-        )
-
-        def frames() -> Any:
-            running = self.outputs.frames(self._main.frames[len(self._waiting) :])
-            return self.program.add_effect("list", *self._waiting.values(), *running)
-
-        return self._finish(pause, frames)
-
-    # The end.
-
-    def _place(self) -> tuple[Ref, int] | None:
-        for frame in reversed(self._main.frames):
-            file = frame.code.original.co_filename
-            if (
-                frame.code in self.code_refs
-                and _is_tensor_code(file)
-                and not file.startswith(TORCH)
-            ):
-                return self.code_refs[frame.code], frame.position
-        return None
-
-    def _guards(self, **fields: Any) -> Trace:
-        inputs = self.tensors.inputs.values()
-        guards = [TensorGuard.of(e.ref, e.stand_in.label, real(e.stand_in)) for e in inputs]
-        start = next(((ref, 0) for ref in self.code_refs.values()), None)
-        places = (self._first_place or start, self._place() or start)
-        return Trace(
-            tuple(self.program.steps),
-            tuple(guards),
-            dict(self.constants),
-            tuple(self.changing.items()),
-            dict(self.pinned),
-            gpu_of([real(each.stand_in) for each in inputs]),
-            tuple(filter(None, places)),
-            **fields,
-        )
-
-    def refused(self, reason: str, split: Split | None = None) -> Trace:
-        pause = Pause(reason, is_error=True) if split and split.is_error else None
-        return self._guards(refusal=reason, pause=pause)
-
-    def _finish(self, pause: Pause | None, build_result: Callable[[], Any]) -> Trace:
-        tensors, outputs = self.tensors, self.outputs
-        for generator in self.generators:
-            if generator.frame and generator.has_started and _is_within_try(generator.frame):
-                raise Split(
-                    "it leaves a generator within a `try`", at=self.births[id(generator)][0]
-                )
-        tensors.check_overlap()
-        result = build_result()
-        changed = outputs.write_back()
-        if tensors.grad_enabled != torch.is_grad_enabled():
-            switch = self.operand(torch._C._set_grad_enabled)
-            self.program.add_effect("call", switch, tensors.grad_enabled)
-        unused = {buffer for buffer, each in tensors.inputs.items() if each.used_at is None}
-        graph = tensors.recorder.finish(outputs.buffers, unused)
-        if sum(map(checks_values, graph.nodes)) < sum(map(checks_values, graph.tape.nodes)):
-            kept = dict.fromkeys([*outputs.buffers, *tensors.checked])
-            graph = tensors.recorder.finish(list(kept), unused)
-        used = [each.ref for buffer, each in tensors.inputs.items() if buffer not in unused]
-        trace = self._guards(pause=pause, result=result, changed=tuple(changed))
-        if tensors.recorder.gpus - {trace.device()}:
-            return self.refused("it uses a GPU other than that of its arguments")
-        if not tensors.operators and not outputs.buffers:
-            return trace
-        trace = dataclasses.replace(
-            trace,
-            graph_text=json.dumps(codec.encode_graph(graph)),
-            inputs=(*used, *tensors.scalars),
-            draws=tuple(tensors.recorder.draws),
-            written=graph.written_inputs,
-            operators=tensors.operators,
-        )
-        vars(trace)["graph"] = graph
-        return trace
-
-
-def _is_within_try(frame: Frame) -> bool:
-    before, current = frame.code.instructions[frame.position - 1 : frame.position + 1]
-    # The `yield` of a `yield from` has a handler of its own.
-    return bool(frame.blocks or (before if before.op == "send" else current).handler)
-
-
-def _parameter_names(function: Any) -> tuple[str, ...]:
-    is_bound = type(function) is types.MethodType
-    function = function.__func__ if is_bound else function
-    code = function.__code__ if type(function) is types.FunctionType else None
-    return code.co_varnames[is_bound : code.co_argcount] if code else ()
-
-
-@functools.cache
-def _package_of(file: str) -> str | None:
-    """None for the user's own code."""
-    parts = PurePath(file).parts
-    for folder in ("site-packages", "dist-packages"):
-        if folder in parts[:-1]:
-            return parts[parts.index(folder) + 1].removesuffix(".py")
-    return "python" if file.startswith(("<frozen", os.path.dirname(os.__file__) + os.sep)) else None
-
-
-@functools.cache
-def _is_tensor_code(file: str) -> bool:
-    if file.startswith(TORCH):
-        return file.startswith(os.path.join(TORCH, "nn", "modules"))
-    if (package := _package_of(file)) is None:
-        return True
-    modules = (m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package)
-    return any(getattr(module, "__dict__", {}).get("torch") is torch for module in modules)
 
 
 class Traced(NamedTuple):
@@ -506,25 +27,25 @@ class Traced(NamedTuple):
     stop: Split | None
 
 
-def attempt(
+def trace_with(
     roots: Sequence[Any], hints: Hints, stop: Split | None, perturbs: bool = False
 ) -> tuple[Traced, set[str]]:
     """A trace, and the labels of the numbers that it advances."""
     while True:
-        tracer = Tracer(roots, hints, perturbs)
+        attempt = Attempt(roots, hints, perturbs)
         try:
-            trace = tracer.run(stop)
-            inputs = [(each.stand_in.example, each.ref) for each in tracer.tensors.inputs.values()]
-            results: Any = [*tracer.outputs.tensors, *inputs]
-            return Traced(trace, tracer.program.values, results, hints, stop), tracer.advanced
+            trace = attempt.run(stop)
+            inputs = [(each.stand_in.example, each.ref) for each in attempt.tensors.inputs.values()]
+            results: Any = [*attempt.outputs.tensors, *inputs]
+            return Traced(trace, attempt.program.values, results, hints, stop), attempt.advanced
         except Split as split:
             if not split.at:  # there is no place to pause
-                refused = tracer.refused(split.reason, split)
-                return Traced(refused, tracer.program.values, [], hints, None), set()
+                refused = attempt.refused(split.reason, split)
+                return Traced(refused, attempt.program.values, [], hints, None), set()
             assert stop is None or split.at < (stop.at or 0), "the attempts must come to an end"
             stop = split.with_traceback(None)
         finally:
-            tracer.close()
+            attempt.close()
 
 
 def trace(
@@ -539,7 +60,7 @@ def trace(
     """
     hints, stop = Hints(varying=varying), None
     while True:
-        traced, advanced = attempt(roots, hints, stop)
+        traced, advanced = trace_with(roots, hints, stop)
         new, stop = traced.trace, traced.stop
         changing, values = set(advanced), dict[str, set[str]]()
         for old in filter(new.has_tensors_like, (*stored, *recent)):
@@ -564,15 +85,15 @@ def trace_graph(
     function: Callable[..., Any], *args: Any, runtime_floats: bool = False
 ) -> tuple[Graph, list[Any]]:
     """The Graph of one call and its inputs, for working on a backend without the decorator."""
-    roots = (function, args, {})
-    traced, _ = attempt(roots, Hints(takes_all_arguments=True), None)
+    roots: Sequence[Any] = (function, args, {})
+    traced, _ = trace_with(roots, Hints(takes_all_arguments=True), None)
     if runtime_floats:
         floats = (
             label
             for label, text in traced.trace.constants.items()
             if not text.lstrip("-").isdigit()
         )
-        traced, _ = attempt(roots, Hints(frozenset(floats), takes_all_arguments=True), None)
+        traced, _ = trace_with(roots, Hints(frozenset(floats), takes_all_arguments=True), None)
     new = traced.trace
     if new.refusal or new.pause or not new.graph_text:
         raise Refusal(new.refusal or (new.pause.reason if new.pause else "it computes nothing"))

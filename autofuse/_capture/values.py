@@ -1,7 +1,7 @@
 """The stand-ins that traced code works on, in place of the user's objects.
 
 Constants, library functions and the containers that the call itself makes are their real selves.
-Python's operators on a stand-in lead back to the tracer, so built-ins such as `sum` can be given one.
+Python's operators on a stand-in lead back to the tracer, so that `sum` can be given one.
 """
 
 from __future__ import annotations
@@ -35,13 +35,13 @@ class Context(Protocol):
 
 
 class Transparent:
-    """A wrapper that computes exactly what its `__wrapped__` does, so the tracer looks through it."""
+    """A wrapper that does exactly what its `__wrapped__` does. The tracer looks through it."""
 
     __wrapped__: Callable[..., Any]
 
 
 def hash_in_container(value: Any) -> int:
-    """Unlike a call of `hash`, this does not let the traced code see a number that varies by run."""
+    """Unlike `hash`, this does not show the traced code a number that varies by run."""
     return hash(value)
 
 
@@ -90,6 +90,7 @@ def _define_operators() -> None:
         define(f"__{name}__", getattr(operator, f"__{name}__"))
     for name in primitives.ARITHMETIC:
         define(f"__r{name}__", getattr(operator, f"__{name}__"), order=-1)
+    function: Any
     for function in (abs, iter, reversed, operator.neg, operator.getitem, operator.contains):
         define(f"__{function.__name__}__", function)
     for function in (bool, float, operator.index):
@@ -165,7 +166,7 @@ class Generator(StandIn):
 
 
 def real(value: Any) -> Any:
-    """The object that a stand-in from outside stands for. Only guarded facts may be taken from it."""
+    """The object behind a stand-in from outside. Only guarded facts may be taken from it."""
     return value.context.program[value.ref] if isinstance(value, StandIn) and value.ref else value
 
 

@@ -90,7 +90,7 @@ def _raise(segment: Segment, error: Exception, *_: Any) -> None:
 
 def _leading_to(refs: Sequence[Ref], trace: Trace, values: Sequence[Any]) -> set[int]:
     """The identities of these objects, and of all through which the trace reached them."""
-    parents = collections.defaultdict(list)
+    parents: dict[int, list[Any]] = collections.defaultdict(list)
     for step, value in zip(trace.steps, values[len(ROOTS) :], strict=True):
         operands = (
             values[arg.index]
@@ -128,7 +128,12 @@ def _undoer(value: Any) -> Callable[[], Any]:
         contents, refill = kind.copy(value), getattr(kind, "update", None) or kind.extend
         return lambda: (kind.clear(value), refill(value, contents))
     slots = _slots(value)
-    return lambda: [object.__setattr__(value, *pair) for pair in slots.items()]
+
+    def undo() -> None:
+        for name, item in slots.items():
+            object.__setattr__(value, name, item)
+
+    return undo
 
 
 class _Copier:

@@ -56,7 +56,7 @@ def check_on_other_data(roots: Sequence[Any], traced: tracer.Traced) -> None:
     """This is what notices a value that was baked into the trace by a route nobody foresaw."""
     if delicate_inputs(traced.trace.graph):  # other values might make a bad index
         return
-    again = tracer.attempt(roots, traced.hints, traced.stop, perturbs=True)[0].trace
+    again = tracer.trace_with(roots, traced.hints, traced.stop, perturbs=True)[0].trace
     has_raised = again.pause and again.pause.is_error
     if again.graph_text != traced.trace.graph_text and not has_raised:
         _refuse("its operators depend on the data")

@@ -229,7 +229,7 @@ def _duel(trace: Trace, values: Sequence[Any], runner: Runner) -> Any:
 
 
 def _replaying(compiled: Compiled, request: Request, is_differentiable: bool) -> Compiled:
-    """A part of a call has no function of its own to stand for eager, so its operators are replayed."""
+    """A part of a call has no function to stand for eager, so its operators are replayed."""
     graph = compiled.graph
     writes = [i for i, node in enumerate(graph.tape.nodes) if graph.writes and is_mutating(node.op)]
     runner: Callable[..., Any] | None = replay_tape(graph, request.device)

@@ -48,7 +48,7 @@ def conditions(source: Source, tensors: Sequence[torch.Tensor], texts: Sequence[
 
 
 def code_digest(function: Any) -> str:
-    """Sorts a function's entries into a folder. Their guards, not this, decide whether they hold."""
+    """Sorts a function's entries into a folder. Their guards decide whether they hold."""
     if isinstance(function, functools.partial):
         return code_digest(function.func)
     if isinstance(function, types.MethodType):

@@ -76,7 +76,7 @@ def _rank(segment: Segment) -> tuple[Any, ...]:
 
 
 def _is_superseded(old: Trace, new: Trace) -> bool:
-    """As when a counter that no operator uses turns out to change. Its guards would only cost time."""
+    """As when a counter that no operator uses is seen to change. Its guards only cost time."""
     is_same = (old.graph_text, old.pause, old.refusal) == (new.graph_text, new.pause, new.refusal)
     kept = {label: value for label, value in old.constants.items() if label not in new.changing}
     return (

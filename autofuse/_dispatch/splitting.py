@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import time
+import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -152,7 +153,9 @@ class SplitCall:
 def _tensors_among(values: Sequence[Any]) -> list[torch.Tensor]:
     nested = (each if type(each) in (tuple, list) else [each] for each in values)
     flat = (
-        item.__self__ if type(item) is type(len) else item for items in nested for item in items[:8]
+        item.__self__ if type(item) is types.BuiltinMethodType else item
+        for items in nested
+        for item in items[:8]
     )
     return [item for item in flat if type(item) is torch.Tensor and not item.is_nested]
 

@@ -22,7 +22,7 @@ import torch
 from helpers import assert_same, field, run_script
 from twins import State, diffuse, follow, laplacian
 
-from autofuse._capture import tracer
+from autofuse._capture import attempt, tracer
 from autofuse._dispatch import splitting
 
 
@@ -322,7 +322,7 @@ def watches_the_clock(s):
 
 @pytest.mark.parametrize("step", [counts, watches_the_clock])
 def test_a_long_loop_stays_in_python_round_one_graph(fuse, races, monkeypatch, step):
-    monkeypatch.setattr(tracer, "MAX_UNROLLED", (100, 10**6, 10**6))
+    monkeypatch.setattr(attempt, "MAX_UNROLLED", (100, 10**6, 10**6))
     assert "the loop runs in Python" in follow(fuse, step, calls=3).notes[1]
     assert len(races) == 1
 
@@ -603,7 +603,7 @@ def test_locals_are_the_users_own(fuse):
         del unset
         diffuse(s)
         s.seen.append(s.f.sum().item() > 0)
-        scale = lambda: doubled  # noqa: E731, F841
+        scale = lambda: doubled  # noqa: E731
         return [(name, value) for name, value in locals().items() if name != "s"]
 
     follow(fuse, step, causes=["`.item()`"])

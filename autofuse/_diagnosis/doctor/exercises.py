@@ -43,15 +43,18 @@ def fusers(
     field = torch.linspace(1, 2, side * side, dtype=torch.float32, device=device).view(side, side)
     job = Job(*trace_graph(_weights, field, field.flip(0)), device)
     names = [name for name, entry in REGISTRY.items() if "+" not in name and not entry.refines]
-    with _torch.tuning_state(), tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder:
-        with Venue(job, None, Path(folder)) as venue:
-            venue.open()
-            trials = [_try(venue, 0, EAGER, time.monotonic() + _EAGER_SECONDS)]
-            deadline = time.monotonic() + budget
-            for number, name in enumerate(names[1:], 1):
-                announce(name)
-                trials.append(_try(venue, number, name, deadline))
-            return tuple(trials), venue.is_in_process
+    with (
+        _torch.tuning_state(),
+        tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder,
+        Venue(job, None, Path(folder)) as venue,
+    ):
+        venue.open()
+        trials = [_try(venue, 0, EAGER, time.monotonic() + _EAGER_SECONDS)]
+        deadline = time.monotonic() + budget
+        for number, name in enumerate(names[1:], 1):
+            announce(name)
+            trials.append(_try(venue, number, name, deadline))
+        return tuple(trials), venue.is_in_process
 
 
 def _try(venue: Venue, number: int, name: str, deadline: float) -> Trial:
