@@ -1,14 +1,15 @@
-"""The CUDA driver's C interface. ctypes is quicker than `cuda-bindings` to import and to call."""
+"""The CUDA driver's C interface."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from autofuse._threads import is_only_thread
 
 _NON_BLOCKING = 1
 _THIS_THREAD_ONLY = 1
@@ -45,23 +46,15 @@ def in_context(index: int, function: Any, *args: Any) -> None:
         check(library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
 
 
-def _is_only_thread() -> bool:
-    """A thread that waited for the whole GPU during a recording would raise.
-
-    Ours do not, nor do autograd's, which Python knows as dummies.
-    """
-    others = (each for each in threading.enumerate() if each is not threading.current_thread())
-    return all(each.name.startswith(("autofuse", "Dummy")) for each in others)
-
-
 def recorded(launch: Callable[[int], None]) -> Callable[[ctypes.c_void_p], int] | None:
     """What `launch` would put on a stream, as a function from a stream to the driver's status.
 
-    It is None if that cannot be recorded. The graph is never destroyed.
+    It is None if that cannot be recorded, or if another thread might wait for the whole GPU
+    meanwhile, and so raise. The graph is never destroyed.
     """
     api = library()
     stream, graph, executable = (ctypes.c_void_p() for _ in range(3))
-    if not _is_only_thread() or api.cuStreamCreate(ctypes.byref(stream), _NON_BLOCKING):
+    if not is_only_thread() or api.cuStreamCreate(ctypes.byref(stream), _NON_BLOCKING):
         return None
     try:
         check(api.cuStreamBeginCapture_v2(stream, _THIS_THREAD_ONLY))

@@ -20,6 +20,10 @@ class CacheMiss(Fatal):
     """AUTOFUSE_MODE is require, and no entry serves a call."""
 
 
+class MissingTool(Exception):
+    """A compiler that this machine lacks. The message says what to install."""
+
+
 class BadRequest(ValueError):
     """A command, or `autofuse.tune`, cannot do what was asked. The message says what to change."""
 

@@ -262,18 +262,6 @@ def test_the_source_digest_follows_edits_and_reads_no_source_twice(tmp_path, mon
     assert digest(package) != first
 
 
-def test_an_installed_copy_has_the_checkouts_digest_from_one_file(tmp_path):
-    digest, checkout = sources.source_digest.__wrapped__, tmp_path / "checkout"
-    (checkout / "autofuse").mkdir(parents=True)
-    (checkout / "autofuse" / "a.py").write_text("pass\n")
-    record = tmp_path / "torch_autofuse-1.0.dist-info" / "RECORD"
-    record.parent.mkdir()
-    record.write_text(
-        "autofuse/a.py,sha256=n1bnYdeb_bNDBKASWGywTRa0Ne9hMAkal3AuVZJgovI,5\nautofuse/__pycache__/a.cpython-311.pyc,,\n"
-    )
-    assert digest(tmp_path / "autofuse") == digest(checkout / "autofuse")
-
-
 def test_a_copied_cache_serves(fuse, cache_folder, tmp_path, monkeypatch):
     source_of(fuse)
     monkeypatch.setenv("AUTOFUSE_CACHE", str(shutil.copytree(cache_folder, tmp_path / "copy")))

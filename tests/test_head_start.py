@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import sys
+import types
 
 import pytest
 import torch
@@ -216,11 +217,11 @@ def test_a_kept_worker_gets_no_company(log):
 @pytest.mark.parametrize(("limit", "allowed"), [("max", 8 * GIB), (str(3 * GIB), GIB)])
 def test_memory_is_the_machines_or_the_jobs(tmp_path, monkeypatch, limit, allowed):
     (tmp_path / "job").mkdir()
-    files = {"own": "0::/job/step", "job/memory.max": limit, "info": f"MemAvailable: {8 << 20} kB"}
+    files = {"own": "0::/job/step", "job/memory.max": limit}
     files["job/memory.stat"] = f"anon {2 * GIB}\nfile {GIB}\n"
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(allowances, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(allowances, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(allowances, "_MEMORY", tmp_path / "info")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=8 * GIB))
     assert allowances.memory() == allowed

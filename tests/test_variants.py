@@ -162,18 +162,9 @@ def test_tf32_products(function):
     assert "lossy=True" in trial(exact, "eager+tf32").reason
 
 
-def test_nothing_is_recorded_beside_another_thread_of_the_users(monkeypatch):
-    threads = [threading.current_thread(), threading.Thread(name="autofuse-listener")]
-    monkeypatch.setattr(threading, "enumerate", lambda: threads)
-    assert _driver._is_only_thread()
-    threads.append(threading.Thread())
-    assert not _driver._is_only_thread()
-
-
 @pytest.mark.gpu
 def test_a_small_tf32_product_is_replayed_and_follows_its_operands(monkeypatch):
     recordings, record = [], _driver.recorded
-    monkeypatch.setattr(_driver, "_is_only_thread", lambda: True)
     monkeypatch.setattr(
         _driver, "recorded", lambda launch: recordings.append(record(launch)) or recordings[-1]
     )

@@ -6,6 +6,8 @@ import importlib
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 from autofuse._backends.protocol import Backend
 from autofuse._graph.graph import Graph
 from autofuse._graph.operators import CONVOLUTIONS, PRODUCTS, base_name
@@ -24,7 +26,7 @@ class Candidate(NamedTuple):
     refines: str | None = None
     #: Its artifacts hold no machine code, so loading one needs a compiler.
     compiles_on_load: bool = False
-    #: A candidate whose builds this one loads in another way. Such variants are for GPUs.
+    #: A candidate whose builds this one loads in another way. They are for NVIDIA's GPUs.
     varies: str | None = None
     #: If any, a variant is only for graphs with one of these operators.
     affects: tuple[str, ...] = ()
@@ -38,6 +40,8 @@ class Candidate(NamedTuple):
     #: It fuses less than others do, and on a longer graph than this could use up the budget. There
     #: it gets no time where eager is far behind.
     most_nodes_built_quickly: float = math.inf
+    #: The location of further builds, which round differently and so must be clearly faster.
+    contracted: str | None = None
 
     @property
     def picks_convolutions(self) -> bool:
@@ -47,7 +51,8 @@ class Candidate(NamedTuple):
     def applies_to(self, graph: Graph) -> bool:
         names = {base_name(node.op) for node in graph.nodes}
         is_affected = not self.affects or not names.isdisjoint(self.affects)
-        return self.varies is None or (graph.device == "cuda" and is_affected)
+        on_nvidia = graph.device == "cuda" and not torch.version.hip
+        return self.varies is None or (on_nvidia and is_affected)
 
 
 def _variant(of: str, name: str, affects: tuple[str, ...] = (), **traits: Any) -> Candidate:
@@ -58,7 +63,9 @@ def _variant(of: str, name: str, affects: tuple[str, ...] = (), **traits: Any) -
 #: In the order of the race: the quickest to build and load first.
 REGISTRY = {
     EAGER: Candidate("autofuse._backends.eager:BACKEND"),
-    "stencil": Candidate("autofuse._backends.stencil:BACKEND"),
+    "stencil": Candidate(
+        "autofuse._backends.stencil:BACKEND", contracted="autofuse._backends.stencil:CONTRACTED"
+    ),
     "stencil+cudagraph": Candidate("autofuse._backends.cudagraph:STENCIL"),
     "eager+tf32": _variant(EAGER, "EAGER_TF32", PRODUCTS, lossy=True),
     "eager+cudnn-benchmark": _variant(EAGER, "EAGER_BENCHMARK", CONVOLUTIONS),

@@ -43,8 +43,8 @@ class CudaGraph:
 
     def _check(self, job: Job) -> None:
         graph = job.graph
-        if job.device.type != "cuda":
-            raise Unavailable("CUDA graphs need a GPU")
+        if job.device.type != "cuda" or torch.version.hip:
+            raise Unavailable("CUDA graphs need an NVIDIA GPU")
         if not hasattr(torch, "_foreach_copy_"):
             raise Unavailable("this torch is too old: it needs torch 2.1 or later")
         forms = [

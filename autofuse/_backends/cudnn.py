@@ -13,6 +13,7 @@ from autofuse._backends.protocol import Artifact, Backend, Job, Runner, Unavaila
 from autofuse._graph import settings
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import Substitutes
+from autofuse._threads import is_only_thread
 
 CONVOLUTION = "aten.convolution.default"
 
@@ -20,7 +21,9 @@ CONVOLUTION = "aten.convolution.default"
 def _require_cudnn(job: Job) -> None:
     if job.device.type != "cuda" or not any("convolution" in n.op for n in job.graph.nodes):
         raise Unavailable("this graph has no convolution on a GPU")
-    if not (torch.backends.cudnn.is_available() and settings.current()["cudnn"]):
+    if torch.version.hip or not (
+        torch.backends.cudnn.is_available() and settings.current()["cudnn"]
+    ):
         raise Unavailable("cuDNN is missing, or switched off")
 
 
@@ -37,17 +40,12 @@ def convolution_with(**changes: bool) -> Callable[..., torch.Tensor]:
 
 
 def without_cudnn(job: Job) -> Substitutes:
-    def backward(*args: Any) -> Any:
-        with settings.overridden("cudnn", False):  # no form of it takes the flag
-            return torch.ops.aten.convolution_backward.default(*args)
-
     _require_cudnn(job)
     if _is_deterministic():
         raise Unavailable("you asked for determinism, which is a promise of cuDNN's")
-    return {
-        CONVOLUTION: convolution_with(cudnn=False),
-        "aten.convolution_backward.default": backward,
-    }
+    if any("convolution_backward" in node.op for node in job.graph.nodes):
+        raise Unavailable("a backward convolution can do without cuDNN only in all threads at once")
+    return {CONVOLUTION: convolution_with(cudnn=False)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,15 +75,17 @@ class _OnItsOwnThread:
     """Torch keeps cuDNN's plans for each thread, and the benchmark flag is not in their key.
 
     On the caller's thread the flag would come too late, and its plans would serve the user's other
-    calls. A new thread needs the flag only for its first call.
+    calls. A new thread needs the flag only for its first call. Other threads would see it, so
+    beside those the plans are made under the user's own flag.
     """
 
     def __init__(self, runner: Runner, job: Job, benchmark: bool) -> None:
         def plan(*inputs: Any) -> Sequence[torch.Tensor]:
             torch.cuda.synchronize(job.device)  # which gives this thread its CUDA context
-            with settings.overridden("cudnn_benchmark", benchmark):
+            with settings.overridden("cudnn_benchmark", benchmark if is_only_thread() else users):
                 return runner(*inputs)
 
+        users = settings.current()["cudnn_benchmark"]
         self._runner, self._device = runner, job.device
         self._thread = ThreadPoolExecutor(1, "autofuse-cudnn")
         self._there(plan, copy_inputs(job.inputs))

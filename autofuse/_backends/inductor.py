@@ -22,6 +22,9 @@ from autofuse._graph.operators import constant_tensor
 
 #: Triton kernels assume this many bytes of alignment of every input that had it at build time.
 ALIGNMENT = 16
+_GPU_INDEX = re.compile(
+    r"""(_DeviceGuard\(|set_device\(|get_raw_stream\(|['"]cuda:|type=['"]cuda['"], index=)\d+"""
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,12 +81,15 @@ def _load_source(job: Job, artifact: Artifact) -> Callable[..., Any]:
         name: constant_tensor(codec.decode(node), job.device)
         for name, node in artifact.details["constants"].items()
     }
-    if set(artifact.details["gpus"]) - {job.device.index}:
-        raise Unavailable("its source names another GPU of this machine")
-    key, path = PyCodeCache.write(artifact.payload.decode())
+    key, path = PyCodeCache.write(for_gpu(artifact.payload.decode(), job.device.index))
     call = PyCodeCache.load_by_key_path(key, path, attrs=constants).call
     call(PureFunction(job).example_arguments())  # the first call compiles and tunes its kernels
     return call
+
+
+def for_gpu(source: str, index: int) -> str:
+    """Inductor's source names the GPU that it was built on, and each rank has its own."""
+    return _GPU_INDEX.sub(lambda found: f"{found[1]}{index}", source)
 
 
 def _until_a_fork(compiled: Callable[..., Any]) -> Callable[..., Any]:

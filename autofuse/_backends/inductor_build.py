@@ -136,5 +136,5 @@ def _source(
         name: codec.encode(Node(CONSTANT, (tuple(t.flatten().tolist()),), {}, TensorSpec.of(t)))
         for name, t in graph.constants.items()
     }
-    details = {"form": "source", "constants": constants, "gpus": sorted(graph.device_idxs)}
+    details = {"form": "source", "constants": constants}
     return graph.source_code.encode(), details

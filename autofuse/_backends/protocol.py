@@ -19,6 +19,8 @@ Runner = Callable[..., Sequence[torch.Tensor]]
 UNFUSED = "unfused"
 #: In an Artifact's details: it loads faster than the backend's earlier builds, so it wins a tie.
 LOADS_FASTER = "loads_faster"
+#: In an Artifact's details: the backend's own name for this one of its builds.
+SCHEDULE = "schedule"
 
 
 class Unavailable(Exception):
@@ -36,6 +38,10 @@ class Job:
     device: torch.device
     #: Whether rewrites that change more than rounding are allowed.
     lossy: bool = False
+    #: Whether results must be eager's bit for bit.
+    bitwise: bool = False
+    #: The SCHEDULE that has been fastest so far, if any.
+    best_schedule: str = ""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from autofuse._backends import seeds
 from autofuse._backends.protocol import Job, Runner
 from autofuse._graph import effects
 from autofuse._graph.memory import storage_id
+from autofuse._threads import is_only_thread
 
 #: Each takes as long as hundreds of calls, so inputs that keep moving must not cause them for ever.
 MOST_RECORDINGS = 16
@@ -43,8 +44,13 @@ class Watch:
         return [addresses[index] for index in self._pinned] == self._addresses
 
     def to_record(self, addresses: list[int]) -> list[int] | None:
-        """If it is time for a new recording, the inputs that it is to pin."""
+        """If it is time for a new recording, the inputs that it is to pin.
+
+        Never beside another thread, which would raise if it drew on the GPU or waited for it.
+        """
         if not self._recordings:
+            if not is_only_thread():
+                return None
             self._seen = [addresses]
             return self._pin(self._large, addresses)
         self._calls += 1
@@ -59,7 +65,7 @@ class Watch:
             return None
         seen, self._seen = self._seen, []
         still = [i for i in self._inputs if all(call[i] == addresses[i] for call in seen)]
-        if not set(still).issuperset(self._large):
+        if not set(still).issuperset(self._large) or not is_only_thread():
             return None
         if self.fits(addresses) and set(self._pinned).issuperset(still):
             return None

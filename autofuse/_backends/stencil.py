@@ -2,48 +2,82 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
-from autofuse._backends.protocol import Artifact, Job, Runner, Unavailable
+from autofuse._backends.protocol import SCHEDULE, Artifact, Job, Runner, Unavailable
+from autofuse._errors import MissingTool
+from autofuse._graph import codec
 from autofuse._stencil.runtime import runner
-from autofuse._stencil.transforms import rewritten
 
 if TYPE_CHECKING:
+    from autofuse._stencil.compiler import Translation
     from autofuse._stencil.planning.schedule import Schedule
 
 
+@dataclasses.dataclass(frozen=True)
 class StencilBackend:
+    #: Whether its builds are those that round differently from eager.
+    contracts: bool = False
+
     def build(self, job: Job, schedules: Sequence[Schedule] | None = None) -> Iterator[Artifact]:
         # Imported late, since loading a cached build needs no compiler.
-        from autofuse._stencil import compiler, toolchain
+        from autofuse._stencil import compiler, cxx, nvrtc
 
         on_gpu = job.graph.device == "cuda"
         try:
-            toolchain.nvrtc() if on_gpu else toolchain.cxx()
-        except toolchain.MissingTool as missing:
+            nvrtc.library() if on_gpu else cxx.command()
+            for translation in self._translations(job, schedules):
+                if on_gpu:
+                    capability = torch.cuda.get_device_capability(job.device)
+                    approximates = job.lossy and self.contracts
+                    code, payload = compiler.build_for_cuda(translation, capability, approximates)
+                else:
+                    code, payload = compiler.build_for_cpu(translation)
+                details = {
+                    "code": code,
+                    "kernels": translation.launches,
+                    "aten_calls": translation.aten_calls,
+                    SCHEDULE: translation.schedule.name,
+                    "host": translation.host,
+                    "graph": translation.graph and codec.encode_graph(translation.graph),
+                }
+                yield Artifact(payload, details)
+        except MissingTool as missing:
             raise Unavailable(str(missing)) from missing
-        for translation in compiler.translations(job.graph, job.lossy, schedules):
-            if on_gpu:
-                capability = torch.cuda.get_device_capability(job.device)
-                code, payload = compiler.build_for_cuda(translation, capability, job.lossy)
-            else:
-                code, payload = compiler.build_for_cpu(translation)
-            details = {
-                "code": code,
-                "kernels": translation.launches,
-                "aten_calls": translation.aten_calls,
-                "schedule": translation.schedule.name,
-                "host": translation.host,
-                "rewritten": translation.is_rewritten,
-            }
-            yield Artifact(payload, details)
+
+    def _translations(
+        self, job: Job, schedules: Sequence[Schedule] | None
+    ) -> Iterator[Translation]:
+        from autofuse._stencil.compiler import translations
+        from autofuse._stencil.lowering.rounding import Rounding
+        from autofuse._stencil.planning.schedule import SCHEDULES
+
+        usual = SCHEDULES[job.graph.device]
+        best = [each for each in usual if each.name == job.best_schedule.partition("-")[0]]
+        ordered = list(dict.fromkeys([*best, *usual]))
+        plain = Rounding.BITWISE if job.bitwise else Rounding.EAGER
+        if not self.contracts:
+            yield from translations(job.graph, plain, schedules or ordered)
+        elif job.lossy and not job.bitwise:
+            yield from translations(job.graph, Rounding.LOSSY, schedules or ordered)
+        elif not job.bitwise:
+            # Contraction can reveal fields to share, which the usual first schedule keeps in tiles.
+            schedules = schedules or list(dict.fromkeys([*best, usual[0]]))
+            unchanged = next(translations(job.graph, plain, schedules)).kernels
+            for translation in translations(job.graph, Rounding.CONTRACTED, schedules):
+                if translation.kernels == unchanged:
+                    return
+                yield translation
 
     def load(self, job: Job, artifact: Artifact) -> Runner:
-        graph = rewritten(job.graph) if artifact.details["rewritten"] else job.graph
+        rewritten = artifact.details["graph"]
+        graph = codec.decode_graph(rewritten) if rewritten else job.graph
         return runner.load(graph, job.device, artifact.payload, artifact.details["host"])
 
 
 BACKEND = StencilBackend()
+CONTRACTED = StencilBackend(contracts=True)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import platformdirs
 
+from autofuse._cache import permissions
+
 
 class Unsafe(PermissionError):
     """Entries are executable code, so strangers must not be able to write them."""
@@ -53,11 +55,12 @@ def make(root: Path, folder: Path) -> None:
 
 def share(path: Path) -> None:
     """If the group can write the folder around a new file or folder, give it the same rights."""
-    around = path.parent.stat()
-    if os.name == "posix" and around.st_mode & stat.S_IWGRP:
+    mode = permissions.mode_without_acl(path.parent)
+    # What inherits an ACL has the rights that its owner chose, and `chmod` would change them.
+    if os.name == "posix" and mode & stat.S_IWGRP and not permissions.has_acl(path):
         with contextlib.suppress(OSError):  # some filesystems have no owners
-            os.chown(path, -1, around.st_gid)
-            path.chmod(around.st_mode & (0o2775 if path.is_dir() else 0o664))
+            os.chown(path, -1, path.parent.stat().st_gid)
+            path.chmod(mode & (0o2775 if path.is_dir() else 0o664))
 
 
 def create(path: Path) -> int:

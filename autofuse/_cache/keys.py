@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import itertools
 import json
 import platform
-import re
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,15 +13,8 @@ from typing import Any
 import torch
 
 from autofuse import _torch
+from autofuse._cache import processor
 from autofuse._cache.sources import source_digest
-
-#: Flags that come and go with microcode, firmware and the kernel. No compiler looks at them, and
-#: with them two nodes of one kind would not share entries.
-_NO_INSTRUCTIONS = re.compile(
-    r"(amd_)?(ibrs|ibpb|stibp|ssbd).*|intel_stibp|virt_ssbd|spec_ctrl|md_clear|flush_l1d|pti|ssbs"
-    r"|arch_capabilities|hwp.*|epb|ida|ht|vmx|svm|ept.*|vpid|vnmi|tpr_shadow|flexpriority|x2apic"
-    r"|tsc_known_freq|invpcid_single|cpuid_fault|split_lock_detect|user_shstk|hypervisor"
-)
 
 
 def digest(value: Any) -> str:
@@ -63,9 +53,10 @@ def software() -> dict[str, Any]:
 
 
 def environment(device: torch.device) -> dict[str, Any]:
+    c_library = " ".join(platform.libc_ver()).strip() or platform.mac_ver()[0]
     found = {
         **software(),
-        "system": f"{sys.platform} {platform.machine()} {' '.join(platform.libc_ver())}",
+        "system": f"{sys.platform} {platform.machine()} {c_library}",
         # On a GPU too, since host code may have been compiled for this processor.
         **_processor(),
     }
@@ -85,18 +76,7 @@ def thread_count(device: torch.device) -> int | None:
     return torch.get_num_threads() if device.type == "cpu" else None
 
 
-@functools.cache
 def _processor() -> dict[str, str]:
-    try:
-        with open("/proc/cpuinfo") as lines:
-            first_core = [line.partition(":") for line in itertools.takewhile(str.strip, lines)]
-    except OSError:
-        first_core = []
-    fields = {name.strip(): value.strip() for name, _, value in first_core}
-    flags = (fields.get("flags") or fields.get("Features") or "").split()
-    features = sorted(flag for flag in flags if not _NO_INSTRUCTIONS.fullmatch(flag))
-    return {
-        "cpu": fields.get("model name") or fields.get("CPU part") or platform.processor(),
-        "cpu_features": digest(features)[:16],
-        "cpu_capability": _torch.cpu_capability(),
-    }
+    model, features = processor.model_and_features()
+    capability = _torch.cpu_capability()
+    return {"cpu": model, "cpu_features": digest(features)[:16], "cpu_capability": capability}

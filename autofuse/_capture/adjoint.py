@@ -12,6 +12,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture.recorder import Recorder
+from autofuse._capture.refusal import Refusal
 from autofuse._graph.cuts import Part, behind, part_of
 from autofuse._graph.graph import CONSTANT, SCALAR, Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, storage_id
@@ -133,8 +134,8 @@ def gradients(
     tangents: dict[int, torch.Tensor],
     wanted: Sequence[int],
     create_graph: bool = False,
-) -> list[torch.Tensor]:
-    """From some outputs to the `wanted` values, with zeros where nothing flows.
+) -> list[Any]:
+    """From some outputs to the `wanted` values, with None where nothing flows.
 
     `values` are the inputs and then the outputs. A gradient stops at a wanted output, because
     autograd will carry it on from there.
@@ -155,7 +156,7 @@ def gradients(
                 allow_unused=True,
             )
             found.update(zip(starts, results, strict=True))
-    return [torch.zeros_like(values[i]) if grad is None else grad for i, grad in found.items()]
+    return list(found.values())
 
 
 def _blocked(position: int, incoming: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -204,6 +205,8 @@ def trace_backward(
                 values[unneeded.index] = None
         ends = [*values[: len(inputs)], *(values[ref.index] for ref in graph.outputs)]
         found = gradients(ends, len(inputs), dict(zip(tangents, seeds, strict=True)), wanted)
+        if any(gradient is None for gradient in found):
+            raise Refusal("autograd gives None for one of its gradients, as for `norm(p=0)`")
         # Each gradient gets memory of its own, as the outputs of a Graph must.
         results = [gradient.detach().clone() for gradient in found]
     both = recorder.finish([*buffers.values(), *(recorder.view(each).buffer for each in results)])

@@ -403,6 +403,8 @@ class Attempt(Calls):
         return None
 
     def _guards(self, **fields: Any) -> Trace:
+        if inherited := self.tensors.inherited:
+            self.program.check("tensors_inherit", tuple(sorted(inherited)))
         inputs = self.tensors.inputs.values()
         guards = [TensorGuard.of(e.ref, e.stand_in.label, real(e.stand_in)) for e in inputs]
         start = next(((ref, 0) for ref in self.code_refs.values()), None)

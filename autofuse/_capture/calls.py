@@ -248,7 +248,7 @@ class Calls(State, abc.ABC):
                 raise Split(f"`.{name}()` reads a tensor's value into Python")
             if name in library.DENIED_MEMBERS or name == "__index__" or not is_public:
                 raise Split(f"it calls a tensor's `.{name}`")
-            return self.tensors.call(getattr(torch.Tensor, name), (owner, *args), kwargs, name)
+            return self.tensors.call(self.tensors.member(name), (owner, *args), kwargs, name)
         if isinstance(owner, Object):
             require_plain_tensor(owner)
             if name == "apply":

@@ -153,6 +153,16 @@ def _is_original(item: Any, module: Any) -> bool:
     return callable(item) and home.partition(".")[0] == module.__name__.partition(".")[0]
 
 
+def is_torchs_own(member: Any) -> bool:
+    """For a member of Tensor. False for a user's monkey patch."""
+    is_python = type(member) is types.FunctionType
+    return (
+        member.__globals__.get("__name__") == "torch._tensor"
+        if is_python
+        else type(member) in DESCRIPTORS
+    )
+
+
 def _is_torch_function(item: Any) -> bool:
     """False for the helpers that torch's modules import, and for a user's monkey patch."""
     homes = ("torch.functional", "torch.nn.functional", "torch._jit_internal")

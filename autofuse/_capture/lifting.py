@@ -25,6 +25,7 @@ _ARITHMETIC |= {"iadd", "isub", "imul", "idiv", "itruediv"}
 # With the tensor first, these either round the number to half precision or compute in float32.
 _IN_HALF = {prefix + name: name for name in ("add", "sub", "mul", "div") for prefix in ("", "i")}
 _IN_HALF |= {"radd": "add", "rmul": "mul", "truediv": "div", "itruediv": "div"}
+_DIVISIONS = {"div", "divide", "true_divide", "truediv", "idiv", "itruediv"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _BOUNDS = {"clamp", "clip", "clamp_min", "clamp_max", "lerp"}
 #: The keyword that scales the second operand.
@@ -63,6 +64,11 @@ class _Call:
         return getattr(self.function, "__name__", "").strip("_")
 
     @property
+    def is_in_place(self) -> bool:
+        name = self.function.__name__
+        return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+
+    @property
     def tensors(self) -> list[torch.Tensor]:
         return [argument for argument in self.args if isinstance(argument, torch.Tensor)]
 
@@ -95,6 +101,8 @@ def _binary(call: _Call) -> Any:
     if any(type(value) is np.complex64 for value in values):
         return NotImplemented
     dtype = torch.result_type(*values)
+    if tensor.is_cuda and tensor is call.args[0] and call.name in _DIVISIONS:
+        return _times_inverse(call, tensor, dtype)
     if _torch.real_dtype(dtype) in _WIDE:
         is_complex = any(isinstance(value, complex) for value in values)
         return apply(tensor, dtype if is_complex else _torch.real_dtype(dtype))
@@ -112,6 +120,18 @@ def _binary(call: _Call) -> Any:
     return NotImplemented
 
 
+def _times_inverse(call: _Call, tensor: torch.Tensor, dtype: torch.dtype) -> Any:
+    """That is how eager divides by a number on a GPU. It would divide by a tensor exactly."""
+    number, real = call.args[1], _torch.real_dtype(dtype)
+    if isinstance(number.value, complex) or not (real in _WIDE or tensor.dtype in _NARROW):
+        return NotImplemented
+    real = real if real in _WIDE else torch.float32
+    precise = torch.float64 if _torch.inverts_divisors_in_double("cuda") else real
+    inverse = call.lift(number, precise, tensor.device).reciprocal().to(real)
+    product = (tensor.float() if dtype in _NARROW else tensor) * inverse
+    return tensor.copy_(product) if call.is_in_place else product.to(dtype)
+
+
 def _scaled(call: _Call) -> Any:
     """`u.add_(rhs, alpha=dt)`."""
     dtypes = {tensor.dtype for tensor in call.tensors}
@@ -119,7 +139,14 @@ def _scaled(call: _Call) -> Any:
     if not all_wide or set(call.kwargs) != {_SCALED.get(call.name)}:
         return NotImplemented
     first, second, *rest = call.args
-    return call.function(first, second * call.like(second, *call.kwargs.values()), *rest)
+    factor, device = call.like(second, *call.kwargs.values()), first.device.type
+    if rest and _torch.scales_first(call.name, False, device):
+        return call.function(first, second * factor, *rest)
+    if rest:
+        second = second * rest[0] if call.name == "addcmul" else second / rest[0]
+    # It rounds once, as eager does, wherever any operator on three tensors does.
+    add_product = first.addcmul_ if call.is_in_place else first.addcmul
+    return add_product(second, -factor if call.name == "sub" else factor)
 
 
 def _bounded(call: _Call) -> Any:

@@ -109,7 +109,7 @@ def _of_tensor(tensors: Tensors, stem: str, name: str, left: Any, right: Any) ->
         stem, left, right = _REFLECTED[name], right, left
     if right is None or type(right) is str:  # as in `u == None`
         return NotImplemented if name not in ("eq", "ne") else name == "ne"
-    method = getattr(torch.Tensor, f"__{stem}__", None) or getattr(torch.Tensor, f"__{name}__")
+    method = tensors.member(f"__{stem}__") or tensors.member(f"__{name}__")
     return tensors.call(method, (left, right), {})
 
 
@@ -174,7 +174,7 @@ def unary(state: State, tensors: Tensors, function: Any, value: Any) -> Any:
     if isinstance(value, Tensor):
         if name not in ("neg", "pos", "abs", "invert"):
             raise Split(READS_A_VALUE)
-        return tensors.call(function, (value,), {})
+        return tensors.call(tensors.member(f"__{name}__"), (value,), {}, name)
     if (result := _special(state, value, name)) is NULL:
         raise Split(f"it applies `{name}` to a {value.kind.__name__}")
     return result
@@ -197,7 +197,7 @@ def truth(state: State, tensors: Tensors, value: Any = False) -> bool:
 
 def length(state: State, tensors: Tensors, value: Any) -> Any:
     if isinstance(value, Tensor):
-        return tensors.call(torch.Tensor.__len__, (value,), {})
+        return tensors.call(tensors.member("__len__"), (value,), {})
     if isinstance(value, (Dict, List)):
         return value.length()
     if isinstance(value, Array) or (isinstance(value, Object) and value.kind in (set, frozenset)):
@@ -213,7 +213,7 @@ def length(state: State, tensors: Tensors, value: Any) -> Any:
 
 def get_item(state: State, tensors: Tensors, owner: Any, key: Any) -> Any:
     if isinstance(owner, Tensor):
-        return tensors.index(torch.Tensor.__getitem__, owner, key)
+        return tensors.index(tensors.member("__getitem__"), owner, key)
     if isinstance(owner, Object):
         return _required(state, owner, "getitem", key)
     if isinstance(owner, Array):
@@ -235,7 +235,7 @@ def get_item(state: State, tensors: Tensors, owner: Any, key: Any) -> Any:
 
 def set_item(state: State, tensors: Tensors, owner: Any, key: Any, value: Any) -> None:
     if isinstance(owner, Tensor):
-        tensors.index(torch.Tensor.__setitem__, owner, key, value)
+        tensors.index(tensors.member("__setitem__"), owner, key, value)
     elif isinstance(owner, Object):
         _required(state, owner, "setitem", key, value)
     elif isinstance(owner, Array):
@@ -271,8 +271,9 @@ def iterate(state: State, tensors: Tensors, value: Any, function: Any = iter) ->
     """`iter`, or `reversed`."""
     if isinstance(value, Tensor):
         if function is reversed:
-            return tensors.call(torch.Tensor.__reversed__, (value,), {})
-        return iter(tensors.call(torch.Tensor.unbind, (value,), {}))
+            return tensors.call(tensors.member("__reversed__"), (value,), {})
+        tensors.member("__iter__")
+        return iter(tensors.call(tensors.member("unbind"), (value,), {}))
     if isinstance(value, Object):
         if (
             function is iter
@@ -358,4 +359,5 @@ def _attribute_of_tensor(state: State, tensors: Tensors, tensor: Tensor, name: s
         return tensors.data(tensor)
     if name in library.DENIED_MEMBERS or name[0] == "_" or type(member) is property:
         raise Split(f"it reads a tensor's `.{name}`")
+    tensors.member(name)
     return tensors.call(operator.attrgetter(name), (tensor,), {}, name)

@@ -32,6 +32,7 @@ from autofuse._graph import settings
 from autofuse._graph.graph import Node, Ref
 from autofuse._graph.operators import evaluate
 from autofuse._graph.source import Source, tuple_of
+from autofuse._threads import is_only_thread
 
 #: The first values of every program. A resumed call has only its list of frames, in `ARGS`.
 FUNCTION, ARGS, KWARGS = ROOTS = Ref(0), Ref(1), Ref(2)
@@ -99,6 +100,7 @@ def describe_object(value: Any) -> str:
     if issubclass(type(value), np.dtype):
         return repr(value)
     name = value.__qualname__ if issubclass(type(value), type) else "object"
+    name += " of torch's" * library.is_torchs_own(value)
     return library.name_of(value) or f"{type(value).__name__} {name}"
 
 
@@ -158,6 +160,8 @@ _OPS: dict[str, tuple[Callable[..., Any], str | None]] = {
     "frame": (Frame, None),
     "view": (_view, None),
     "attention_kernels": (lambda: tuple(settings.attention_kernels()), None),
+    "is_only_thread": (is_only_thread, None),
+    "tensors_inherit": (vars(torch.Tensor).keys().isdisjoint, None),
     "unsupported": (library.unsupported, None),
     "array_contents": (_array_contents, None),
     "shares_memory": (shares_memory, None),

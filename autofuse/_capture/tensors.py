@@ -28,6 +28,7 @@ from autofuse._capture.refusal import Refusal, Split
 from autofuse._capture.state import State, is_tuple
 from autofuse._capture.values import Array, Object, Symbol, Tensor, leaves, mapped, real
 from autofuse._errors import summarise
+from autofuse._graph import effects
 from autofuse._graph.analysis import checks_values
 from autofuse._graph.graph import Node, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, may_overlap
@@ -76,6 +77,8 @@ class Tensors:
         #: Results that must be computed even if nothing reads them, since computing may raise.
         self.checked: list[Buffer] = []
         self.operators = 0
+        #: The members of Tensor that it has used and that a base class holds. One step guards all.
+        self.inherited: set[str] = set()
         self.grad_enabled = torch.is_grad_enabled()
         #: When the first operator ran since the call switched to another grad mode.
         self._switched_at: int | None = None
@@ -108,6 +111,17 @@ class Tensors:
                     "it is called under checkpointing, or other hooks on saved tensors", at=0
                 )
         return tensor.example
+
+    def member(self, name: str) -> Any:
+        """Of the class Tensor, guarded against being replaced. None if it has no such member."""
+        state, member = self._state, getattr(torch.Tensor, name, None)
+        if name not in vars(torch.Tensor):
+            self.inherited.add(name)
+            return member
+        state.program.add("same", state.program.add("attribute", state.operand(torch.Tensor), name))
+        if not library.is_torchs_own(member):
+            raise Split(f"`Tensor.{name}` has been replaced")
+        return member
 
     def note_read(self, array: Array) -> None:
         self._arrays.setdefault(array.ref, (self._state.clock, None))
@@ -303,6 +317,10 @@ class Tensors:
         operands, clock = list(tensors_in((args, kwargs))), self._state.clock
         self._computed_on.update(map(id, operands))
         try:
+            # Tracing and checking dropout rewinds the generators that all threads share.
+            is_dropout = effects.draws(Node(str(function), args, kwargs, ()))
+            if is_dropout and not self._state.program.check("is_only_thread"):
+                raise Refusal("it uses dropout while another thread may draw random numbers")
             with _torch.without_function_modes():
                 result = self.recorder.run(function, args, kwargs)
             buffers = [Recorder.view(each).buffer for each in operands]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -15,10 +16,11 @@ import torch
 from autofuse._capture import bytecode, library, program
 from autofuse._capture.program import Step
 from autofuse._capture.refusal import Location
-from autofuse._graph import codec
+from autofuse._graph import codec, effects
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import device_of
 from autofuse._graph.operators import place
+from autofuse._threads import is_only_thread
 
 
 class TensorGuard(NamedTuple):
@@ -138,12 +140,13 @@ class Trace:
     def graph_inputs(self, values: Sequence[Any]) -> list[Any]:
         """For tuning: without gradients, and with draws from a generator of their own."""
         given = (values[ref.index] for ref in self.inputs)
+        detached = (each.detach() if isinstance(each, torch.Tensor) else each for each in given)
+        return [*detached, *self.private_draws()]
+
+    def private_draws(self) -> list[torch.Tensor]:
         device = self.device()
         generators = {s.device: torch.Generator(place(s.device, device)) for _, s in self.draws}
-        return [
-            *(each.detach() if isinstance(each, torch.Tensor) else each for each in given),
-            *(draw(method, spec, device, generators[spec.device]) for method, spec in self.draws),
-        ]
+        return [draw(method, spec, device, generators[spec.device]) for method, spec in self.draws]
 
     def location(self, values: Sequence[Any], which: int) -> Location | None:
         """From the code as it is now, since its lines may have moved."""
@@ -162,6 +165,23 @@ def gpu_of(tensors: Sequence[torch.Tensor]) -> tuple[int, bool] | None:
         if device.type == "cpu"
         else (device.index, device.index == torch.cuda.current_device())
     )
+
+
+def rewind(
+    draws: Sequence[tuple[str, TensorSpec]], device: torch.device, states: Sequence[torch.Tensor]
+) -> None:
+    """Takes back the draws since the generators had these states, unless another thread drew too.
+
+    That thread would get its numbers again, and the order of the stream is left to chance anyway.
+    """
+    for generator, state in zip(effects.generators_on(device), states, strict=True):
+        twin, now = torch.Generator(generator.device).set_state(state), generator.get_state()
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            for method, spec in () if is_only_thread() else draws:
+                if spec.device == generator.device.type:
+                    draw(method, spec, device, twin)
+        if is_only_thread() or twin.get_state().equal(now):
+            generator.set_state(state)
 
 
 def draw(

@@ -54,6 +54,13 @@ class Request:
         axes = {"partition": list(dict.fromkeys(names)), "constraint": _texts(constraints)}
         axes = {name: values for name, values in axes.items() if values}
         options = {name.lstrip("-").replace("-", "_"): value for name, value in sbatch.items()}
+        if not axes and not options:
+            return None
+        if cluster := options.pop("cluster", options.get("clusters", os.getenv("SBATCH_CLUSTERS"))):
+            # Each cluster numbers its own jobs, so with several we could cancel the wrong one.
+            if "," in str(cluster) or cluster == "all":
+                raise BadRequest(f"name one cluster at a time, not {cluster!r}")
+            options["clusters"] = cluster
         for name in options:
             if not re.fullmatch(r"[a-z][a-z0-9_]+", name):
                 raise BadRequest(
@@ -67,8 +74,6 @@ class Request:
         for value in itertools.chain(options.values(), *axes.values()):
             if not str(value).isprintable():  # it would end its line of the job script
                 raise BadRequest(f"{value!r} holds a line break or a control character")
-        if not axes and not options:
-            return None
         pools = (dict(zip(axes, pool, strict=True)) for pool in itertools.product(*axes.values()))
         return Request(tuple(pools), {k: v for k, v in options.items() if v is not False})
 
@@ -114,12 +119,12 @@ def run(
             else:
                 waiting += submitted
                 say(f"submitted job {submitted[0].job.job_id.partition('_')[0]} to {where}")
-        for result in _collect(waiting, logs, announce):
+        for result in _collect(waiting, logs, announce, request.options):
             keep_logs |= result.report is None
             yield result
     finally:
         if waiting:  # such as after Ctrl-C
-            _output("scancel", *(each.job.job_id for each in waiting))
+            _output("scancel", request.options, *(each.job.job_id for each in waiting))
         if keep_logs:
             say(f"the jobs' logs are in {logs}")
         else:
@@ -128,7 +133,7 @@ def run(
 
 def _submit(executor: Any, tasks: list[Task], options: dict[str, Any]) -> list[_Submitted]:
     wanted = max(task.threads or _CORES_WITH_A_GPU for task in tasks)
-    cores = int(options.get("cpus_per_task") or min(wanted, _cores(options.get("partition"))))
+    cores = int(options.get("cpus_per_task") or min(wanted, _cores(options)))
     tasks = [dataclasses.replace(t, threads=t.threads and min(t.threads, cores)) for t in tasks]
     count = min(len(tasks), MAX_JOBS_IN_ARRAY)
     shares = [tasks[first::count] for first in range(count)]
@@ -163,7 +168,10 @@ def _work(tasks: list[Task], roots: list[Path]) -> list[Result]:
 
 
 def _collect(
-    waiting: list[_Submitted], logs: Path, announce: Callable[[str], None]
+    waiting: list[_Submitted],
+    logs: Path,
+    announce: Callable[[str], None],
+    options: Mapping[str, Any],
 ) -> Iterator[Result]:
     """Empty `waiting`. Submitit's own wait asks sacct, so it hangs on a site without accounting."""
     gone_since: dict[str, float] = {}
@@ -171,7 +179,7 @@ def _collect(
     while waiting:
         time.sleep(pause)
         pause = min(pause * 1.1, _LONGEST_POLL_SECONDS)
-        queue = _queue()
+        queue = _queue(options)
         silent_polls = silent_polls + 1 if queue is None else 0
         if silent_polls > _SILENT_POLLS:
             raise BadRequest("squeue has stopped answering. What was tuned so far is in the cache")
@@ -204,19 +212,20 @@ def _results(submitted: _Submitted, has_result: bool) -> list[Result]:
     return [Result(task.label, None, reason) for task in submitted.tasks]
 
 
-def _queue() -> dict[str, str] | None:
+def _queue(options: Mapping[str, Any]) -> dict[str, str] | None:
     """The state of each of our jobs, or None if Slurm does not answer."""
     flags = ("--noheader", "--array", "--all", f"--user={os.getuid()}", "--format=%i|%T|%r")
-    listing = _output("squeue", *flags)
+    listing = _output("squeue", options, *flags)
     if listing is None:
         return None
     rows = (line.strip().split("|", 2) for line in listing.splitlines() if line.count("|") >= 2)
     return {job: f"{state.lower()} ({why})".removesuffix(" (None)") for job, state, why in rows}
 
 
-def _cores(partition: str | None) -> float:
+def _cores(options: Mapping[str, Any]) -> float:
     """Of the partition's smallest node. A login node often has more than a job could get."""
-    listing = _output("sinfo", "--noheader", "--exact", "--format=%P %c") or ""
+    partition = options.get("partition")
+    listing = _output("sinfo", options, "--noheader", "--exact", "--format=%P %c") or ""
     counts = [
         int(cores)
         for name, cores in re.findall(r"^(\S+) (\d+)", listing, re.MULTILINE)
@@ -225,7 +234,10 @@ def _cores(partition: str | None) -> float:
     return min(counts, default=math.inf)
 
 
-def _output(*command: str) -> str | None:
+def _output(program: str, options: Mapping[str, Any], *arguments: str) -> str | None:
+    """From the cluster that these options of sbatch name."""
+    cluster = [f"--clusters={options['clusters']}"] if "clusters" in options else []
+    command = [program, *cluster, *arguments]
     # Users set these to filter their own listings, and a filter would hide our jobs.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_"))}
     try:

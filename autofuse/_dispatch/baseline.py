@@ -20,6 +20,7 @@ from autofuse._graph import effects
 from autofuse._graph.analysis import advanced_indices
 from autofuse._graph.graph import Ref
 from autofuse._graph.memory import copy_inputs
+from autofuse._threads import is_only_thread
 from autofuse._tuning import timing
 
 _CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, collections.deque)
@@ -30,7 +31,10 @@ class _CannotCopy(Exception):
 
 
 def duel(trace: Trace, values: Sequence[Any], compiled: Compiled) -> timing.Duel | None:
-    """None if what the call changes can only be reached through a class or a module."""
+    """None if what the call changes cannot be copied, such as a generator that threads share."""
+    draws = trace.draws or effects.has_draws(compiled.graph)
+    if draws and not is_only_thread():
+        return None
     written = [trace.inputs[index] for index in compiled.graph.written_inputs]
     changed = [*trace.changed, *written]
     try:
@@ -72,7 +76,6 @@ def duel(trace: Trace, values: Sequence[Any], compiled: Compiled) -> timing.Duel
         timing.settle(timed := undone if undo else call, trace.device())
         return timing.Stopwatch(timed, trace.device(), reset)
 
-    draws = trace.draws or effects.has_draws(compiled.graph)
     with (
         effects.restoring(effects.generators_on(trace.device()) if draws else []),
         contextlib.ExitStack() as stack,

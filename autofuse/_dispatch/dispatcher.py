@@ -11,7 +11,6 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture.program import MISS
-from autofuse._capture.trace import draw
 from autofuse._dispatch.graphs import OUT_OF_BUDGET
 from autofuse._dispatch.preparing import Preparer
 from autofuse._dispatch.segment import Segment, mode_variable, timing_now
@@ -92,9 +91,8 @@ class Dispatcher:
             return None, site.failure or f"it has been called with over {MAX_SEGMENTS} signatures"
         may_race = not call or call.preparing_seconds + call.first_seconds < self._options.budget
         try:
-            segment = self._preparer.segment(
-                site, roots, self, call.varying if call else (), may_race
-            )
+            varying = call.varying if call else ()
+            segment = _torch.quietly(self._preparer.segment, site, roots, self, varying, may_race)
         except Exception as error:
             site.failure = self._preparer.explain(error)
             site.errors += MAX_SEGMENTS // 4
@@ -188,9 +186,8 @@ def _eager_raises(segment: Segment, inputs: Sequence[Any]) -> bool:
     assert segment.compiled is not None
     graph, device = segment.compiled.graph, segment.trace.device()
     try:
-        with _torch.tuning_state(), effects.restoring(effects.generators_on(device)):
-            drawn = [draw(*each, device) for each in segment.trace.draws]
-            replay_tape(graph, device)(*copy_inputs(inputs), *drawn)
+        with _torch.tuning_state(), effects.generators_kept(graph, device):
+            replay_tape(graph, device)(*copy_inputs(inputs), *segment.trace.private_draws())
     except Exception:
         return True
     return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import graphlib
@@ -177,7 +178,7 @@ class _Group:
         self._given = {ref: specs[places[ref]] for ref in saved}
         self._given |= dict.fromkeys(map(Ref, self._scalars))
         self._whole = self._backward(self.adjoint, may_overwrite)
-        self._partials: dict[tuple[bool, ...], Backward] = {}
+        self._partials: dict[tuple[bool, ...], Backward | None] = {}
         # An input that is saved as it is keeps its own history.
         derived = [ref for ref in saved if places[ref] >= len(graph.inputs)]
         upstream = set(behind(graph, derived, ()))
@@ -270,19 +271,23 @@ class _Group:
         if not present:
             return [None] * len(self.sources)
         given, is_whole = (*kept[: len(self._places)], *scalars), len(present) == len(tangents)
-        if (
-            torch.is_grad_enabled()
-            or _torch.active_transform()
-            or not all(map(_is_plain, present))
+        is_ordinary = not (torch.is_grad_enabled() or _torch.active_transform())
+        if is_ordinary and all(map(_is_plain, present)):
+            if is_whole:
+                return self._whole.run(*given, *present)
             # A pass from only some outputs is first met here, so no recording holds it.
-            or not (is_whole or mode() == "tune")
-        ):
-            return self._by_autograd(given, kept[len(self._places) :], tangents)
-        return (self._whole if is_whole else self._partial(given, tangents)).run(*given, *present)
+            if mode() == "tune" and (partial := self._partial(given, tangents)):
+                return partial.run(*given, *present)
+        return self._by_autograd(given, kept[len(self._places) :], tangents)
 
-    def _partial(self, given: Sequence[Any], tangents: Sequence[torch.Tensor | None]) -> Backward:
+    def _partial(
+        self, given: Sequence[Any], tangents: Sequence[torch.Tensor | None]
+    ) -> Backward | None:
         pattern, owner = tuple(tangent is None for tangent in tangents), self._owner
-        if pattern not in self._partials:
+        if pattern in self._partials:
+            return self._partials[pattern]
+        self._partials[pattern] = None
+        with contextlib.suppress(Refusal):
             known = dict(zip(self._given, given, strict=True))
             pairs = zip(pattern, self._random_tangents(), strict=True)
             traced = self._traced(

@@ -11,12 +11,11 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture.program import MISS, Emitter
-from autofuse._capture.trace import Trace, draw
-from autofuse._dispatch import signature
+from autofuse._capture.trace import Trace, draw, rewind
+from autofuse._dispatch import interrupts, signature
 from autofuse._dispatch.hazards import Hazards
 from autofuse._dispatch.winners import Compiled
 from autofuse._graph import effects, settings
-from autofuse._graph.analysis import checks_values
 from autofuse._graph.source import Source, tuple_of
 from autofuse._report import Report
 
@@ -89,14 +88,12 @@ class Segment:
         trace, compiled, outputs = self.trace, self.compiled, []
         if not self.is_part:
             source.lines.append(f"{source.name(owner)}.latest = {source.name(self.report)}")
+        first = len(source.lines)
         if compiled:
-            # If an index is bad, Python does the work again, and must draw the same numbers.
+            # If the runner raises, Python does the work again, and must draw the same numbers.
             is_random = trace.draws or effects.has_draws(compiled.graph)
-            rewinds = is_random and any(map(checks_values, compiled.graph.nodes))
-            generators = list(
-                map(source.name, effects.generators_on(trace.device()) if rewinds else ())
-            )
-            states = [source.assign(f"{each}.get_state()") for each in generators]
+            generators = effects.generators_on(trace.device()) if is_random else []
+            states = [source.assign(f"{source.name(each)}.get_state()") for each in generators]
             start, device = len(source.lines), source.name(trace.device())
             for method, spec in trace.draws:
                 inputs.append(
@@ -124,7 +121,13 @@ class Segment:
         source.lines.append(f"return {source.name(self) if self.is_part else result}")
         if compiled:
             source.indent_from(start, "else:")
-            source.lines += map("{}.set_state({})".format, generators, states)
+            if compiled.graph.writes and trace.changed:
+                source.indent_from(first, "try:")
+                source.lines.insert(first, f"handler = {source.name(interrupts.hold)}()")
+                source.lines.append(f"finally: {source.name(interrupts.release)}(handler)")
+            if states:
+                arguments = f"{source.name(trace.draws)}, {device}, {tuple_of(states)}"
+                source.lines.append(f"{source.name(rewind)}({arguments})")
             # Outside the handler, so that eager's exception is not chained to ours.
             given = tuple_of(inputs[: len(trace.inputs)])
             recover = f"{source.name(owner.recover)}({source.name(self)}, failure.pop()"

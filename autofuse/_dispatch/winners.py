@@ -15,6 +15,7 @@ from autofuse._backends import EAGER, REGISTRY, backend_at
 from autofuse._backends.protocol import Artifact, Job, Runner
 from autofuse._cache import keys
 from autofuse._cache.entry import WINNER, Entry
+from autofuse._errors import MissingTool
 from autofuse._graph import codec, effects
 from autofuse._graph.graph import Graph
 from autofuse._report import Origin, Report, Trial
@@ -171,11 +172,11 @@ def is_outgrown(entry: Entry, budget: float) -> bool:
 
 
 def has_compiler() -> bool:
-    from autofuse._stencil import toolchain
+    from autofuse._stencil import cxx
 
     try:
-        return bool(toolchain.cxx())
-    except toolchain.MissingTool:
+        return bool(cxx.command())
+    except MissingTool:
         return False
 
 

@@ -12,8 +12,6 @@ import torch
 from autofuse import _torch
 
 _backends: Any = torch.backends
-#: Held while a switch is overridden, so that no other thread takes that for the user's choice.
-_lock = _torch.ForkSafeLock()
 
 
 def _matmul_precision() -> str:
@@ -54,8 +52,7 @@ if _torch.bf16_reduction() is None:
 
 
 def current() -> dict[str, Any]:
-    with _lock.current:
-        return {name: read() for name, (read, _) in _SWITCHES.items()}
+    return {name: read() for name, (read, _) in _SWITCHES.items()}
 
 
 _CUDNN_READERS = [read for name, (read, _) in _SWITCHES.items() if name.startswith("cudnn")]
@@ -63,21 +60,19 @@ _CUDNN_READERS = [read for name, (read, _) in _SWITCHES.items() if name.startswi
 
 def of_cudnn() -> list[bool]:
     """The switches that torch's own guard does not watch."""
-    with _lock.current:
-        return [read() for read in _CUDNN_READERS]
+    return [read() for read in _CUDNN_READERS]
 
 
 @contextlib.contextmanager
 def overridden(name: str, value: Any) -> Iterator[None]:
-    """Every thread sees the change, so it is only for switches that change no precision."""
+    """Every thread sees the change."""
     read, write = _SWITCHES[name]
-    with _lock.current:
-        users = read()
-        write(value)
-        try:
-            yield
-        finally:
-            write(users)
+    users = read()
+    write(value)
+    try:
+        yield
+    finally:
+        write(users)
 
 
 def adopt(settings: dict[str, Any]) -> None:

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from autofuse._graph.graph import CONSTANT, GETITEM, Graph
-from autofuse._stencil import toolchain
+from autofuse._stencil import cxx, nvrtc
 from autofuse._stencil.algebra.variants import variants
 from autofuse._stencil.emit import cpu, cuda
-from autofuse._stencil.emit.cpu_rows import vector_bytes
 from autofuse._stencil.emit.host import HostStep, host_plan
 from autofuse._stencil.emit.scalars import LIBRARY
 from autofuse._stencil.emit.symbols import NAME
 from autofuse._stencil.lowering.program import Call, Program, lower
+from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Nest
 from autofuse._stencil.planning.partition import partition
@@ -39,8 +39,8 @@ class Translation:
     aten_calls: list[str]
     #: Whether some write goes through a temporary.
     copies: bool = False
-    #: Whether it is of `rewritten(graph)`, whose values are numbered differently.
-    is_rewritten: bool = False
+    #: The Graph that `host` refers to, if it is a rewritten one.
+    graph: Graph | None = None
 
 
 def translate(program: Program, schedule: Schedule) -> Translation:
@@ -73,26 +73,31 @@ def translate(program: Program, schedule: Schedule) -> Translation:
 
 
 def translations(
-    graph: Graph, lossy: bool = False, schedules: Sequence[Schedule] | None = None
+    graph: Graph, rounding: Rounding = Rounding.EAGER, schedules: Sequence[Schedule] | None = None
 ) -> Iterator[Translation]:
     """Those of the schedules that come out differently."""
     schedules, real = schedules or SCHEDULES[graph.device], rewritten(graph)
+    own_graph = None if real is graph else real
     seen: list[Any] = []
-    for program, schedule in variants(real, lossy, schedules):
+
+    def renamed(change: str) -> Schedule:
+        suffix = "-contracted" * (rounding >= Rounding.CONTRACTED)
+        return dataclasses.replace(schedules[0], name=f"{schedules[0].name}-{change}{suffix}")
+
+    for program, schedule in variants(real, rounding, schedules):
         translation = translate(program, schedule)
         if seen and schedule.lanes > 1 and not _is_mostly_packed(translation):
             continue  # It is much like one that has been raced.
         if (outcome := (translation.kernels, translation.host)) not in seen:
             seen.append(outcome)
-            yield dataclasses.replace(translation, is_rewritten=real is not graph)
+            yield dataclasses.replace(translation, graph=own_graph)
     if translation.copies and len(program.writes) + len(program.aten_writes) < len(real.writes):
         # Apart, the largest of the writes may be able to land in place.
-        unmerged = dataclasses.replace(schedules[0], name="unmerged")
-        translation = translate(lower(real, lossy, merge_writes=False), unmerged)
-        yield dataclasses.replace(translation, is_rewritten=real is not graph)
-    if real is not graph:
+        translation = translate(lower(real, rounding, merge_writes=False), renamed("unmerged"))
+        yield dataclasses.replace(translation, graph=own_graph)
+    if own_graph:
         # A lone complex operator between two calls may be better left to ATen.
-        yield translate(lower(graph, lossy), dataclasses.replace(schedules[0], name="unpaired"))
+        yield translate(lower(graph, rounding), renamed("unpaired"))
 
 
 def _is_mostly_packed(translation: Translation) -> bool:
@@ -103,16 +108,13 @@ def _is_mostly_packed(translation: Translation) -> bool:
 def build_for_cpu(translation: Translation) -> tuple[str, bytes]:
     """The whole source, and a shared library."""
     code = "\n\n".join(translation.kernels)
-    used = set(re.findall(rf"\b((?:{'|'.join(LIBRARY)})f?)\(", code))
-    vectorised = toolchain.vectorised(used)
-    prelude = cpu.prelude(used, vectorised)
-    library = toolchain.compile_cxx(prelude, translation.kernels, bool(vectorised), vector_bytes())
-    return f"{prelude}\n{code}", library
+    prelude = cpu.prelude(set(re.findall(rf"\b((?:{'|'.join(LIBRARY)})f?)\(", code)))
+    return f"{prelude}\n{code}", cxx.compile_library(prelude, translation.kernels)
 
 
 def build_for_cuda(
     translation: Translation, capability: tuple[int, int], lossy: bool
 ) -> tuple[str, bytes]:
-    """The whole source, and a cubin."""
+    """The whole source, and a cubin or PTX."""
     code = "\n\n".join([cuda.PRELUDE, *translation.kernels])
-    return code, toolchain.compile_cuda(code, capability, lossy)
+    return code, nvrtc.compile_module(code, capability, lossy)

@@ -7,6 +7,7 @@ zero terms included, so that NaN and infinity spread as they do there.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from autofuse._graph.operators import base_name, is_view, named_arguments
 
 _Pair = tuple[Ref, Ref]
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+_TRIES = 8
 _MOVES = {"slice", "select", "permute", "transpose", "reshape", "expand", "squeeze", "unsqueeze"}
 _MOVES |= {"clone", "roll", "flip", "cat", "stack", "slice_scatter", "select_scatter"}
 
@@ -41,6 +43,7 @@ class _Rewriter:
         self._nodes: list[Node] = []
         self._wholes = {Ref(index): Ref(index) for index in range(len(graph.inputs))}
         self._pairs: dict[Ref, _Pair] = {}
+        self._with_a_zero_part: set[Ref] = set()
         #: Nodes that stay even if unused, since they may raise or draw random numbers.
         self._kept: list[Ref] = []
         #: The spec of each part of the node in hand.
@@ -66,6 +69,9 @@ class _Rewriter:
             self._wholes[ref] = self._add("view_as_complex.default", both, spec=spec)
         if pair is not None:
             self._pairs[ref] = pair
+            is_product = name in ("mul", "div", "neg", "_to_copy")
+            if is_product and all(map(self._has_a_zero_part, node.args)):
+                self._with_a_zero_part.add(ref)
 
     def _is_plain(self, node: Node, spec: TensorSpec) -> bool:
         name = base_name(node.op)
@@ -151,7 +157,7 @@ class _Rewriter:
         (a, b), (c, d) = (right, left) if name == "rsub" else (left, right)
         if name == "div":
             inverse = op("reciprocal", c)
-            ratio, size = op("mul", inverse, 0.0), op("abs", inverse)
+            ratio, size = op("copysign", d, c), op("abs", inverse)
             by_zero = self._add(
                 "eq.Scalar", c, 0, spec=dataclasses.replace(self._part, dtype=torch.bool)
             )
@@ -166,9 +172,18 @@ class _Rewriter:
             e, f = (c, d) if name == "add" else (op("neg", c), op("neg", d))
             c, d = op("sub", e, op("mul", d, 0.0)), op("add", f, op("mul", c, 0.0))
             return op("add", a, c), op("add", b, d)
-        return op("sub", op("mul", a, c), op("mul", b, d)), op(
-            "add", op("mul", a, d), op("mul", b, c)
-        )
+        if not any(map(self._has_a_zero_part, node.args)):
+            operands = [self._graph.spec(x) if isinstance(x, Ref) else x for x in node.args]
+            if (form := _form_of_product(*operands)) is None:
+                return None
+            return form(op, a, b, c, d)
+        return _rounded_product(op, a, b, c, d)
+
+    def _has_a_zero_part(self, operand: Any) -> bool:
+        """Then a product has one term in each part, and rounds alike whether fused or not."""
+        if not isinstance(operand, Ref):
+            return not (complex(operand).real and complex(operand).imag)
+        return operand in self._with_a_zero_part or not self._is_complex(operand)
 
     def finished(self) -> Graph:
         graph, first = self._graph, len(self._graph.inputs)
@@ -191,6 +206,48 @@ class _Rewriter:
                 for write in graph.writes
             ),
         )
+
+
+def _rounded_product(op: Callable[..., Any], a: Any, b: Any, c: Any, d: Any) -> Any:
+    return op("sub", op("mul", a, c), op("mul", b, d)), op("add", op("mul", a, d), op("mul", b, c))
+
+
+def _fused_product(op: Callable[..., Any], a: Any, b: Any, c: Any, d: Any) -> Any:
+    return op("addcmul", op("neg", op("mul", b, d)), a, c), op("addcmul", op("mul", b, c), a, d)
+
+
+def _other_fused_product(op: Callable[..., Any], a: Any, b: Any, c: Any, d: Any) -> Any:
+    return _fused_product(op, c, d, a, b)
+
+
+@functools.cache
+def _form_of_product(*operands: TensorSpec | complex) -> Callable[..., Any] | None:
+    """The formula that eager uses at every element of such a product, if there is one.
+
+    Where two terms overflow, a fused product gives inf and a rounded one NaN. On a CPU eager rounds
+    in its vector loops and fuses in the remainders, which depend on the shapes and strides.
+    """
+    specs = [each for each in operands if isinstance(each, TensorSpec)]
+    generator = torch.Generator(specs[0].device).manual_seed(0)
+
+    def op(name: str, *args: torch.Tensor) -> torch.Tensor:
+        return getattr(torch, name)(*args)
+
+    def sample(operand: TensorSpec | complex) -> Any:
+        if not isinstance(operand, TensorSpec):
+            return operand
+        memory = torch.empty(operand.span, dtype=operand.dtype, device=operand.device)
+        return memory.normal_(generator=generator).as_strided(operand.shape, operand.stride)
+
+    forms = [_rounded_product, _fused_product, _other_fused_product]
+    for _ in range(_TRIES):  # the formulas agree at an element about half of the time
+        x, y = map(sample, operands)
+        eager = x * y
+        x, y = (torch.as_tensor(z, dtype=eager.dtype, device=eager.device) for z in (x, y))
+        forms = [
+            f for f in forms if torch.complex(*f(op, x.real, x.imag, y.real, y.imag)).equal(eager)
+        ]
+    return forms[0] if forms else None
 
 
 def _mapped(node: Node, replace: Callable[[Ref], Ref]) -> Node:

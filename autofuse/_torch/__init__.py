@@ -4,10 +4,13 @@ Each is chosen by what this torch has, and a substitute is as strict as what it 
 """
 
 from autofuse._torch.arithmetic import (
+    fuses_multiply_adds,
+    inverts_divisors_in_double,
     lerps_negative_weights_from_start,
     mishandles_huge_complex,
     passes_bools_as_integers,
     rounds_number_to_half,
+    scales_first,
 )
 from autofuse._torch.autograd import (
     backward_on_this_thread,
@@ -39,10 +42,12 @@ from autofuse._torch.modes import (
     forward_ad,
     function_mode_count,
     plain_operators,
+    quietly,
     tuning_state,
     without_autocast,
     without_function_modes,
 )
+from autofuse._torch.openmp import openmp, openmp_places
 from autofuse._torch.operators import has_tag, schema, written_parameters
 from autofuse._torch.tensors import (
     has_storage,
@@ -74,6 +79,7 @@ __all__ = [
     "forks",
     "forward_ad",
     "function_mode_count",
+    "fuses_multiply_adds",
     "global_state_guard",
     "gradient_edge",
     "graph_is_kept",
@@ -81,6 +87,7 @@ __all__ = [
     "has_tag",
     "hide_from_dynamo",
     "id_of_storage",
+    "inverts_divisors_in_double",
     "is_capturing",
     "is_dynamo_compiling",
     "is_zero_tensor",
@@ -89,12 +96,16 @@ __all__ = [
     "load_tensors",
     "mishandles_huge_complex",
     "nbytes",
+    "openmp",
+    "openmp_places",
     "passes_bools_as_integers",
     "plain_operators",
+    "quietly",
     "real_dtype",
     "rounds_number_to_half",
     "safe_after_fork",
     "saves_through_hooks",
+    "scales_first",
     "schema",
     "storage_holders",
     "storage_of",

@@ -1,4 +1,4 @@
-"""Details of eager's arithmetic on a CPU that have changed between releases, found by trying."""
+"""Details of eager's arithmetic that depend on the release or the device, found by trying."""
 
 from __future__ import annotations
 
@@ -30,6 +30,35 @@ def rounds_number_to_half(name: str, dtype: torch.dtype, device_type: str) -> bo
     with _unobserved() as ramp:
         function, tensor, number = getattr(torch, name), ramp.to(dtype), 0.7123
         return not torch.equal(function(tensor, number), function(tensor.float(), number).to(dtype))
+
+
+#: In float32 its square is inexact, so a fused product differs from a rounded one.
+_INEXACT_ROOT = 1 + 2**-12
+
+
+@functools.cache
+def fuses_multiply_adds(device_type: str) -> bool:
+    """Whether eager's kernels round `a + b * c` once, as in `add` with `alpha`."""
+    with _unobserved() as ramp:
+        x = torch.full_like(ramp, _INEXACT_ROOT, device=device_type)
+        return bool(torch.add(-(x * x), x, alpha=_INEXACT_ROOT).any())
+
+
+@functools.cache
+def scales_first(name: str, by_one: bool, device_type: str) -> bool:
+    """Whether `addcmul` or `addcdiv` applies its `value` to the first tensor, or to the result."""
+    if name == "addcdiv" or not fuses_multiply_adds(device_type):
+        return device_type == "cpu"
+    with _unobserved() as ramp:
+        x, value = torch.full_like(ramp, _INEXACT_ROOT, device=device_type), 1 if by_one else 2
+        return bool(torch.addcmul(-value * (x * x), x, x, value=value).any())
+
+
+@functools.cache
+def inverts_divisors_in_double(device_type: str) -> bool:
+    """Whether a GPU, which multiplies by a number's inverse, rounds only after inverting."""
+    with _unobserved() as ramp:
+        return torch.equal((x := ramp.to(device_type)) / 0.001, x * 1000)
 
 
 @functools.cache

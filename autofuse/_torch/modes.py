@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+Result = TypeVar("Result")
 
 try:
     from torch.utils._device import DeviceContext
@@ -105,6 +108,26 @@ def tuning_state() -> Iterator[None]:
     """The state in which Graphs are built, loaded and checked, whatever the caller's is."""
     with plain_operators(), torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def quietly(function: Callable[..., Result], *args: Any) -> Result:
+    """`torch.ops` prints its warnings to standard error, unless some other binding is running.
+
+    That one collects them, and makes Python warnings of them as it returns. Here it is `Size`.
+    """
+    results = []
+
+    def sizes() -> Iterator[int]:
+        try:
+            results.append(function(*args))
+        finally:
+            afterwards.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+        yield 0
+
+    with contextlib.ExitStack() as afterwards:
+        torch.Size(sizes())  # type: ignore[arg-type]
+    return results[0]
 
 
 def dispatch_mode(handler: Callable[..., Any]) -> TorchDispatchMode:

@@ -8,19 +8,22 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
+from autofuse import _torch
+
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
-_MEMORY = Path("/proc/meminfo")
 
 
 def cores() -> set[int]:
-    """Of all threads, since OMP_PROC_BIND binds each to one. Empty where the system cannot say."""
-    found: set[int] = set()
-    with contextlib.suppress(OSError, AttributeError):
-        for thread in os.listdir("/proc/self/task"):
-            with contextlib.suppress(ProcessLookupError):  # it has just ended
-                found |= os.sched_getaffinity(int(thread))
-    return found
+    """With those of OpenMP's places, since OMP_PROC_BIND binds this thread to the first of them.
+
+    Empty where the system cannot say.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        return set()
+    return os.sched_getaffinity(0) | _torch.openmp_places()
 
 
 def processors() -> dict[str, float]:
@@ -37,14 +40,10 @@ def processors() -> dict[str, float]:
 
 
 def memory() -> int:
-    """The bytes available on the machine, or left to the job if that is less. 0 if unknown."""
-    try:
-        available = re.search(r"MemAvailable: *(\d+) kB", _MEMORY.read_text())
-    except OSError:
-        return 0
+    """The bytes available on the machine, or left to the job if that is less."""
     limits = _cgroup_limits("memory", ("memory.limit_in_bytes",), "memory.max")
     left = [limit - _held(folder) for folder, (limit,) in limits]
-    return min([int(available[1]) << 10, *left]) if available else 0
+    return min([psutil.virtual_memory().available, *left])
 
 
 def _held(cgroup: Path) -> int:

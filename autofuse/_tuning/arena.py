@@ -24,7 +24,7 @@ class Arena:
     """A build is known by a number. Its artifact is saved in `folder`, so it outlives a crash."""
 
     def __init__(self, job: Job, tolerance: float | None, folder: Path) -> None:
-        self._job = job
+        self._job = dataclasses.replace(job, bitwise=tolerance == 0)
         self._folder = folder
         self._verifier = Verifier(job, tolerance)
         self._builds: dict[str, Iterator[Artifact]] = {}
@@ -42,10 +42,11 @@ class Arena:
         except Exception as error:
             return {"status": "failed", "reason": summarise(error)}
 
-    def build(self, number: int, location: str) -> bool:
+    def build(self, number: int, location: str, best_schedule: str = "") -> bool:
         """Save the backend's next build, if it has one."""
         if location not in self._builds:
-            self._builds[location] = iter(backend_at(location).build(self._job))
+            job = dataclasses.replace(self._job, best_schedule=best_schedule)
+            self._builds[location] = iter(backend_at(location).build(job))
         artifact = next(self._builds[location], None)
         if artifact is not None:
             save_artifact(self._folder, number, artifact)

@@ -6,6 +6,7 @@ The real ones are not enough: solvers start from zeros, on which almost any code
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from autofuse._tuning.validity import are_surely_valid, delicate_inputs, trusted
 
 #: Below this many elements a probe says little and costs little, so there are more of them.
 _SMALL = 4096
+_UNIFORM_LEVELS = 3
+_MOST_COMPONENTS = 27
 _NON_FINITE = (math.nan, math.inf, -math.inf)
 #: Whether these make inf or NaN of an inf depends on their algorithm, in eager too.
 _NORMALISING = ("batch_norm", "layer_norm", "group_norm", "softmax", "attention")
@@ -40,6 +43,9 @@ RANDOM = Probe("random")
 SIGNED_ZEROS = Probe("partly zero")
 NON_FINITE = Probe("partly NaN and inf")
 THRESHOLDS = Probe("large")
+UNIFORM = Probe("uniform")
+#: As for a fluid at rest: what is zero throughout in the real inputs stays so.
+STILL = Probe("uniform and zero")
 
 
 def probes_for(graph: Graph) -> list[Probe]:
@@ -52,10 +58,37 @@ def probes_for(graph: Graph) -> list[Probe]:
     return [REAL, *(Probe(probe.kind, seed) for seed in seeds for probe in varied)]
 
 
+def uniform_probes(graph: Graph, real: Sequence[Any]) -> list[Probe]:
+    """None where normalising would blow rounding errors up."""
+    fields = [real[index] for index in _fields(graph)]
+    if not fields or any(word in node.op for node in graph.nodes for word in _NORMALISING):
+        return []
+    kinds = [UNIFORM, *[STILL] * (len({bool(field.any()) for field in fields}) > 1)]
+    return [Probe(probe.kind, seed) for seed, probe in enumerate(kinds * _UNIFORM_LEVELS)]
+
+
+def _fields(graph: Graph) -> list[int]:
+    """The inputs that are about as large as the grid, which may have components."""
+    largest = _largest_input(graph)
+    kept = trusted_inputs(graph) | delicate_inputs(graph) | _convolution_weights(graph)
+    return [
+        index
+        for index, spec in enumerate(graph.inputs)
+        if spec and is_inexact(spec.dtype) and index not in kept and not overlaps_itself(spec)
+        if spec.numel >= max(min(16, largest), largest / _MOST_COMPONENTS, 1)
+    ]
+
+
 def probe_inputs(graph: Graph, real: Sequence[Any], probe: Probe) -> list[Any]:
     """New tensors, laid out like the real ones. The same probe always gives the same values."""
     if probe == REAL:
         return copy_inputs(real)
+    if probe.kind in (UNIFORM.kind, STILL.kind):
+        inputs, level = copy_inputs(real), random.Random(probe.seed).uniform(0.1, 2)
+        for index in _fields(graph):
+            if probe.kind == UNIFORM.kind or real[index].any():
+                inputs[index].fill_(level)
+        return inputs
     trusted = trusted_inputs(graph)
     inputs = _varied(graph, real, probe, fixed=trusted)
     delicate = delicate_inputs(graph)

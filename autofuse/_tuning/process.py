@@ -135,7 +135,16 @@ def environment() -> dict[str, str]:
     """The user's, with a path on which the worker finds the same autofuse and torch."""
     home = str(Path(__file__).parents[2])
     path = [os.path.abspath(entry) for entry in sys.path]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(path if home in path else [*path, home])}
+    found = {**os.environ, "PYTHONPATH": os.pathsep.join(path if home in path else [*path, home])}
+    # The worker and Inductor's compilers run in other folders.
+    found["PATH"] = os.pathsep.join(map(os.path.abspath, os.get_exec_path()))
+    for name in {"CXX", "CC"} & found.keys():
+        words = found[name].split(" ")
+        is_file = (os.sep in word and os.path.isfile(word) for word in words)
+        found[name] = " ".join(
+            os.path.abspath(w) if f else w for w, f in zip(words, is_file, strict=True)
+        )
+    return found
 
 
 def signal_group(pid: int, number: int) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from autofuse._backends import EAGER, REGISTRY, Candidate
-from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job
+from autofuse._backends.protocol import LOADS_FASTER, SCHEDULE, Artifact, Job
 from autofuse._graph import effects
 from autofuse._graph.graph import Graph
 from autofuse._options import Options
@@ -33,6 +33,8 @@ NEAR_FLOOR = 1.08
 HOPELESS = 1.5
 #: No flag, CUDA graph or slight fusion makes up for being this many times slower than the leader.
 BEYOND_VARIANTS = 8
+#: A build that gives up eager's rounding must be this many times as fast as one that keeps it.
+WORTH_CONTRACTING = 1.1
 #: A leader that takes this many times as long as in its last duel has been disturbed.
 _HELD_UP = 2
 #: The host works while the GPU does, so with less than this share of a call it costs nothing.
@@ -237,14 +239,14 @@ class _Race:
         left = self._deadline - start
         self._limit = self._deadline if candidate.slow_to_build else start + left / 2
         try:
-            for number in self._builds(name):
+            for number, plain in self._builds(name):
                 self._ask("load", number, candidate.location)
                 if candidate.lossy and not self._options.lossy:
                     build = _Build(name, number, self._ask("deviation", number))
                     self._barred[name] = self._duel(build)[0]
                     break
                 try:
-                    self._challenge(self._verified(name, number))
+                    self._challenge(self._verified(name, number), plain)
                 except Lost as loss:
                     if loss.status != "wrong" or candidate.slow_to_build:
                         raise
@@ -277,17 +279,23 @@ class _Race:
     def _verified(self, name: str, number: int) -> _Build:
         return _Build(name, number, self._ask("verify", number, REGISTRY[name].picks_convolutions))
 
-    def _builds(self, name: str) -> Iterator[int]:
+    def _builds(self, name: str) -> Iterator[tuple[int, _Build | None]]:
+        """Each one's number, and the build that it must beat by WORTH_CONTRACTING, if any."""
         candidate = REGISTRY[name]
         if base := self._best.get(candidate.varies or ""):
             artifact = saved_artifact(self._folder, base.number)
             save_artifact(self._folder, number := next(self._numbers), artifact)
-            yield number
+            yield number, None
             return
         if name in self._ahead and self._catch_up():
-            yield self._ahead[name]
+            yield self._ahead[name], None
         while self._ask("build", number := next(self._numbers), candidate.location):
-            yield number
+            yield number, None
+        if candidate.contracted:
+            plain = self._best.get(name)
+            best = saved_artifact(self._folder, plain.number).details[SCHEDULE] if plain else ""
+            while self._ask("build", number := next(self._numbers), candidate.contracted, best):
+                yield number, None if self._options.lossy else plain
 
     def _catch_up(self) -> bool:
         try:
@@ -333,9 +341,11 @@ class _Race:
         relative = leader.relative * ratio
         return dataclasses.replace(build, relative=relative, spread=challenging.spread), wins
 
-    def _challenge(self, build: _Build) -> None:
+    def _challenge(self, build: _Build, plain: _Build | None = None) -> None:
         leader = self._leader
         build, wins = self._duel(build)
+        if plain and build.relative * WORTH_CONTRACTING > plain.relative:
+            return
         if build.name == leader.name:  # nobody is displaced, so the median is evidence enough
             loads_faster = saved_artifact(self._folder, build.number).details.get(LOADS_FASTER)
             wins = build.relative / leader.relative < (1 + MARGIN if loads_faster else 1 - MARGIN)

@@ -88,7 +88,9 @@ def _pointwise_rate(dtype: torch.dtype, device: torch.device, divides: bool, thr
     points = _GPU_POINTS if device.type == "cuda" else _CPU_POINTS_A_THREAD * threads
     field = torch.linspace(1, 2, points, dtype=dtype, device=device)
     graph, operations = _probe(TensorSpec.of(field), divides)
-    job, backend = Job(graph, [field], device), backend_at(REGISTRY["stencil"].location)
+    stencil = REGISTRY["stencil"]  # a machine's peak needs fused multiply-adds
+    location = stencil.location if divides else stencil.contracted
+    job, backend = Job(graph, [field], device), backend_at(str(location))
     runner = backend.load(job, next(iter(backend.build(job))))
     return operations * points / best_seconds(lambda: runner(field), device)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -18,13 +19,15 @@ from autofuse._graph.graph import Graph, Node, TensorSpec
 from autofuse._graph.memory import copy_inputs, pack, storage_id
 from autofuse._graph.operators import base_name, is_view
 from autofuse._graph.replay import replay_tape
-from autofuse._tuning import damping, probes, rounding
+from autofuse._tuning import damping, probes, rest, rounding
 from autofuse._tuning.probes import Probe
 
 #: A candidate may differ from eager by this many times the effect of one-ulp noise.
 ALLOWANCE = 16
 #: One sample of noise can be small by chance, so a candidate is wrong only after this many.
 _NOISE_SAMPLES = 4
+#: Eager rests on a uniform field by design, and not by chance, if it does so at this many levels.
+_LEVELS_OF_PROOF = 24
 #: With only these, IEEE 754 fixes the sign of every zero. With `max` or `sum`, eager's varies.
 _FIXED_ZERO_SIGNS = rounding.MOVES | {
     *("add", "sub", "rsub", "mul", "div", "reciprocal", "sqrt", "pow", "_to_copy"),
@@ -70,7 +73,36 @@ class Verifier:
             earlier[:] = outputs
             return actual
 
-        return max(self._damped(probe, run) for probe in on or probes.probes_for(self._graph))
+        worst = max(self._damped(probe, run) for probe in on or probes.probes_for(self._graph))
+        if worst and self._tolerance != math.inf:
+            self._check_rest(run, probes.uniform_probes(self._graph, self._job.inputs))
+        return worst
+
+    def _check_rest(self, run: Callable[[Probe], list[torch.Tensor]], uniform: list[Probe]) -> None:
+        for probe in (probes.REAL, *uniform):
+            if (expected := self._eager_results(probe)) is None:
+                continue
+            for position, (ours, eagers) in enumerate(zip(run(probe), expected, strict=True)):
+                moved = ours != eagers.to(ours.device)
+                if not is_inexact(ours.dtype) or not moved.any():
+                    continue
+                others = range(1, _LEVELS_OF_PROOF) if probe in uniform else ()
+                levels = (probe._replace(seed=probe.seed + n * len(uniform)) for n in (0, *others))
+                masks = (self._resting(level, position).to(ours.device) for level in levels)
+                if all(
+                    rest.is_disturbed(moved, m)
+                    for m in itertools.accumulate(masks, torch.logical_and)
+                ):
+                    raise Wrong(
+                        f"{self._names[position]}, on {probe}, moves where eager's is at rest"
+                    )
+
+    def _resting(self, probe: Probe, position: int) -> torch.Tensor:
+        if (results := self._eager_results(probe)) is None:
+            return torch.tensor(False)
+        inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
+        before = [inputs[write.input][write.slices] for write in self._graph.writes]
+        return rest.resting(results[position], [*inputs, *before])
 
     def _damped(self, probe: Probe, run: Callable[[Probe], list[torch.Tensor]]) -> float:
         """Ever gentler forms of a probe, until one is not blind and needs no excuse."""
@@ -99,7 +131,9 @@ class Verifier:
     def _differs_after_overflow(
         self, actual: torch.Tensor, expected: torch.Tensor, probe: Probe, position: int
     ) -> bool:
-        if not is_inexact(expected.dtype) or _same_non_finite(_real(actual), _real(expected)):
+        if self._tolerance == 0 or not is_inexact(expected.dtype):
+            return False
+        if _same_non_finite(_real(actual), _real(expected)):
             return False
         if probe not in self._overflowed:
             self._overflowed[probe] = damping.overflowed_results(self._job, probe)
@@ -119,12 +153,13 @@ class Verifier:
         actual, expected = _real(actual), _real(expected)
         if not _same_non_finite(actual, expected):
             raise Wrong(f"{where}, {_MISPLACED}", math.inf)
-        if probe.kind == probes.SIGNED_ZEROS.kind and self._zero_signs_are_fixed:
+        has_fixed_zeros = probe.kind == probes.SIGNED_ZEROS.kind and self._zero_signs_are_fixed
+        if has_fixed_zeros or self._tolerance == 0:
             flipped = (actual == 0) & (expected == 0) & (actual.signbit() != expected.signbit())
             if flipped.any():
                 raise Wrong(f"{where}, has zeros of the other sign than eager's", 0.0)
         error, scale = largest(actual - expected), largest(expected)
-        if self._tolerance is not None and scale > 0:
+        if self._tolerance == 0 or (self._tolerance is not None and scale > 0):
             allowed = self._tolerance * scale
         else:
             info = torch.finfo(expected.dtype)
@@ -134,26 +169,30 @@ class Verifier:
                     noise = self._noise_sample(probe, sample)
                     level = max(noise, default=0.0) if position is None else noise[position]
                     allowed = max(allowed, ALLOWANCE * level)
-        scale = scale or allowed  # an exact zero has no size of its own
+        scale = scale or allowed or error  # an exact zero has no size of its own
         if error > allowed:
             limit = f"{allowed / scale:.1e} is allowed"
             raise Wrong(f"{where}, is off by {error / scale:.1e}; {limit}", error / scale)
         return error and error / scale
 
     def _reference(self, probe: Probe) -> list[torch.Tensor] | None:
-        """Eager's results, or None if it raises on inputs that we made up."""
         if probe not in self._expected:
-            inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
-            try:
-                with self._seeded(probe):
-                    results = self._observe(self._eager(*inputs), inputs)
-            except (RuntimeError, IndexError) as error:
-                if probe == probes.REAL or isinstance(error, torch.cuda.OutOfMemoryError):
-                    raise
-                self._expected[probe] = None
-            else:
-                self._expected[probe] = [_parked(result) for result in results]
+            results = self._eager_results(probe)
+            self._expected[probe] = results and list(map(_parked, results))
         return self._expected[probe]
+
+    def _eager_results(self, probe: Probe) -> list[torch.Tensor] | None:
+        """None if eager raises on inputs that we made up."""
+        if probe in self._expected:
+            return self._expected[probe]
+        inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
+        try:
+            with self._seeded(probe):
+                return self._observe(self._eager(*inputs), inputs)
+        except (RuntimeError, IndexError) as error:
+            if probe == probes.REAL or isinstance(error, torch.cuda.OutOfMemoryError):
+                raise
+            return None
 
     def _observe(
         self, outputs: Sequence[torch.Tensor], inputs: Sequence[Any]

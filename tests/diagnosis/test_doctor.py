@@ -167,13 +167,9 @@ def test_a_cgroup_s_quota(found, monkeypatch, tmp_path, own, files, allowed):
     assert [number for source, number in allowances.items() if "cgroup" in source] == allowed
 
 
-@pytest.mark.parametrize(("ticks", "is_busy"), [("99 0 0 1", True), ("1 0 0 99", False)])
-def test_cores_that_others_keep_busy(found, monkeypatch, ticks, is_busy):
-    def lines(numbers):
-        return "\n".join(f"cpu{core} {numbers} 0 0 0 0" for core in os.sched_getaffinity(0))
-
-    readings = iter([lines("0 0 0 0"), lines(ticks)])
-    monkeypatch.setattr(cores, "_TICKS", SimpleNamespace(read_text=readings.__next__))
+@pytest.mark.parametrize(("percent", "is_busy"), [(99, True), (1, False)])
+def test_cores_that_others_keep_busy(found, monkeypatch, percent, is_busy):
+    monkeypatch.setattr("psutil.cpu_percent", lambda *_, **__: [percent] * os.cpu_count())
     assert ("cores-busy" in found()) == is_busy
 
 

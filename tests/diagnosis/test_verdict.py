@@ -152,7 +152,7 @@ def test_a_report_without_limits_has_no_verdict():
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 def test_a_probe_is_one_kernel(kind, divides):
     graph, _ = rates._probe(TensorSpec((1 << 22,), (1,), torch.float64, kind), divides)
-    first = next(iter(compiler.translations(graph, False, None)))
+    first = next(iter(compiler.translations(graph)))
     assert (first.launches, list(first.aten_calls)) == (1, [])
 
 

@@ -1,4 +1,4 @@
-"""Counts what the first schedule computes for one point away from the boundary."""
+"""Counts what the first contracted schedule computes for one point away from the boundary."""
 
 from collections import Counter
 
@@ -8,14 +8,22 @@ from autofuse._stencil import compiler
 from autofuse._stencil.algebra.variants import variants
 from autofuse._stencil.domain import interior_of
 from autofuse._stencil.expression import postorder
+from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.nest import Nest
 from autofuse._stencil.planning.partition import partition
 from autofuse._stencil.planning.schedule import SCHEDULES
 from kernels.gallery import GALLERY
 
 
+def contracted(lossy):
+    return Rounding.LOSSY if lossy else Rounding.CONTRACTED
+
+
 def operations(graph, target="cpu", lossy=False):
-    plan, counts = partition(*next(variants(graph, lossy, SCHEDULES[target]))), Counter()
+    plan, counts = (
+        partition(*next(variants(graph, contracted(lossy), SCHEDULES[target]))),
+        Counter(),
+    )
     for nest in (Nest(kernel, plan.levels) for kernel in plan.steps):
         for phase in nest.phases:
             body = nest.body(phase, interior_of(nest.box(phase)))
@@ -29,5 +37,7 @@ def gallery_graph(name, n):
 
 
 def schedule_names(function, *args, target="cpu", lossy=False):
-    translations = compiler.translations(job_for(function, *args).graph, lossy, SCHEDULES[target])
-    return [translation.schedule.name for translation in translations]
+    translations = compiler.translations(
+        job_for(function, *args).graph, contracted(lossy), SCHEDULES[target]
+    )
+    return [each.schedule.name.removesuffix("-contracted") for each in translations]

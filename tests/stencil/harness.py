@@ -5,7 +5,7 @@ import json
 import torch
 
 from autofuse._backends.protocol import Artifact, Job
-from autofuse._backends.stencil import BACKEND
+from autofuse._backends.stencil import BACKEND, CONTRACTED
 from autofuse._capture.tracer import trace_graph
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
@@ -35,9 +35,9 @@ def load(job, artifact):
     return BACKEND.load(job, Artifact(artifact.payload, json.loads(json.dumps(artifact.details))))
 
 
-def first_build(function, *args, **options):
+def first_build(function, *args, contracts=False, **options):
     job = job_for(function, *args, **options)
-    artifact = next(BACKEND.build(job))
+    artifact = next((CONTRACTED if contracts or job.lossy else BACKEND).build(job))
     return load(job, artifact), artifact.details
 
 
@@ -70,16 +70,17 @@ def check(function, *args, runtime_floats=False, **expectations):
     return check_job(job_for(function, *args, runtime_floats=runtime_floats), **expectations)
 
 
-def check_job(job, aten_calls=(), ulps=ULPS, schedules=None):
+def check_job(job, aten_calls=(), ulps=ULPS, schedules=None, contracts=False):
     """Every schedule agrees with eager, and leaves just these to ATen. Returns their details."""
     expected = outcome(replay_tape(job.graph, job.device), job.inputs)
     built = []
-    for artifact in BACKEND.build(job, schedules):
+    for artifact in (CONTRACTED if contracts or job.lossy else BACKEND).build(job, schedules):
         details = artifact.details
         if aten_calls is not None:
             assert [op.split(".")[1] for op in details["aten_calls"]] == list(aten_calls)
         assert_same(outcome(load(job, artifact), job.inputs), expected, ulps, details["schedule"])
         built.append(details)
+    assert built
     return built
 
 

@@ -8,7 +8,8 @@ from stencil.counting import gallery_graph, operations, schedule_names
 from stencil.emulator import emulate
 from stencil.harness import check_job, first_build, job_for, noise
 
-from autofuse._stencil import compiler, toolchain
+from autofuse._stencil import compiler
+from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.schedule import SCHEDULES
 from kernels.finite_volume import face_states
 
@@ -25,7 +26,9 @@ def built(request, device):
         if request.param == "own":
             return first_build(function, *args, lossy=True)[0]
         job = job_for(function, *args)
-        return emulate(job, next(compiler.translations(job.graph, True, SCHEDULES["cuda"])))
+        return emulate(
+            job, next(compiler.translations(job.graph, Rounding.LOSSY, SCHEDULES["cuda"]))
+        )
 
     return build
 
@@ -148,7 +151,7 @@ def test_a_failed_guard_does_not_repeat_a_write_in_place(device):
 
     u, x, y = (scattered(5, 50, decades=60, seed=n).to(device) for n in range(3))
     built = check_job(job_for(relax, u, x, y, lossy=True), schedules=SCHEDULES[device][:1])
-    assert [details["schedule"] for details in built] == ["tiled-lossy", "tiled"]
+    assert [details["schedule"] for details in built] == ["tiled-lossy", "tiled-contracted"]
 
 
 @pytest.mark.parametrize(
@@ -177,11 +180,10 @@ def test_nothing_is_merged_unless_lossy_and_never_before_a_step(target):
     assert not is_merged(lambda *x: weighted_mean(*x).floor(), *arguments, lossy=True)
 
 
+@pytest.mark.skipif(not torch.version.cuda, reason="it needs the NVRTC of a CUDA build of torch")
 def test_merged_divisions_compile_for_cuda_without_a_gpu():
-    try:
-        toolchain.nvrtc()
-    except toolchain.MissingTool as missing:
-        pytest.skip(str(missing))
-    translation = next(compiler.translations(gallery_graph("weno5", 64), True, SCHEDULES["cuda"]))
+    translation = next(
+        compiler.translations(gallery_graph("weno5", 64), Rounding.LOSSY, SCHEDULES["cuda"])
+    )
     code, cubin = compiler.build_for_cuda(translation, (8, 0), lossy=True)
     assert "= rough_inverse(" in code and cubin.startswith(b"\x7fELF")

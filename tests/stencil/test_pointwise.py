@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from stencil.harness import check, check_job, first_build, job_for, noise, whole_numbers
 
 from autofuse._backends.protocol import Job
+from autofuse._backends.stencil import CONTRACTED
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec, map_refs
 
 HALF = pytest.param(torch.float16, marks=pytest.mark.half_on_cpu)
@@ -163,8 +164,8 @@ def test_lossy_admits_fusion_before_a_comparison(device):
         return torch.where(u * v + 1 > 0, u / v, v.abs().sqrt())
 
     u, v = noise(2, 100, device=device, dtype=torch.float32)
-    strict, lossy = (check_job(job_for(upwind, u, v, lossy=flag))[0] for flag in (False, True))
-    assert "= fused(" not in strict["code"] and "= fused(" in lossy["code"]
+    assert not list(CONTRACTED.build(job_for(upwind, u, v)))
+    assert "= fused(" in check_job(job_for(upwind, u, v, lossy=True))[0]["code"]
 
 
 def test_integer_division_by_a_tensor_is_left_to_raise():

@@ -14,7 +14,6 @@ from autofuse import _torch
 from autofuse._backends.protocol import Job, Unavailable
 from autofuse._backends.stencil import BACKEND
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec
-from autofuse._stencil import toolchain
 
 
 def smooth(u):
@@ -67,17 +66,11 @@ def test_without_a_compiler_it_says_what_to_install_and_still_loads(
     assert torch.equal(load(job, artifact)(u)[0], smooth(u))
 
 
-def test_without_nvrtc_it_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(toolchain.MissingTool, match="pip install cuda-bindings"):
-        toolchain.nvrtc.__wrapped__()
-
-
 def test_it_loads_where_the_temporary_folder_forbids_execution(monkeypatch):
-    def refusing(path, real=ctypes.CDLL):
-        if not path.startswith("/proc/"):
+    def refusing(path, *mode, real=ctypes.CDLL):
+        if str(path).endswith("kernels.so"):
             raise OSError("failed to map segment from shared object")
-        return real(path)
+        return real(path, *mode)
 
     monkeypatch.setattr(ctypes, "CDLL", refusing)
     u = whole_numbers(7, 11)

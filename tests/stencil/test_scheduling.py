@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from stencil.harness import check, extreme_schedules, job_for, noise, whole_numbers
 
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec
-from autofuse._stencil import compiler, toolchain
+from autofuse._stencil import compiler
 from autofuse._stencil.planning.schedule import SCHEDULES
 from kernels.gallery import GALLERY
 
@@ -149,11 +149,8 @@ def test_the_gallery_matches_eager(device, name):
 
 
 @pytest.mark.parametrize("name", ["jacobi", "lattice_boltzmann", "fdtd"])
+@pytest.mark.skipif(not torch.version.cuda, reason="it needs the NVRTC of a CUDA build of torch")
 def test_cuda_compiles_without_a_gpu(name):
-    try:
-        toolchain.nvrtc()
-    except toolchain.MissingTool as missing:
-        pytest.skip(str(missing))
     _, cubin = compiler.build_for_cuda(gallery_case("cuda", name, 64), (8, 0), lossy=False)
     assert cubin.startswith(b"\x7fELF")
 

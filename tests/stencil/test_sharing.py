@@ -19,6 +19,7 @@ from stencil.harness import (
 
 from autofuse._graph.replay import replay_tape
 from autofuse._stencil import compiler
+from autofuse._stencil.lowering.rounding import Rounding
 from kernels.finite_volume import face_states
 
 
@@ -63,8 +64,9 @@ SHARED = [rolled, sliced, of_different_extents, with_a_profile, across_a_periodi
 @pytest.mark.parametrize("function", SHARED)
 def test_shared_fields_match_eager(device, function):
     u = noise(21, 70, device=device)
-    built = check(function, u, schedules=extreme_schedules(device)[::2])
-    assert built[-1]["schedule"] == "unshared"
+    contracts = function in (rolled, sliced)  # only then are their mirror images alike
+    built = check(function, u, schedules=extreme_schedules(device)[::2], contracts=contracts)
+    assert built[-1]["schedule"].startswith("tiled-unshared")
 
 
 @pytest.mark.usefixtures("small_machines")
@@ -72,7 +74,9 @@ def test_shared_fields_match_eager(device, function):
 def test_emulated_cuda_of_shared_fields_matches_eager(function):
     job = job_for(function, noise(21, 70))
     expected = outcome(replay_tape(job.graph, job.device), job.inputs)
-    for translation in compiler.translations(job.graph, schedules=extreme_schedules("cuda")[:2]):
+    for translation in compiler.translations(
+        job.graph, Rounding.CONTRACTED, extreme_schedules("cuda")[:2]
+    ):
         assert_same(outcome(emulate(job, translation), job.inputs), expected, ulps=8)
 
 
@@ -103,7 +107,7 @@ def reversed_sum(u, term):
     ],
 )
 def test_only_a_squared_difference_that_precedes_no_jump_is_reordered(term, is_shared):
-    assert ("unshared" in schedule_names(reversed_sum, noise(64), term)) == is_shared
+    assert ("tiled-unshared" in schedule_names(reversed_sum, noise(64), term)) == is_shared
 
 
 def test_a_value_that_is_doubled_again_and_again_is_not_expanded():
@@ -117,8 +121,8 @@ def test_a_value_that_is_doubled_again_and_again_is_not_expanded():
 
 def test_cheap_or_distant_fields_are_left_alone():
     u = noise(64)
-    assert "unshared" not in schedule_names(lambda u: u[1:] * 2 + u[:-1] * 2, u)
-    assert "unshared" not in schedule_names(lambda u: u[32:].exp() + u[:32].exp(), u)
+    assert "tiled-unshared" not in schedule_names(lambda u: u[1:] * 2 + u[:-1] * 2, u)
+    assert "tiled-unshared" not in schedule_names(lambda u: u[32:].exp() + u[:32].exp(), u)
 
 
 @pytest.mark.parametrize("weights", [(1, -2, 1), (1, -4, 3), (0.3, 0.7, -0.3), (0.1, -0.7, 0.1)])
@@ -132,8 +136,8 @@ def test_a_reordered_difference_keeps_the_bound_on_its_error(weights):
 
     smooth = 1 + torch.linspace(0, 3, 100, dtype=torch.float64).sin()
     u = torch.cat([smooth, noise(100), noise(100) * 10 ** (10 * noise(100, seed=1))])
-    assert "unshared" in schedule_names(both_ways, u)
-    (ours, _), (eager, _) = first_build(both_ways, u)[0](u), both_ways(u)
+    assert "tiled-unshared" in schedule_names(both_ways, u)
+    (ours, _), (eager, _) = first_build(both_ways, u, contracts=True)[0](u), both_ways(u)
     for i, result in itertools.product(range(1, len(u) - 1), (ours, eager)):
         taps = zip(weights, u[i - 1 : i + 2].tolist(), strict=True)
         terms = [Fraction(weight) * Fraction(x) for weight, x in taps]
@@ -144,5 +148,6 @@ def test_a_reordered_difference_keeps_the_bound_on_its_error(weights):
 def test_a_mirror_symmetry_is_kept_to_the_last_bit(device):
     half = noise(8, 40, device=device)
     u = torch.cat([half, half.flip(1)], 1)
-    left, right = first_build(face_states, u, 1)[0](u)
-    assert torch.equal(left, right.roll(1, 1).flip(1))
+    for contracts in False, True:
+        left, right = first_build(face_states, u, 1, contracts=contracts)[0](u)
+        assert torch.equal(left, right.roll(1, 1).flip(1))

@@ -4,13 +4,13 @@ import ctypes
 
 import pytest
 
-from autofuse._stencil import toolchain
+from autofuse._stencil import cxx
 from autofuse._stencil.emit import cpu
 from autofuse._stencil.runtime.cpu import _open
 
 BLOCKS, SLICE = 8, 8e-3
 KERNEL = """
-extern "C" int omp_in_parallel() noexcept;
+static bool omp_in_parallel() { return autofuse_openmp.team_size() > 1; }
 static thread_local double now;
 static double team_ends[2];
 static bool has_team_run;
@@ -26,6 +26,7 @@ extern "C" double scripted_clock() noexcept {
 extern "C" double call(double wait, const double* costs, int* visits, bool* was_shared) {
   const double start = now;
   stall = wait;
+  autofuse_openmp.seconds = scripted_clock;
   share_out(2, 8, [=](Index from, Index to) {
     const double begun = now;
     for (Index number = from; number < to; ++number) now += costs[number], ++visits[number];
@@ -40,8 +41,7 @@ extern "C" double call(double wait, const double* costs, int* visits, bool* was_
 @pytest.fixture
 def calls():
     """For a wait of the team at each call: which calls it shared, and the seconds that all took."""
-    prelude = f"#define omp_get_wtime scripted_clock\n{cpu.prelude((), ())}"
-    built = toolchain.compile_cxx(prelude, [KERNEL], with_libmvec=False, vector_bytes=32)
+    built = cxx.compile_library(cpu.prelude(()), [KERNEL])
     call = _open.__wrapped__(built).call
     call.restype = ctypes.c_double
 

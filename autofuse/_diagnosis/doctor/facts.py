@@ -18,6 +18,8 @@ class Software:
     cudnn_error: str | None = None
     #: Machine code ("sm_80") and PTX ("compute_80") in this build of torch.
     architectures: tuple[str, ...] = ()
+    #: The version of ROCm, in a build for AMD's GPUs.
+    rocm: str | None = None
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,12 @@ def _missing_gpu(facts: Facts) -> Iterator[Finding]:
     level: Level = "broken" if driver.gpus or facts.requested == "cuda" else "note"
     has = f"this machine has {driver.gpus[0]}" if driver.gpus else "a GPU was asked for"
     visible = facts.variables.get("CUDA_VISIBLE_DEVICES")
-    if not built_for:
+    if facts.software.rocm:
+        problem = (
+            f"Torch was built with ROCm, but can use no GPU here: {driver.error or 'it sees none'}"
+        )
+        yield Finding(level, "no-gpu", problem, "Check HIP_VISIBLE_DEVICES and `rocm-smi`.")
+    elif not built_for:
         if level == "broken":
             problem = f"Torch {facts.software.torch} is a build without CUDA, and {has}."
             yield Finding(level, "cpu-build", problem, f"Install a CUDA build {_INSTALL}.")
@@ -213,7 +218,7 @@ def _compiler(facts: Facts) -> Iterator[Finding]:
             "broken",
             "compiler-fails",
             f"The compiler ({compiler.version}) cannot build a kernel: {compiler.error}",
-            "Set CXX to a compiler with C++17 and OpenMP, such as g++ 9 or later.",
+            "Set CXX to a compiler with C++17, such as g++ 9 or clang 11, or later.",
         )
 
 

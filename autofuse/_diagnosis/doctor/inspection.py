@@ -22,8 +22,9 @@ from autofuse._diagnosis.doctor.facts import (
     Gpu,
     Software,
 )
-from autofuse._errors import summarise
-from autofuse._stencil import toolchain
+from autofuse._errors import MissingTool, summarise
+from autofuse._stencil import cxx
+from autofuse._stencil.emit import cpu
 
 _VARIABLES = (
     *("AUTOFUSE_MODE", "AUTOFUSE_CACHE", "CXX", "OMP_NUM_THREADS", "MKL_NUM_THREADS"),
@@ -31,11 +32,6 @@ _VARIABLES = (
     *("PYTORCH_NO_CUDA_MEMORY_CACHING", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"),
 )
 _TOOL_SECONDS = 20
-_OPENMP_KERNEL = """
-extern "C" void twice(double* x, int n) {
-#pragma omp parallel for
-  for (int i = 0; i < n; i++) x[i] *= 2;
-}"""
 
 
 def variables() -> dict[str, str]:
@@ -54,7 +50,8 @@ def software() -> Software:
         torch.version.cuda,
         cudnn,
         error,
-        tuple(torch.cuda.get_arch_list()),
+        () if torch.version.hip else tuple(torch.cuda.get_arch_list()),
+        torch.version.hip,
     )
 
 
@@ -96,12 +93,12 @@ def _output_of(command: list[str]) -> str:
 
 def compiler() -> Compiler:
     try:
-        command = toolchain.cxx()
-    except (toolchain.MissingTool, ValueError) as missing:  # CXX may have an open quote
+        command = cxx.command()
+    except (MissingTool, ValueError) as missing:  # CXX may have an open quote
         return Compiler(missing=str(missing))
     version = next(iter(_output_of([*command, "--version"]).splitlines()), shlex.join(command))
     try:
-        toolchain.compile_cxx("", [_OPENMP_KERNEL], with_libmvec=False, vector_bytes=32)
+        cxx.compile_library(cpu.prelude(["exp"]), [])
     except (RuntimeError, OSError) as error:
         return Compiler(version, error=summarise(error))
     return Compiler(version)

@@ -9,21 +9,24 @@ from autofuse._graph.graph import Graph
 from autofuse._stencil.algebra.divisions import merge_divisions
 from autofuse._stencil.algebra.sharing import share_shifted_fields
 from autofuse._stencil.lowering.program import Program, lower
+from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.schedule import Schedule
 
 
 def variants(
-    graph: Graph, lossy: bool, schedules: Sequence[Schedule]
+    graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
 ) -> Iterator[tuple[Program, Schedule]]:
     """Each program with each schedule that it is to be built with, the best guess first."""
 
     def programs() -> dict[str, Program]:
         """By what is appended to the name of the schedule."""
-        exact = {"": lower(graph, lossy)}
-        if lossy and merge_divisions(merged := lower(graph, lossy), schedules[0].target):
-            return {"-lossy": merged, **exact}
-        return exact
+        found = {"-contracted" * (rounding >= Rounding.CONTRACTED): lower(graph, rounding)}
+        if rounding is Rounding.LOSSY:
+            merged = lower(graph, rounding)
+            found = {"-lossy": merged} | found if merge_divisions(merged, target) else found
+        return found
 
+    target = schedules[0].target
     shared = programs()
     changed = [suffix for suffix, program in shared.items() if share_shifted_fields(program)]
     for schedule in schedules:
@@ -31,4 +34,7 @@ def variants(
             yield program, dataclasses.replace(schedule, name=schedule.name + suffix)
     for suffix, program in programs().items() if changed else ():
         if suffix in changed:
-            yield program, dataclasses.replace(schedules[0], name=f"unshared{suffix}")
+            yield (
+                program,
+                dataclasses.replace(schedules[0], name=f"{schedules[0].name}-unshared{suffix}"),
+            )

@@ -188,9 +188,12 @@ class _Printer:
         if expr.op == "index":
             return symbols.index(expr.detail, domain)
         if (fused := scalars.fused_product(expr)) is not None:
-            a, b = (names[factor] for factor in expr.args[fused].args)
-            c, sign = names[expr.args[1 - fused]], "-" * (expr.op == "loose_sub")
-            return f"fused({sign}{a}, {b}, {c})" if fused else f"fused({a}, {b}, {sign}{c})"
+            factors = sorted(expr.args[fused].args, key=lambda factor: factor.op != "constant")
+            operands = [*factors, expr.args[1 - fused]]
+            texts, subtracted = [names[each] for each in operands], 0 if fused else 2
+            if expr.op == "loose_sub":
+                texts[subtracted] = scalars.negative(operands[subtracted], texts[subtracted])
+            return f"fused({', '.join(texts)})"
         args = [names[arg] for arg in expr.args]
         if expr.op == "branch":
             return f"{symbols.condition(expr.detail, domain)} ? {args[0]} : {args[1]}"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from autofuse import _torch
-from autofuse._stencil.emit import cpu_threads, scalars
+from autofuse._stencil.emit import cpu_math, cpu_threads, scalars
 from autofuse._stencil.emit.body import block
 from autofuse._stencil.emit.cpu_loops import LoopNest
 from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, block_origins
@@ -30,7 +30,9 @@ _PRELUDE = """\
 #define NOT_A_NUMBER __builtin_nan("")
 typedef long long Index;
 union Argument { void* pointer; double number; Index count; };
+#ifdef __linux__
 extern "C" int madvise(void*, unsigned long, int) noexcept;
+#endif
 
 // A large new tensor is unmapped memory, and faulting it in 4 KiB at a time can outlast the kernel.
 INLINE void prefer_huge_pages(void* start, unsigned long bytes) {
@@ -49,6 +51,12 @@ template <class T> INLINE T fused(T a, T b, T c) { return a * b + c; }
 #endif
 INLINE float float_of_bits(unsigned bits) { union { unsigned i; float f; } u = {bits}; return u.f; }
 INLINE unsigned bits_of_float(float x) { union { float f; unsigned i; } u = {x}; return u.i; }
+INLINE float negated(float x) { return float_of_bits(bits_of_float(x) ^ 1u << 31); }
+INLINE double negated(double x) {
+  union { double f; unsigned long long i; } u = {x};
+  u.i ^= 1ull << 63;
+  return u.f;
+}
 // Float16 in plain arithmetic, which vectorises where the conversion instructions do not.
 INLINE float from_half(unsigned short h) {
   const unsigned size = h & 0x7fff;
@@ -67,18 +75,10 @@ INLINE unsigned short to_half(float x) {
 """
 
 
-def prelude(functions: Collection[str], vectorised: Collection[str]) -> str:
-    """Declares these functions of the C library. Some have a SIMD form."""
-    lines = [
-        f"#define {name}{f} __builtin_{name}{f}" for name in scalars.INTRINSICS for f in ("f", "")
-    ]
-    for name, arity in scalars.LIBRARY.items():
-        for function, kind in (f"{name}f", "float"), (name, "double"):
-            if function in functions or name == "fmod":
-                lines += ["#pragma omp declare simd notinbranch"] * (function in vectorised)
-                signature = f"{kind} {function}({', '.join([kind] * arity)})"
-                lines.append(f'extern "C" {signature} noexcept __attribute__((const));')
-    return _PRELUDE + cpu_threads.PRELUDE + "\n".join(lines) + scalars.PRELUDE
+def prelude(functions: Collection[str]) -> str:
+    """With declarations of these functions of the C library."""
+    library = cpu_math.PRELUDE + "\n".join(cpu_math.declarations(functions))
+    return _PRELUDE + cpu_threads.PRELUDE + library + scalars.PRELUDE
 
 
 def emit(nest: Nest, layouts: Layouts, schedule: Schedule, threads: int) -> KernelCode:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Sequence
 
 import torch
@@ -25,7 +26,10 @@ _TRUSTING = "const auto trusts = [&](bool test) { doubts[lane] |= !test; return 
 
 
 def vector_bytes() -> int:
-    return 64 if _torch.cpu_capability() == "AVX512" else 32
+    """Torch names no instruction set for 16-byte vectors, such as Arm's NEON."""
+    capability = _torch.cpu_capability()
+    is_narrow = platform.machine() != "x86_64" and capability != "SVE256"
+    return 64 if capability == "AVX512" else 16 if is_narrow else 32
 
 
 class _Row(Interior):
@@ -212,7 +216,7 @@ class RowPrinter:
             for origin in range(0, self._nest.kernel.extents[-1], size)
         )
         narrowest = min((width for width in widths if width > 0), default=0)
-        options = (width // min(sizes) for width in (vector_bytes(), 32, 16))
+        options = (width // min(sizes) for width in (vector_bytes(), min(vector_bytes(), 32), 16))
         return next((lanes for lanes in options if lanes <= narrowest), None)
 
     def _edges(self) -> list[str]:

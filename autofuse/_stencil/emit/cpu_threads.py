@@ -7,8 +7,13 @@ can be a hundred times the kernel's work. A race would cache whichever candidate
 from __future__ import annotations
 
 PRELUDE = """\
-extern "C" int omp_get_thread_num() noexcept, omp_get_num_threads() noexcept;
-extern "C" double omp_get_wtime() noexcept;
+// Torch's own runtime, which the loader fills in.
+struct OpenMP {
+  void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+  int (*thread_number)(), (*team_size)();
+  double (*seconds)();
+};
+extern "C" { __attribute__((weak)) OpenMP autofuse_openmp; }
 
 // A kernel's gain from its threads, in seconds. While in debt it runs alone, and so works that off.
 // A debt is multiplied by a penalty, which doubles each time until the savings are full again.
@@ -24,28 +29,29 @@ INLINE Account settled(Account account, float gain) {
   return {-debt * penalty, penalty < MOST_PENALTY ? 2 * penalty : penalty};
 }
 
-template <class Blocks> INLINE void share_out(Index threads, Index count, Blocks blocks) {
+template <class Blocks> static void share_out(Index threads, Index count, Blocks blocks) {
   if (threads < 2) return blocks(0, count);
   static Account kept;  // one for each kernel, which several callers may run at once
   Account account;
   __atomic_load(&kept, &account, __ATOMIC_RELAXED);
-  const double start = omp_get_wtime();
+  const OpenMP omp = autofuse_openmp;
+  const double start = omp.seconds();
   if (account.balance < 0) {
     blocks(0, count);
-    const float balance = account.balance + (omp_get_wtime() - start);
+    const float balance = account.balance + (omp.seconds() - start);
     account.balance = balance < 0 ? balance : ADVANCE;
   } else {
-    double spent[threads][8];  // a cache line each
+    const auto spent = (double(*)[8])__builtin_alloca(64 * threads);  // a cache line each
     Index present;
-#pragma omp parallel num_threads(threads)
-    {
-      const Index thread = omp_get_thread_num(), team = omp_get_num_threads();
-      const double begun = omp_get_wtime();
+    auto body = [&] {
+      const Index thread = omp.thread_number(), team = omp.team_size();
+      const double begun = omp.seconds();
       blocks(count * thread / team, count * (thread + 1) / team);
-      spent[thread][0] = omp_get_wtime() - begun;
+      spent[thread][0] = omp.seconds() - begun;
       if (thread == 0) present = team;
-    }
-    double gain = start - omp_get_wtime();
+    };
+    omp.parallel([](void* data) { (*(decltype(body)*)data)(); }, &body, threads, 0);
+    double gain = start - omp.seconds();
     for (Index thread = 0; thread < present; ++thread) gain += spent[thread][0];
     account = settled(account, gain);
   }

@@ -30,6 +30,7 @@ PRELUDE = (
 #define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000LL)
 INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }
 INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
+template <class T> INLINE T negated(T x) { return -x; }
 INLINE float float_of_bits(unsigned bits) { return __uint_as_float(bits); }
 INLINE unsigned bits_of_float(float x) { return __float_as_uint(x); }
 INLINE float from_half(unsigned short h) {

@@ -39,9 +39,18 @@ _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "loose_add": "+", "loose_sub"
 _INFIX = _ARITHMETIC | {"div": "/", "mod": "%", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _HELPERS = {"min": "minimum", "max": "maximum", "remainder": "modulo", "floor_div": "floor_divide"}
+_HELPERS |= {"fma": "fused"}
 
-#: Each target defines INLINE, INF, NOT_A_NUMBER, `fused`, the C library and float16 before this.
+#: Each target defines INLINE, INF, NOT_A_NUMBER, `fused`, `negated`, the C library and float16.
 PRELUDE = """
+// Before 13, GCC fuses alternating sums and differences of products, whatever its flags say.
+template <class T> INLINE T product_minus(T product, T other) {
+#if __GNUC__ < 13 && !defined(__clang__)
+  return product + negated(other);
+#else
+  return product - other;
+#endif
+}
 // As in torch, NaN wins.
 template <class T> INLINE T minimum(T a, T b) { T m = a < b ? a : b; return a != a ? a : m; }
 template <class T> INLINE T maximum(T a, T b) { T m = a > b ? a : b; return a != a ? a : m; }
@@ -142,12 +151,21 @@ def spell(expr: Expr, args: Sequence[str]) -> str:
         if op == "abs":
             return f"{args[0]} < 0 ? 0 - {unsigned[0]} : {unsigned[0]}"
         return f"0 - {unsigned[0]}" if op == "neg" else f" {_ARITHMETIC[op]} ".join(unsigned)
+    if op == "mul" and expr.args and expr.args[1].op == "constant" and expr.args[1].detail == -1:
+        return negative(expr.args[0], args[0])
+    if op == "sub" and expr.args and expr.args[0].op == "mul":
+        return f"product_minus({', '.join(args)})"
     if op in _INFIX:
         return f" {_INFIX[op]} ".join(args)
     if op == "neg":
-        return f"-{args[0]}"
+        return negative(expr.args[0], args[0])
     name = _HELPERS.get(op) or {"abs": "fabs"}.get(op, op) + _suffix(dtype)
     return f"{name}({', '.join(args)})"
+
+
+def negative(operand: Expr, text: str) -> str:
+    """GCC folds a minus into a fused multiply-add before it, which gives a zero the other sign."""
+    return f"-{text}" if operand.op in ("constant", "scalar", "load") else f"negated({text})"
 
 
 def _within(values: Sequence[str], lowest: int, width: int, has_either_sign: bool) -> str:

@@ -31,8 +31,17 @@ def _term(op: Operation, tensor: str, point: Point | list[Index]) -> Expr:
 
 
 def _sum(op: Operation, terms: Iterable[Expr]) -> Expr:
+    op.is_approximate = op.dtype.is_floating_point  # eager's order depends on the layout
     # Eager starts from zero too, which makes +0 of a sum of negative zeros.
     return functools.reduce(op.add, terms, constant(0, arithmetic_dtype(op.dtype)))
+
+
+def _dot(op: Operation, pairs: Iterable[tuple[Expr, Expr]]) -> Expr:
+    """A GPU's libraries fuse each product with the sum. A CPU's mostly do not, at these sizes."""
+    total = _sum(op, ())
+    for x, y in pairs:
+        total = op.multiply_add(x, y, total) if op.device == "cuda" else op.add(total, x * y)
+    return total
 
 
 def _reduced_terms(op: Operation) -> list[Expr]:
@@ -55,12 +64,16 @@ def _reduced_terms(op: Operation) -> list[Expr]:
 @lowers("sum.default", "sum.dim_IntList", "mean.default", "mean.dim")
 def _sum_or_mean(op: Operation) -> Expr:
     terms = _reduced_terms(op)
-    return _sum(op, terms) if op.name == "sum" else _sum(op, terms) / len(terms)
+    total = _sum(op, terms)
+    if op.name == "sum":
+        return total
+    return total * (1 / len(terms)) if op.device == "cuda" else total / len(terms)
 
 
 @lowers("amax", "amin", "max.default", "min.default", "prod.default", "prod.dim_int")
 def _fold(op: Operation) -> Expr:
     name = "mul" if op.name == "prod" else op.name[-3:]
+    op.is_approximate = name == "mul" and op.dtype.is_floating_point
     return functools.reduce(functools.partial(apply, name), _reduced_terms(op))
 
 
@@ -99,16 +112,16 @@ def _product(op: Operation) -> Expr:
         raise NotLowered  # A true matrix product.
     row = op.point[:-1] if is_matrix else op.point
 
-    def term(k: Index) -> Expr:
+    def factors(k: Index) -> tuple[Expr, Expr]:
         column = (*op.point[:-2], k, op.point[-1]) if is_matrix else (k,)
-        return _term(op, "self", (*row, k)) * _term(op, other, column)
+        return _term(op, "self", (*row, k)), _term(op, other, column)
 
-    return _sum(op, (term(fixed(k)) for (k,) in _offsets([length], SHORT)))
+    return _dot(op, (factors(fixed(k)) for (k,) in _offsets([length], SHORT)))
 
 
 @lowers("linalg_cross")
 def _cross(op: Operation) -> Expr:
-    dim = op["dim"] % len(op.shape)
+    dim, op.is_approximate = op["dim"] % len(op.shape), op.dtype.is_floating_point
 
     def part(tensor: str, component: int) -> Expr:
         value = op.broadcast(tensor, replaced(op.point, dim, fixed(component % 3)))
@@ -149,14 +162,13 @@ def _convolution(op: Operation) -> Expr:
     batch, channel = op.point[:2]
     first_input = op.domain.div(channel, per_group).scaled(window[0])
     position = _window(op, len(window) - 1, op["stride"], op["dilation"])
-    zero, terms = _sum(op, ()), []
+    zero, pairs = _sum(op, ()), []
     for tap in _offsets(window, _MOST_TAPS):
         point = (batch, first_input.shifted(tap[0]), *position(tap[1:]))
         weight = _term(op, "weight", (channel, *map(fixed, tap)))
-        terms.append(read_padded(op, "input", point, zero) * weight)
-    if op["bias"] is not None:
-        terms.append(_term(op, "bias", (channel,)))
-    return _sum(op, terms)
+        pairs.append((read_padded(op, "input", point, zero), weight))
+    total = _dot(op, pairs)
+    return total if op["bias"] is None else op.add(total, _term(op, "bias", (channel,)))
 
 
 @lowers("avg_pool2d", "avg_pool3d")

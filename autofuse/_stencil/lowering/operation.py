@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._graph.graph import SCALAR, Graph, Ref, TensorSpec
+from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.operators import base_name, named_arguments
 from autofuse._stencil.domain import Domain, whole
 from autofuse._stencil.evaluate import Evaluator
@@ -59,8 +59,10 @@ class Operation:
         self.shape, self.dtype, self.device = spec.shape, spec.dtype, spec.device
         self.point = axes(len(spec.shape))
         self.domain = Domain(whole(spec.shape))
-        #: Whether it must round just as eager does.
+        #: Whether it must not be contracted.
         self.exact = exact
+        #: Set by a rule whose result may differ from eager's in its last bits.
+        self.is_approximate = False
         self.known = known
         self._graph, self._fields = graph, fields
 
@@ -117,10 +119,7 @@ class Operation:
 
     def is_host_number(self, name: str) -> bool:
         """Whether eager was given a Python number or a CPU tensor."""
-        if not isinstance(self[name], Ref) or self.spec(name).device == "cpu":
-            return True
-        position = self[name].index - len(self._graph.inputs)
-        return position >= 0 and self._graph.nodes[position].op == SCALAR
+        return not isinstance(self[name], Ref) or self.spec(name).device == "cpu"
 
     def factor(self, name: str) -> Expr:
         """Like `operand`, but a lone number is rounded to half precision only if eager does so."""
@@ -133,6 +132,17 @@ class Operation:
 
     def sub(self, left: Expr, right: Expr) -> Expr:
         return apply("loose_sub" if self._may_contract(left) else "sub", left, right)
+
+    def multiply_add(self, left: Expr, right: Expr, addend: Expr) -> Expr:
+        """Within one of eager's kernels, where its compiler may have fused the two."""
+        if addend.dtype.is_floating_point and _torch.fuses_multiply_adds(self.device):
+            return apply("fma", left, right, addend)
+        return self.add(addend, left * right)
+
+    def library(self, name: str, *operands: Expr) -> Expr:
+        """A function of the C library. Eager has its own, and on a CPU even for `sqrt`."""
+        self.is_approximate |= name != "sqrt" or self.device == "cpu"
+        return apply(name, *operands)
 
     def _may_contract(self, operand: Expr) -> bool:
         return operand.dtype.is_floating_point and not self.exact

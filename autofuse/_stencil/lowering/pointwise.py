@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 
 import torch
 
@@ -21,6 +22,8 @@ from autofuse._stencil.expression import (
 )
 from autofuse._stencil.lowering.operation import Operation, arithmetic_dtype, lowers
 
+_SMALLEST_INVERTED = 2.0**-60
+
 
 def _like(model: Expr, number: float) -> Expr:
     return constant(number, model.dtype)
@@ -28,10 +31,6 @@ def _like(model: Expr, number: float) -> Expr:
 
 def _inverse(x: Expr) -> Expr:
     return apply("div", 1, x)
-
-
-def _sigmoid(x: Expr) -> Expr:
-    return _inverse(apply("exp", -x) + 1)
 
 
 def _sign(x: Expr) -> Expr:
@@ -46,9 +45,6 @@ _FORMULAS: dict[str, Callable[[Expr], Expr]] = {
     "sign": _sign,
     "sgn": _sign,
     "reciprocal": _inverse,
-    "rsqrt": lambda x: _inverse(apply("sqrt", x)),
-    "sigmoid": _sigmoid,
-    "silu": lambda x: x / (apply("exp", -x) + 1),
     "relu": lambda x: apply("max", x, 0),
     "frac": lambda x: x - apply("trunc", x),
     "deg2rad": lambda x: x * (math.pi / 180),
@@ -65,7 +61,19 @@ def _formula(op: Operation) -> Expr:
 @lowers("sin", "cos", "tan", "asin", "acos", "atan")
 @lowers("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
 def _function(op: Operation) -> Expr:
-    return apply(op.name, op.operand("self"))
+    return op.library(op.name, op.operand("self"))
+
+
+@lowers("rsqrt.default")
+def _inverse_root(op: Operation) -> Expr:
+    op.is_approximate = op.device == "cuda"
+    return _inverse(apply("sqrt", op.operand("self")))
+
+
+@lowers("sigmoid.default", "silu.default")
+def _logistic(op: Operation) -> Expr:
+    x = op.operand("self")
+    return apply("div", x if op.name == "silu" else 1, op.library("exp", -x) + 1)
 
 
 @lowers("floor", "ceil", "trunc", "round.default")
@@ -75,9 +83,14 @@ def _to_whole(op: Operation) -> Expr:
     return apply(name, x) if x.dtype.is_floating_point else x
 
 
-@lowers("atan2", "hypot", "copysign")
+@lowers("atan2", "hypot")
 def _function_of_two(op: Operation) -> Expr:
-    return apply(op.name, op.operand("self"), op.operand("other"))
+    return op.library(op.name, op.operand("self"), op.operand("other"))
+
+
+@lowers("copysign")
+def _copysign(op: Operation) -> Expr:
+    return apply("copysign", op.operand("self"), op.operand("other"))
 
 
 @lowers("clone", "_to_copy", "lift_fresh_copy")
@@ -112,7 +125,8 @@ def _add(op: Operation) -> Expr:
     if op.name == "rsub":
         left, right = right, left
     if op["alpha"] != 1:
-        right = right * op["alpha"]
+        alpha = _like(right, op["alpha"])
+        return op.multiply_add(right, alpha if op.name == "add" else -alpha, left)
     return op.add(left, right) if op.name == "add" else op.sub(left, right)
 
 
@@ -132,24 +146,28 @@ def _divide(op: Operation) -> Expr:
     if mode == "floor":
         return apply("floor_div", x, y)
     if op.device == "cuda" and op.is_host_number("other"):
-        quotient = x * _inverse(y)  # As eager does.
+        # Eager multiplies by the inverse.
+        wide = _torch.inverts_divisors_in_double(op.device) and not mode
+        quotient = x * cast(_inverse(op.operand("other", torch.float64) if wide else y), x.dtype)
     else:
-        quotient = _divide_by_uniform(op, x, y) if op.is_uniform("other") and not mode else x / y
+        quotient = x / y if mode or y.op != "constant" else _divide_by_constant(op, x, y.detail)
     return apply("trunc", quotient) if mode else quotient
 
 
-def _divide_by_uniform(op: Operation, x: Expr, y: Expr) -> Expr:
-    limits = torch.finfo(y.dtype)
-    if y.op == "constant":
-        is_harmless = not op.exact or abs(math.frexp(y.detail)[0]) == 0.5
-        has_inverse = limits.tiny <= abs(y.detail) <= 1 / limits.tiny
-        return x * (1 / y.detail) if is_harmless and has_inverse else x / y
-    if op.exact or op.is_uniform("self"):
-        return x / y
-    # The inverse of a subnormal divisor would overflow, so both sides are scaled first.
-    is_subnormal = apply("lt", apply("abs", y), limits.tiny)
-    scale = where(is_subnormal, _like(y, 1 / limits.eps), _like(y, 1))
-    return x * scale * _inverse(y * scale)
+def _divide_by_constant(op: Operation, x: Expr, divisor: float) -> Expr:
+    """A rounded inverse errs the same way at every step, which shifts the speed of a wave.
+
+    So it takes two terms, of one sign so that inf stays inf. Their sum is nearly always x / y.
+    """
+    is_moderate = _SMALLEST_INVERTED < abs(divisor) < 1 / _SMALLEST_INVERTED
+    if is_moderate and abs(math.frexp(divisor)[0]) == 0.5:
+        return x * (1 / divisor)
+    if op.exact or not is_moderate:
+        return x / divisor
+    inverse = 1 / Fraction(divisor)
+    unit = Fraction(torch.finfo(x.dtype).eps) * Fraction(2) ** (math.frexp(inverse)[1] - 1)
+    leading = math.trunc(inverse / unit) * unit
+    return apply("fma", x, float(leading), x * float(inverse - leading))
 
 
 def _integer_division(op: Operation) -> tuple[Expr, Expr]:
@@ -170,14 +188,15 @@ def _remainder(op: Operation) -> Expr:
 def _power(op: Operation) -> Expr:
     base, exponent = op.operand("self"), op["exponent"]
     if not isinstance(exponent, Ref) and exponent in range(9):
+        op.is_approximate = exponent > 3 and op.dtype.is_floating_point
         return _repeated_product(base, int(exponent))
     if not op.dtype.is_floating_point:
         raise NotLowered
     if exponent in (-1, -2):
         return _inverse(_repeated_product(base, int(-exponent)))
     if exponent in (0.5, -0.5):
-        return apply("sqrt", base) if exponent > 0 else _inverse(apply("sqrt", base))
-    return apply("pow", base, op.operand("exponent"))
+        return op.library("sqrt", base) if exponent > 0 else _inverse_root(op)
+    return op.library("pow", base, op.operand("exponent"))
 
 
 def _repeated_product(base: Expr, count: int) -> Expr:
@@ -189,8 +208,12 @@ def _repeated_product(base: Expr, count: int) -> Expr:
 
 @lowers("addcmul", "addcdiv")
 def _add_scaled(op: Operation) -> Expr:
-    scaled, other = op.operand("tensor1") * op["value"], op.operand("tensor2")
-    return op.add(op.operand("self"), scaled * other if op.name == "addcmul" else scaled / other)
+    addend, x, y = map(op.operand, ("self", "tensor1", "tensor2"))
+    value = _like(x, op["value"])
+    if not _torch.scales_first(op.name, op["value"] == 1, op.device):
+        return op.multiply_add(x * y if op.name == "addcmul" else x / y, value, addend)
+    scaled = x if op["value"] == 1 else x * value
+    return op.multiply_add(scaled, y, addend) if op.name == "addcmul" else addend + scaled / y
 
 
 @lowers("lerp")
@@ -199,7 +222,7 @@ def _lerp(op: Operation) -> Expr:
     is_signed = _torch.lerps_negative_weights_from_start(op.device)
     is_near_start = apply("lt", weight if is_signed else apply("abs", weight), 0.5)
     slope = where(is_near_start, weight, weight - 1)
-    return op.add(where(is_near_start, start, end), slope * (end - start))
+    return op.multiply_add(slope, end - start, where(is_near_start, start, end))
 
 
 @lowers("maximum", "minimum")
@@ -297,5 +320,5 @@ def _threshold_backward(op: Operation) -> Expr:
 def _activation_backward(op: Operation) -> Expr:
     gradient, y = op.operand("grad_output"), op.operand("output")
     if op.name == "tanh_backward":
-        return gradient * op.sub(_like(y, 1), y * y)
+        return gradient * op.multiply_add(-y, y, _like(y, 1))
     return gradient * apply("sub", 1, y) * y

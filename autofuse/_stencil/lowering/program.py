@@ -23,7 +23,7 @@ from autofuse._stencil.lowering.known import KnownValues
 from autofuse._stencil.lowering.merging import Region, bounding_region, final_state, same_field
 from autofuse._stencil.lowering.operation import Operation, rule_for
 from autofuse._stencil.lowering.pieces import as_wrapped_load
-from autofuse._stencil.lowering.rounding import exact_values
+from autofuse._stencil.lowering.rounding import Rounding, exact_values
 
 
 @dataclass(eq=False)
@@ -90,8 +90,8 @@ def is_table(node: Node) -> bool:
     return node.op == CONSTANT or (is_grid and not any(node.refs()))
 
 
-def lower(graph: Graph, lossy: bool = False, merge_writes: bool = True) -> Program:
-    lowering = _Lowering(graph, lossy)
+def lower(graph: Graph, rounding: Rounding, merge_writes: bool = True) -> Program:
+    lowering = _Lowering(graph, rounding)
     for value, spec in enumerate(graph.inputs):
         lowering.take_from_memory(value, spec)
     for ref, node in graph.numbered_nodes():
@@ -100,9 +100,9 @@ def lower(graph: Graph, lossy: bool = False, merge_writes: bool = True) -> Progr
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, lossy: bool) -> None:
-        self.graph, self.device = graph, graph.device
-        self.exact = exact_values(graph, lossy)
+    def __init__(self, graph: Graph, rounding: Rounding) -> None:
+        self.graph, self.device, self.rounding = graph, graph.device, rounding
+        self.exact = exact_values(graph, rounding)
         self.known = KnownValues(graph)
         self.fields: dict[int, Field] = {}
         self.sources: dict[int, Field] = {}
@@ -147,7 +147,11 @@ class _Lowering:
             # What depends on no data is geometry, and is compared with round numbers.
             varies = any(self.fields.get(source.index) in self.varying for source in node.refs())
             exact = ref.index in self.exact or not varies
-            return rule(Operation(self.graph, ref, self.fields, self.known, exact))
+            operation = Operation(self.graph, ref, self.fields, self.known, exact)
+            body = rule(operation)
+            if operation.is_approximate and self.rounding is Rounding.BITWISE:
+                raise NotLowered
+            return body
         except NotLowered:
             if not is_table(node):
                 raise

@@ -1,15 +1,25 @@
-"""Finds the nodes that must round just as eager does.
-
-Elsewhere a product may fuse with a sum, and a division by one number may become a multiplication.
-Each moves the result by an ulp, which matters only where a later operator makes a jump of it.
-"""
+"""How closely a build follows eager's rounding, and which nodes must follow it exactly."""
 
 from __future__ import annotations
 
+import enum
 import math
 
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.operators import base_name
+
+
+class Rounding(enum.IntEnum):
+    #: Operators that we cannot round as eager does are left to ATen.
+    BITWISE = enum.auto()
+    #: Arithmetic rounds as in eager. Library functions and sums may differ in their last bits.
+    EAGER = enum.auto()
+    #: A product may fuse with a sum, and a division by a constant may become products. Each moves
+    #: the result by an ulp, so they are left out where a later operator could make a jump of that.
+    CONTRACTED = enum.auto()
+    #: Divisions may be merged too, and comparisons are not protected.
+    LOSSY = enum.auto()
+
 
 #: These jump at round values, which is just where grid coordinates and particle positions sit.
 _STEPS = {"floor", "ceil", "round", "trunc", "frac", "floor_divide", "remainder", "fmod"}
@@ -22,7 +32,11 @@ _REACH = 4
 _ROUNDING = {"add", "sub", "rsub", "mul", "div", "sum", "mean", "addcmul", "addcdiv"}
 
 
-def exact_values(graph: Graph, lossy: bool) -> set[int]:
+def exact_values(graph: Graph, rounding: Rounding) -> set[int]:
+    """The values that must not be contracted."""
+    if rounding < Rounding.CONTRACTED:
+        return {ref.index for ref, _ in graph.numbered_nodes()}
+    lossy = rounding is Rounding.LOSSY
     reach: dict[int, float] = {}
     for ref, node in reversed(list(graph.numbered_nodes())):
         inherited = reach.get(ref.index, 0) - (base_name(node.op) in _ROUNDING)

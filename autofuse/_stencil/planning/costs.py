@@ -79,7 +79,7 @@ _PRICES |= dict.fromkeys(("loose_add", "loose_sub"), 0.6)
 _PRICES |= dict.fromkeys(("add", "sub", "mul", "where", "cast", "index", "floor", "ceil"), 1.0)
 _PRICES |= dict.fromkeys(("trunc", "rint", "copysign", "and", "or", "xor", "not"), 1.0)
 _PRICES |= dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), 1.0)
-_PRICES |= dict.fromkeys(("within", "guarded", "rough_inverse"), 1.0)
+_PRICES |= dict.fromkeys(("fma", "within", "guarded", "rough_inverse"), 1.0)
 _LIBRARY_FUNCTION = 25.0
 
 

@@ -17,9 +17,29 @@ import torch
 from autofuse import _torch
 from autofuse._graph.source import Source
 
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_wtime")
+
 
 @functools.cache
-def _open(library: bytes) -> ctypes.CDLL:
+def vector_math() -> ctypes.CDLL | None:
+    """Glibc's. Kernels find it here, since their compiler's own system files may lack it."""
+    try:
+        return ctypes.CDLL("libmvec.so.1", ctypes.RTLD_GLOBAL)
+    except OSError:
+        return None
+
+
+@functools.cache
+def _open(payload: bytes) -> ctypes.CDLL:
+    vector_math()
+    library = _load(payload)
+    if runtime := _torch.openmp():
+        table = (ctypes.c_void_p * len(_OPENMP)).in_dll(library, "autofuse_openmp")
+        table[:] = [ctypes.cast(runtime[name], ctypes.c_void_p).value for name in _OPENMP]
+    return library
+
+
+def _load(library: bytes) -> ctypes.CDLL:
     # The loader knows a library by its path, so no path may ever be used for two.
     with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
         path = Path(folder, "kernels.so")
@@ -37,7 +57,8 @@ class Launcher:
     def __init__(self, payload: bytes, source: Source) -> None:
         self._library, self._source = _open(payload), source
         forks, threads = source.name(_torch.forks), source.name(torch.get_num_threads)
-        source.lines.append(f"threads = 1 if {forks} else {threads}()")
+        count = f"1 if {forks} else {threads}()" if _torch.openmp() else "1"
+        source.lines.append(f"threads = {count}")
 
     def launch(
         self, name: str, settings: dict[str, Any], pointers: Sequence[str], numbers: Sequence[str]

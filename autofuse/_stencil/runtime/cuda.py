@@ -1,4 +1,4 @@
-"""Loads a cubin, and writes the Python that launches its kernels."""
+"""Loads a module of kernels, and writes the Python that launches its kernels."""
 
 from __future__ import annotations
 
@@ -46,22 +46,29 @@ class _Kernel:
         self, function: ctypes.c_void_p, index: int, settings: dict[str, Any], count: int
     ) -> None:
         self._function, self._index, self._count = function, index, count
-        self._geometry = _GEOMETRY.pack(settings["blocks"], 1, 1, settings["threads"], 1, 1, 0)
+        self._geometry = (settings["blocks"], 1, 1, settings["threads"], 1, 1, 0)
+        # The first is a little quicker to call, and came with CUDA 11.8.
+        self._takes_config = hasattr(api := _driver.library(), "cuLaunchKernelEx")
+        self.launch = api.cuLaunchKernelEx if self._takes_config else api.cuLaunchKernel
         self.idle = [self.new_buffer()]
 
     def new_buffer(self) -> tuple[Any, tuple[Any, ...]]:
-        """Memory for the configuration and the values, and the arguments of cuLaunchKernelEx."""
-        memory = ctypes.create_string_buffer(self._geometry, _CONFIG_BYTES + 8 * self._count)
+        """Memory for the configuration and the values, and the arguments of `launch`."""
+        size = _CONFIG_BYTES + 8 * self._count
+        memory = ctypes.create_string_buffer(_GEOMETRY.pack(*self._geometry), size)
         first = ctypes.addressof(memory) + _CONFIG_BYTES
         values = (ctypes.c_void_p * self._count)(*range(first, first + 8 * self._count, 8))
-        return memory, (memory, self._function, values, None)
+        if self._takes_config:
+            return memory, (memory, self._function, values, None)
+        stream = ctypes.c_void_p.from_buffer(memory, _GEOMETRY.size)
+        return memory, (self._function, *self._geometry, stream, values, None)
 
     def recover(self, status: int, arguments: tuple[Any, ...]) -> None:
         """A thread that has not yet used CUDA has no current context."""
         if status != _INVALID_CONTEXT:
             _driver.check(status)
         _driver.check(_driver.library().cuCtxSetCurrent(_driver.context(self._index)))
-        _driver.check(_driver.library().cuLaunchKernelEx(*arguments))
+        _driver.check(self.launch(*arguments))
 
 
 class Launcher:
@@ -95,7 +102,7 @@ class Launcher:
             f"try: memory, arguments = borrowed = {idle}.pop()",
             f"except IndexError: memory, arguments = borrowed = {source.name(kernel.new_buffer)}()",
             f"{source.name(pack)}(memory, {_GEOMETRY.size}, {values})",
-            f"if status := {source.name(_driver.library().cuLaunchKernelEx)}(*arguments):",
+            f"if status := {source.name(kernel.launch)}(*arguments):",
             f"    {source.name(kernel.recover)}(status, arguments)",
             f"{idle}.append(borrowed)",
         ]

@@ -1,0 +1,95 @@
+"""From C++ source to a shared library."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from autofuse._errors import MissingTool
+from autofuse._stencil.emit.cpu_rows import vector_bytes
+
+# None of these changes a result. `scalars.fused_product` says why contraction is off. The library
+# links no OpenMP runtime: it is handed torch's when it is loaded.
+_FLAGS = (
+    *("-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp-simd", "-fPIC", "-w"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-builtin"),
+)
+# GCC would turn selects back into jumps, and then fail to vectorise the loop.
+_GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink")
+# These passes look for work done twice, of which our kernels have little. On a long kernel they
+# take up to 60% of GCC's time, and gain 2% at most.
+_GCC_HASTE = (
+    *("-fno-tree-pre", "-fno-gcse", "-fno-code-hoisting"),
+    "--param=sccvn-max-alias-queries-per-access=100",
+)
+_CHARACTERS_OF_A_LONG_KERNEL = 50_000
+_CHARACTERS_A_PROCESS = 20_000
+
+
+def command() -> list[str]:
+    """The words that run the C++ compiler."""
+    if chosen := shlex.split(os.environ.get("CXX", "")):
+        if not shutil.which(chosen[0]):
+            raise MissingTool(
+                f"CXX names {chosen[0]!r}, which was not found: install it or unset CXX"
+            )
+        return chosen
+    for name in ("g++", "c++", "clang++"):
+        if shutil.which(name):
+            return [name]
+    raise MissingTool(
+        "no C++ compiler was found: install g++ (`apt install g++` or"
+        " `conda install cxx-compiler`), or set CXX"
+    )
+
+
+@functools.cache
+def _macros(compiler: tuple[str, ...]) -> frozenset[str]:
+    """The predefined ones, which say what the compiler is and what it compiles for."""
+    listing = _run([*compiler, "-dM", "-E", "-xc++", "-"])
+    return frozenset(line.split()[1] for line in listing.splitlines() if line.startswith("#define"))
+
+
+def _run(line: Sequence[str], text: str = "") -> str:
+    done = subprocess.run(line, input=text, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise RuntimeError(f"{Path(line[0]).name} failed:\n{done.stderr[:2000]}")
+    return done.stdout
+
+
+def _flags(compiler: Sequence[str], kernels: Sequence[str]) -> list[str]:
+    macros, flags = _macros(tuple(compiler)), list(_FLAGS)
+    if "__clang__" not in macros and "__NVCOMPILER" not in macros:
+        is_long = any(len(kernel) > _CHARACTERS_OF_A_LONG_KERNEL for kernel in kernels)
+        flags += _GCC_FLAGS + _GCC_HASTE * is_long
+    is_x86 = "__x86_64__" in macros
+    if not any(word.startswith(("-march=", "-mcpu=")) for word in compiler):
+        flags.append("-march=native" if is_x86 else "-mcpu=native")
+    return flags + ["-mprefer-vector-width=512"] * (is_x86 and vector_bytes() == 64)
+
+
+def compile_library(prelude: str, kernels: Sequence[str]) -> bytes:
+    """Long sources are shared out among the cores."""
+    compiler = [*command(), *_flags(command(), kernels)]
+    worthwhile = 1 + sum(map(len, kernels)) // _CHARACTERS_A_PROCESS
+    parts = [prelude] * max(min(worthwhile, len(kernels), torch.get_num_threads()), 1)
+    for kernel in sorted(kernels, key=len, reverse=True):
+        parts[parts.index(min(parts, key=len))] += f"\n{kernel}\n"
+
+    with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
+        objects = [os.path.join(folder, f"part{number}.o") for number in range(len(parts))]
+        lines = ([*compiler, "-c", "-xc++", "-", "-o", name] for name in objects)
+        with ThreadPoolExecutor(len(parts)) as pool:
+            list(pool.map(_run, lines, parts))
+        library = Path(folder, "kernels.so")
+        _run([*compiler, "-shared", *objects, "-o", str(library), "-lm"])
+        return library.read_bytes()
