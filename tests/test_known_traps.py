@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import assert_same, check, check_fallback, field, marked, trial
+from helpers import assert_same, check, field, marked, trial
 
 from autofuse import autofuse
 
@@ -48,7 +48,8 @@ def test_writes_that_read_what_they_overwrite(name, device):
     memory, q = field(200, device=device), field(2, device=device, seed=1)
     for _ in range(2):
         check(step, memory[:100], memory[100:], q, winner=name)
-    check_fallback(step, memory[:100], memory[50:150], q, because="overlaps")
+    check(step, memory[:100], memory[50:150], q, winner=name)
+    assert "overlaps" in step.report().notes[1]
 
 
 def test_zero_times_nan_and_the_sign_of_zero(name, device):

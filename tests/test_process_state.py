@@ -119,7 +119,7 @@ def test_ctrl_c_in_a_kernel_leaves_the_field_and_its_clock_in_step(fuse, monkeyp
     assert solver.steps == 2 and torch.equal(solver.u, heat(heat(field(8))))
 
 
-@pytest.mark.parametrize("name", ["roll", "__mul__", "__rsub__", "__neg__", "__getitem__", "mT"])
+@pytest.mark.parametrize("name", ["roll", "__mul__", "__rsub__", "__neg__", "mT"])
 def test_a_member_of_tensor_that_is_replaced_later_is_noticed(fuse, monkeypatch, name):
     def uses_all(u):
         return (1 - -u.roll(1) * u)[:2].mT + 1

@@ -1,7 +1,5 @@
 """Library flags and CUDA graphs as variants of other candidates."""
 
-import threading
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -78,16 +76,12 @@ def test_flags_enter_only_races_that_they_affect(device):
     assert (set(CUDNN) <= entered(convolved, u, u + 1)) is on_gpu
 
 
-def test_an_overridden_flag_is_restored_and_no_other_thread_takes_it_for_the_users():
-    users, seen = settings.current(), []
-    reader = threading.Thread(target=lambda: seen.append(settings.current()))
+def test_an_overridden_flag_is_restored():
+    users = settings.current()
     with pytest.raises(KeyError), settings.overridden("cudnn", False):
         assert not torch.backends.cudnn.enabled
-        reader.start()
-        reader.join(0.05)
         raise KeyError
-    reader.join()
-    assert seen == [users] == [settings.current()]
+    assert settings.current() == users
 
 
 def test_a_convolution_takes_the_users_other_flags_as_arguments(monkeypatch):

@@ -80,11 +80,19 @@ def test_weno_matches_eager_at_every_magnitude_and_jump(built, device, dtype, la
 def test_weno_is_finite_wherever_eager_is_once_the_weights_overflow(built, device, dtype, largest):
     """Eager also fails on some plateaus, where the square of its own rounding error overflows."""
     u = rough_fields(largest).to(device, dtype)
-    unmerged = first_build(face_states, u, 1)[0](u)
+    unmerged = first_build(face_states, u, 1, contracts=True)[0](u)
     results = built(face_states, u, 1)(u), unmerged, face_states(u, 1)
     for ours, exact, eager in zip(*results, strict=True):
         assert_matches(ours, exact, rounding_of_neighbours(u))
         assert ((ours - eager).abs() <= rounding_of_neighbours(u))[eager.isfinite()].all()
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.float64, 150), (torch.float32, 36)])
+def test_by_default_weno_overflows_exactly_as_in_eager(device, dtype, largest):
+    u = rough_fields(largest).to(device, dtype)
+    for ours, eager in zip(first_build(face_states, u, 1)[0](u), face_states(u, 1), strict=True):
+        assert eager.isnan().any()
+        assert_matches(ours, eager, 0)
 
 
 def weighted_mean(a, b, x, y):

@@ -143,9 +143,8 @@ def weighted(u):
 
 
 def lake(h, bed):
-    """The pressure and the bed's slope, which cancel where the surface is flat."""
-    depth = h + h.roll(1)
-    return 4.905 * (depth * (h - h.roll(1))) + (bed - bed.roll(1)) * depth * 4.905 * h**0
+    """The slopes of the depth and of the bed, which cancel where the surface is flat."""
+    return (h - h.roll(1)) * 0.6 + 2 * (bed - bed.roll(1)) * 0.3
 
 
 def a_lake_at_rest():

@@ -53,7 +53,7 @@ def test_a_step_takes_few_launches(target, name, n, launches):
 def test_the_interior_has_no_tests_and_a_cell_collides_once():
     (body,) = vector_loops(gallery_case("cpu", "lattice_boltzmann", 256))
     assert not re.search(r"wrap|clamp|\?|if", body)
-    assert body.count("= p0[") == 9 and body.count(" / ") == 2
+    assert body.count("= p0[") == 9 and body.count(" / ") == 2 + 9  # and by the relaxation time
 
 
 @pytest.mark.parametrize(

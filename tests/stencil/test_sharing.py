@@ -131,8 +131,8 @@ def test_a_reordered_difference_keeps_the_bound_on_its_error(weights):
         p, q, r = weights
         a, b, c, d = (u.roll(shift) for shift in (1, 0, -1, -2))
         # Dividing by a power of two is exact, and makes it worth sharing.
-        two = u.new_full((), 2).expand(u.shape)
-        return (p * a + q * b + r * c).abs() / two, (r * d + q * c + p * b).abs() / two
+        two = 2 + 0 * b
+        return (p * a + q * b + r * c).abs() / two, (r * d + q * c + p * b).abs() / (2 + 0 * c)
 
     smooth = 1 + torch.linspace(0, 3, 100, dtype=torch.float64).sin()
     u = torch.cat([smooth, noise(100), noise(100) * 10 ** (10 * noise(100, seed=1))])

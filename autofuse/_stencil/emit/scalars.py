@@ -158,7 +158,7 @@ def spell(expr: Expr, args: Sequence[str]) -> str:
     if op in _INFIX:
         return f" {_INFIX[op]} ".join(args)
     if op == "neg":
-        return negative(expr.args[0], args[0])
+        return negative(expr.args[0], args[0]) if expr.args else f"negated({args[0]})"
     name = _HELPERS.get(op) or {"abs": "fabs"}.get(op, op) + _suffix(dtype)
     return f"{name}({', '.join(args)})"
 
