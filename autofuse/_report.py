@@ -16,6 +16,7 @@ from autofuse._verdict import Bound, Limits, Verdict
 Status = Literal["ok", "wrong", "failed", "unavailable", "skipped"]
 Origin = Literal["tuned", "cache", "fallback"]
 
+NOT_YET = "its turn has not come yet"
 _COLUMNS = ("candidate", "status", "time", "speed-up", "of limit", "deviation", "note")
 _NUMERIC_COLUMNS = _COLUMNS[2:6]
 _WIDTH = 110
@@ -52,6 +53,8 @@ class Report:
     aten_calls: tuple[str, ...] = ()
     #: How the whole call did, and then each line that kept something in Python.
     notes: tuple[str, ...] = ()
+    #: False while some candidates wait for their turn.
+    finished: bool = True
     _call: str = field(default="", compare=False)
     _graphs: tuple[Report, ...] = ()
     #: Whether the call changes objects or is split, so that later calls may need other graphs.
@@ -142,7 +145,7 @@ class Report:
         if self.source == "fallback":
             return replace(self, _call=call)
         note = _summary(operators * (self.winner != "eager"), operators, self._call_seconds, "")
-        return replace(self, notes=(note,), _call=call, _has_state=is_stateful)
+        return replace(self, notes=(note, *self.notes), _call=call, _has_state=is_stateful)
 
     def _of_split_call(
         self, fused: int, operators: int, seconds: tuple[float, float], causes: Sequence[str]
@@ -155,17 +158,21 @@ class Report:
         return f"{eager / trial.seconds:.1f}x" if eager and trial.seconds else ""
 
     def _outcome(self) -> str:
+        verb = "wins" if self.finished else "leads the unfinished race"
+        return f"{self.winner} {verb}{self._gain()}"
+
+    def _gain(self) -> str:
         winner = next(trial for trial in self.trials if trial.name == self.winner)
         gain = self._speed_up(winner) if winner is not self.trials[0] else ""
         if self._call_seconds:
             gain = f"{self._call_seconds[1] / self._call_seconds[0]:.1f}x"
-        return f"{self.winner} wins" + (f", {gain} as fast as eager" if gain else "")
+        return f", {gain} as fast as eager" if gain else ""
 
     def _headline(self) -> str:
         if self.source == "fallback":
             return f"{self._call} runs eagerly: {self.reason}"
         if len(self._graphs) > 1 and self._call_seconds:
-            return f"{self._call}: {len(self._graphs)} graphs, {self._outcome().partition(', ')[2]}"
+            return f"{self._call}: {len(self._graphs)} graphs{self._gain()}"
         if len(self._graphs) > 1:
             return f"{self._call}: {len(self._graphs)} graphs. In the costliest, {self._outcome()}"
         origin = "just tuned" if self.source == "tuned" else "from the cache"
@@ -212,4 +219,7 @@ def combined(graphs: Sequence[Report], call: str) -> Report:
     raced = [part for part in parts if part.trials]
     costliest = max(raced, key=lambda part: part.trials[0].seconds or 0.0)
     source: Origin = "tuned" if any(part.source == "tuned" for part in raced) else "cache"
-    return replace(costliest, source=source, _call=call, _graphs=parts, _call_seconds=None)
+    finished = all(part.finished for part in parts)
+    return replace(
+        costliest, source=source, finished=finished, _call=call, _graphs=parts, _call_seconds=None
+    )

@@ -39,7 +39,7 @@ def main(contender: str, name: str, size: str, device: str, autofuse_options: st
     figures: dict[str, Any] = {"seconds": time.perf_counter() - began}
 
     if contender == "autofuse":
-        report = function.report()
+        report = function.report(wait=False)
         figures.update(winner=report.winner, source=report.source)
         figures["imported"] = sorted(
             {"autofuse._capture.tracer", "torch._dynamo"} & sys.modules.keys() - before

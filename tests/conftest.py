@@ -104,7 +104,7 @@ def rigged(monkeypatch, fake_candidates):
     monkeypatch.setattr(timing.Stopwatch, "batch", lambda self: 1.0)
     monkeypatch.setattr(timing.Stopwatch, "on_host", lambda self: 1.0)
     monkeypatch.setattr(timing.Stopwatch, "alone", lambda self: second)
-    monkeypatch.setattr(timing, "duel", lambda *args: timing.Duel(second, second, 0.25, True))
+    monkeypatch.setattr(timing, "duel", lambda *args, **_: timing.Duel(second, second, 0.25, True))
 
 
 @pytest.fixture

@@ -400,13 +400,15 @@ def pure_graphs():
     from fakes import FAKES
 
     from autofuse import Report, Trial
-    from autofuse._backends.protocol import Artifact
+    from autofuse._backends.protocol import Artifact, Job
     from autofuse._dispatch.graphs import Graphs
     from autofuse._dispatch.winners import Compiled
 
     def compile(self, request):
         trials = (Trial("eager", "ok", 1.0), Trial("pure", "ok", 0.5))
-        runner = FAKES["pure"].load(request.job(), Artifact(b"fake"))
+        runner = FAKES["pure"].load(
+            Job(request.graph(), request.inputs, request.device), Artifact(b"fake")
+        )
         return Compiled(runner, Report("pure", "tuned", None, trials), request.graph())
 
     with mock.patch.object(Graphs, "compile", compile):

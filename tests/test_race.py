@@ -118,7 +118,9 @@ def test_a_slight_fuser_is_skipped_once_eager_is_far_behind(
     race.REGISTRY["pure"] = Candidate("fakes:pure")
     race.REGISTRY["slight"] = Candidate("fakes:again", **traits)
     second = timing.Timing(1.0, 0.0)
-    monkeypatch.setattr(timing, "duel", lambda *_: timing.Duel(second, second, 1 / lead, True))
+    monkeypatch.setattr(
+        timing, "duel", lambda *_, **__: timing.Duel(second, second, 1 / lead, True)
+    )
     fused = autofuse(lambda u: u * 2 + 1, candidates=list(race.REGISTRY) if is_named else None)
     fused(field(4))
     assert trial(fused, "slight").status == status
@@ -182,7 +184,7 @@ def test_a_second_slow_build_is_made_only_if_the_hosts_time_could_close_the_gap(
             yield Artifact(b"fake")
 
     monkeypatch.setattr(FAKES["pure"], "build", build)
-    monkeypatch.setattr(timing, "duel", lambda *_: timing.Duel(second, second, ratio, False))
+    monkeypatch.setattr(timing, "duel", lambda *_, **__: timing.Duel(second, second, ratio, False))
     monkeypatch.setattr(timing.Stopwatch, "on_host", lambda self: on_host)
     race.REGISTRY["pure"] = Candidate("fakes:pure", slow_to_build=True)
     check(autofuse(lambda u: u * 2, candidates=["pure"]), field(3), winner="eager")

@@ -53,7 +53,9 @@ def test_a_variant_takes_the_build_of_its_candidate():
 def test_a_tie_goes_to_a_variant_that_frees_the_host(monkeypatch, frees_host, winner):
     second, ratios = timing.Timing(1.0, 0.0), iter([0.25, 1.01, 0.25])
     monkeypatch.setattr(
-        timing, "duel", lambda *_: timing.Duel(second, second, ratio := next(ratios), ratio < 1)
+        timing,
+        "duel",
+        lambda *_, **__: timing.Duel(second, second, ratio := next(ratios), ratio < 1),
     )
     REGISTRY["variant"] = Candidate("fakes:pure", varies="pure", frees_host=frees_host)
     check(autofuse(lambda u: u * 2, candidates=["pure", "variant"]), field(5), winner=winner)

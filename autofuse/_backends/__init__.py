@@ -12,7 +12,7 @@ from autofuse._backends.protocol import Backend
 from autofuse._graph.graph import Graph
 from autofuse._graph.operators import CONVOLUTIONS, PRODUCTS, base_name
 
-EAGER = "eager"
+EAGER, STENCIL = "eager", "stencil"
 
 
 class Candidate(NamedTuple):
@@ -35,13 +35,18 @@ class Candidate(NamedTuple):
     #: It takes less of the host's time, which the rest of a step can use, so it wins a tie with
     #: what it varies.
     frees_host: bool = False
-    #: It fuses less or worse than others do, so it gets no time where eager is far behind.
+    #: It fuses less or worse than others do, so where eager is far behind its turn comes last.
     stays_near_eager: bool = False
     #: It fuses less than others do, and on a longer graph than this could use up the budget. There
-    #: it gets no time where eager is far behind.
+    #: its turn comes last where eager is far behind.
     most_nodes_built_quickly: float = math.inf
     #: The location of further builds, which round differently and so must be clearly faster.
     contracted: str | None = None
+
+    @property
+    def build_seconds(self) -> float:
+        """What to expect of it, roughly."""
+        return 20.0 if self.slow_to_build else 2.0
 
     @property
     def picks_convolutions(self) -> bool:
@@ -63,7 +68,7 @@ def _variant(of: str, name: str, affects: tuple[str, ...] = (), **traits: Any) -
 #: In the order of the race: the quickest to build and load first.
 REGISTRY = {
     EAGER: Candidate("autofuse._backends.eager:BACKEND"),
-    "stencil": Candidate(
+    STENCIL: Candidate(
         "autofuse._backends.stencil:BACKEND", contracted="autofuse._backends.stencil:CONTRACTED"
     ),
     "stencil+cudagraph": Candidate("autofuse._backends.cudagraph:STENCIL"),
@@ -93,6 +98,11 @@ REGISTRY = {
         "autofuse._backends.inductor:AUTOTUNE", slow_to_build=True, refines="inductor"
     ),
 }
+
+
+def entrants(graph: Graph, named: tuple[str, ...] | None) -> tuple[str, ...]:
+    """Eager first. Whoever names candidates wants to see them all."""
+    return named or tuple(name for name, each in REGISTRY.items() if each.applies_to(graph))
 
 
 def backend_at(location: str) -> Backend:

@@ -21,6 +21,8 @@ UNFUSED = "unfused"
 LOADS_FASTER = "loads_faster"
 #: In an Artifact's details: the backend's own name for this one of its builds.
 SCHEDULE = "schedule"
+#: In an Artifact's details: whether every address was shown to lie within its tensor.
+IN_BOUNDS = "in_bounds"
 
 
 class Unavailable(Exception):
@@ -40,8 +42,13 @@ class Job:
     lossy: bool = False
     #: Whether results must be eager's bit for bit.
     bitwise: bool = False
-    #: The SCHEDULE that has been fastest so far, if any.
+    #: The SCHEDULE that has been fastest so far, if any, and whether it needs no new build.
     best_schedule: str = ""
+    has_best: bool = False
+    #: For one run of a compiler, where nothing else would stop it.
+    build_seconds: float | None = None
+    #: Whether the inputs were made up from samples of the real ones.
+    is_sampled: bool = False
 
 
 @dataclass(frozen=True)

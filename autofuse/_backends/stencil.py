@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from autofuse._backends.protocol import SCHEDULE, Artifact, Job, Runner, Unavailable
+from autofuse._backends.protocol import IN_BOUNDS, SCHEDULE, Artifact, Job, Runner, Unavailable
 from autofuse._errors import MissingTool
 from autofuse._graph import codec
 from autofuse._stencil.runtime import runner
@@ -31,17 +31,20 @@ class StencilBackend:
         try:
             nvrtc.library() if on_gpu else cxx.command()
             for translation in self._translations(job, schedules):
+                if job.has_best and translation.schedule.name == job.best_schedule:
+                    continue
                 if on_gpu:
                     capability = torch.cuda.get_device_capability(job.device)
                     approximates = job.lossy and self.contracts
                     code, payload = compiler.build_for_cuda(translation, capability, approximates)
                 else:
-                    code, payload = compiler.build_for_cpu(translation)
+                    code, payload = compiler.build_for_cpu(translation, job.build_seconds)
                 details = {
                     "code": code,
                     "kernels": translation.launches,
                     "aten_calls": translation.aten_calls,
                     SCHEDULE: translation.schedule.name,
+                    IN_BOUNDS: translation.is_in_bounds,
                     "host": translation.host,
                     "graph": translation.graph and codec.encode_graph(translation.graph),
                 }

@@ -31,7 +31,9 @@ _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 2.0
 class Claim:
     """Look in the cache, and until it is `our_turn`, `take_or_wait` and look again."""
 
-    def __init__(self, key: Key, budget: float) -> None:
+    def __init__(self, key: Key, budget: float, name: str = "") -> None:
+        """Claims of different names do not wait for each other."""
+        self._name = name
         self._root = folders.roots()[0]
         self._folder = self._root / folder_of(WINNER, key)
         self._deadline = time.monotonic() + 2 * budget + GRACE_SECONDS
@@ -54,7 +56,7 @@ class Claim:
             self.our_turn = True
 
     def _path(self, number: int) -> Path:
-        return self._folder / f"{number}.claim"
+        return self._folder / f"{self._name}{number}.claim"
 
     def _take(self, number: int) -> bool:
         try:

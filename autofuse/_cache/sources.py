@@ -21,7 +21,7 @@ _DOCSTRING = re.compile(rb'(?:\A|(?<=:\n)) *"""(?s:.*?)"""')
 def code_of(source: bytes) -> bytes:
     """Without comments, docstrings and blank lines."""
     lines = _DOCSTRING.sub(b"", _COMMENT.sub(b"", source)).splitlines()
-    return b"\n".join(filter(bytes.strip, lines))
+    return b"\n".join(line for line in lines if line.strip())
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import typer
 from autofuse._cache import archive, folders, inventory
 from autofuse._cache.entry import TRACE
 from autofuse._cli.common import AsJson, Names, count, print_json, select
+from autofuse._dispatch.winners import is_waiting
 from autofuse._errors import BadRequest
 
 
@@ -31,7 +32,9 @@ def command(
         i.entry for i in traces if i.entry and i.state == "sound" and i.entry.key.code in codes
     ]
     written = archive.write(entries, target.expanduser())
+    unfinished = [entry.content["call"] for entry in entries if is_waiting(entry)]
     if as_json:
-        print_json({"exported": written, "left_out": left_out})
-    else:
-        print(f"Exported {count(written)} to {target}.")
+        return print_json({"exported": written, "left_out": left_out, "unfinished": unfinished})
+    print(f"Exported {count(written)} to {target}.")
+    for call in unfinished:
+        print(f"The race for {call} is not finished. `report()` or `autofuse tune` finishes it.")

@@ -11,6 +11,7 @@ import typer
 
 from autofuse._cache.entry import WINNER
 from autofuse._cache.inventory import Item
+from autofuse._dispatch.winners import is_waiting
 from autofuse._errors import BadRequest
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -55,6 +56,7 @@ def describe(item: Item) -> dict[str, Any]:
         "spare": content.get("spare"),
         "compiles_on_load": content.get("compiles_on_load"),
         "unfinished": content.get("unfinished"),
+        "finished": not is_waiting(entry) if entry and is_winner else None,
         "hardware": environment.get("gpu", environment.get("cpu")) if is_winner else None,
         "threads": content.get("threads"),
         "outdated": entry and entry.key.other_software(),
@@ -66,10 +68,12 @@ def describe(item: Item) -> dict[str, Any]:
 
 
 def notes(described: dict[str, Any]) -> str:
-    found = [
+    found: list[Any] = [
         described["problem"] and f"{described['state']}: {described['problem']}",
         described["outdated"] and f"another {' and '.join(described['outdated'])}",
-        described["unfinished"]
+        described["finished"] is False and "its race is not finished",
+        described["finished"]
+        and described["unfinished"]
         and f"a larger budget would try {', '.join(described['unfinished'])}",
         described["compiles_on_load"] and f"compiles on load (spare: {described['spare']})",
     ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from autofuse import _torch
+from autofuse._backends import STENCIL
 from autofuse._backends.protocol import Job, Runner
 from autofuse._cache import folders, inventory, keys, store
 from autofuse._cache.claim import Claim
@@ -38,15 +39,18 @@ class RecordedTask(Task):
         with Claim(key, self.budget) as claim:
             while True:
                 entry, winner = self._stored(key, keys.thread_count(device))
-                if entry and winner and not winners.is_outgrown(entry, self.budget):
+                if winner and not (names := self._to_race(winner)):
                     return winner.report("cache", call)
                 if claim.our_turn:
                     break
                 claim.take_or_wait()
-            winner = self._race(device, winner)
+            winner = self._race(device, winner and dataclasses.replace(winner, unfinished=names))
             replacing = [entry.checksum] if entry else []
             standing = store.publish(*winner.to_entry(key, call), replacing=replacing)
         return Winner.read(standing).report("tuned", call)
+
+    def _to_race(self, winner: Winner) -> tuple[str, ...]:
+        return (*winner.to_race(self.budget), *[STENCIL] * bool(winner.lacks_compiler()))
 
     def _stored(self, key: keys.Key, threads: int | None) -> tuple[Entry | None, Winner | None]:
         """The best entry for this very recording, if one is intact."""
@@ -56,7 +60,7 @@ class RecordedTask(Task):
             for entry in store.find(key)
             if (winners.digest_of(entry), entry.content["threads"]) == variant
         ]
-        for entry in sorted(entries, key=lambda entry: winners.is_outgrown(entry, self.budget)):
+        for entry in sorted(entries, key=lambda entry: bool(entry.content["unfinished"])):
             try:
                 return entry, Winner.read(entry)
             except Damaged:
@@ -78,10 +82,14 @@ class RecordedTask(Task):
 
         options = dataclasses.replace(recording.options, budget=self.budget)
         with _torch.tuning_state():
-            job = Job(recording.graph, recording.samples.inputs(device), device, options.lossy)
+            inputs = recording.samples.inputs(device)
+        is_sampled = not recording.samples.is_whole(inputs)
+        job = Job(recording.graph, inputs, device, options.lossy, is_sampled=is_sampled)
         winner, _ = choose(job, options, rematch, lambda name: None, earlier)
         numbers = self.entry.content.get("numbers", {})
-        return dataclasses.replace(winner, call_seconds=None, numbers=numbers)
+        return dataclasses.replace(
+            winner, call_seconds=None, numbers=numbers, is_checked=not is_sampled
+        )
 
 
 def recorded_tasks(threads: int | None, budget: float | None) -> list[Task]:

@@ -20,6 +20,7 @@ from autofuse._cluster import spelling
 from autofuse._cluster.named import Named
 from autofuse._cluster.task import Task, variables
 from autofuse._dispatch.decorator import autofuse
+from autofuse._dispatch.graphs import races_at_once
 from autofuse._errors import BadRequest, summarise
 from autofuse._graph import settings
 from autofuse._options import Options
@@ -61,7 +62,8 @@ class SweepTask(Task):
             options = dataclasses.replace(options, candidates=self.candidates)
         fused = autofuse(function, **dataclasses.asdict(options))
         store.warnings.forget()
-        with self.in_mode("tune"), warnings.catch_warnings():
+        with self.in_mode("tune"), warnings.catch_warnings(), contextlib.ExitStack() as restore:
+            restore.callback(races_at_once.reset, races_at_once.set(True))
             # A run can go on without an entry, but here the entry is the whole point.
             warnings.filterwarnings("error", "autofuse: (cannot write|.* runs eagerly)")
             arguments = self.arguments()

@@ -30,7 +30,9 @@ class _CannotCopy(Exception):
     pass
 
 
-def duel(trace: Trace, values: Sequence[Any], compiled: Compiled) -> timing.Duel | None:
+def duel(
+    trace: Trace, values: Sequence[Any], compiled: Compiled, rough: bool
+) -> timing.Duel | None:
     """None if what the call changes cannot be copied, such as a generator that threads share."""
     draws = trace.draws or effects.has_draws(compiled.graph)
     if draws and not is_only_thread():
@@ -47,7 +49,7 @@ def duel(trace: Trace, values: Sequence[Any], compiled: Compiled) -> timing.Duel
         return None
     if any(shares_memory(copies[ref.index], values[ref.index]) for ref in written):
         return None  # a view of a tensor that was not copied
-    segment = Segment(trace, compiled, compiled.report, is_part=False)
+    segment = Segment(trace, compiled, is_part=False)
     segment.generate(copies, types.SimpleNamespace(recover=_raise, run_eagerly=None))
     function, args, kwargs = roots
     # So that every call takes the path that was traced, on which it has no other effects.
@@ -84,7 +86,9 @@ def duel(trace: Trace, values: Sequence[Any], compiled: Compiled) -> timing.Duel
         timing_now.is_set = True
         stack.callback(setattr, timing_now, "is_set", False)
         eager = stopwatch(lambda: function(*args, **kwargs))
-        return timing.duel(eager.batch, stopwatch(lambda: segment.serve(args, kwargs)).batch)
+        return timing.duel(
+            eager.batch, stopwatch(lambda: segment.serve(args, kwargs)).batch, rough=rough
+        )
 
 
 def _raise(segment: Segment, error: Exception, *_: Any) -> None:

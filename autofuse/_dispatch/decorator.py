@@ -44,9 +44,12 @@ class Fused(Transparent, Generic[P, R]):
             return self.__wrapped__(*args, **kwargs)
         return self._dispatcher.call(args, kwargs)
 
-    def report(self) -> Report:
-        """What served the latest call, and how every candidate did."""
-        return self._dispatcher.report()
+    def report(self, *, wait: bool = True) -> Report:
+        """What serves calls like the latest, and how every candidate did.
+
+        It first finishes their race, within the budget. With `wait=False` it does not.
+        """
+        return self._dispatcher.report(wait)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Fused[P, R]: ...
@@ -157,8 +160,9 @@ def autofuse(
 ) -> Any:
     """Run a PyTorch function through the fastest fuser that gives eager's results.
 
-    The first call with each shape, dtype and device races the fusers, and the winner is cached on
-    disk. `function.report()` says what happened.
+    The first call with each shape, dtype and device builds one kernel. The other fusers are raced
+    as the function earns it, and the winner is cached on disk. `function.report()` finishes the
+    race at once, and says what happened.
 
     Args:
         candidates: The fusers to race. By default, all that apply. Eager always runs.

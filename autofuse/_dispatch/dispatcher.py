@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -24,6 +23,9 @@ from autofuse._options import Options, mode, strict
 from autofuse._report import Report, fallback
 
 _MAX_ACCOUNTS = 1024
+_LEAST_RACE_SECONDS = 5
+#: With more segments than this, a call goes straight to those that have served its shapes.
+_FEW_SEGMENTS = 8
 
 # One race at a time, since two would spoil each other's timings.
 _lock = _torch.ForkSafeLock()
@@ -34,11 +36,12 @@ class Dispatcher:
         self._function, self._options = function, options
         self._name = getattr(function, "__name__", type(function).__name__)
         self._warnings = WarnOnce()
-        #: A Report, or a way to make one where that would slow down every call.
+        #: A Report, or the Segment, SplitCall or Account that served, which can give one.
         self.latest: Any = fallback("it has not been called yet", self._name)
         self._mode: Any = MISS
         #: What the hot path tries, in order. It is replaced, never changed, as threads read it.
         self.serving: tuple[Callable[..., Any], ...] = ()
+        self._by_problem: dict[Hashable, list[Callable[..., Any]]] = {}
 
     def _start_afresh(self) -> None:
         self._mode, self.serving = mode_variable(), ()
@@ -48,7 +51,9 @@ class Dispatcher:
         self._accounts: dict[Hashable, Account] = {}
         #: Segments that were not raced for lack of budget. The next call tries them again.
         self._postponed: list[tuple[Site, Segment]] = []
-        self._preparer = Preparer(self._function, self._name, self._options, self._warnings)
+        self._preparer = Preparer(
+            self._function, self._name, self._options, self._warnings, self._retire_segments
+        )
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for serve in self.serving:
@@ -57,12 +62,45 @@ class Dispatcher:
                 return result
         return self._miss(args, kwargs)
 
-    def report(self) -> Report:
+    def report(self, wait: bool) -> Report:
         latest = self.latest
-        return latest if isinstance(latest, Report) else latest()
+        if wait and not isinstance(latest, Report) and mode() == "tune":
+            self._finish_races([latest] if isinstance(latest, Segment) else latest.segments())
+        if isinstance(latest, Report):
+            return latest
+        return latest.report if isinstance(latest, Segment) else latest.describe(self._name)
 
-    def run_eagerly(self, report: Report, args: Any, kwargs: Any) -> Any:
-        self.latest = report
+    def _finish_races(self, segments: Sequence[Segment]) -> None:
+        """They share the budget. The costliest goes first, and leaves a little for each other."""
+        races = list({race: None for segment in segments for race in segment.races})
+        races.sort(key=lambda race: -race.winner.seconds()[0])
+        if not races or _obstacle():
+            return
+        deadline = time.monotonic() + self._options.budget
+        with _lock.current:
+            for done, race in enumerate(races, 1):
+                left, waiting = deadline - time.monotonic(), len(races) - done
+                try:
+                    _torch.quietly(
+                        race.finish, max(left - _LEAST_RACE_SECONDS * waiting, left / (waiting + 1))
+                    )
+                except Exception as error:  # what serves now still does
+                    self._preparer.explain(error, "keeps its present winner")
+            for segment in segments:
+                segment.follow_races()
+
+    def _retire_segments(self, race: Any) -> None:
+        """The race has a result. The next calls miss, and take it up."""
+        with _lock.current:
+            for site in (self._start, *self._pauses.values()):
+                for segment in [each for each in site.segments if race in each.races]:
+                    site.remove(segment)
+            for account in self._accounts.values():
+                account.start_again()
+            self._install()
+
+    def run_eagerly(self, description: Any, args: Any, kwargs: Any) -> Any:
+        self.latest = description
         return self._function(*args, **kwargs)
 
     def _miss(self, args: Any, kwargs: Any) -> Any:
@@ -87,8 +125,8 @@ class Dispatcher:
         self, site: Site, roots: Any, call: SplitCall | None = None
     ) -> tuple[Segment | None, str]:
         """A segment, or why there is none."""
-        if len(site.segments) >= MAX_SEGMENTS or site.errors >= MAX_SEGMENTS:
-            return None, site.failure or f"it has been called with over {MAX_SEGMENTS} signatures"
+        if site.is_full() or site.errors >= MAX_SEGMENTS:
+            return None, site.failure or "it has been called with too many signatures"
         may_race = not call or call.preparing_seconds + call.first_seconds < self._options.budget
         try:
             varying = call.varying if call else ()
@@ -112,7 +150,23 @@ class Dispatcher:
         segments = self._start.segments
         self._first_parts = [each for each in segments if each.is_part]
         serving = (self._run_split if each.is_part else each.serve for each in segments)
-        self.serving = tuple(dict.fromkeys(serving))
+        self._all_serving = self.serving = tuple(dict.fromkeys(serving))
+        if len(self.serving) > _FEW_SEGMENTS:
+            self._by_problem = {}
+            self.serving = (self._serve_by_problem,)
+
+    def _serve_by_problem(self, args: Any, kwargs: Any) -> Any:
+        known, problem = self._by_problem, problem_of(args)
+        for serve in (likely := known.get(problem, ())):
+            if (result := serve(args, kwargs)) is not MISS:
+                return result
+        everything = self._all_serving
+        for serve in everything:
+            if (result := serve(args, kwargs)) is not MISS:
+                if len(known) < _MAX_ACCOUNTS:  # in their order, which puts the specific first
+                    known[problem] = [s for s in everything if s is serve or s in likely]
+                return result
+        return MISS
 
     def _run_split(
         self, args: Any, kwargs: Any, first: Sequence[Segment] = (), spent: float = 0.0
@@ -124,14 +178,18 @@ class Dispatcher:
             account = self._accounts[problem] = Account()
         if account.calls_left and account.report and self._mode == mode_variable():
             account.calls_left -= 1
-            return self.run_eagerly(account.report, args, kwargs)
+            for race in account.races:
+                race.calls_left -= 1
+                if race.calls_left <= 0:
+                    race.check_in()
+            return self.run_eagerly(account, args, kwargs)
         call = SplitCall(self._pauses, self._prepare_resumed)
         call.first_seconds = spent
         try:
             return call.run(first or self._first_parts, args, kwargs)
         finally:
             if call.counts:
-                self.latest = functools.partial(call.report, self._name)
+                self.latest = call
                 account.settle(call, self._name)
             while self._postponed:
                 site, segment = self._postponed.pop()
@@ -167,6 +225,7 @@ class Dispatcher:
             with _lock.current:
                 segment.is_eager, segment.is_part, segment.report = True, is_resumed, report
                 segment.notes.append(str(report.reason))
+                segment.races = ()
                 segment.generate(values, self)
                 self._install()
 

@@ -31,7 +31,7 @@ from autofuse._graph.replay import replay_tape
 from autofuse._graph.rewrite import with_all_results, with_inputs
 from autofuse._graph.source import Source, tuple_of
 from autofuse._options import mode
-from autofuse._report import combined, fallback
+from autofuse._report import Report, combined, fallback
 from autofuse._tuning import probes
 from autofuse._tuning.verify import Verifier, Wrong
 
@@ -109,18 +109,27 @@ class Differentiable:
             values = [*job.inputs, *self._forward.call(copy_inputs(job.inputs))]
             for group in self._groups:
                 shares += group.tune(values)
-        self.reports = [each.report for each, _ in shares]
-        fused = FUNCTION_SECONDS * len(self._groups)
-        eager = 0.0
-        for report, (_, share) in zip(self.reports, shares, strict=True):
+        self._shares = [(each.compiled, share) for each, share in shares]
+        self.races = tuple(race for compiled, _ in self._shares for race in compiled.races)
+
+    def report(self, call: str, is_current: bool) -> Report:
+        """A fallback, unless the passes save time. They are judged as they serve, or as they stand.
+
+        From the races' figures and not a new timing, so that every run decides alike.
+        """
+        fused, eager, reports = FUNCTION_SECONDS * len(self._groups), 0.0, []
+        for compiled, share in self._shares:
+            reports.append(report := compiled.current_report() if is_current else compiled.report)
             if report.source == "fallback":
-                raise Refusal(report.reason or "")
+                return fallback(report.reason or "", call)
             seconds = {trial.name: trial.seconds or 0.0 for trial in report.trials}
             fused += seconds[report.winner]
             eager += seconds["eager"] * share
-        # From the races' figures and not a new timing, so that every run decides alike.
-        if fused >= eager:
-            raise Refusal("with gradients, eager is faster than the fused passes together")
+        if fused < eager:
+            return combined(reports, call)
+        reason = "with gradients, eager is faster than the fused passes together"
+        finished = all(report.finished for report in reports)
+        return dataclasses.replace(fallback(reason, call), finished=finished)
 
     def new_pass(self, role: str, part: Part) -> Pass:
         return Pass(part, self.device, functools.partial(self._compile, role))
@@ -344,7 +353,7 @@ def compile_with_gradients(
     name: str, request: Request, differentiable: Sequence[int], graphs: Graphs
 ) -> Compiled:
     request.check()
-    job = request.job()
+    job = Job(request.graph(), request.inputs, request.device)
     compile = functools.partial(_compile_pass, name, request.budget / 2, job.device, graphs)
     try:
         with (
@@ -354,8 +363,15 @@ def compile_with_gradients(
             passes = Differentiable(job, differentiable, compile)
     except Wrong as error:
         raise Refusal(f"its trace does not reproduce it: {error}") from None
-    report = combined(passes.reports, request.call)
-    return Compiled(passes.runner(), report, job.graph, manages_modes=True)
+    report = passes.report(request.call, is_current=False)
+    return Compiled(
+        None if report.source == "fallback" else passes.runner(),
+        report,
+        job.graph,
+        manages_modes=True,
+        races=passes.races,
+        redescribe=functools.partial(passes.report, request.call, is_current=True),
+    )
 
 
 def _compile_pass(

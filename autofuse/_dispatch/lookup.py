@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from autofuse import _torch
+from autofuse._backends import EAGER, STENCIL
 from autofuse._backends.protocol import Job, Runner, Unavailable
 from autofuse._cache import closest, folders, keys, store
 from autofuse._cache.entry import RECORDING, Damaged, Entry, function_of
 from autofuse._dispatch import winners
-from autofuse._dispatch.winners import Compiled, Request, Winner
+from autofuse._dispatch.winners import Request, Winner, is_waiting
 from autofuse._errors import WarnOnce, summarise
-from autofuse._options import Options, strict
+from autofuse._graph.graph import Graph
+from autofuse._options import Options, mode, strict
+from autofuse._report import Origin, Trial
 
 _DIFFERENCES_SHOWN = 8
+
+
+class Found(NamedTuple):
+    winner: Winner
+    runner: Runner | None
+    #: Of its entry.
+    checksum: str
+    source: Origin
 
 
 class Lookup:
@@ -27,32 +41,76 @@ class Lookup:
         #: After `load`: why entries for this very Graph did not serve, by their checksums.
         self.rejected: dict[str, str] = {}
         #: After `load`: a race that is worth resuming.
-        self.outgrown: Winner | None = None
+        self.earlier: Winner | None = None
+        #: The winners that differed from eager on this call's inputs.
+        self.disproved: list[Trial] = []
 
     def _is_for_this_graph(self, entry: Entry) -> bool:
         return winners.digest_of(entry) == self._request.digest
 
-    def load(self, may_tune: bool) -> Compiled | None:
+    def load(self, may_tune: bool, must_be_finished: bool = False) -> Found | None:
         """Where tuning is ruled out, the entry with the nearest thread count will do."""
         entries = list(filter(self._is_for_this_graph, store.find(self.key)))
         if may_tune:
             entries = [entry for entry in entries if entry.content["threads"] == self._threads]
-        self.rejected, self.outgrown = {}, None
-        for entry in sorted(entries, key=self._thread_distance):
-            try:
+        self.rejected, self.earlier = {}, None
+        for entry in sorted(entries, key=lambda e: (self._thread_distance(e), is_waiting(e))):
+            with self._rejecting(entry.checksum, entry.path):
                 winner = Winner.read(entry)
-                if may_tune and winners.is_outgrown(entry, self._request.budget):
-                    self.outgrown = self.outgrown or winner
-                    self.rejected[entry.checksum] = "its race was cut short"
-                    continue
-                winner, runner = self._load(winner)
-            except Exception as error:
-                if strict() and not isinstance(error, (Damaged, Unavailable, OSError)):
-                    raise
-                self.rejected[entry.checksum] = f"{entry.path}: {summarise(error)}"
-                continue
-            return Compiled(runner, winner.report("cache", self._call), winner.graph)
+                # A compiler that is still broken says so quickly, so each run tries it again.
+                retries = [STENCIL] if winner.name == EAGER and winner.lacks_compiler() else []
+                retries += winner.to_race(self._request.budget) if must_be_finished else ()
+                if may_tune and retries:
+                    unfinished = tuple(dict.fromkeys(retries))
+                    self.earlier = self.earlier or dataclasses.replace(
+                        winner, unfinished=unfinished
+                    )
+                    self.rejected[entry.checksum] = "its race is not finished"
+                elif found := self.take(winner, entry.checksum, "cache", entry.path):
+                    return found
         return None
+
+    def take(
+        self, winner: Winner, checksum: str, source: Origin, path: object = None
+    ) -> Found | None:
+        """Load a winner. One that has met only samples of the inputs must now pass on these."""
+        with self._rejecting(checksum, path or self._call):
+            serving, runner = self._load(winner)
+            if runner and not winner.is_checked:
+                self._check(serving.name, runner, winner.graph)
+                if mode() == "tune":
+                    checked = dataclasses.replace(winner, is_checked=True)
+                    entry, parts = checked.to_entry(self.key, self._call)
+                    store.publish_or_warn(entry, parts, replacing=[checksum])
+                    serving, checksum = (
+                        dataclasses.replace(serving, is_checked=True),
+                        entry.checksum,
+                    )
+            return Found(serving, runner, checksum, source)
+        return None
+
+    def _check(self, name: str, runner: Runner, graph: Graph) -> None:
+        from autofuse._tuning import probes, verify
+
+        request = self._request
+        verifier = verify.Verifier(
+            Job(graph, request.inputs, request.device), self._options.tolerance
+        )
+        try:
+            with _torch.tuning_state():
+                verifier.check(runner, [probes.REAL, probes.PERTURBED])
+        except verify.Wrong as error:
+            self.disproved.append(Trial(name, "wrong", None, error.deviation, str(error)))
+            raise Unavailable(f"{name} differs from eager here: {error}") from None
+
+    @contextlib.contextmanager
+    def _rejecting(self, checksum: str, where: object) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if strict() and not isinstance(error, (Damaged, Unavailable, OSError)):
+                raise
+            self.rejected[checksum] = f"{where}: {summarise(error)}"
 
     def _thread_distance(self, entry: Entry) -> float:
         theirs = entry.content["threads"]

@@ -19,7 +19,6 @@ from autofuse._graph.memory import restrided
 from autofuse._graph.replay import replay_with_strides
 from autofuse._graph.rewrite import without_detach
 from autofuse._graph.source import Source, tuple_of
-from autofuse._report import Report
 
 Compile = Callable[[Graph, Sequence[Any]], Compiled]
 
@@ -33,11 +32,11 @@ class Pass:
         self._replay = replay_with_strides(self._graph, device)
         #: The first call replaces it with the winner.
         self.run: Callable[..., Sequence[torch.Tensor]] = self._compile_and_run
-        self.report: Report
+        self.compiled: Compiled
 
     def _compile_and_run(self, *inputs: Any) -> Sequence[torch.Tensor]:
-        compiled = self._compile(self._graph, inputs)
-        self.run, self.report = compiled.runner or self._replay, compiled.report
+        self.compiled = self._compile(self._graph, inputs)
+        self.run = self.compiled.runner or self._replay
         return self.run(*inputs)
 
     def call(self, offered: Sequence[Any]) -> Sequence[torch.Tensor]:

@@ -30,7 +30,7 @@ from autofuse._graph.graph import TensorSpec
 from autofuse._graph.operators import is_mutating
 from autofuse._graph.replay import replay, replay_tape
 from autofuse._options import Options, strict
-from autofuse._report import fallback
+from autofuse._report import Report, fallback
 
 #: In a split call, a smaller graph is replayed without a race, unless its tensors are large.
 FEWEST_OPERATORS = 4
@@ -39,10 +39,17 @@ TOO_SMALL = "the graph is too small to gain from fusing"
 
 
 class Preparer:
-    def __init__(self, function: Any, name: str, options: Options, warnings: WarnOnce) -> None:
+    def __init__(
+        self,
+        function: Any,
+        name: str,
+        options: Options,
+        warnings: WarnOnce,
+        on_result: Callable[[Any], None],
+    ) -> None:
         self._name, self._options, self._warnings = name, options, warnings
         self._code = signature.code_digest(function)
-        self._graphs = Graphs(self._code, options, warnings)
+        self._graphs = Graphs(self._code, options, warnings, on_result)
 
     def segment(
         self, site: Site, roots: Sequence[Any], owner: Any, varying: Collection[int], may_race: bool
@@ -60,7 +67,7 @@ class Preparer:
         segment = _assemble(
             trace, values, compiled, self._call(trace, values, is_resumed), is_resumed
         )
-        segment.generate(values, owner, pins_functions=is_new)
+        segment.generate(values, owner, pins_functions=not site.has_served(trace))
         if not trace.is_error or site.errors >= ERRORS_BEFORE_A_SPLIT:
             site.recent(key).extend([trace] * (is_new and not trace.is_error))
             site.add(segment)
@@ -143,6 +150,7 @@ class Preparer:
         request.numbers = trace.constants | {k: v for k, v in symbols.items() if k in trace.pinned}
         request.symbols = symbols
         if is_whole:
+            request.is_whole_call = True
             request.duel = functools.partial(_duel, trace, values)
         return request
 
@@ -170,7 +178,7 @@ class Preparer:
             return _replaying(compiled, request, bool(differentiable))
         return compiled
 
-    def explain(self, error: Exception) -> str:
+    def explain(self, error: Exception, outcome: str = "runs eagerly") -> str:
         if isinstance(error, Refusal):
             return str(error)
         if isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):
@@ -179,7 +187,7 @@ class Preparer:
             raise error
         else:
             reason = f"autofuse met an internal error, {summarise(error)}"
-        self._warnings.warn("error", f"{self._name} runs eagerly: {reason}")
+        self._warnings.warn("error", f"{self._name} {outcome}: {reason}")
         return reason
 
 
@@ -194,26 +202,33 @@ def _assemble(
     if not is_split and not trace.graph_text and not trace.refusal:
         trace = dataclasses.replace(trace, refusal="it runs no operator on tensors")
 
-    def located(reason: str, which: int) -> str:
-        place = trace.location(values, which)
-        return f"{reason} ({place})" if place else reason
+    is_eager = bool(trace.refusal) or (compiled is not None and compiled.runner is None)
+    places = trace.location(values, 0), trace.location(values, -1)
+    describe = functools.partial(_describe, trace, call, is_split, places)
+    return Segment(trace, compiled, is_resumed or (is_split and not is_eager), describe)
 
-    report = compiled.report if compiled else fallback(TOO_SMALL, call)
+
+def _describe(
+    trace: Trace, call: str, is_split: bool, places: Sequence[Any], graph: Report | None
+) -> tuple[Report, list[str]]:
+    """A segment's report and its notes, from its graph's report."""
+
+    def located(reason: str, which: int) -> str:
+        return f"{reason} ({places[which]})" if places[which] else reason
+
+    report, notes = graph or fallback(TOO_SMALL, call), []
     if trace.refusal:
         report = fallback(located(trace.refusal, -1), call)
     elif not is_split:
-        assert compiled is not None
         report = report._of_whole_call(call, trace.operators, is_stateful=bool(trace.changed))
         if report.reason and "AUTOFUSE_MODE" not in report.reason:
             report = dataclasses.replace(report, reason=located(report.reason, 0))
-    is_eager = bool(trace.refusal) or (compiled is not None and compiled.runner is None)
-    segment = Segment(trace, compiled, report, is_resumed or (is_split and not is_eager))
     if trace.refusal or (report.reason and report.reason != TOO_SMALL):
         reason = report.reason if trace.refusal else located(str(report.reason), 0)
-        segment.notes.append(f"a graph runs eagerly: {reason}")
+        notes.append(f"a graph runs eagerly: {reason}")
     if trace.pause and not trace.refusal:
-        segment.notes.append(located(trace.pause.reason, -1))
-    return segment
+        notes.append(located(trace.pause.reason, -1))
+    return report, notes
 
 
 def _has_overlap(trace: Trace, values: Sequence[Any]) -> bool:
@@ -222,10 +237,10 @@ def _has_overlap(trace: Trace, values: Sequence[Any]) -> bool:
     return Hazards(specs, frozenset(trace.written)).occur_in(tensors)
 
 
-def _duel(trace: Trace, values: Sequence[Any], runner: Runner) -> Any:
+def _duel(trace: Trace, values: Sequence[Any], runner: Runner, rough: bool = False) -> Any:
     from autofuse._dispatch import baseline
 
-    return baseline.duel(trace, values, Compiled(runner, fallback("", ""), trace.graph))
+    return baseline.duel(trace, values, Compiled(runner, fallback("", ""), trace.graph), rough)
 
 
 def _replaying(compiled: Compiled, request: Request, is_differentiable: bool) -> Compiled:

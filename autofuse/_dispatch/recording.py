@@ -23,10 +23,8 @@ from autofuse._graph.replay import replay_tape
 from autofuse._options import Options
 from autofuse._tuning import samples
 from autofuse._tuning.progress import say
-from autofuse._tuning.samples import Samples
+from autofuse._tuning.samples import MAX_WHOLE_BYTES, Samples
 
-#: Of the inputs that one recording keeps whole.
-MAX_WHOLE_BYTES = 256 << 20
 #: With larger tensors, the cost of calling an operator is lost in the cost of running it.
 _SMALL_ELEMENTS = 1 << 20
 #: About 2 is usual for tiny tensors. Far more is the noise of a busy login node.
@@ -74,7 +72,7 @@ def record(key: keys.Key, request: Request, options: Options, warnings: WarnOnce
     if any(digest_of(e) == request.digest and _counts(e) for e in store.find(key, RECORDING)):
         return reason
     request.check()  # the last moment at which the user's function is at hand
-    job = request.job(options.lossy)
+    job = request.job(options)
     try:
         with _torch.tuning_state():
             kept = _sound_samples(job)

@@ -41,14 +41,27 @@ class Segment:
     serve: Callable[..., Any]
 
     def __init__(
-        self, trace: Trace, compiled: Compiled | None, report: Report, is_part: bool
+        self,
+        trace: Trace,
+        compiled: Compiled | None,
+        is_part: bool,
+        describe: Callable[[Any], tuple[Report, list[str]]] = lambda report: (report, []),
     ) -> None:
-        self.trace, self.compiled, self.report, self.is_part = trace, compiled, report, is_part
+        """From its graph's report, `describe` gives its own, and its notes."""
+        self.trace, self.compiled, self.is_part, self._describe = trace, compiled, is_part, describe
         #: Whether the user's own Python has to do the work.
         self.is_eager = bool(trace.refusal) or (compiled is not None and compiled.runner is None)
-        #: What ended the trace or kept its graph from being fused, with the user's line.
-        self.notes: list[str] = []
+        self.races = compiled.races if compiled and not trace.refusal else ()
+        #: The notes say what ended the trace or kept its graph from being fused, with the line.
+        self.report, self.notes = describe(compiled and compiled.report)
         self.seconds_saved = compiled.report._seconds_saved if compiled else 0.0
+
+    def follow_races(self) -> None:
+        """Describe what will serve the next call, now that the user has asked for that."""
+        if self.compiled and self.races:
+            self.compiled = self.compiled._replace(report=self.compiled.current_report())
+            self.report, self.notes = self._describe(self.compiled.report)
+            self.seconds_saved = self.compiled.report._seconds_saved
 
     def generate(self, values: Sequence[Any], owner: Any, pins_functions: bool = True) -> None:
         """The owner has `latest`, `run_eagerly` and `recover`."""
@@ -77,8 +90,13 @@ class Segment:
                 source.lines.append(f"if {now}: return {miss}")
         source.indent_from(0, "try:")
         source.lines.append(f"except Exception: return {miss}")  # such as a global that is gone
+        for race in map(source.name, self.races):
+            source.lines += [
+                f"{race}.calls_left -= 1",
+                f"if {race}.calls_left <= 0: {race}.check_in()",
+            ]
         if self.is_eager:
-            run = f"{source.name(owner.run_eagerly)}({source.name(self.report)}, args, kwargs)"
+            run = f"{source.name(owner.run_eagerly)}({source.name(self)}, args, kwargs)"
             source.lines.append(f"return {source.name(self) if self.is_part else run}")
         else:
             self._emit_run(source, emitter, inputs, owner)
@@ -87,7 +105,7 @@ class Segment:
     def _emit_run(self, source: Source, emitter: Emitter, inputs: list[str], owner: Any) -> None:
         trace, compiled, outputs = self.trace, self.compiled, []
         if not self.is_part:
-            source.lines.append(f"{source.name(owner)}.latest = {source.name(self.report)}")
+            source.lines.append(f"{source.name(owner)}.latest = {source.name(self)}")
         first = len(source.lines)
         if compiled:
             # If the runner raises, Python does the work again, and must draw the same numbers.

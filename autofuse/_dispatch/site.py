@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
 from typing import Any
@@ -12,8 +13,8 @@ from autofuse._capture.trace import Trace
 from autofuse._dispatch.segment import Segment
 from autofuse._options import mode
 
-#: For one place in one process.
-MAX_SEGMENTS = 128
+#: For one place in one process: for tensors of the same shapes, and in all.
+MAX_SEGMENTS, MAX_SHAPES = 128, 4096
 MAX_GRAPHS_FOR_ONE_SIGNATURE = 8
 #: An operator that raises while it is traced splits the graph only once it has done so this often.
 ERRORS_BEFORE_A_SPLIT = 3
@@ -28,6 +29,15 @@ class Site:
         #: By the folder of their key: the traces that this process has used, and those stored.
         self._recent: dict[Any, list[Trace]] = {}
         self._stored: dict[Any, dict[str, Trace]] = {}
+
+    def is_full(self) -> bool:
+        if len(self.segments) < MAX_SEGMENTS:
+            return False
+        shapes = collections.Counter(tuple(g.spec for g in s.trace.tensors) for s in self.segments)
+        return max(shapes.values()) >= MAX_SEGMENTS or len(self.segments) >= MAX_SHAPES
+
+    def has_served(self, trace: Trace) -> bool:
+        return any(segment.trace is trace for segment in self.segments)
 
     def recent(self, key: keys.Key) -> list[Trace]:
         return self._recent.setdefault(key.folder, [])

@@ -123,7 +123,10 @@ class SplitCall:
         """From the races' figures and not a new timing, so that every run decides alike."""
         return sum((each.seconds_saved - SPLIT_SECONDS) * n for each, n in self.counts.items())
 
-    def report(self, call: str) -> Report:
+    def segments(self) -> list[Segment]:
+        return list(self.counts)
+
+    def describe(self, call: str) -> Report:
         counts = self.counts
         reports = {
             each: each.compiled.report for each in counts if each.compiled and not each.is_eager
@@ -169,17 +172,34 @@ class Account:
     report: Report | None = None
     calls_left: int = 0
     back_off: int = 0
+    #: The last call that was split, and the races that eager's calls go on earning time for.
+    call: SplitCall | None = None
+    races: tuple[Any, ...] = ()
+
+    def segments(self) -> list[Segment]:
+        return self.call.segments() if self.call else []
+
+    def describe(self, name: str) -> Report:
+        assert self.call is not None
+        return self.report or self.call.describe(name)
+
+    def start_again(self) -> None:
+        self.balance_seconds, self.report, self.calls_left = 0.0, None, 0
 
     def settle(self, call: SplitCall, name: str) -> None:
         self.balance_seconds = min(self.balance_seconds + call.seconds_saved(), _MOST_SAVED_SECONDS)
         # A recording saves nothing yet, and must go on seeing calls.
         if self.balance_seconds < -_MOST_LOST_SECONDS and mode() != "record":
-            report = call.report(name)
+            report = call.describe(name)
             reason = report.reason or "its graphs do not repay the cost of splitting the call"
             notes = report.notes[report.source != "fallback" :]
             self.report = dataclasses.replace(
-                fallback(reason, name), notes=notes, _graphs=report._graphs
+                fallback(reason, name),
+                notes=notes,
+                finished=report.finished,
+                _graphs=report._graphs,
             )
+            self.call, self.races = call, tuple(r for each in call.counts for r in each.races)
             self.calls_left = self.back_off = 8 * self.back_off or FIRST_BACK_OFF
             self.balance_seconds = 0.0
 

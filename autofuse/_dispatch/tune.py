@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from autofuse import _torch
-from autofuse._backends import EAGER
+from autofuse._backends import EAGER, entrants
 from autofuse._backends.protocol import Artifact, Job, Runner
 from autofuse._cache import keys
 from autofuse._capture.refusal import Refusal
 from autofuse._dispatch import winners
 from autofuse._dispatch.winners import Request, Winner
 from autofuse._errors import summarise
+from autofuse._graph import effects
+from autofuse._graph.graph import Graph
+from autofuse._graph.memory import copy_inputs
+from autofuse._graph.replay import replay_tape
 from autofuse._options import Options, strict
 from autofuse._report import Trial
-from autofuse._tuning import probes
+from autofuse._tuning import probes, timing
+from autofuse._tuning.pace import Pace
 from autofuse._tuning.progress import Progress
 from autofuse._tuning.race import Outcome, race, start_workers
+from autofuse._tuning.samples import SavedCall
 from autofuse._tuning.venue import Lost
 from autofuse._tuning.verify import Verifier, Wrong
 
@@ -31,26 +39,100 @@ Rematch = Callable[[Runner, Trial, Trial], tuple[float, float, bool] | None]
 def tune(
     request: Request, options: Options, earlier: Winner | None
 ) -> tuple[Winner, Runner | None]:
+    """The whole race, while the call waits."""
+
     def rematch(runner: Runner, *_: Trial) -> tuple[float, float, bool] | None:
         if (duel := request.duel(runner)) is None:
             return None
         return duel.challenger.seconds, duel.challenger.seconds / duel.ratio, duel.challenger_wins
 
-    progress, job = Progress(request.call), request.job(options.lossy)
+    job = request.job(options)
+    winner, runner = _with_progress(request.call, job, options, rematch, earlier, request.check)
+    return dataclasses.replace(winner, numbers=request.numbers), runner
+
+
+def tune_saved_call(
+    saved: SavedCall, call: str, device: torch.device, options: Options, earlier: Winner
+) -> Winner:
+    """The rest of a race, while the user waits for the report."""
+
+    def rematch(runner: Runner, eager: Trial, challenger: Trial) -> tuple[float, float, bool]:
+        with _torch.tuning_state(), effects.generators_kept(job.graph, device):
+            scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
+            runners = replay_tape(job.graph, device), runner
+            duel = timing.duel(*(timing.stopwatch_for(job, r, scratch).batch for r in runners))
+        seconds = duel.challenger.seconds
+        return _whole_call(earlier, seconds, seconds / duel.ratio)
+
+    with _torch.tuning_state():
+        inputs = saved.samples.inputs(device)
+    job = Job(earlier.graph, inputs, device, options.lossy, is_sampled=not saved.is_whole)
+    winner, _ = _with_progress(call, job, options, rematch, earlier, saved=saved)
+    return _following(earlier, winner, is_checked=saved.is_whole)
+
+
+def race_saved_call(
+    saved: SavedCall,
+    device: torch.device,
+    options: Options,
+    earlier: Winner,
+    pace: Pace,
+    save: Callable[[Winner], None],
+) -> None:
+    """More of a race, with no use of torch in this process. It saves after each candidate."""
+
+    def rematch(eager: Trial, challenger: Trial) -> tuple[float, float, bool]:
+        return _whole_call(earlier, challenger.seconds or 0.0, eager.seconds or 0.0)
+
+    def on_progress(outcome: Outcome) -> None:
+        winner = _winner(outcome, earlier.graph, earlier.threads, options.budget, rematch)
+        save(_following(earlier, winner, is_checked=False))
+
+    job = Job(earlier.graph, (), device, options.lossy, is_sampled=not saved.is_whole)
+    on_progress(race(job, options, lambda _: None, _to_resume(earlier), saved, pace, on_progress))
+
+
+def _whole_call(earlier: Winner, ours: float, replay: float) -> tuple[float, float, bool]:
+    slowdown, overhead = earlier.call_costs or (1.0, 0.0)
+    ours, eager = ours + overhead, replay * slowdown
+    return ours, eager, ours < eager * (1 - timing.MARGIN)
+
+
+def _following(earlier: Winner, winner: Winner, is_checked: bool) -> Winner:
+    is_same = (winner.name, winner.artifact.payload) == (earlier.name, earlier.artifact.payload)
+    return dataclasses.replace(
+        winner,
+        numbers=earlier.numbers,
+        call_costs=earlier.call_costs,
+        call_seconds=earlier.call_costs and winner.call_seconds,
+        is_checked=is_checked or (is_same and earlier.is_checked),
+    )
+
+
+def _with_progress(
+    call: str,
+    job: Job,
+    options: Options,
+    rematch: Rematch,
+    earlier: Winner | None,
+    check: Callable[[], None] = lambda: None,
+    saved: SavedCall | None = None,
+) -> tuple[Winner, Runner | None]:
+    progress = Progress(call)
     with progress.shown():
-        if earlier is None:
-            start_workers(job.graph, job.device, options)
+        names = earlier.unfinished if earlier else entrants(job.graph, options.candidates)[1:]
+        start_workers(job.graph, job.device, names)
         progress.announce("checking the trace")
-        request.check()
+        check()
         torch.cuda.empty_cache()  # the worker cannot use what this process holds in reserve
         try:
-            winner, runner = choose(job, options, rematch, progress.announce, earlier)
+            winner, runner = choose(job, options, rematch, progress.announce, earlier, saved)
         except Lost as loss:
             if strict():
                 raise
             raise Refusal(f"the race could not run eager: {loss}") from None
-    progress.finish(winner.report("tuned", request.call)._outcome())
-    return dataclasses.replace(winner, numbers=request.numbers), runner
+    progress.finish(winner.report("tuned", call)._outcome())
+    return winner, runner
 
 
 def choose(
@@ -59,16 +141,17 @@ def choose(
     rematch: Rematch,
     announce: Callable[[str], None],
     earlier: Winner | None,
+    saved: SavedCall | None = None,
 ) -> tuple[Winner, Runner | None]:
     """The best candidate that loads here, is right here, and beats the function itself."""
     with _torch.tuning_state():
-        outcome = race(job, options, announce, _to_resume(earlier) if earlier else None)
+        outcome = race(job, options, announce, _to_resume(earlier) if earlier else None, saved)
     announce("checking the winner")
     trials = {trial.name: trial for trial in outcome.trials}
     ranking = list(outcome.ranking)
     verifier = Verifier(job, options.tolerance)
     while True:  # eager ends it
-        name, artifact = ranking.pop(0)
+        name, artifact = ranking[0]
         try:
             with _torch.tuning_state():
                 runner = winners.load(name, job, artifact)
@@ -80,38 +163,50 @@ def choose(
             trials[name] = Trial(name, "failed", reason=f"in your process, {summarise(error)}")
         else:
             break
+        del ranking[0]
+    outcome = dataclasses.replace(outcome, trials=list(trials.values()), ranking=ranking)
     # The worker has none of the user's Python, and its allocator is in another state.
-    call_seconds = None
-    if runner is not None and (measured := rematch(runner, trials[EAGER], trials[name])):
+    again: Any = functools.partial(rematch, runner)  # type: ignore[arg-type]
+    winner = _winner(outcome, job.graph, keys.thread_count(job.device), options.budget, again)
+    return winner, runner if winner.name != EAGER else None
+
+
+def _winner(
+    outcome: Outcome,
+    graph: Graph,
+    threads: int | None,
+    budget: float,
+    rematch: Callable[[Trial, Trial], tuple[float, float, bool] | None],
+) -> Winner:
+    trials = {trial.name: trial for trial in outcome.trials}
+    (name, artifact), *others = outcome.ranking
+    call_seconds = spare = None
+    if name != EAGER and (measured := rematch(trials[EAGER], trials[name])):
         ours, eager, wins = measured
         trials[EAGER] = dataclasses.replace(trials[EAGER], seconds=eager)
         call_seconds = (ours, eager) if wins else None
         if not wins:
-            name, artifact, runner = EAGER, dict(outcome.ranking)[EAGER], None
-    spare = None
-    if not winners.is_portable(name, artifact, job.graph):
-        portable = [build for build in ranking if winners.is_portable(*build, job.graph)]
+            name, artifact = EAGER, Artifact(b"")
+    if not winners.is_portable(name, artifact, graph):
+        portable = [build for build in others if winners.is_portable(*build, graph)]
         spare = min(portable, key=lambda build: trials[build[0]].seconds or 0.0)
-    some_unavailable = any(trial.status == "unavailable" for trial in trials.values())
-    winner = Winner(
+    return Winner(
         name,
-        job.graph,
+        graph,
         artifact,
         tuple(trials.values()),
-        keys.thread_count(job.device),
-        exhausted_budget=options.budget if outcome.unfinished else None,
+        threads,
+        exhausted_budget=budget if outcome.unfinished and not outcome.is_waiting else None,
         unfinished=outcome.unfinished,
-        lacked_compiler=some_unavailable and not winners.has_compiler(),
+        tools=winners.tools(),
         spare=spare,
         limits=outcome.limits,
         call_seconds=call_seconds,
+        was_busy=outcome.was_busy,
     )
-    return winner, runner
 
 
 def _to_resume(earlier: Winner) -> Outcome:
-    unfinished = earlier.unfinished
-    if earlier.lacked_compiler:
-        unfinished += tuple(trial.name for trial in earlier.trials if trial.status != "ok")
-    builds: list[tuple[str, Artifact]] = [earlier.spare] if earlier.spare else []
-    return Outcome(list(earlier.trials), [(earlier.name, earlier.artifact), *builds], unfinished)
+    builds = [(earlier.name, earlier.artifact), *filter(None, [earlier.spare])]
+    limits = None if earlier.was_busy else earlier.limits
+    return Outcome(list(earlier.trials), builds, earlier.unfinished, limits)

@@ -5,19 +5,22 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import math
+import os
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from autofuse._backends import EAGER, REGISTRY, backend_at
-from autofuse._backends.protocol import Artifact, Job, Runner
+from autofuse._backends import EAGER, REGISTRY, STENCIL, backend_at
+from autofuse._backends.protocol import SCHEDULE, Artifact, Job, Runner
 from autofuse._cache import keys
 from autofuse._cache.entry import WINNER, Entry
-from autofuse._errors import MissingTool
 from autofuse._graph import codec, effects
 from autofuse._graph.graph import Graph
+from autofuse._options import Options
 from autofuse._report import Origin, Report, Trial
 from autofuse._verdict import Limits
 
@@ -45,10 +48,11 @@ class Request:
     publish: Callable[[], None] = lambda: None
     is_outdated: Callable[[], bool] = lambda: False
     #: Times a runner against the user's own function, where that can be done.
-    duel: Callable[[Runner], Any] = lambda runner: None
+    duel: Callable[..., Any] = lambda runner, rough=False: None
+    is_whole_call: bool = False
 
-    def job(self, lossy: bool = False) -> Job:
-        return Job(self.graph(), self.inputs, self.device, lossy)
+    def job(self, options: Options) -> Job:
+        return Job(self.graph(), self.inputs, self.device, options.lossy, options.tolerance == 0)
 
 
 class Compiled(NamedTuple):
@@ -60,6 +64,12 @@ class Compiled(NamedTuple):
     manages_modes: bool = False
     #: Whether it may have written to an input by the time that it runs out of memory.
     writes_early: bool = False
+    #: The PendingRaces that its calls earn time for, and its report as they now stand.
+    races: tuple[Any, ...] = ()
+    redescribe: Callable[[], Report] | None = None
+
+    def current_report(self) -> Report:
+        return self.redescribe() if self.redescribe else self.report
 
 
 @dataclass(frozen=True)
@@ -70,10 +80,11 @@ class Winner:
     trials: tuple[Trial, ...]
     #: The thread count that it was timed with. None on a GPU.
     threads: int | None
-    #: The budget, if it cut the race short, and the candidates that it cut.
+    #: The budget, if it cut the race short, and the candidates that it cut or that still wait.
     exhausted_budget: float | None = None
     unfinished: tuple[str, ...] = ()
-    lacked_compiler: bool = False
+    #: A digest of the compiler that it was raced with.
+    tools: str | None = None
     #: If the winner is not portable, the fastest build that is.
     spare: tuple[str, Artifact] | None = None
     limits: Limits | None = None
@@ -81,6 +92,48 @@ class Winner:
     call_seconds: tuple[float, float] | None = None
     #: The numbers that it was traced with, by label, to explain a miss.
     numbers: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: The function's time over that of a replay of its operators, and the seconds that a fused
+    #: call adds to its runner's. They stand in for a timing once the function is out of reach.
+    call_costs: tuple[float, float] | None = None
+    #: The seconds that calls have earned for the race, and that it has not used.
+    earned_seconds: float = 0.0
+    #: Whether it has matched eager in a user's process, on real inputs.
+    is_checked: bool = True
+    was_busy: bool = False
+
+    def is_waiting(self) -> bool:
+        return bool(self.unfinished) and self.exhausted_budget is None
+
+    def to_race(self, budget: float) -> tuple[str, ...]:
+        """The candidates that a race here and now, with this budget, would try."""
+        cut = self.unfinished if (self.exhausted_budget or 0) < budget else ()
+        has_new_tools = tools() not in (None, self.tools)
+        lost = (t.name for t in self.trials if t.status in ("failed", "unavailable"))
+        return tuple(dict.fromkeys([*cut, *(lost if has_new_tools else ())]))
+
+    def to_race_unasked(self) -> tuple[str, ...]:
+        """With time that has been earned, no budget applies, and doubtful timings are repeated."""
+        timed = [trial.name for trial in self.trials[1:] if trial.seconds]
+        return self.to_race(math.inf) or tuple(timed if self.was_busy else ())
+
+    def lacks_compiler(self) -> str | None:
+        """Why the stencil compiler could build nothing, if so."""
+        lost = (
+            t for t in self.trials if t.name == STENCIL and t.status in ("failed", "unavailable")
+        )
+        return next((trial.reason for trial in lost), None)
+
+    def without(self, disproved: Sequence[Trial]) -> Winner:
+        """These candidates have failed on real inputs, and are not to be raced again."""
+        lost = {trial.name: trial for trial in disproved}
+        trials = (t if t.name == self.name else lost.get(t.name, t) for t in self.trials)
+        unfinished = tuple(name for name in self.unfinished if name not in lost)
+        return dataclasses.replace(self, trials=tuple(trials), unfinished=unfinished)
+
+    def seconds(self) -> tuple[float, float]:
+        """Of a call that it serves, and of one in eager."""
+        timed = {trial.name: trial.seconds or 1e-6 for trial in self.trials}
+        return self.call_seconds or (timed[self.name], timed[EAGER])
 
     def to_entry(self, key: keys.Key, call: str) -> tuple[Entry, dict[str, bytes]]:
         content = {
@@ -95,7 +148,12 @@ class Winner:
             ],
             "exhausted_budget": self.exhausted_budget,
             "unfinished": list(self.unfinished),
-            "lacked_compiler": self.lacked_compiler,
+            "tools": self.tools,
+            "schedule": None if STENCIL in self.unfinished else self.artifact.details.get(SCHEDULE),
+            "call_costs": self.call_costs and list(self.call_costs),
+            "earned_seconds": self.earned_seconds,
+            "is_checked": self.is_checked,
+            "was_busy": self.was_busy,
             "call_seconds": self.call_seconds and list(self.call_seconds),
             "numbers": self.numbers,
         }
@@ -124,7 +182,11 @@ class Winner:
             threads=content["threads"],
             exhausted_budget=content["exhausted_budget"],
             unfinished=tuple(content["unfinished"]),
-            lacked_compiler=content["lacked_compiler"],
+            tools=content.get("tools"),
+            call_costs=content.get("call_costs") and tuple(content["call_costs"]),
+            earned_seconds=content.get("earned_seconds", 0.0),
+            is_checked=content.get("is_checked", True),
+            was_busy=content.get("was_busy", False),
             spare=(content["spare"], artifact("spare_")) if content["spare"] else None,
             limits=Limits(**content["limits"]) if "limits" in content else None,
             call_seconds=content.get("call_seconds") and tuple(content["call_seconds"]),
@@ -145,6 +207,7 @@ class Winner:
             None,
             self.trials,
             **generated,
+            finished=not self.is_waiting(),
             _call=call,
             _limits=self.limits,
             _call_seconds=self.call_seconds,
@@ -163,21 +226,17 @@ def digest_of(entry: Entry) -> str:
     return entry.parts["graph"]
 
 
-def is_outgrown(entry: Entry, budget: float) -> bool:
-    """Whether a race here and now would try more than the entry's did."""
-    exhausted = entry.content["exhausted_budget"]
-    if exhausted is not None and exhausted < budget:
-        return True
-    return entry.content["lacked_compiler"] and has_compiler()
+def is_waiting(entry: Entry) -> bool:
+    """Whether some candidates of its race have not had their turn."""
+    return bool(entry.content.get("unfinished")) and entry.content["exhausted_budget"] is None
 
 
-def has_compiler() -> bool:
-    from autofuse._stencil import cxx
-
-    try:
-        return bool(cxx.command())
-    except MissingTool:
-        return False
+def tools() -> str | None:
+    """It changes when the C++ compiler does. None if there is none."""
+    named = os.environ.get("CXX", "").split()
+    found = filter(None, map(shutil.which, named[:1] or ("g++", "c++", "clang++")))
+    path = next(found, None)
+    return path and keys.digest([named, os.stat(path).st_size, int(os.stat(path).st_mtime)])[:16]
 
 
 def compiles_on_load(name: str, artifact: Artifact) -> bool:

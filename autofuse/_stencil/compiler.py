@@ -41,6 +41,7 @@ class Translation:
     copies: bool = False
     #: The Graph that `host` refers to, if it is a rewritten one.
     graph: Graph | None = None
+    is_in_bounds: bool = False
 
 
 def translate(program: Program, schedule: Schedule) -> Translation:
@@ -69,6 +70,7 @@ def translate(program: Program, schedule: Schedule) -> Translation:
         launches=len(host_steps) - len(calls),
         aten_calls=[op for op in calls if op not in (CONSTANT, GETITEM)],
         copies=bool(landing.copies),
+        is_in_bounds=all(step[0].is_in_bounds for step in host_steps if not isinstance(step, Call)),
     )
 
 
@@ -105,11 +107,11 @@ def _is_mostly_packed(translation: Translation) -> bool:
     return 2 * sum(map(len, packed)) > sum(map(len, translation.kernels))
 
 
-def build_for_cpu(translation: Translation) -> tuple[str, bytes]:
+def build_for_cpu(translation: Translation, seconds: float | None = None) -> tuple[str, bytes]:
     """The whole source, and a shared library."""
     code = "\n\n".join(translation.kernels)
     prelude = cpu.prelude(set(re.findall(rf"\b((?:{'|'.join(LIBRARY)})f?)\(", code)))
-    return f"{prelude}\n{code}", cxx.compile_library(prelude, translation.kernels)
+    return f"{prelude}\n{code}", cxx.compile_library(prelude, translation.kernels, seconds)
 
 
 def build_for_cuda(

@@ -33,6 +33,7 @@ _GCC_HASTE = (
 )
 _CHARACTERS_OF_A_LONG_KERNEL = 50_000
 _CHARACTERS_A_PROCESS = 20_000
+_QUICK_SECONDS = 60
 
 
 def command() -> list[str]:
@@ -59,8 +60,13 @@ def _macros(compiler: tuple[str, ...]) -> frozenset[str]:
     return frozenset(line.split()[1] for line in listing.splitlines() if line.startswith("#define"))
 
 
-def _run(line: Sequence[str], text: str = "") -> str:
-    done = subprocess.run(line, input=text, capture_output=True, text=True, errors="replace")
+def _run(line: Sequence[str], text: str = "", seconds: float | None = _QUICK_SECONDS) -> str:
+    try:
+        done = subprocess.run(
+            line, input=text, capture_output=True, text=True, errors="replace", timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        raise RuntimeError(f"{Path(line[0]).name} did not finish in {seconds:g} s") from None
     if done.returncode:
         raise RuntimeError(f"{Path(line[0]).name} failed:\n{done.stderr[:2000]}")
     return done.stdout
@@ -77,7 +83,7 @@ def _flags(compiler: Sequence[str], kernels: Sequence[str]) -> list[str]:
     return flags + ["-mprefer-vector-width=512"] * (is_x86 and vector_bytes() == 64)
 
 
-def compile_library(prelude: str, kernels: Sequence[str]) -> bytes:
+def compile_library(prelude: str, kernels: Sequence[str], seconds: float | None = None) -> bytes:
     """Long sources are shared out among the cores."""
     compiler = [*command(), *_flags(command(), kernels)]
     worthwhile = 1 + sum(map(len, kernels)) // _CHARACTERS_A_PROCESS
@@ -89,7 +95,7 @@ def compile_library(prelude: str, kernels: Sequence[str]) -> bytes:
         objects = [os.path.join(folder, f"part{number}.o") for number in range(len(parts))]
         lines = ([*compiler, "-c", "-xc++", "-", "-o", name] for name in objects)
         with ThreadPoolExecutor(len(parts)) as pool:
-            list(pool.map(_run, lines, parts))
+            list(pool.map(functools.partial(_run, seconds=seconds), lines, parts))
         library = Path(folder, "kernels.so")
         _run([*compiler, "-shared", *objects, "-o", str(library), "-lm"])
         return library.read_bytes()

@@ -12,9 +12,8 @@ from typing import Any
 from autofuse._backends import backend_at
 from autofuse._backends.protocol import UNFUSED, Artifact, Job, Runner, Unavailable
 from autofuse._errors import summarise
-from autofuse._graph.analysis import advanced_indices
 from autofuse._graph.memory import copy_inputs
-from autofuse._tuning import probes, timing
+from autofuse._tuning import contention, probes, timing
 from autofuse._tuning.floor import floor_seconds
 from autofuse._tuning.roofline import limits_of
 from autofuse._tuning.verify import Verifier, Wrong
@@ -45,7 +44,7 @@ class Arena:
     def build(self, number: int, location: str, best_schedule: str = "") -> bool:
         """Save the backend's next build, if it has one."""
         if location not in self._builds:
-            job = dataclasses.replace(self._job, best_schedule=best_schedule)
+            job = dataclasses.replace(self._job, best_schedule=best_schedule, has_best=True)
             self._builds[location] = iter(backend_at(location).build(job))
         artifact = next(self._builds[location], None)
         if artifact is not None:
@@ -76,8 +75,11 @@ class Arena:
     def on_host(self, number: int) -> float:
         return self._stopwatch(number).on_host()
 
-    def duel(self, leader: int, challenger: int) -> timing.Duel:
-        return timing.duel(self._stopwatch(leader).batch, self._stopwatch(challenger).batch)
+    def duel(self, leader: int, challenger: int) -> tuple[timing.Duel, list[bool]]:
+        """With whether the machine was busy, if that can be told."""
+        with contention.watched(self._job.device) as was_busy:
+            duel = timing.duel(self._stopwatch(leader).batch, self._stopwatch(challenger).batch)
+        return duel, was_busy
 
     def floor(self) -> float:
         return floor_seconds(self._job)
@@ -86,22 +88,7 @@ class Arena:
         return dataclasses.asdict(limits_of(self._job, with_arithmetic))
 
     def _stopwatch(self, number: int) -> timing.Stopwatch:
-        runner, inputs = self._runners[number], self._scratch
-
-        def reset() -> None:
-            # A field that is stepped on and on can drift into NaN or slow subnormal numbers.
-            for index in self._job.graph.written_inputs:
-                inputs[index].copy_(self._job.inputs[index])
-
-        def call_and_rewind() -> None:
-            runner(*inputs)
-            for index in counters:
-                inputs[index].copy_(self._job.inputs[index])
-
-        counters = advanced_indices(self._job.graph)
-        call = call_and_rewind if counters else lambda: runner(*inputs)
-        timing.settle(call, self._job.device)
-        return timing.Stopwatch(call, self._job.device, reset)
+        return timing.stopwatch_for(self._job, self._runners[number], self._scratch)
 
 
 def save_artifact(folder: Path, number: int, artifact: Artifact) -> None:

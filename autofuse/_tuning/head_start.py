@@ -12,7 +12,7 @@ from autofuse._graph.graph import Graph
 from autofuse._graph.memory import byte_span
 from autofuse._tuning import allowances, process
 
-#: What a worker and its compiler take, on the host or on a GPU, beside two copies of the inputs.
+#: What a worker and its compiler take, on the host or on a GPU, beside its copies of the inputs.
 _WORKER_BYTES = 1 << 30
 #: It may take only this share of the memory, so that it squeezes no candidate out.
 _SHARE = 1 / 4
@@ -21,16 +21,19 @@ _GRAIN = 1 << 15
 _UNTIMED_STEPS = ("build", "load", "verify", "deviation")
 
 
-def has_room(graph: Graph, device: torch.device) -> bool:
-    """A core of its own is a must: threads that share one wait for it after every operator."""
+def has_spare_core(graph: Graph, device: torch.device) -> bool:
+    """Threads that share a core wait for it after every operator."""
     specs = (*graph.inputs, *(node.spec for node in graph.nodes))
     is_threaded = device.type == "cpu" and any(getattr(s, "numel", 0) > _GRAIN for s in specs)
-    if min(allowances.processors().values()) < 1 + (torch.get_num_threads() if is_threaded else 1):
-        return False
+    return min(allowances.processors().values()) > (torch.get_num_threads() if is_threaded else 1)
+
+
+def has_memory(graph: Graph, device: torch.device, copies: int = 2) -> bool:
+    """For a worker that the user is not waiting for, with this many copies of the inputs."""
     free = allowances.memory()
     if device.type == "cuda":
         free = min(free, torch.cuda.mem_get_info(device)[0])
-    return _WORKER_BYTES + 2 * sum(map(byte_span, filter(None, graph.inputs))) <= _SHARE * free
+    return _WORKER_BYTES + copies * sum(map(byte_span, filter(None, graph.inputs))) <= _SHARE * free
 
 
 class HeadStart:

@@ -22,6 +22,7 @@ from autofuse._tuning import allowances
 
 #: Importing torch from a busy cluster filesystem can take minutes.
 START_SECONDS = 600
+_LOWEST_PRIORITY = 19
 
 
 class WorkerDied(Exception):
@@ -95,6 +96,13 @@ class Worker:
     def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         self.send(request)
         return self.receive(seconds)
+
+    def lower_priority(self) -> None:
+        """For good, so it must not be kept for a race that the user waits for."""
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PGRP, self.pid, _LOWEST_PRIORITY)
+            # Linux may share the cores out among sessions first, and this one is its own.
+            Path(f"/proc/{self.pid}/autogroup").write_text(str(_LOWEST_PRIORITY))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -14,20 +14,21 @@ from typing import Any
 
 import torch
 
-from autofuse._backends import EAGER, REGISTRY, Candidate
+from autofuse._backends import EAGER, REGISTRY, Candidate, entrants
 from autofuse._backends.protocol import LOADS_FASTER, SCHEDULE, Artifact, Job
-from autofuse._graph import effects
 from autofuse._graph.graph import Graph
 from autofuse._options import Options
-from autofuse._report import Trial
+from autofuse._report import NOT_YET, Trial
 from autofuse._tuning import head_start, process
 from autofuse._tuning.arena import save_artifact, saved_artifact
+from autofuse._tuning.pace import Pace
+from autofuse._tuning.samples import SavedCall
 from autofuse._tuning.timing import MARGIN, Timing
 from autofuse._tuning.venue import Lost, Venue
 from autofuse._tuning.work import may_have_products
 from autofuse._verdict import Limits
 
-#: The race ends when the leader takes no more than this many times a copy of the same bytes.
+#: No variant is tried once the leader takes no more than this many times a copy of the same bytes.
 NEAR_FLOOR = 1.08
 #: A compiler that is this many times slower than the leader gets no more of the budget.
 HOPELESS = 1.5
@@ -42,6 +43,8 @@ _HOST_BOUND = 0.8
 #: Eager is the reference, so the budget does not cut it short.
 _EAGER_SECONDS = 3600
 _LIMITS_SECONDS = 60
+#: As many as checking and timing one candidate take. One step that takes far longer has hung.
+_EAGER_CALLS, _HUNG_CALLS, _HUNG_SECONDS = 10, 100, 30
 OUT_OF_BUDGET = "the budget ran out"
 #: These say more about the moment than about the candidate, so a larger budget tries it again.
 _PASSING_TROUBLE = ("out of memory", "signal 9,", "No space left")
@@ -56,6 +59,10 @@ class Outcome:
     #: The candidates of which a larger budget would have tried more.
     unfinished: tuple[str, ...]
     limits: Limits | None = None
+    #: Whether some of those have not had their turn yet.
+    is_waiting: bool = False
+    #: Whether other programs disturbed most of its timings.
+    was_busy: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,10 +75,11 @@ class _Build:
     spread: float = 0.0
 
 
-def start_workers(graph: Graph, device: torch.device, options: Options) -> None:
-    """For a race that is about to be run, and that has no earlier one to resume."""
-    wants_two = _worth_a_head_start(_entrants(graph, options), graph) is not None
-    process.start_early(2 if wants_two and head_start.has_room(graph, device) else 1)
+def start_workers(graph: Graph, device: torch.device, names: Sequence[str]) -> None:
+    """For a race of these candidates that is about to be run."""
+    wants_two = _worth_a_head_start(names, graph) is not None
+    has_room = head_start.has_spare_core(graph, device) and head_start.has_memory(graph, device)
+    process.start_early(2 if wants_two and has_room else 1)
 
 
 def race(
@@ -79,19 +87,18 @@ def race(
     options: Options,
     announce: Callable[[str], None] = lambda name: None,
     earlier: Outcome | None = None,
+    saved: SavedCall | None = None,
+    pace: Pace | None = None,
+    on_progress: Callable[[Outcome], None] = lambda outcome: None,
 ) -> Outcome:
     """After an `earlier` race, only its unfinished candidates are built, to meet its best."""
+    pace = pace or Pace()
     with (
         tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder,
-        Venue(job, options.tolerance, Path(folder)) as venue,
-        effects.generators_kept(job.graph, job.device),  # the race may be in this process
+        Venue(job, options.tolerance, Path(folder), pace, saved) as venue,
     ):
-        return _Race(venue, job.graph, options, Path(folder), announce).run(earlier)
-
-
-def _entrants(graph: Graph, options: Options) -> Sequence[str]:
-    """Eager first. Whoever names candidates wants to see them all."""
-    return options.candidates or [n for n, each in REGISTRY.items() if each.applies_to(graph)]
+        started = _Race(venue, job.graph, options, Path(folder), announce, pace)
+        return started.run(earlier, on_progress)
 
 
 def _worth_a_head_start(names: Sequence[str], graph: Graph) -> str | None:
@@ -100,7 +107,7 @@ def _worth_a_head_start(names: Sequence[str], graph: Graph) -> str | None:
     A build may time the ways to do a matrix product, and then it needs the machine to itself.
     """
     slow = next((name for name in names if REGISTRY[name].slow_to_build), None)
-    if slow is None or slow == names[1] or REGISTRY[slow].varies or REGISTRY[slow].refines:
+    if slow is None or slow == names[0] or REGISTRY[slow].varies or REGISTRY[slow].refines:
         return None
     return None if may_have_products(graph) else slow
 
@@ -113,9 +120,11 @@ class _Race:
         options: Options,
         folder: Path,
         announce: Callable[[str], None],
+        pace: Pace,
     ) -> None:
         self._venue, self._graph, self._options, self._folder = venue, graph, options, folder
-        self._announce = announce
+        self._announce, self._pace = announce, pace
+        self._busy: list[bool] = []
         self._waiting: list[str] = []
         #: Lossy builds, in a race that does not allow them.
         self._barred: dict[str, _Build] = {}
@@ -131,10 +140,11 @@ class _Race:
         self._limits: Limits | None = None
         self._has_tried_limits = self._has_retimed_floor = False
 
-    def run(self, earlier: Outcome | None) -> Outcome:
-        names = _entrants(self._graph, self._options)
+    def run(self, earlier: Outcome | None, on_progress: Callable[[Outcome], None]) -> Outcome:
+        names = entrants(self._graph, self._options.candidates)
         self._announce(EAGER)
-        slow = None if earlier else _worth_a_head_start(names, self._graph)
+        open_names = [name for name in names[1:] if not earlier or name in earlier.unfinished]
+        slow = None if self._pace.is_background else _worth_a_head_start(open_names, self._graph)
         if slow and self._venue.build_ahead(number := next(self._numbers), REGISTRY[slow].location):
             self._ahead[slow] = number
         self._venue.open()
@@ -149,18 +159,35 @@ class _Race:
         settled = self._resume(earlier) if earlier else {}
         self._waiting = [name for name in names[1:] if name not in settled]
         while self._waiting:
-            self._take_turn(self._waiting[0])
+            name = min(self._waiting, key=self._comes_last)
+            seconds = REGISTRY[name].build_seconds, 1 + _EAGER_CALLS * self._eager_seconds
+            if not self._pace.may_start(*seconds):
+                break
+            self._take_turn(name)
+            on_progress(self._outcome(names, settled))
+        if not self._waiting:
+            self._measure_limits()
+        return self._outcome(names, settled)
+
+    def _comes_last(self, name: str) -> bool:
+        """On a long graph these can use up the budget before the stronger fusers' turns."""
+        candidate = REGISTRY[name]
+        is_long = len(self._graph.nodes) > candidate.most_nodes_built_quickly
+        return (candidate.stays_near_eager or is_long) and self._is_hopeless(EAGER, BEYOND_VARIANTS)
+
+    def _outcome(self, names: Sequence[str], settled: dict[str, Trial]) -> Outcome:
         others = sorted(self._best.values(), key=lambda build: build.relative)
         ranking = [self._leader, *(build for build in others if build.name != self._leader.name)]
-        self._measure_limits()
         return Outcome(
             trials=[
                 settled[name] if name in settled and name not in self._best else self._trial(name)
                 for name in names
             ],
             ranking=[(b.name, saved_artifact(self._folder, b.number)) for b in ranking],
-            unfinished=tuple(self._unfinished),
+            unfinished=tuple(dict.fromkeys([*self._unfinished, *self._waiting])),
             limits=self._limits,
+            is_waiting=bool(self._waiting),
+            was_busy=sum(self._busy) > len(self._busy) / 2,
         )
 
     def _take_turn(self, name: str) -> None:
@@ -174,7 +201,10 @@ class _Race:
                 self._unfinished.append(name)
 
     def _ask(self, step: str, *arguments: Any) -> Any:
-        return self._venue.ask(step, *arguments, seconds=self._limit - time.monotonic())
+        seconds = self._limit - time.monotonic()
+        if self._pace.is_background and self._eager_seconds and step not in ("build", "load"):
+            seconds = _HUNG_SECONDS + _HUNG_CALLS * self._eager_seconds  # the user waits for it
+        return self._venue.ask(step, *arguments, seconds=seconds)
 
     def _time_eager(self) -> None:
         self._limit = time.monotonic() + _EAGER_SECONDS
@@ -188,7 +218,7 @@ class _Race:
         return self._leader.relative * self._eager_seconds <= NEAR_FLOOR * self._floor
 
     def _floor_holds(self) -> bool:
-        """A copy that was timed in a busy moment must not end the race."""
+        """A copy that was timed in a busy moment must not rule a candidate out."""
         if not self._has_retimed_floor:
             self._has_retimed_floor = True
             self._venue.open()
@@ -208,6 +238,7 @@ class _Race:
     def _resume(self, earlier: Outcome) -> dict[str, Trial]:
         """Enter the earlier race's best builds, and return the trials that need no repeating."""
         settled = {t.name: t for t in earlier.trials if t.name not in earlier.unfinished}
+        self._limits, self._has_tried_limits = earlier.limits, earlier.limits is not None
         for name, artifact in earlier.ranking:
             if name == EAGER:
                 continue
@@ -262,13 +293,10 @@ class _Race:
             ) from None
 
     def _require_a_chance(self, candidate: Candidate) -> None:
-        if self._is_at_floor() and self._floor_holds():
+        """Every fuser is timed. Only other ways to run or to tune one of them can be skipped."""
+        is_fuser = not (candidate.varies or candidate.refines)
+        if not is_fuser and self._is_at_floor() and self._floor_holds():
             raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
-        if candidate.stays_near_eager and self._is_hopeless(EAGER, BEYOND_VARIANTS):
-            raise Lost("skipped", f"it gains too little on eager to catch {self._leader.name}")
-        is_long = len(self._graph.nodes) > candidate.most_nodes_built_quickly
-        if is_long and self._is_hopeless(EAGER, BEYOND_VARIANTS):
-            raise Lost("skipped", "on so long a graph it builds slowly, and fuses too little")
         for other, gap in ((candidate.refines, HOPELESS), (candidate.varies, BEYOND_VARIANTS)):
             if self._is_hopeless(other, gap):
                 raise Lost("skipped", f"{other} is far behind")
@@ -289,13 +317,17 @@ class _Race:
             return
         if name in self._ahead and self._catch_up():
             yield self._ahead[name], None
-        while self._ask("build", number := next(self._numbers), candidate.location):
+        best = self._best_schedule(name)
+        while self._ask("build", number := next(self._numbers), candidate.location, best):
             yield number, None
         if candidate.contracted:
-            plain = self._best.get(name)
-            best = saved_artifact(self._folder, plain.number).details[SCHEDULE] if plain else ""
+            plain, best = self._best.get(name), self._best_schedule(name)
             while self._ask("build", number := next(self._numbers), candidate.contracted, best):
                 yield number, None if self._options.lossy else plain
+
+    def _best_schedule(self, name: str) -> str:
+        build = self._best.get(name)
+        return saved_artifact(self._folder, build.number).details.get(SCHEDULE, "") if build else ""
 
     def _catch_up(self) -> bool:
         try:
@@ -332,7 +364,8 @@ class _Race:
         self._ask("load", leader.number, REGISTRY[leader.name].location)  # a new worker lacks it
         earlier = leader.relative * self._eager_seconds
         for _ in range(2):
-            *timings, ratio, wins = self._ask("duel", leader.number, build.number)
+            (*timings, ratio, wins), was_busy = self._ask("duel", leader.number, build.number)
+            self._busy += was_busy
             leading, challenging = (Timing(*timing) for timing in timings)
             # To beat a leader that was held up, and not its earlier time, needs a second showing.
             if not wins or leading.seconds < _HELD_UP * earlier or challenging.seconds < earlier:
@@ -368,6 +401,8 @@ class _Race:
             )
             return Trial(name, "skipped", deviation=barred.deviation, reason=reason)
         build, loss = self._best.get(name), self._losses.get(name)
+        if build is None and name in self._waiting:
+            return Trial(name, "skipped", reason=NOT_YET)
         if build is None:
             loss = loss or Lost("unavailable", "it has no build for this graph")
             return Trial(name, loss.status, deviation=loss.deviation, reason=loss.reason)

@@ -16,13 +16,17 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._graph import codec
-from autofuse._graph.graph import TensorSpec
+from autofuse._graph import codec, effects, settings
+from autofuse._graph.analysis import checked_inputs
+from autofuse._graph.graph import Graph, TensorSpec
 from autofuse._graph.memory import overlaps_itself, pack, unpack
+from autofuse._threads import is_only_thread
 
 #: A tensor with more elements is cut down to about this many.
 MAX_ELEMENTS = 4096
 _SHORT_AXIS = 32
+#: Of the inputs that must be kept whole, such as indices, and of those that may as well be.
+MAX_WHOLE_BYTES, _SMALL_BYTES = 256 << 20, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Samples:
     data: bytes
 
     @staticmethod
-    def of(inputs: Sequence[Any], whole: Collection[int]) -> Samples:
+    def of(inputs: Sequence[Any], whole: Collection[int], compresses: bool = True) -> Samples:
         """The inputs at the positions in `whole` keep every value."""
         stretches, layout = pack(inputs)
         shapes: list[list[int] | None] = []
@@ -55,7 +59,14 @@ class Samples:
             "stretches": [stretch.numel() for stretch in stretches],
             "shapes": shapes,
         }
-        return Samples(description, zlib.compress(b"".join(chunks), 1))
+        return Samples(description, zlib.compress(b"".join(chunks), int(compresses)))
+
+    def is_whole(self, inputs: Sequence[Any]) -> bool:
+        """Whether the `inputs` that it made have every one of the real values."""
+        pairs = zip(inputs, self.description["shapes"], strict=True)
+        return all(
+            shape in (None, list(_each_element_once(x).shape)) for x, shape in pairs if shape
+        )
 
     def inputs(self, device: torch.device) -> list[Any]:
         zero = torch.zeros(1, dtype=torch.uint8, device="cpu")
@@ -72,6 +83,32 @@ class Samples:
         for target, sample in sorted(pairs, key=lambda pair: pair[0].shape == pair[1].shape):
             target.copy_(_resampled(sample.to(target.device), target.shape))
         return inputs
+
+
+@dataclass(frozen=True)
+class SavedCall:
+    """What a race needs of a call that has long returned."""
+
+    samples: Samples
+    is_whole: bool
+    settings: dict[str, Any]
+    threads: int
+
+    @staticmethod
+    def of(graph: Graph, inputs: Sequence[Any]) -> SavedCall | None:
+        """None if it would take too much memory."""
+        everything = set(range(len(inputs)))
+        is_whole = bytes_of(inputs, everything) <= _SMALL_BYTES
+        whole = everything if is_whole else checked_inputs(graph)
+        if bytes_of(inputs, whole) > MAX_WHOLE_BYTES:
+            return None
+        samples = Samples.of(inputs, whole, compresses=False)
+        return SavedCall(samples, is_whole, settings.current(), torch.get_num_threads())
+
+    def suits_this_process(self, graph: Graph) -> bool:
+        """Whether the call could be run here now as it was then, unnoticed by other threads."""
+        is_same = (self.settings, self.threads) == (settings.current(), torch.get_num_threads())
+        return is_same and (is_only_thread() or not effects.has_draws(graph))
 
 
 def bytes_of(inputs: Sequence[Any], positions: Collection[int]) -> int:

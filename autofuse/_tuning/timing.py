@@ -6,10 +6,13 @@ import gc
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from autofuse._backends.protocol import Job, Runner
+from autofuse._graph.analysis import advanced_indices
 
 #: A challenger must save at least this share of the leader's time.
 MARGIN = 0.03
@@ -58,7 +61,7 @@ class Stopwatch:
         self._calls = 1
         seconds = self.batch()  # also the warm-up
         # On a GPU that other processes use too, a short batch would time only the wait for a turn.
-        wanted = max(_BATCH_SECONDS, min(16 * _turnaround(self._devices), _LONGEST_BATCH_SECONDS))
+        wanted = max(_BATCH_SECONDS, min(16 * turnaround(self._devices), _LONGEST_BATCH_SECONDS))
         # One batch that was held up must not leave the later ones too short.
         if wanted / 2 <= seconds < _LONGEST_BATCH_SECONDS / 4:
             seconds = min(seconds, self.batch())
@@ -100,6 +103,24 @@ class Stopwatch:
         return Timing.of([self.batch() for _ in range(3 if self._calls == 1 else 9)])
 
 
+def stopwatch_for(job: Job, runner: Runner, inputs: Sequence[Any]) -> Stopwatch:
+    """`inputs` are copies of the job's, if it writes to any."""
+    counters = advanced_indices(job.graph)
+
+    def reset(positions: Iterable[int] = job.graph.written_inputs) -> None:
+        # A field that is stepped on and on can drift into NaN or slow subnormal numbers.
+        for index in positions:
+            inputs[index].copy_(job.inputs[index])
+
+    def call_and_rewind() -> None:
+        runner(*inputs)
+        reset(counters)
+
+    call = call_and_rewind if counters else lambda: runner(*inputs)
+    settle(call, job.device)
+    return Stopwatch(call, job.device, reset)
+
+
 def once(call: Callable[[], Any]) -> float:
     """The seconds of one call, on whichever GPUs it turns out to use."""
     _wait_for(gpus_in_use())
@@ -117,7 +138,7 @@ def gpus_in_use() -> list[torch.device]:
     return [torch.device("cuda", index) for index in used or [torch.cuda.current_device()]]
 
 
-def _turnaround(devices: Sequence[torch.device]) -> float:
+def turnaround(devices: Sequence[torch.device]) -> float:
     """The seconds from launching the smallest kernel to knowing that it has run."""
     gpus, samples = [device for device in devices if device.type == "cuda"], []
     for _ in range(3):
@@ -143,8 +164,10 @@ def settle(call: Callable[[], Any], device: torch.device) -> None:
             call()
 
 
-def duel(leader: Callable[[], float], challenger: Callable[[], float]) -> Duel:
-    """Interleave batches until a sign test decides. A tie goes to the leader."""
+def duel(
+    leader: Callable[[], float], challenger: Callable[[], float], *, rough: bool = False
+) -> Duel:
+    """Interleave batches until a sign test decides, or for three rounds. The leader wins a tie."""
     leads: list[float] = []
     challenges: list[float] = []
     start = time.perf_counter()
@@ -154,6 +177,8 @@ def duel(leader: Callable[[], float], challenger: Callable[[], float]) -> Duel:
             samples.append(batch())
         ratios = [new / old for old, new in zip(leads, challenges, strict=True)]
         verdict = _verdict(ratios, out_of_time=time.perf_counter() - start > _DUEL_SECONDS)
+        if rough and len(ratios) == 3:
+            verdict = statistics.median(ratios) < 1 - MARGIN
         if verdict is not None:
             return Duel(Timing.of(leads), Timing.of(challenges), statistics.median(ratios), verdict)
 

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 
 from autofuse._backends.protocol import Job
-from autofuse._graph import codec, settings
+from autofuse._graph import codec, effects, settings
 from autofuse._graph.memory import pack
 from autofuse._options import strict
 from autofuse._report import Status
 from autofuse._tuning import process
 from autofuse._tuning.arena import Arena
 from autofuse._tuning.head_start import HeadStart
+from autofuse._tuning.pace import Pace, Stopped
+from autofuse._tuning.samples import SavedCall
 
 _CLOSE_SECONDS = 30
 
@@ -31,8 +33,17 @@ class Lost(Exception):
 
 
 class Venue:
-    def __init__(self, job: Job, tolerance: float | None, folder: Path) -> None:
+    def __init__(
+        self,
+        job: Job,
+        tolerance: float | None,
+        folder: Path,
+        pace: Pace | None = None,
+        saved: SavedCall | None = None,
+    ) -> None:
+        """With a `saved` call, the worker makes the inputs, and the job may have none."""
         self._job, self._tolerance, self._folder = job, tolerance, folder
+        self._pace, self._saved = pace or Pace(), saved
         self._worker: process.Worker | None = None
         self._local: Arena | None = None
         self._head_start: HeadStart | None = None
@@ -75,7 +86,7 @@ class Venue:
             return
         try:
             self._save_job()
-            if kept := process.take():
+            if not self._pace.is_background and (kept := process.take()):
                 with contextlib.suppress(process.WorkerDied):
                     return self._open_in(kept)
             self._open_in(process.Worker())
@@ -95,12 +106,26 @@ class Venue:
             return False
         self._stop_head_start()
         self._stop_worker()
+        if len(self._job.inputs) != len(self._job.graph.inputs):
+            raise Stopped
         self._local = Arena(self._job, self._tolerance, self._folder)
         return True
 
     def _save_job(self) -> None:
         if (self._folder / "job.json").exists():
             return
+        description = {
+            "graph": codec.encode_graph(self._job.graph),
+            "sampled": self._job.is_sampled,
+        }
+        if self._saved:
+            (self._folder / "samples").write_bytes(self._saved.samples.data)
+            description["samples"] = self._saved.samples.description
+        else:
+            description["layout"] = self._save_inputs()
+        (self._folder / "job.json").write_text(json.dumps(description))
+
+    def _save_inputs(self) -> Any:
         stretches, layout = pack(self._job.inputs)
         try:
             torch.save(
@@ -109,16 +134,15 @@ class Venue:
         except RuntimeError as error:  # how torch reports a failed write
             (self._folder / "inputs.pt").unlink(missing_ok=True)
             raise OSError(str(error)) from error
-        description = {"graph": codec.encode_graph(self._job.graph), "layout": codec.encode(layout)}
-        (self._folder / "job.json").write_text(json.dumps(description))
+        return codec.encode(layout)
 
     def _opening(self) -> dict[str, Any]:
         return {
             "step": "open",
             "folder": str(self._folder),
             "environment": process.environment(),
-            "settings": settings.current(),
-            "threads": torch.get_num_threads(),
+            "settings": self._saved.settings if self._saved else settings.current(),
+            "threads": self._saved.threads if self._saved else torch.get_num_threads(),
             "device": str(self._job.device),
             "tolerance": self._tolerance,
             "lossy": self._job.lossy,
@@ -127,6 +151,8 @@ class Venue:
 
     def _open_in(self, worker: process.Worker) -> None:
         self._worker = worker
+        if self._pace.is_background:
+            worker.lower_priority()
         _value(self._ask_worker(self._opening(), process.START_SECONDS))
 
     def ask(self, step: str, *arguments: Any, seconds: float) -> Any:
@@ -135,7 +161,8 @@ class Venue:
         if self._local:
             if seconds <= 0:  # a step in this process cannot be cut short
                 raise TimeoutError
-            with warnings.catch_warnings():
+            job = self._job
+            with warnings.catch_warnings(), effects.generators_kept(job.graph, job.device):
                 warnings.simplefilter("ignore")
                 return _value(self._local.answer(request))
         try:
@@ -147,7 +174,8 @@ class Venue:
     def _ask_worker(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         assert self._worker is not None
         try:
-            answer = self._worker.ask(request, seconds)
+            with self._pace.step(request["step"], self._worker):
+                answer = self._worker.ask(request, seconds)
         except BaseException:  # Ctrl-C too
             self._stop_worker()
             raise
@@ -172,7 +200,7 @@ class Venue:
     def __exit__(self, kind: Any, *details: Any) -> None:
         self._local = None
         self._stop_head_start()
-        if kind is None and self._worker:
+        if kind is None and self._worker and not self._pace.is_background:
             with contextlib.suppress(process.WorkerDied, TimeoutError):
                 self._ask_worker({"step": "close"}, _CLOSE_SECONDS)
                 process.keep(self._worker)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +50,8 @@ class Verifier:
         self._tolerance = tolerance
         self._eager = replay_tape(job.graph, job.device)
         self._expected: dict[Probe, list[torch.Tensor] | None] = {}
+        #: The least time that eager's operators have taken.
+        self.eager_seconds = math.inf
         self._passed_over: set[Probe] = set()
         self._overflowed: dict[Probe, set[int]] = {}
         self._noise: dict[Probe, list[list[float]]] = {}
@@ -57,6 +60,11 @@ class Verifier:
         self._generators = effects.generators_on(job.device) if effects.has_draws(job.graph) else []
         self._names += ["the state of the random generator"] * len(self._generators)
         self._zero_signs_are_fixed = tolerance is None and all(map(_fixes_zeros, job.graph.nodes))
+
+    def prepare(self, on: Iterable[Probe]) -> None:
+        """Run eager now, as while a compiler works."""
+        for probe in on:
+            self._reference(probe)
 
     def check(self, runner: Runner, on: Sequence[Probe] | None = None) -> float:
         """The largest deviation, or Wrong."""
@@ -79,7 +87,8 @@ class Verifier:
         return worst
 
     def _check_rest(self, run: Callable[[Probe], list[torch.Tensor]], uniform: list[Probe]) -> None:
-        for probe in (probes.REAL, *uniform):
+        # Samples are uniform in patches, on which eager rests by chance.
+        for probe in uniform if self._job.is_sampled else (probes.REAL, *uniform):
             if (expected := self._eager_results(probe)) is None:
                 continue
             for position, (ours, eagers) in enumerate(zip(run(probe), expected, strict=True)):
@@ -188,7 +197,12 @@ class Verifier:
         inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
         try:
             with self._seeded(probe):
-                return self._observe(self._eager(*inputs), inputs)
+                outputs: list[torch.Tensor] = []
+                seconds = _seconds_of(
+                    lambda: outputs.extend(self._eager(*inputs)), self._job.device
+                )
+                self.eager_seconds = min(self.eager_seconds, seconds)
+                return self._observe(outputs, inputs)
         except (RuntimeError, IndexError) as error:
             if probe == probes.REAL or isinstance(error, torch.cuda.OutOfMemoryError):
                 raise
@@ -246,6 +260,29 @@ class Verifier:
         for now, then in zip(inputs, before, strict=True):
             if not all(map(torch.equal, pack([now])[0], pack([then])[0])):
                 raise Wrong("it changes a part of an input that eager leaves alone")
+
+
+def give_same_bits(job: Job, first: Runner | None, second: Runner | None) -> bool:
+    """On every probe. None stands for eager."""
+    if first is second:
+        return True
+    with _torch.tuning_state():
+        verifier = Verifier(job, tolerance=0)
+        verifier._eager = first or verifier._eager  # type: ignore[assignment]
+        try:
+            verifier.check(second or replay_tape(job.graph, job.device))
+        except Wrong:
+            return False
+    return True
+
+
+def _seconds_of(call: Callable[[], Any], device: torch.device) -> float:
+    wait = torch.cuda.current_stream(device).synchronize if device.type == "cuda" else int
+    wait()
+    start = time.perf_counter()
+    call()
+    wait()
+    return max(time.perf_counter() - start, 1e-9)
 
 
 def uncheckable_dtype(graph: Graph) -> torch.dtype | None:

@@ -27,6 +27,7 @@ from autofuse._graph import codec, settings
 from autofuse._graph.memory import unpack
 from autofuse._tuning.arena import Arena
 from autofuse._tuning.process import signal_group
+from autofuse._tuning.samples import Samples
 
 #: The worker holds memory, on the GPU too, so it leaves when no race has come for this long.
 IDLE_SECONDS = 20
@@ -44,9 +45,13 @@ def _open(request: dict[str, Any]) -> Arena:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     description = json.loads((folder / "job.json").read_text())
-    stretches = _torch.load_tensors(folder / "inputs.pt")
-    inputs = unpack(stretches, codec.decode(description["layout"]), device)
-    job = Job(codec.decode_graph(description["graph"]), inputs, device, request["lossy"])
+    if "samples" in description:
+        inputs = Samples(description["samples"], (folder / "samples").read_bytes()).inputs(device)
+    else:
+        stretches = _torch.load_tensors(folder / "inputs.pt")
+        inputs = unpack(stretches, codec.decode(description["layout"]), device)
+    graph = codec.decode_graph(description["graph"])
+    job = Job(graph, inputs, device, request["lossy"], is_sampled=description["sampled"])
     return Arena(job, request["tolerance"], folder)
 
 

@@ -33,6 +33,8 @@ def prepare(solver: str, n: int, device: str, contender: str, tuning: dict[str, 
     began = time.perf_counter()
     for _ in range(WARM_UP_STEPS):
         ours.step(function)
+        if contender == "autofuse":
+            function.report()  # which finishes the races
     seconds = time.perf_counter() - began
     for _ in range(WARM_UP_STEPS):
         twin.step(twin.hot)

@@ -76,6 +76,7 @@ def check_job(job, aten_calls=(), ulps=ULPS, schedules=None, contracts=False):
     built = []
     for artifact in (CONTRACTED if contracts or job.lossy else BACKEND).build(job, schedules):
         details = artifact.details
+        assert details["in_bounds"]
         if aten_calls is not None:
             assert [op.split(".")[1] for op in details["aten_calls"]] == list(aten_calls)
         assert_same(outcome(load(job, artifact), job.inputs), expected, ulps, details["schedule"])

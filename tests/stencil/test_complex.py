@@ -29,11 +29,9 @@ def test_arithmetic_spreads_nan_and_infinity_as_eager_does(device, dtype):
     special = torch.tensor([0, -0.0, 1, -2, math.inf, -math.inf, math.nan], dtype=dtype)
     a, b, c, d = torch.cartesian_prod(*[special] * 4).to(device).T
     paired, *_ = check(arithmetic, torch.complex(a, b), torch.complex(c, d), c, aten_calls=None)
-    # On a CPU, eager computes the last of these 2,401 products by another formula.
-    products = ["mul"] * (device == "cpu")
-    division = left_to_older_eager(device, "div", "div")
-    expected = [*products, *division, *products, *left_to_older_eager(device, "abs")]
-    assert computed_by_aten(paired) == expected
+    # A product is ATen's where eager has two formulas for it.
+    others = [name for name in computed_by_aten(paired) if name != "mul"]
+    assert others == left_to_older_eager(device, "div", "div", "abs")
 
 
 def test_a_complex_stencil_is_one_kernel(device):

@@ -26,6 +26,7 @@ def check_emulated(program, schedule):
     job = job_for(program.function, *program.arguments, runtime_floats=True)
     expected = outcome(replay_tape(job.graph, job.device), job.inputs)
     for translation in compiler.translations(job.graph, schedules=[schedule]):
+        assert translation.is_in_bounds
         assert_same(outcome(emulate(job, translation), job.inputs), expected, ulps=0)
 
 

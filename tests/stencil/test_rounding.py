@@ -190,7 +190,9 @@ def test_the_plain_build_serves_when_the_contracted_one_is_rejected(device):
 @pytest.mark.parametrize(("ratio", "contracts"), [(0.92, False), (0.9, True)])
 def test_a_contracted_build_must_be_a_tenth_faster(monkeypatch, ratio, contracts):
     second, ratios = timing.Timing(1.0, 0.0), itertools.chain([0.5], itertools.repeat(ratio))
-    monkeypatch.setattr(timing, "duel", lambda *_: timing.Duel(second, second, next(ratios), True))
+    monkeypatch.setattr(
+        timing, "duel", lambda *_, **__: timing.Duel(second, second, next(ratios), True)
+    )
     monkeypatch.setitem(SCHEDULES, "cpu", SCHEDULES["cpu"][:1])
     fused = autofuse(lambda u, v: u * v + u, candidates=["stencil"])
     check_call(fused, noise(64), noise(64, seed=1), winner="stencil")

@@ -124,14 +124,16 @@ class _Printer:
         lines = self._scope(self._top)
         symbols, domain = self._symbols, self._domain
         stores: dict[tuple[str, ...], dict[Expr, str]] = defaultdict(dict)
+        guards_of = {}
         for target, value, guards in self._assignments:
             conditions = tuple(part for test in guards for part in symbols.test(test, domain))
-            text = self._names[value]
+            text, guards_of[conditions] = self._names[value], guards
             stores[conditions][target] = (
                 text if target.op == "tile" else scalars.to_memory(text, target.dtype)
             )
         for conditions, texts in stores.items():
-            lines += only_if(conditions, self._stores(texts))
+            with symbols.guarded(guards_of[conditions]):
+                lines += only_if(conditions, self._stores(texts))
         return lines
 
     def _stores(self, texts: dict[Expr, str]) -> list[str]:

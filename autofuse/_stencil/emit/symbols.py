@@ -39,6 +39,8 @@ class KernelCode:
     written: set[Field]
     #: What the target's runtime needs in order to start it.
     launch: dict[str, Any]
+    #: Whether every address lies within its tensor or table, at all points of its loop.
+    is_in_bounds: bool
 
 
 class Symbols:
@@ -63,12 +65,21 @@ class Symbols:
         self._tiles = {tile: f"tile{number}" for number, tile in enumerate(nest.tiles)}
         #: No index or address that has been printed is larger, nor is any part of one.
         self.largest = 0
+        self._is_in_bounds = True
+        self._guards: Sequence[Test] = ()
         self._invariants: dict[str, str] | None = None
         self._gathered: dict[tuple[str, str], str] | None = None
 
     def code(self, lines: Sequence[str], launch: dict[str, Any]) -> KernelCode:
         text = "\n".join(lines)
-        return KernelCode(text, list(self._buffers), list(self._scalars), self._written, launch)
+        return KernelCode(
+            text,
+            list(self._buffers),
+            list(self._scalars),
+            self._written,
+            launch,
+            self._is_in_bounds,
+        )
 
     def parameters(self) -> list[tuple[str, str]]:
         """The type and the name of each."""
@@ -188,7 +199,7 @@ class Symbols:
         size = len(elements) * _torch.itemsize(owner.dtype)
         self._alignments[owner] = max(size, self._alignments.get(owner, 0))
         kind = f"Pack<{STORED_TYPES[owner.dtype]}, {len(elements)}>"
-        first = self._in_memory(owner, address, domain, is_written)
+        first = self._in_memory(owner, address, domain, is_written, len(elements))
         return kind, f"*({'' if is_written else 'const '}{kind}*)&{first}"
 
     def alignment_tests(self) -> list[str]:
@@ -198,10 +209,34 @@ class Symbols:
             for owner, size in self._alignments.items()
         ]
 
-    def _in_memory(self, owner: Field, address: Index, domain: Domain, is_written: bool) -> str:
+    def _in_memory(
+        self, owner: Field, address: Index, domain: Domain, is_written: bool, width: int = 1
+    ) -> str:
         name = self._buffers.setdefault(owner, f"p{len(self._buffers)}")
+        last = sum(
+            (n - 1) * step for n, step in zip(owner.shape, self._layouts[owner].stride, strict=True)
+        )
+        self._require_within(address, last - width + 1 if owner.numel else -1, domain)
         self._written.update([owner] if is_written else [])
         return f"{name}[{self.index(address, domain, self._hides_strides)}]"
+
+    @contextlib.contextmanager
+    def guarded(self, tests: Sequence[Test]) -> Iterator[None]:
+        """For what is printed under an `if` of these."""
+        self._guards = tests
+        yield
+        self._guards = ()
+
+    def _require_within(self, index: Index, last: int, domain: Domain) -> None:
+        box = list(domain.box)
+        for subject, lowest, highest in self._guards:
+            if (n := subject.axis) is not None:
+                box[n] = (
+                    max(box[n][0], lowest - subject.offset),
+                    min(box[n][1], highest - subject.offset),
+                )
+        low, high = bounds(index, box)
+        self._is_in_bounds &= 0 <= low <= high <= last or any(a > b for a, b in box)
 
     def index(self, index: Index, domain: Domain, hides_stride: bool = False) -> str:
         extremes = (bounds(Index((term,), 0), domain.box) for term in index.terms)
@@ -228,6 +263,7 @@ class Symbols:
         self.largest = max(self.largest, *map(abs, parameters), 0)
         text = self.index(operand, domain)
         if kind == "table":
+            self._require_within(operand, len(parameters) - 1, domain)
             return (
                 f"(Index){self._tables.setdefault(parameters, f'table{len(self._tables)}')}[{text}]"
             )

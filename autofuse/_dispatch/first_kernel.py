@@ -1,0 +1,105 @@
+"""What serves until the race is run: one stencil schedule, built and checked in this process."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from autofuse import _torch
+from autofuse._backends import EAGER, STENCIL, entrants, stencil
+from autofuse._backends.protocol import IN_BOUNDS, Artifact, Job, Runner, Unavailable
+from autofuse._cache import keys
+from autofuse._dispatch import winners
+from autofuse._dispatch.winners import Request, Winner
+from autofuse._errors import summarise
+from autofuse._graph import effects
+from autofuse._graph.memory import copy_inputs
+from autofuse._graph.replay import replay_tape
+from autofuse._options import Options
+from autofuse._report import NOT_YET, Trial
+from autofuse._tuning import probes, timing
+from autofuse._tuning.progress import Progress, say
+from autofuse._tuning.verify import Verifier, Wrong
+
+#: Beyond this, Python's share of a call is lost in the noise, and more calls would be a long wait.
+_SLOW_SECONDS = 0.01
+
+
+def first_kernel(request: Request, options: Options, schedule: str) -> tuple[Winner, Runner | None]:
+    """Its winner is eager if the kernel cannot be had, is wrong or is no faster."""
+    start, job = time.monotonic(), request.job(options)
+    verifier, progress = Verifier(job, options.tolerance), Progress(request.call)
+    builds = stencil.BACKEND.build(
+        dataclasses.replace(job, best_schedule=schedule, build_seconds=options.budget)
+    )
+    with progress.shown(), ThreadPoolExecutor(1, "autofuse-build") as pool:
+        progress.announce("building a first kernel")
+        building = pool.submit(next, builds)
+        request.check()
+        with _torch.tuning_state():
+            verifier.prepare([probes.REAL])
+            verifier.prepare(p for p in probes.probes_for(job.graph) if not building.done())
+        trial, runner = Trial(STENCIL, "skipped", reason=NOT_YET), None
+        try:
+            artifact = building.result()
+            # Code that might crash is left to the worker.
+            if artifact.details["kernels"] and artifact.details[IN_BOUNDS]:
+                with _torch.tuning_state():
+                    loaded = winners.load(STENCIL, job, artifact)
+                    assert loaded is not None
+                    trial, runner = Trial(STENCIL, "ok", deviation=verifier.check(loaded)), loaded
+        except Unavailable as error:
+            trial = Trial(STENCIL, "unavailable", reason=str(error))
+        except Wrong as error:
+            trial = Trial(STENCIL, "wrong", None, error.deviation, str(error))
+        except Exception as error:
+            trial = Trial(STENCIL, "failed", reason=summarise(error))
+        tape_seconds = verifier.eager_seconds
+        del verifier
+        winner = _timed(request, job, trial, runner, tape_seconds)
+    torch.cuda.empty_cache()  # checking took several copies of the fields
+    others = entrants(job.graph, options.candidates)[1:]
+    waiting = (Trial(name, "skipped", reason=NOT_YET) for name in others if name != STENCIL)
+    winner = dataclasses.replace(winner, trials=(*winner.trials, *waiting), unfinished=others)
+    if winner.name == EAGER:
+        return winner, None
+    winner = dataclasses.replace(winner, artifact=artifact)
+    outcome = winner.report("tuned", request.call)._gain()
+    say(f"built a kernel for {request.call} in {time.monotonic() - start:.1f} s{outcome}")
+    return winner, runner
+
+
+def _timed(
+    request: Request, job: Job, trial: Trial, runner: Runner | None, tape_seconds: float
+) -> Winner:
+    """Roughly. The race times everything again."""
+    seconds, is_quick = tape_seconds, tape_seconds < _SLOW_SECONDS
+    with _torch.tuning_state(), effects.generators_kept(job.graph, job.device):
+        tape = replay_tape(job.graph, job.device)
+        scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
+        if is_quick:
+            stopwatches = (timing.stopwatch_for(job, r, scratch) for r in (tape, runner or tape))
+            duel = timing.duel(*(each.batch for each in stopwatches), rough=True)
+            seconds, tape_seconds = duel.challenger.seconds, duel.challenger.seconds / duel.ratio
+        elif runner:
+            seconds = timing.stopwatch_for(job, runner, scratch).batch()
+    ours, eager = seconds, tape_seconds
+    if is_quick and (duel := request.duel(runner or tape, rough=True)):
+        ours, eager = duel.challenger.seconds, duel.challenger.seconds / duel.ratio
+    wins = runner is not None and ours < eager * (1 - timing.MARGIN)
+    return Winner(
+        STENCIL if wins else EAGER,
+        job.graph,
+        Artifact(b""),
+        (Trial(EAGER, "ok", eager, 0.0), dataclasses.replace(trial, seconds=runner and seconds)),
+        keys.thread_count(job.device),
+        call_seconds=(ours, eager) if wins and request.is_whole_call else None,
+        call_costs=(eager / tape_seconds, max(ours - seconds, 0.0))
+        if request.is_whole_call
+        else None,
+        numbers=request.numbers,
+        tools=winners.tools(),
+    )

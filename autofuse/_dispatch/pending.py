@@ -1,0 +1,286 @@
+"""A race that is not finished. It goes on as the function earns it, or when the user asks.
+
+    first call        later calls                            report()
+    first kernel ──►  check_in(): earn time, and lend it ──► finish(): all the rest, at once
+                      to a race in the background
+
+It holds samples of the inputs and never the user's tensors.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import os
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from autofuse import _torch
+from autofuse._backends import REGISTRY
+from autofuse._cache import store
+from autofuse._cache.claim import Claim
+from autofuse._cache.entry import Damaged, Entry
+from autofuse._cache.keys import Key
+from autofuse._dispatch.winners import Request, Winner, digest_of
+from autofuse._options import Options, mode, strict
+from autofuse._report import Origin, Report, Trial
+from autofuse._tuning.samples import SavedCall
+
+if TYPE_CHECKING:
+    from autofuse._tuning.pace import Background, Pace
+
+#: Of the time spent in the function. Builds at low priority cost a little more, which makes 10%.
+SHARE = 0.08
+CHECK_IN_SECONDS = 0.1
+#: Starting a worker, and the calls of eager that its checks and timings take.
+WORKER_SECONDS, EAGER_CALLS = 3.0, 25
+#: Less is not worth a write to the cache at exit.
+_WORTH_SAVING_SECONDS = 0.01
+
+_all: weakref.WeakSet[PendingRace] = weakref.WeakSet()
+#: One race at a time, since two would spoil each other's timings.
+_running: list[PendingRace] = []
+
+
+class PendingRace:
+    def __init__(
+        self,
+        key: Key,
+        request: Request,
+        options: Options,
+        standing: tuple[Winner, str, Origin],
+        on_result: Callable[[PendingRace], None],
+    ) -> None:
+        """`standing` is the winner so far, its entry's checksum, and where it came from."""
+        self.winner, self.checksum, self.source = standing
+        self._key, self._call, self._digest = key, request.call, request.digest
+        self._device, self._on_result = request.device, on_result
+        self._options = dataclasses.replace(options, budget=request.budget)
+        with _torch.tuning_state():
+            self._saved = SavedCall.of(self.winner.graph, request.inputs)
+        #: Whether the user has asked for the result, and so accepts other bits.
+        self.was_asked = False
+        #: Whether the winner has changed since the calls were given their runner.
+        self.has_news = False
+        self._background: Background | None = None
+        #: The winner when the background race began, and the last one that served calls.
+        self._before = self.served = self.winner
+        self._is_over = self._saved is None
+        self._seconds, self._eager_seconds = self.winner.seconds()
+        #: The seconds that tuning may take: over all runs, and before this one falls behind eager.
+        self._credit = self._saved_credit = self.winner.earned_seconds
+        self._lead = 0.0
+        self._started = self._checked_in = time.monotonic()
+        #: The hot path counts this down, and then calls `check_in`.
+        self.calls_left = self._calls = max(1, round(CHECK_IN_SECONDS / self._seconds))
+        _all.add(self)
+
+    def report(self) -> Report:
+        return self.winner.report(self.source, self._call)
+
+    def check_in(self) -> None:
+        self._earn()
+        if self._is_over or _torch.is_capturing() or mode() != "tune":
+            return
+        try:
+            if not self._background and self._may_begin():
+                self._begin()
+            if self._background:
+                self._lend(self._background)
+        except Exception:  # the call does not depend on it
+            self._is_over = True
+            if strict():
+                raise
+
+    def _earn(self) -> None:
+        now, calls = time.monotonic(), self._calls - self.calls_left
+        spent = min(calls * self._seconds, now - self._checked_in)
+        self._credit += SHARE * spent
+        self._lead += spent * ((1 + SHARE) * self._eager_seconds / self._seconds - 1)
+        self.calls_left, self._checked_in = self._calls, now
+
+    def _may_begin(self) -> bool:
+        _running[:] = [
+            race for race in _running if race._background and not race._background.is_done
+        ]
+        names = self.winner.to_race_unasked()
+        if _running or not names or self._credit < EAGER_CALLS * self._eager_seconds:
+            return False
+        build_seconds = WORKER_SECONDS + min(REGISTRY[name].build_seconds for name in names)
+        # In this order, so that a short run imports nothing.
+        if max(self._credit, time.monotonic() - self._started) < build_seconds:
+            return False
+        from autofuse._tuning import head_start
+
+        timing_seconds = 1 + EAGER_CALLS * self._eager_seconds
+        has_memory = head_start.has_memory(self.winner.graph, self._device, copies=12)
+        return self._may_start(build_seconds, timing_seconds) and has_memory
+
+    @functools.cached_property
+    def _has_spare_core(self) -> bool:
+        from autofuse._tuning import head_start
+
+        return head_start.has_spare_core(self.winner.graph, self._device)
+
+    def _may_start(self, build_seconds: float, timing_seconds: float) -> bool:
+        """A spare core builds for free, if the run lasts. It is likely to last as long again."""
+        is_free = self._has_spare_core and time.monotonic() - self._started >= build_seconds
+        return min(self._credit, self._lead) >= timing_seconds + build_seconds * (not is_free)
+
+    def _begin(self) -> None:
+        from autofuse._dispatch import tune  # noqa: F401  # a thread's import would slow the calls
+        from autofuse._tuning.pace import Background
+
+        _running.append(self)
+        self._before = self.winner
+        self._background = Background(self._race_in_turn, self._may_start)
+
+    def _race_in_turn(self, pace: Pace) -> None:
+        with Claim(self._key, budget=1e6, name=f"{self._digest[:16]}-") as claim:
+            while not claim.our_turn:
+                claim.take_or_wait()
+                if self._follow_cache():
+                    return
+            self._race(pace, self.winner.to_race_unasked(), budget=1e6)
+
+    def _race(self, pace: Pace, names: tuple[str, ...], budget: float) -> None:
+        from autofuse._dispatch.tune import race_saved_call
+        from autofuse._tuning.pace import Stopped
+
+        def save(winner: Winner) -> None:
+            if not self._publish(winner):
+                raise Stopped
+
+        assert self._saved is not None
+        options = dataclasses.replace(self._options, budget=budget)
+        earlier = dataclasses.replace(self.winner, unfinished=names)
+        race_saved_call(self._saved, self._device, options, earlier, pace, save)
+
+    def _lend(self, background: Background) -> None:
+        if (seconds := min(self._credit, self._lead)) > 0 and not background.is_done:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+            start = time.monotonic()
+            background.lend(seconds, to_builds=not self._has_spare_core)
+            self._checked_in = time.monotonic()
+            self._credit -= self._checked_in - start
+            self._lead -= self._checked_in - start
+        if background.is_done:
+            self._background = None
+            # What was tried and is still open waits for another run.
+            self._is_over = not self.winner.is_waiting() or bool(background.error)
+            if background.error:
+                raise background.error
+            if self.winner is not self._before:
+                self._announce()
+
+    def finish(self, budget: float) -> None:
+        """Race what is left, in these seconds."""
+        self._stop()
+        if self._saved and budget > 0 and self.winner.to_race(self._options.budget):
+            with Claim(self._key, budget) as claim, _torch.safe_after_fork():
+                while not claim.our_turn:
+                    claim.take_or_wait()
+                    self._follow_cache()
+                if names := self.winner.to_race(self._options.budget):
+                    self._finish_here(names, min(budget, self._options.budget))
+            self._is_over = True
+        if not self.was_asked or self.has_news:
+            self.was_asked = True
+            self._announce()
+
+    def _finish_here(self, names: tuple[str, ...], budget: float) -> None:
+        from autofuse._dispatch.tune import tune_saved_call
+        from autofuse._tuning.pace import Pace, Stopped
+
+        assert self._saved is not None
+        if not self._saved.suits_this_process(self.winner.graph):
+            with contextlib.suppress(Stopped):
+                return self._race(Pace(), names, budget)
+            return None
+        options = dataclasses.replace(self._options, budget=budget)
+        earlier = dataclasses.replace(self.winner, unfinished=names)
+        winner = tune_saved_call(self._saved, self._call, self._device, options, earlier)
+        # A race in another process's background may have moved on meanwhile.
+        while not self._publish(winner) and self.winner.is_waiting():
+            pass
+        return None
+
+    def disprove(self, trials: Sequence[Trial]) -> None:
+        """The winner has failed on the real inputs, so the one before it stands."""
+        self._publish(self.served.without(trials))
+        self.has_news, self._is_over = False, False
+
+    def _announce(self) -> None:
+        self.has_news = True
+        self._on_result(self)
+
+    def _publish(self, winner: Winner) -> bool:
+        """False if another process has changed the entry, which then stands."""
+        # The budget that the user set, and not this race's share of it.
+        budget = winner.exhausted_budget and self._options.budget
+        winner = dataclasses.replace(winner, earned_seconds=self._credit, exhausted_budget=budget)
+        entry, parts = winner.to_entry(self._key, self._call)
+        standing = store.publish_or_warn(entry, parts, replacing=[self.checksum])
+        if standing.checksum != entry.checksum and self._adopt(standing):
+            return False
+        self.winner, self.checksum, self.source = winner, entry.checksum, "tuned"
+        self._saved_credit, self.has_news = winner.earned_seconds, True
+        return True
+
+    def _follow_cache(self) -> bool:
+        """Whether another process has taken the race further."""
+        for entry in store.find(self._key):
+            if (digest_of(entry), entry.content["threads"]) == (self._digest, self.winner.threads):
+                trials = self.winner.trials
+                return (
+                    entry.checksum != self.checksum
+                    and self._adopt(entry)
+                    and self.winner.trials != trials
+                )
+        return False
+
+    def _adopt(self, entry: Entry) -> bool:
+        with contextlib.suppress(Damaged, OSError):
+            self.winner, self.checksum, self.source = Winner.read(entry), entry.checksum, "cache"
+            self.has_news = True
+            return True
+        return False
+
+    def _stop(self) -> None:
+        background, self._background = self._background, None
+        if background:
+            background.stop()
+
+    def _close(self) -> None:
+        self._stop()
+        self._earn()
+        has_changed = abs(self._credit - self._saved_credit) > _WORTH_SAVING_SECONDS
+        if has_changed and self.winner.to_race_unasked() and mode() == "tune":
+            with contextlib.suppress(OSError):
+                winner = dataclasses.replace(self.winner, earned_seconds=self._credit)
+                store.publish(*winner.to_entry(self._key, self._call), replacing=[self.checksum])
+
+
+@atexit.register
+def _close_all() -> None:
+    for race in list(_all):
+        race._close()
+
+
+def _forget_after_fork() -> None:
+    """The thread stayed with the parent, which goes on with the race."""
+    for race in _all:
+        race._background, race._is_over = None, True
+    _all.clear()
+    _running.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)
