@@ -18,7 +18,7 @@ from bench.summary import table
 from bench.targets import Verdict
 from kernels import GALLERY
 
-WARM_RATIO = 20
+WARM_RATIO, COLD_RATIO, SOLVER_RATIO = 20, 5, 3
 SIZES = ("small", "large")
 
 Starts = dict[str, dict[str, list[Start]]]
@@ -41,7 +41,9 @@ def ratios(results: Starts, cache: str) -> dict[str, float]:
 
 
 def judge_cold(results: Starts) -> Verdict:
-    target = "first result from a cold cache, geometric mean, no later than torch.compile"
+    target = (
+        f"first result from a cold cache {COLD_RATIO}× sooner than torch.compile, and none later"
+    )
     if not (found := ratios(results, "cold")):
         return Verdict(target, None)
     mean, worst = statistics.geometric_mean(found.values()), min(found, key=found.__getitem__)
@@ -56,7 +58,11 @@ def judge_cold(results: Starts) -> Verdict:
         figure += f"; no tuned result for {', '.join(untuned)}"
     wanted = len(GALLERY) * len(SIZES)
     gaps = f"{len(found)} of {wanted} workloads" if len(found) < wanted else ""
-    return Verdict(target, mean >= 1 and not untuned, figure, gaps)
+    is_soon = all(
+        ratio >= (SOLVER_RATIO if label.partition("/")[0] in SOLVERS else 1)
+        for label, ratio in found.items()
+    )
+    return Verdict(target, mean >= COLD_RATIO and is_soon and not untuned, figure, gaps)
 
 
 def judge_warm(results: Starts) -> Verdict:

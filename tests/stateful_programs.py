@@ -9,6 +9,7 @@ form without a race, so that no verifier stands between a fault and the comparis
 import collections
 import contextlib
 import dataclasses
+import gc
 import io
 import math
 import os
@@ -216,7 +217,7 @@ SPLITS = [
     "a = a + {T}[self.u > 0.123].sum().tanh()",
     "b = torch.linalg.solve(4 * torch.eye(4).to(a) + {T}.tanh() / 2, {T})",
     "self.coefficients[0] = math.cos({N})",
-    "k = 0\nwhile k < 3 and float({T}.sum()) < 1.23:\n    k += 1\n{B}",
+    "{K} = 0\nwhile {K} < 3 and float({T}.sum()) < 1.23:\n    {K} += 1\n{B}",
     "if self.n == 3:\n    raise ValueError(f'at {{self.n}}')",
     "self.log.append([y.sum().item() for y in self.buffers])",
     "x = math.cos(sum(float(y[0, 0]) for y in shifts(b, 2)))",
@@ -246,6 +247,8 @@ CALLS = 7
 def fill(template, rng, depth, splits):
     class Holes(dict):
         def __missing__(self, kind):
+            if kind == "K":  # a counter that no inner loop resets
+                return f"turns{depth}"
             if kind == "B":
                 return textwrap.indent(block(rng, depth + 1, splits, rng.randint(1, 2)), "    ")
             options = {"T": TENSORS, "N": NUMBERS, "C": CONDITIONS, "F": FIELDS}[kind]
@@ -418,6 +421,7 @@ def pure_graphs():
 def main(first, count):
     tally, failures = Tally(), 0
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection walks all of torch
     for seed in range(first, first + count):
         with tempfile.TemporaryDirectory() as cache, pure_graphs():
             os.environ.update(AUTOFUSE_CACHE=cache, _AUTOFUSE_STRICT="1")

@@ -184,8 +184,8 @@ def cold(ours, theirs, source="tuned"):
 @pytest.mark.parametrize(
     ("second", "met"),
     [
-        (cold(30, 10), True),
-        (cold(50, 10), False),
+        (cold(1.5, 10), True),
+        (cold(2, 10), False),
         (cold(1, 10, "fallback"), False),
         (cold(None, 10), False),
     ],

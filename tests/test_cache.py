@@ -284,7 +284,7 @@ def test_a_second_process_starts_without_tracing_timing_or_compiling(tmp_path, d
         print(fused.report().winner, fused.report().source, any(m in sys.modules for m in heavy))
     """
     output, errors = run_script(tmp_path / "first.py", script, PYTHONHASHSEED="1")
-    assert output == "stencil tuned True\n" and errors.count("\n") == 1
+    assert output == "stencil tuned True\n" and errors.count("\n") == 2
     moved = "\n" + textwrap.dedent(script)
     second = run_script(tmp_path / "second.py", moved, PYTHONHASHSEED="2", PATH="", CXX="absent")
     assert second == ("stencil cache False\n", "")

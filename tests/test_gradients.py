@@ -328,6 +328,7 @@ def test_gradients_take_the_memory_of_the_saved_values(rigged, monkeypatch, devi
 
     assert_same(gradients(fused, 2), gradients(fused.__wrapped__, 2), ulps=256)
     assert [graph.winner for graph in fused.report().graphs] == ["stencil"] * 4
+    gradients(fused, 0)  # which loads the winners
     # The result and the three gradients.
     assert peak_bytes(lambda: gradients(fused, 0), device) == 4 * 8 * 12**3
 

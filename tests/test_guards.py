@@ -15,7 +15,7 @@ import torch.autograd.forward_ad as forward_ad
 from helpers import assert_same, check, check_fallback, field
 
 from autofuse import _torch
-from autofuse._dispatch import dispatcher, graphs
+from autofuse._dispatch import site
 
 SOURCE = """
 import math
@@ -299,17 +299,18 @@ def test_unusual_tensors_run_eagerly(fuse):
         check(fused, field(3), winner="pure")
 
 
-def test_endless_shapes_meet_the_limits(fuse, races, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_RACES", 3)
-    monkeypatch.setattr(dispatcher, "MAX_SEGMENTS", 6)
+def test_endless_signatures_meet_the_limits(fuse, races, monkeypatch):
+    monkeypatch.setattr(site, "MAX_SEGMENTS", 3)
+    monkeypatch.setattr(site, "MAX_SHAPES", 12)
     fused = fuse(lambda u: u * math.e)
-    with pytest.warns(RuntimeWarning, match="3 races") as caught:
-        for size in range(1, 40):
-            check(fused, field(size), winner="pure" if size <= 3 else "eager")
-    assert len(races) == 3 and len(caught) == 1
-    assert "over 6 signatures" in fused.report().reason
-    assert len(fused._dispatcher.serving) == 6
-    check(fused, field(2), winner="pure")
+    for size in [*range(1, 20), 2]:
+        check(fused, field(size), winner="pure" if size <= 12 else "eager")
+    assert len(races) == 12
+    fused = fuse(lambda u, kind: u * math.e * kind.gain)
+    for count in range(1, 6):
+        kind = type(f"Kind{count}", (), {"gain": 2})
+        check(fused, field(3), kind, winner="pure" if count <= 3 else "eager")
+    assert "too many signatures" in fused.report().reason
 
 
 def test_a_monkey_patched_torch_function_is_read_like_any_other(fuse, monkeypatch):

@@ -13,7 +13,6 @@ from helpers import field, is_gone, start_script, trial, wait_until
 from autofuse import autofuse
 from autofuse._backends import REGISTRY, Candidate
 from autofuse._tuning import allowances, head_start, process, race
-from autofuse._tuning.venue import Venue
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="only Linux says what memory is free"
@@ -45,7 +44,8 @@ class Log:
 def log(tmp_path, monkeypatch, fake_candidates):
     process.stop_kept()
     monkeypatch.setenv("EVENT_LOG", str(tmp_path / "events"))
-    monkeypatch.setattr(head_start, "has_room", lambda *details: True)
+    for name in "has_spare_core", "has_memory":
+        monkeypatch.setattr(head_start, name, lambda *details: True)
     for name in set(REGISTRY) - {"eager", "pure", "waits", "slow"}:
         del REGISTRY[name]
     REGISTRY["slow"] = Candidate("fakes:slow", slow_to_build=True)
@@ -104,26 +104,18 @@ def test_the_first_worker_builds_where_the_second_cannot_open_the_race(log, monk
     assert log.pids("building") == log.pids("timing")
 
 
-@pytest.mark.parametrize("end", ["the budget ran out", "already as fast as a copy"])
-def test_a_race_that_ends_early_stops_the_build(log, monkeypatch, end):
+def test_a_race_that_ends_early_stops_the_build(log, monkeypatch):
     monkeypatch.setenv("SLOW_VICE", "hangs")
-    ask, take_turn = Venue.ask, race._Race._take_turn
+    take_turn = race._Race._take_turn
 
     def end_at_its_turn(self, name):
-        if name == "slow" and "budget" in end:
+        if name == "slow":
             self._deadline = race.time.monotonic() + 2
-        elif name == "slow":
-            self._floor = 1e3
         take_turn(self, name)
 
-    def with_a_high_floor(self, step, *arguments, seconds):
-        value = ask(self, step, *arguments, seconds=seconds)
-        return 1e3 * len(log.pids("timed")) if step == "floor" else value
-
     monkeypatch.setattr(race._Race, "_take_turn", end_at_its_turn)
-    monkeypatch.setattr(Venue, "ask", with_a_high_floor)
     slow = trial(raced(candidates=None), "slow")
-    assert slow.status == "skipped" and end in slow.reason
+    assert slow.status == "skipped" and "the budget ran out" in slow.reason
     log.all_end("building", "tick")
 
 
@@ -135,7 +127,7 @@ PAUSED_FOR_GOOD = """
     from autofuse._tuning import head_start
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    head_start.has_room = lambda *details: True
+    head_start.has_spare_core = head_start.has_memory = lambda *details: True
     REGISTRY["waits"] = Candidate("fakes:waits")
     REGISTRY["slow"] = Candidate("fakes:slow", slow_to_build=True)
     autofuse(lambda u: u * 2, candidates=["waits", "slow"], budget=600)(torch.ones(3))

@@ -1,6 +1,7 @@
 """What the rest of a program sees of a fused call: other threads, signals and standard error."""
 
 import contextlib
+import functools
 import signal
 import threading
 
@@ -102,7 +103,7 @@ def test_a_failed_call_does_not_take_back_another_threads_draws(fuse, monkeypatc
     assert not torch.equal(drawn[0], torch.rand(8))
 
 
-def test_ctrl_c_in_a_kernel_leaves_the_field_and_its_clock_in_step(fuse, monkeypatch):
+def test_ctrl_c_in_a_kernel_leaves_the_field_and_its_clock_in_step(fuse, monkeypatch, request):
     class Solver:
         def step(self):
             self.steps += 1
@@ -110,7 +111,9 @@ def test_ctrl_c_in_a_kernel_leaves_the_field_and_its_clock_in_step(fuse, monkeyp
 
     solver = Solver()
     solver.steps, solver.u = 0, field(8)
-    step, handler = fuse(solver.step), signal.getsignal(signal.SIGINT)
+    step, handler = fuse(solver.step), signal.default_int_handler
+    # A background job ignores it.
+    request.addfinalizer(functools.partial(signal.signal, 2, signal.signal(2, handler)))
     step()
     monkeypatch.setattr(FAKES["pure"], "spoil", lambda out, _: signal.raise_signal(2) or out)
     with pytest.raises(KeyboardInterrupt):

@@ -55,19 +55,22 @@ def test_a_hang_loses_and_its_process_is_stopped(tmp_path, monkeypatch):
 def test_a_spent_budget_skips_the_rest_and_a_larger_one_races_again(races):
     inputs = make_inputs(16)
     for _ in range(2):
-        hurried = autofuse(weno5, candidates=["stencil"], budget=1e-6)
-        check(hurried, *inputs, winner="eager")
-        assert (trial(hurried, "stencil").status, len(races)) == ("skipped", 1)
-    check(autofuse(weno5, candidates=["stencil"], budget=300), *inputs, winner="stencil")
-    assert len(races) == 2
+        hurried = autofuse(weno5, candidates=["stencil", "jit"], budget=1e-6)
+        check(hurried, *inputs, winner="stencil")
+        assert (trial(hurried, "jit").status, len(races)) == ("skipped", 1)
+    patient = autofuse(weno5, candidates=["stencil", "jit"], budget=300)
+    check(patient, *inputs, winner="stencil")
+    assert (trial(patient, "jit").status, len(races)) == ("ok", 2)
 
 
-def test_the_race_ends_at_the_floor(rigged, monkeypatch):
+def test_at_the_floor_every_fuser_is_timed_but_none_is_tuned_further(rigged, monkeypatch):
+    for name in set(race.REGISTRY) - {"eager", "pure"}:
+        del race.REGISTRY[name]
+    race.REGISTRY["tuned"] = Candidate("fakes:again", refines="pure")
     monkeypatch.setattr(arena.Arena, "floor", lambda self: 1.0 / race.NEAR_FLOOR * 1.01)
     fused = autofuse(lambda u: u * 2)
-    check(fused, field(3), winner="eager")
-    assert {trial.status for trial in fused.report().trials[1:]} == {"skipped"}
-    assert "as fast as a copy" in trial(fused, "inductor").reason
+    check(fused, field(3), winner="pure")
+    assert "as fast as a copy" in trial(fused, "tuned").reason
 
 
 def test_one_slow_copy_does_not_end_the_race(rigged, monkeypatch):
@@ -99,31 +102,28 @@ def test_on_a_cpu_only_products_are_fine_tuned(rigged, monkeypatch, function, ca
 
 
 @pytest.mark.parametrize(
-    ("traits", "lead", "is_named", "status"),
+    ("traits", "lead", "last"),
     [
-        ({"stays_near_eager": True}, 7, False, "ok"),
-        ({"stays_near_eager": True}, 9, False, "skipped"),
-        ({"stays_near_eager": True}, 9, True, "ok"),
-        ({"most_nodes_built_quickly": 1}, 7, False, "ok"),
-        ({"most_nodes_built_quickly": 1}, 9, False, "skipped"),
-        ({"most_nodes_built_quickly": 2}, 9, False, "ok"),
+        ({"stays_near_eager": True}, 7, "strong"),
+        ({"stays_near_eager": True}, 9, "slight"),
+        ({"most_nodes_built_quickly": 1}, 7, "strong"),
+        ({"most_nodes_built_quickly": 1}, 9, "slight"),
+        ({"most_nodes_built_quickly": 2}, 9, "strong"),
     ],
 )
-def test_a_slight_fuser_is_skipped_once_eager_is_far_behind(
-    rigged, monkeypatch, traits, lead, is_named, status
+def test_a_slight_fuser_comes_last_once_eager_is_far_behind(
+    rigged, monkeypatch, traits, lead, last
 ):
-    monkeypatch.setattr(arena.Arena, "floor", lambda self: 0.0)
-    for name in set(race.REGISTRY) - {"eager"}:
+    for name in set(race.REGISTRY) - {"eager", "pure"}:
         del race.REGISTRY[name]
-    race.REGISTRY["pure"] = Candidate("fakes:pure")
     race.REGISTRY["slight"] = Candidate("fakes:again", **traits)
+    race.REGISTRY["strong"] = Candidate("fakes:drops_negative_zero")
     second = timing.Timing(1.0, 0.0)
-    monkeypatch.setattr(
-        timing, "duel", lambda *_, **__: timing.Duel(second, second, 1 / lead, True)
-    )
-    fused = autofuse(lambda u: u * 2 + 1, candidates=list(race.REGISTRY) if is_named else None)
-    fused(field(4))
-    assert trial(fused, "slight").status == status
+    duel = timing.Duel(second, second, 1 / lead, True)
+    monkeypatch.setattr(timing, "duel", lambda *_, **__: duel)
+    fused = autofuse(lambda u: u * 2 + 1)
+    check(fused, field(4), winner=last)
+    assert all(each.status == "ok" for each in fused.report().trials)
 
 
 @pytest.mark.parametrize(

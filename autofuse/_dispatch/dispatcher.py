@@ -76,16 +76,17 @@ class Dispatcher:
         races.sort(key=lambda race: -race.winner.seconds()[0])
         if not races or _obstacle():
             return
-        deadline = time.monotonic() + self._options.budget
         with _lock.current:
+            left = self._options.budget
             for done, race in enumerate(races, 1):
-                left, waiting = deadline - time.monotonic(), len(races) - done
+                start, waiting = time.monotonic(), len(races) - done
                 try:
                     _torch.quietly(
                         race.finish, max(left - _LEAST_RACE_SECONDS * waiting, left / (waiting + 1))
                     )
                 except Exception as error:  # what serves now still does
                     self._preparer.explain(error, "keeps its present winner")
+                left -= time.monotonic() - start
             for segment in segments:
                 segment.follow_races()
 

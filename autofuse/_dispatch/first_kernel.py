@@ -18,7 +18,7 @@ from autofuse._errors import summarise
 from autofuse._graph import effects
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
-from autofuse._options import Options
+from autofuse._options import DEFAULT_BUDGET, Options
 from autofuse._report import NOT_YET, Trial
 from autofuse._tuning import probes, timing
 from autofuse._tuning.progress import Progress, say
@@ -33,7 +33,9 @@ def first_kernel(request: Request, options: Options, schedule: str) -> tuple[Win
     start, job = time.monotonic(), request.job(options)
     verifier, progress = Verifier(job, options.tolerance), Progress(request.call)
     builds = stencil.BACKEND.build(
-        dataclasses.replace(job, best_schedule=schedule, build_seconds=options.budget)
+        dataclasses.replace(
+            job, best_schedule=schedule, build_seconds=max(options.budget, DEFAULT_BUDGET)
+        )
     )
     with progress.shown(), ThreadPoolExecutor(1, "autofuse-build") as pool:
         progress.announce("building a first kernel")
@@ -87,8 +89,10 @@ def _timed(
         elif runner:
             seconds = timing.stopwatch_for(job, runner, scratch).batch()
     ours, eager = seconds, tape_seconds
-    if is_quick and (duel := request.duel(runner or tape, rough=True)):
-        ours, eager = duel.challenger.seconds, duel.challenger.seconds / duel.ratio
+    whole = is_quick and request.duel(runner or tape, rough=True)
+    if whole:
+        ours, eager = whole.challenger.seconds, whole.challenger.seconds / whole.ratio
+    is_known = request.is_whole_call and whole is not None
     wins = runner is not None and ours < eager * (1 - timing.MARGIN)
     return Winner(
         STENCIL if wins else EAGER,
@@ -96,10 +100,8 @@ def _timed(
         Artifact(b""),
         (Trial(EAGER, "ok", eager, 0.0), dataclasses.replace(trial, seconds=runner and seconds)),
         keys.thread_count(job.device),
-        call_seconds=(ours, eager) if wins and request.is_whole_call else None,
-        call_costs=(eager / tape_seconds, max(ours - seconds, 0.0))
-        if request.is_whole_call
-        else None,
+        call_seconds=(ours, eager) if wins and is_known else None,
+        call_costs=(eager / tape_seconds, max(ours - seconds, 0.0)) if is_known else None,
         numbers=request.numbers,
         tools=winners.tools(),
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from autofuse._backends import STENCIL
+from autofuse._backends import REGISTRY, STENCIL
 from autofuse._backends.protocol import Runner
 from autofuse._cache import keys, store
 from autofuse._cache.claim import Claim
@@ -56,7 +56,7 @@ class Graphs:
 
     def _races_at_once(self) -> bool:
         """Without the stencil compiler, there would be nothing but eager to serve meanwhile."""
-        return races_at_once.get() or STENCIL not in (self._options.candidates or [STENCIL])
+        return races_at_once.get() or STENCIL not in (self._options.candidates or REGISTRY)
 
     def cached(self, request: Request) -> Compiled | None:
         name, lookup = self._lookup(request)
@@ -162,9 +162,9 @@ class Graphs:
         if (found := lookup.take(race.winner, race.checksum, race.source)) is None:
             race.disprove(lookup.disproved)
             return known
-        race.winner = race.served = found.winner
-        race.checksum = found.checksum
+        race.winner, race.checksum = found.winner, found.checksum
         if race.was_asked or give_same_bits(request.job(self._options), known.runner, found.runner):
+            race.served = found.winner
             if not found.winner.to_race_unasked():
                 return Compiled(found.runner, race.report(), known.graph)
             return known._replace(runner=found.runner, report=race.report())

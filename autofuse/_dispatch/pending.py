@@ -69,7 +69,7 @@ class PendingRace:
         #: Whether the winner has changed since the calls were given their runner.
         self.has_news = False
         self._background: Background | None = None
-        #: The winner when the background race began, and the last one that served calls.
+        #: The winner when the background race began, and the one that serves calls.
         self._before = self.served = self.winner
         self._is_over = self._saved is None
         self._seconds, self._eager_seconds = self.winner.seconds()
@@ -191,8 +191,8 @@ class PendingRace:
                 if names := self.winner.to_race(self._options.budget):
                     self._finish_here(names, min(budget, self._options.budget))
             self._is_over = True
-        if not self.was_asked or self.has_news:
-            self.was_asked = True
+        self.was_asked = True
+        if self.has_news or self.winner.trials != self.served.trials:
             self._announce()
 
     def _finish_here(self, names: tuple[str, ...], budget: float) -> None:

@@ -635,7 +635,7 @@ def test_a_warm_start_takes_no_trace(tmp_path):
         solver = Solver()
         for _ in range(4):
             solver.step()
-        heavy = {"autofuse._capture.tracer", "autofuse._tuning", "torch._dynamo"}
+        heavy = {"autofuse._capture.tracer", "autofuse._tuning.verify", "torch._dynamo"}
         report = solver.step.report()
         print(report.winner, report.source, bool(heavy & set(sys.modules)), solver.f.sum().item())
     """

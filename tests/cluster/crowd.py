@@ -68,7 +68,7 @@ def kill(count):
     process.start_early = lambda count: None
     second = timing.Timing(1.0, 0.0)
     timing.Stopwatch.alone = lambda self: second
-    timing.duel = lambda *_: timing.Duel(second, second, 0.25, True)
+    timing.duel = lambda *_, **__: timing.Duel(second, second, 0.25, True)
     call(2)
     chance, calls = random.Random(0), []
     for _ in range(count):

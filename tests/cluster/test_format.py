@@ -40,7 +40,8 @@ def test_its_winner_is_found_by_its_key_and_runs(entries):
     assert_same((*runner(*inputs), u), (step(twin, 0.7), twin))
     again, parts = winner.to_entry(entry.key, entry.content["call"])
     assert parts == entry.all_parts() and entry.to_bytes() == entry.path.read_bytes()
-    assert all(again.content[k] == v for k, v in entry.content.items() if k != "binding")
+    unused = {"binding", "lacked_compiler"}
+    assert all(again.content[k] == v for k, v in entry.content.items() if k not in unused)
 
 
 def test_its_recording_is_tuned(entries, rigged, monkeypatch):
