@@ -21,8 +21,6 @@ UNFUSED = "unfused"
 LOADS_FASTER = "loads_faster"
 #: In an Artifact's details: the backend's own name for this one of its builds.
 SCHEDULE = "schedule"
-#: In an Artifact's details: whether every address was shown to lie within its tensor.
-IN_BOUNDS = "in_bounds"
 
 
 class Unavailable(Exception):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from autofuse._backends.protocol import IN_BOUNDS, SCHEDULE, Artifact, Job, Runner, Unavailable
+from autofuse._backends.protocol import SCHEDULE, Artifact, Job, Runner, Unavailable
 from autofuse._errors import MissingTool
 from autofuse._graph import codec
 from autofuse._stencil.runtime import runner
@@ -24,41 +24,45 @@ class StencilBackend:
     contracts: bool = False
 
     def build(self, job: Job, schedules: Sequence[Schedule] | None = None) -> Iterator[Artifact]:
-        # Imported late, since loading a cached build needs no compiler.
-        from autofuse._stencil import compiler, cxx, nvrtc
+        for translation in self.translations(job, schedules):
+            if not (job.has_best and translation.schedule.name == job.best_schedule):
+                yield self.compiled(job, translation)
 
-        on_gpu = job.graph.device == "cuda"
+    def compiled(self, job: Job, translation: Translation) -> Artifact:
+        # Imported late, since loading a cached build needs no compiler.
+        from autofuse._stencil import compiler
+
         try:
-            nvrtc.library() if on_gpu else cxx.command()
-            for translation in self._translations(job, schedules):
-                if job.has_best and translation.schedule.name == job.best_schedule:
-                    continue
-                if on_gpu:
-                    capability = torch.cuda.get_device_capability(job.device)
-                    approximates = job.lossy and self.contracts
-                    code, payload = compiler.build_for_cuda(translation, capability, approximates)
-                else:
-                    code, payload = compiler.build_for_cpu(translation, job.build_seconds)
-                details = {
-                    "code": code,
-                    "kernels": translation.launches,
-                    "aten_calls": translation.aten_calls,
-                    SCHEDULE: translation.schedule.name,
-                    IN_BOUNDS: translation.is_in_bounds,
-                    "host": translation.host,
-                    "graph": translation.graph and codec.encode_graph(translation.graph),
-                }
-                yield Artifact(payload, details)
+            if job.graph.device == "cuda":
+                capability = torch.cuda.get_device_capability(job.device)
+                approximates = job.lossy and self.contracts
+                code, payload = compiler.build_for_cuda(translation, capability, approximates)
+            else:
+                code, payload = compiler.build_for_cpu(translation, job.build_seconds)
         except MissingTool as missing:
             raise Unavailable(str(missing)) from missing
+        details = {
+            "code": code,
+            "kernels": translation.launches,
+            "aten_calls": translation.aten_calls,
+            SCHEDULE: translation.schedule.name,
+            "host": translation.host,
+            "graph": translation.graph and codec.encode_graph(translation.graph),
+        }
+        return Artifact(payload, details)
 
-    def _translations(
-        self, job: Job, schedules: Sequence[Schedule] | None
+    def translations(
+        self, job: Job, schedules: Sequence[Schedule] | None = None
     ) -> Iterator[Translation]:
+        from autofuse._stencil import cxx, nvrtc
         from autofuse._stencil.compiler import translations
         from autofuse._stencil.lowering.rounding import Rounding
         from autofuse._stencil.planning.schedule import SCHEDULES
 
+        try:
+            nvrtc.library() if job.graph.device == "cuda" else cxx.command()
+        except MissingTool as missing:
+            raise Unavailable(str(missing)) from missing
         usual = SCHEDULES[job.graph.device]
         best = [each for each in usual if each.name == job.best_schedule.partition("-")[0]]
         ordered = list(dict.fromkeys([*best, *usual]))

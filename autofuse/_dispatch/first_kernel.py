@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
 from autofuse import _torch
 from autofuse._backends import EAGER, STENCIL, entrants, stencil
-from autofuse._backends.protocol import IN_BOUNDS, Artifact, Job, Runner, Unavailable
+from autofuse._backends.protocol import Artifact, Job, Runner, Unavailable
 from autofuse._cache import keys
 from autofuse._dispatch import winners
 from autofuse._dispatch.winners import Request, Winner
@@ -31,36 +34,13 @@ _SLOW_SECONDS = 0.01
 def first_kernel(request: Request, options: Options, schedule: str) -> tuple[Winner, Runner | None]:
     """Its winner is eager if the kernel cannot be had, is wrong or is no faster."""
     start, job = time.monotonic(), request.job(options)
-    verifier, progress = Verifier(job, options.tolerance), Progress(request.call)
-    builds = stencil.BACKEND.build(
-        dataclasses.replace(
-            job, best_schedule=schedule, build_seconds=max(options.budget, DEFAULT_BUDGET)
-        )
+    job = dataclasses.replace(
+        job, best_schedule=schedule, build_seconds=max(options.budget, DEFAULT_BUDGET)
     )
-    with progress.shown(), ThreadPoolExecutor(1, "autofuse-build") as pool:
+    progress = Progress(request.call)
+    with progress.shown():
         progress.announce("building a first kernel")
-        building = pool.submit(next, builds)
-        request.check()
-        with _torch.tuning_state():
-            verifier.prepare([probes.REAL])
-            verifier.prepare(p for p in probes.probes_for(job.graph) if not building.done())
-        trial, runner = Trial(STENCIL, "skipped", reason=NOT_YET), None
-        try:
-            artifact = building.result()
-            # Code that might crash is left to the worker.
-            if artifact.details["kernels"] and artifact.details[IN_BOUNDS]:
-                with _torch.tuning_state():
-                    loaded = winners.load(STENCIL, job, artifact)
-                    assert loaded is not None
-                    trial, runner = Trial(STENCIL, "ok", deviation=verifier.check(loaded)), loaded
-        except Unavailable as error:
-            trial = Trial(STENCIL, "unavailable", reason=str(error))
-        except Wrong as error:
-            trial = Trial(STENCIL, "wrong", None, error.deviation, str(error))
-        except Exception as error:
-            trial = Trial(STENCIL, "failed", reason=summarise(error))
-        tape_seconds = verifier.eager_seconds
-        del verifier
+        trial, artifact, runner, tape_seconds = _checked_build(request, job, options.tolerance)
         winner = _timed(request, job, trial, runner, tape_seconds)
     torch.cuda.empty_cache()  # checking took several copies of the fields
     others = entrants(job.graph, options.candidates)[1:]
@@ -72,6 +52,44 @@ def first_kernel(request: Request, options: Options, schedule: str) -> tuple[Win
     outcome = winner.report("tuned", request.call)._gain()
     say(f"built a kernel for {request.call} in {time.monotonic() - start:.1f} s{outcome}")
     return winner, runner
+
+
+def _checked_build(
+    request: Request, job: Job, tolerance: float | None
+) -> tuple[Trial, Artifact, Runner | None, float]:
+    """Last comes the time of eager's operators. They and the trace's check overlap the compiler."""
+    verifier, artifact, runner = Verifier(job, tolerance), Artifact(b""), None
+    trial, building = Trial(STENCIL, "skipped", reason=NOT_YET), None
+
+    @contextlib.contextmanager
+    def judging() -> Iterator[None]:
+        nonlocal trial
+        try:
+            with _torch.tuning_state():
+                yield
+        except Unavailable as error:
+            trial = Trial(STENCIL, "unavailable", reason=str(error))
+        except Wrong as error:
+            trial = Trial(STENCIL, "wrong", None, error.deviation, str(error))
+        except Exception as error:
+            trial = Trial(STENCIL, "failed", reason=summarise(error))
+
+    with ThreadPoolExecutor(1, "autofuse-build") as pool:
+        with judging():
+            translation = next(stencil.BACKEND.translations(job))
+            if translation.launches and translation.is_in_bounds:  # or it is left to the worker
+                building = pool.submit(stencil.BACKEND.compiled, job, translation)
+        request.check()
+        with _torch.tuning_state():
+            verifier.prepare([probes.REAL])
+            verifier.prepare(
+                p for p in probes.probes_for(job.graph) if building and not building.done()
+            )
+        if building:
+            with judging():
+                loaded: Any = winners.load(STENCIL, job, artifact := building.result())
+                trial, runner = Trial(STENCIL, "ok", deviation=verifier.check(loaded)), loaded
+    return trial, artifact, runner, verifier.eager_seconds
 
 
 def _timed(

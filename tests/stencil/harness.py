@@ -74,9 +74,11 @@ def check_job(job, aten_calls=(), ulps=ULPS, schedules=None, contracts=False):
     """Every schedule agrees with eager, and leaves just these to ATen. Returns their details."""
     expected = outcome(replay_tape(job.graph, job.device), job.inputs)
     built = []
-    for artifact in (CONTRACTED if contracts or job.lossy else BACKEND).build(job, schedules):
+    backend = CONTRACTED if contracts or job.lossy else BACKEND
+    for translation in backend.translations(job, schedules):
+        assert translation.is_in_bounds
+        artifact = backend.compiled(job, translation)
         details = artifact.details
-        assert details["in_bounds"]
         if aten_calls is not None:
             assert [op.split(".")[1] for op in details["aten_calls"]] == list(aten_calls)
         assert_same(outcome(load(job, artifact), job.inputs), expected, ulps, details["schedule"])
