@@ -76,7 +76,7 @@ def duel(
                 each()
 
         timing.settle(timed := undone if undo else call, trace.device())
-        return timing.Stopwatch(timed, trace.device(), reset)
+        return timing.Stopwatch(timed, trace.device(), reset, rough)
 
     with (
         effects.restoring(effects.generators_on(trace.device()) if draws else []),

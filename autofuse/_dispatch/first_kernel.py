@@ -57,7 +57,7 @@ def first_kernel(request: Request, options: Options, schedule: str) -> tuple[Win
 def _checked_build(
     request: Request, job: Job, tolerance: float | None
 ) -> tuple[Trial, Artifact, Runner | None, float]:
-    """Last comes the time of eager's operators. They and the trace's check overlap the compiler."""
+    """Eager runs, and the trace is checked, while it compiles. Last comes eager's time."""
     verifier, artifact, runner = Verifier(job, tolerance), Artifact(b""), None
     trial, building = Trial(STENCIL, "skipped", reason=NOT_YET), None
 
@@ -101,7 +101,8 @@ def _timed(
         tape = replay_tape(job.graph, job.device)
         scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
         if is_quick:
-            stopwatches = (timing.stopwatch_for(job, r, scratch) for r in (tape, runner or tape))
+            runners = tape, runner or tape
+            stopwatches = (timing.stopwatch_for(job, r, scratch, rough=True) for r in runners)
             duel = timing.duel(*(each.batch for each in stopwatches), rough=True)
             seconds, tape_seconds = duel.challenger.seconds, duel.challenger.seconds / duel.ratio
         elif runner:

@@ -54,6 +54,7 @@ class Stopwatch:
         call: Callable[[], Any],
         device: torch.device | Sequence[torch.device],
         reset: Callable[[], Any] = lambda: None,
+        rough: bool = False,
     ) -> None:
         """`reset` runs before each batch, outside the timing."""
         self._call, self._reset = call, reset
@@ -61,7 +62,10 @@ class Stopwatch:
         self._calls = 1
         seconds = self.batch()  # also the warm-up
         # On a GPU that other processes use too, a short batch would time only the wait for a turn.
-        wanted = max(_BATCH_SECONDS, min(16 * turnaround(self._devices), _LONGEST_BATCH_SECONDS))
+        wanted = max(
+            _BATCH_SECONDS / (4 if rough else 1),
+            min(16 * turnaround(self._devices), _LONGEST_BATCH_SECONDS),
+        )
         # One batch that was held up must not leave the later ones too short.
         if wanted / 2 <= seconds < _LONGEST_BATCH_SECONDS / 4:
             seconds = min(seconds, self.batch())
@@ -103,7 +107,9 @@ class Stopwatch:
         return Timing.of([self.batch() for _ in range(3 if self._calls == 1 else 9)])
 
 
-def stopwatch_for(job: Job, runner: Runner, inputs: Sequence[Any]) -> Stopwatch:
+def stopwatch_for(
+    job: Job, runner: Runner, inputs: Sequence[Any], rough: bool = False
+) -> Stopwatch:
     """`inputs` are copies of the job's, if it writes to any."""
     counters = advanced_indices(job.graph)
 
@@ -118,7 +124,7 @@ def stopwatch_for(job: Job, runner: Runner, inputs: Sequence[Any]) -> Stopwatch:
 
     call = call_and_rewind if counters else lambda: runner(*inputs)
     settle(call, job.device)
-    return Stopwatch(call, job.device, reset)
+    return Stopwatch(call, job.device, reset, rough)
 
 
 def once(call: Callable[[], Any]) -> float:
