@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import weakref
+from collections.abc import Iterator
 
 #: The threads of these modules never draw random numbers, convolve or wait for a whole GPU.
 _BYSTANDERS = (
@@ -10,6 +13,18 @@ _BYSTANDERS = (
     *("ipykernel.control", "ipykernel.heartbeat", "ipykernel.iostream", "ipykernel.parentpoller"),
     *("ipykernel.shellchannel", "torch._inductor", "torch.utils.data._utils.pin_memory"),
 )
+
+_ours: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def adopting_threads() -> Iterator[None]:
+    """Around a compiler's work. The pools of threads that it starts are not the user's."""
+    before = set(threading.enumerate())
+    try:
+        yield
+    finally:
+        _ours.update(set(threading.enumerate()) - before)
 
 
 def is_only_thread() -> bool:
@@ -20,4 +35,5 @@ def is_only_thread() -> bool:
 def _is_bystander(thread: threading.Thread) -> bool:
     work = getattr(thread, "_target", None) or type(thread)
     module = getattr(work, "__module__", None) or ""
-    return module.startswith(_BYSTANDERS) or thread.name.startswith(("autofuse", "Dummy"))
+    is_ours = thread in _ours or thread.name.startswith(("autofuse", "Dummy"))
+    return is_ours or module.startswith(_BYSTANDERS)

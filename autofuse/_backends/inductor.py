@@ -19,6 +19,7 @@ from autofuse._graph import codec
 from autofuse._graph.analysis import checked_inputs
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.operators import constant_tensor
+from autofuse._threads import adopting_threads
 
 #: Triton kernels assume this many bytes of alignment of every input that had it at build time.
 ALIGNMENT = 16
@@ -43,7 +44,8 @@ class Inductor:
 
     def load(self, job: Job, artifact: Artifact) -> Runner:
         load = _load_package if artifact.details["form"] == "package" else _load_source
-        compiled = load(job, artifact)
+        with adopting_threads():
+            compiled = load(job, artifact)
         if aligned := artifact.details["aligned"]:
             compiled = _aligning(compiled, aligned)
         if job.device.type == "cpu" and torch.get_num_threads() > 1:

@@ -18,6 +18,16 @@ if TYPE_CHECKING:
     from autofuse._stencil.planning.schedule import Schedule
 
 
+def why_not(device_type: str) -> str | None:
+    from autofuse._stencil import cxx, nvrtc
+
+    try:
+        nvrtc.library() if device_type == "cuda" else cxx.command()
+    except MissingTool as missing:
+        return str(missing)
+    return None
+
+
 @dataclasses.dataclass(frozen=True)
 class StencilBackend:
     #: Whether its builds are those that round differently from eager.
@@ -54,15 +64,12 @@ class StencilBackend:
     def translations(
         self, job: Job, schedules: Sequence[Schedule] | None = None
     ) -> Iterator[Translation]:
-        from autofuse._stencil import cxx, nvrtc
         from autofuse._stencil.compiler import translations
         from autofuse._stencil.lowering.rounding import Rounding
         from autofuse._stencil.planning.schedule import SCHEDULES
 
-        try:
-            nvrtc.library() if job.graph.device == "cuda" else cxx.command()
-        except MissingTool as missing:
-            raise Unavailable(str(missing)) from missing
+        if reason := why_not(job.graph.device):
+            raise Unavailable(reason)
         usual = SCHEDULES[job.graph.device]
         best = [each for each in usual if each.name == job.best_schedule.partition("-")[0]]
         ordered = list(dict.fromkeys([*best, *usual]))

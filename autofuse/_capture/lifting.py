@@ -125,6 +125,8 @@ def _times_inverse(call: _Call, tensor: torch.Tensor, dtype: torch.dtype) -> Any
     number, real = call.args[1], _torch.real_dtype(dtype)
     if isinstance(number.value, complex) or not (real in _WIDE or tensor.dtype in _NARROW):
         return NotImplemented
+    if call.is_in_place and tensor.dtype != dtype:  # eager raises
+        return NotImplemented
     real = real if real in _WIDE else torch.float32
     precise = torch.float64 if _torch.inverts_divisors_in_double("cuda") else real
     inverse = call.lift(number, precise, tensor.device).reciprocal().to(real)

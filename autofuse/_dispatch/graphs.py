@@ -20,7 +20,7 @@ from autofuse._dispatch.pending import SHARE, PendingRace
 from autofuse._dispatch.winners import Compiled, Request, Winner
 from autofuse._errors import CacheMiss, WarnOnce
 from autofuse._options import Options, mode
-from autofuse._report import fallback
+from autofuse._report import Trial, fallback
 
 OUT_OF_BUDGET = "the budget ran out before this graph"
 #: While it is set, a miss runs the whole race, on the call's own inputs. It is for tuning ahead.
@@ -160,7 +160,8 @@ class Graphs:
         (race,) = known.races
         race.has_news = False
         if (found := lookup.take(race.winner, race.checksum, race.source)) is None:
-            race.disprove(lookup.disproved)
+            failure = Trial(race.winner.name, "failed", reason=lookup.rejected[race.checksum])
+            race.disprove(lookup.disproved or [failure])
             return known
         race.winner, race.checksum = found.winner, found.checksum
         if race.was_asked or give_same_bits(request.job(self._options), known.runner, found.runner):

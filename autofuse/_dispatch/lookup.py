@@ -58,7 +58,7 @@ class Lookup:
             with self._rejecting(entry.checksum, entry.path):
                 winner = Winner.read(entry)
                 # A compiler that is still broken says so quickly, so each run tries it again.
-                retries = [STENCIL] if winner.name == EAGER and winner.lacks_compiler() else []
+                retries = [STENCIL] * (may_tune and self._may_have_a_compiler_now(winner))
                 retries += winner.to_race(self._request.budget) if must_be_finished else ()
                 if may_tune and retries:
                     unfinished = tuple(dict.fromkeys(retries))
@@ -69,6 +69,13 @@ class Lookup:
                 elif found := self.take(winner, entry.checksum, "cache", entry.path):
                     return found
         return None
+
+    def _may_have_a_compiler_now(self, winner: Winner) -> bool:
+        if winner.name != EAGER or not winner.lacks_compiler():
+            return False
+        from autofuse._backends import stencil
+
+        return stencil.why_not(winner.graph.device) is None
 
     def take(
         self, winner: Winner, checksum: str, source: Origin, path: object = None

@@ -40,12 +40,17 @@ SHARE = 0.08
 CHECK_IN_SECONDS = 0.1
 #: Starting a worker, and the calls of eager that its checks and timings take.
 WORKER_SECONDS, EAGER_CALLS = 3.0, 25
+#: That the worker's checks hold at once.
+_INPUT_COPIES = 12
+#: Starts that come to nothing, as where no worker can open the GPU, before this run gives up.
+_MOST_FAILED_STARTS = 3
 #: Less is not worth a write to the cache at exit.
 _WORTH_SAVING_SECONDS = 0.01
 
 _all: weakref.WeakSet[PendingRace] = weakref.WeakSet()
 #: One race at a time, since two would spoil each other's timings.
 _running: list[PendingRace] = []
+_checking_in = _torch.ForkSafeLock()
 
 
 class PendingRace:
@@ -71,7 +76,7 @@ class PendingRace:
         self._background: Background | None = None
         #: The winner when the background race began, and the one that serves calls.
         self._before = self.served = self.winner
-        self._is_over = self._saved is None
+        self._is_over, self._failed_starts = self._saved is None, 0
         self._seconds, self._eager_seconds = self.winner.seconds()
         #: The seconds that tuning may take: over all runs, and before this one falls behind eager.
         self._credit = self._saved_credit = self.winner.earned_seconds
@@ -88,6 +93,8 @@ class PendingRace:
         self._earn()
         if self._is_over or _torch.is_capturing() or mode() != "tune":
             return
+        if not _checking_in.current.acquire(blocking=False):  # another of the user's threads is
+            return
         try:
             if not self._background and self._may_begin():
                 self._begin()
@@ -97,6 +104,8 @@ class PendingRace:
             self._is_over = True
             if strict():
                 raise
+        finally:
+            _checking_in.current.release()
 
     def _earn(self) -> None:
         now, calls = time.monotonic(), self._calls - self.calls_left
@@ -119,8 +128,8 @@ class PendingRace:
         from autofuse._tuning import head_start
 
         timing_seconds = 1 + EAGER_CALLS * self._eager_seconds
-        has_memory = head_start.has_memory(self.winner.graph, self._device, copies=12)
-        return self._may_start(build_seconds, timing_seconds) and has_memory
+        may_start = self._may_start(build_seconds, timing_seconds)
+        return may_start and head_start.has_memory(self.winner.graph, self._device, _INPUT_COPIES)
 
     @functools.cached_property
     def _has_spare_core(self) -> bool:
@@ -173,8 +182,10 @@ class PendingRace:
             self._lead -= self._checked_in - start
         if background.is_done:
             self._background = None
+            self._failed_starts += self.winner is self._before
             # What was tried and is still open waits for another run.
-            self._is_over = not self.winner.is_waiting() or bool(background.error)
+            has_failed = background.error or self._failed_starts >= _MOST_FAILED_STARTS
+            self._is_over = bool(has_failed) or not self.winner.is_waiting()
             if background.error:
                 raise background.error
             if self.winner is not self._before:
@@ -182,8 +193,8 @@ class PendingRace:
 
     def finish(self, budget: float) -> None:
         """Race what is left, in these seconds."""
-        self._stop()
         if self._saved and budget > 0 and self.winner.to_race(self._options.budget):
+            self._stop()
             with Claim(self._key, budget) as claim, _torch.safe_after_fork():
                 while not claim.our_turn:
                     claim.take_or_wait()

@@ -13,6 +13,7 @@ from autofuse._backends import backend_at
 from autofuse._backends.protocol import UNFUSED, Artifact, Job, Runner, Unavailable
 from autofuse._errors import summarise
 from autofuse._graph.memory import copy_inputs
+from autofuse._threads import adopting_threads
 from autofuse._tuning import contention, probes, timing
 from autofuse._tuning.floor import floor_seconds
 from autofuse._tuning.roofline import limits_of
@@ -33,7 +34,8 @@ class Arena:
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         """Carry out one step. A candidate's failure is an answer like any other."""
         try:
-            return {"value": getattr(self, request["step"])(*request["arguments"])}
+            with adopting_threads():
+                return {"value": getattr(self, request["step"])(*request["arguments"])}
         except Unavailable as error:
             return {"status": "unavailable", "reason": str(error)}
         except Wrong as error:

@@ -158,16 +158,21 @@ class _Race:
             self._time_eager()
         settled = self._resume(earlier) if earlier else {}
         self._waiting = [name for name in names[1:] if name not in settled]
-        while self._waiting:
-            name = min(self._waiting, key=self._comes_last)
-            seconds = REGISTRY[name].build_seconds, 1 + _EAGER_CALLS * self._eager_seconds
-            if not self._pace.may_start(*seconds):
-                break
-            self._take_turn(name)
+        # One turn in any case, or the cost of starting the worker could be paid again and again.
+        turns = self._affordable() or sorted(self._waiting, key=lambda n: REGISTRY[n].build_seconds)
+        while turns:
+            self._take_turn(turns[0])
             on_progress(self._outcome(names, settled))
+            turns = self._affordable()
         if not self._waiting:
             self._measure_limits()
         return self._outcome(names, settled)
+
+    def _affordable(self) -> list[str]:
+        """Of the candidates that wait, in the order of their turns."""
+        timing_seconds = 1 + _EAGER_CALLS * self._eager_seconds
+        names = sorted(self._waiting, key=self._comes_last)
+        return [n for n in names if self._pace.may_start(REGISTRY[n].build_seconds, timing_seconds)]
 
     def _comes_last(self, name: str) -> bool:
         """On a long graph these can use up the budget before the stronger fusers' turns."""
