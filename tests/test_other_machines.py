@@ -178,7 +178,9 @@ def test_inductors_source_follows_the_gpu_of_each_rank(quick_inductor):
     artifact = next(inductor.DEFAULT.build(job))
     moved = inductor.for_gpu(artifact.payload.decode(), 3)
     words = ("device", "Device", "stream(", "cuda:")
-    lines = [line for line in moved.splitlines() if any(word in line for word in words)]
+    code = [line for line in moved.splitlines() if not line.lstrip().startswith("#")]
+    lines = [line for line in code if any(word in line for word in words)]
+    assert any("(3)" in line for line in lines)
     assert not [
         line for line in lines if any(zero in line for zero in ("(0)", "index=0", "cuda:0"))
     ]

@@ -56,7 +56,7 @@ def test_a_spent_budget_skips_the_rest_and_a_larger_one_races_again(races):
     inputs = make_inputs(16)
     for _ in range(2):
         hurried = autofuse(weno5, candidates=["stencil", "jit"], budget=1e-6)
-        check(hurried, *inputs, winner="stencil")
+        assert torch.equal(hurried(*inputs), weno5(*inputs))
         assert (trial(hurried, "jit").status, len(races)) == ("skipped", 1)
     patient = autofuse(weno5, candidates=["stencil", "jit"], budget=300)
     check(patient, *inputs, winner="stencil")

@@ -115,7 +115,8 @@ def test_cudnn_variants_match_eager_and_leave_the_flags_alone(name):
             fused = autofuse(convolved, candidates=[name])
             assert_same(gradients(fused), expected, ulps=64)
             served = [(graph.winner, graph.source) for graph in fused.report().graphs]
-            assert served == [(name, source)] * 2, str(fused.report())
+            backward = "eager" if name == "eager+no-cudnn" else name
+            assert served == [(name, source), (backward, source)], str(fused.report())
             assert settings.current() == users
 
 

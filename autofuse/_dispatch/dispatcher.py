@@ -52,7 +52,7 @@ class Dispatcher:
         #: Segments that were not raced for lack of budget. The next call tries them again.
         self._postponed: list[tuple[Site, Segment]] = []
         self._preparer = Preparer(
-            self._function, self._name, self._options, self._warnings, self._retire_segments
+            self._function, self._name, self._options, self._warnings, self._note_result
         )
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,7 +60,7 @@ class Dispatcher:
             result = serve(args, kwargs)
             if result is not MISS:
                 return result
-        return self._miss(args, kwargs)
+        return self.serve_anew(args, kwargs)
 
     def report(self, wait: bool) -> Report:
         latest = self.latest
@@ -90,21 +90,28 @@ class Dispatcher:
             for segment in segments:
                 segment.follow_races()
 
-    def _retire_segments(self, race: Any) -> None:
-        """The race has a result. The next calls miss, and take it up."""
+    def _note_result(self, race: Any) -> None:
+        for site in (self._start, *self._pauses.values()):
+            for segment in site.segments:
+                segment.is_stale |= race in segment.races
+        for account in list(self._accounts.values()):
+            account.start_again()
+
+    def retire(self, segment: Segment) -> bool:
+        """False while it must go on serving, as when a CUDA graph is being captured."""
+        if _obstacle():
+            return False
         with _lock.current:
             for site in (self._start, *self._pauses.values()):
-                for segment in [each for each in site.segments if race in each.races]:
-                    site.remove(segment)
-            for account in self._accounts.values():
-                account.start_again()
+                site.remove(segment)
             self._install()
+        return True
 
     def run_eagerly(self, description: Any, args: Any, kwargs: Any) -> Any:
         self.latest = description
         return self._function(*args, **kwargs)
 
-    def _miss(self, args: Any, kwargs: Any) -> Any:
+    def serve_anew(self, args: Any, kwargs: Any) -> Any:
         start, segment = time.perf_counter(), None
         if not (reason := _obstacle()):
             with _lock.current:

@@ -30,7 +30,6 @@ from autofuse._cache.keys import Key
 from autofuse._dispatch.winners import Request, Winner, digest_of
 from autofuse._options import Options, mode, strict
 from autofuse._report import Origin, Report, Trial
-from autofuse._tuning.samples import SavedCall
 
 if TYPE_CHECKING:
     from autofuse._tuning.pace import Background, Pace
@@ -67,6 +66,8 @@ class PendingRace:
         self._key, self._call, self._digest = key, request.call, request.digest
         self._device, self._on_result = request.device, on_result
         self._options = dataclasses.replace(options, budget=request.budget)
+        from autofuse._tuning.samples import SavedCall  # a finished race imports no tuning
+
         with _torch.tuning_state():
             self._saved = SavedCall.of(self.winner.graph, request.inputs)
         #: Whether the user has asked for the result, and so accepts other bits.

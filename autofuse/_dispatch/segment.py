@@ -52,6 +52,8 @@ class Segment:
         #: Whether the user's own Python has to do the work.
         self.is_eager = bool(trace.refusal) or (compiled is not None and compiled.runner is None)
         self.races = compiled.races if compiled and not trace.refusal else ()
+        #: Whether one of those has a result, which the next call is to take up.
+        self.is_stale = False
         #: The notes say what ended the trace or kept its graph from being fused, with the line.
         self.report, self.notes = describe(compiled and compiled.report)
         self.seconds_saved = compiled.report._seconds_saved if compiled else 0.0
@@ -64,7 +66,7 @@ class Segment:
             self.seconds_saved = self.compiled.report._seconds_saved
 
     def generate(self, values: Sequence[Any], owner: Any, pins_functions: bool = True) -> None:
-        """The owner has `latest`, `run_eagerly` and `recover`."""
+        """The owner is the Dispatcher, or has the part of it that this segment needs."""
         trace, source = self.trace, Source()
         miss, guarded = source.name(MISS), [guard.ref for guard in trace.tensors]
         emitter = Emitter(
@@ -90,6 +92,12 @@ class Segment:
                 source.lines.append(f"if {now}: return {miss}")
         source.indent_from(0, "try:")
         source.lines.append(f"except Exception: return {miss}")  # such as a global that is gone
+        if self.races:
+            renewed = miss if self.is_part else f"{source.name(owner.serve_anew)}(args, kwargs)"
+            is_retired = (
+                f"{source.name(self)}.is_stale and {source.name(owner.retire)}({source.name(self)})"
+            )
+            source.lines.append(f"if {is_retired}: return {renewed}")
         for race in map(source.name, self.races):
             source.lines += [
                 f"{race}.calls_left -= 1",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,9 @@ class Source:
         text = "\n    ".join([f"def generated({parameters}):", *self.lines])
         namespace = {"__name__": __name__, **self._namespace}
         exec(compile(text, "<autofuse>", "exec"), namespace)
-        return namespace.pop("generated")  # or the function would keep itself alive
+        function = namespace["generated"]
+        namespace["generated"] = weakref.proxy(function)  # or it would keep itself alive
+        return function
 
 
 def tuple_of(expressions: Any) -> str:

@@ -153,7 +153,13 @@ class _Rewriter:
         arguments = named_arguments(node)
         if arguments.get("alpha", 1) != 1 or (name == "div" and self._is_complex(node.args[1])):
             return None
-        left, right = self._promoted(node.args[0]), self._promoted(node.args[1])
+        operands = node.args[:2]
+        if name == "div" and self._part.device == "cuda" and not isinstance(operands[1], Ref):
+            # Eager multiplies by the inverse.
+            if not (operands[1] and _torch.inverts_divisors_in_double("cuda")):
+                return None
+            name, operands = "mul", (operands[0], 1 / complex(operands[1]))
+        left, right = map(self._promoted, operands)
         (a, b), (c, d) = (right, left) if name == "rsub" else (left, right)
         if name == "div":
             inverse = op("reciprocal", c)
@@ -172,9 +178,9 @@ class _Rewriter:
             e, f = (c, d) if name == "add" else (op("neg", c), op("neg", d))
             c, d = op("sub", e, op("mul", d, 0.0)), op("add", f, op("mul", c, 0.0))
             return op("add", a, c), op("add", b, d)
-        if not any(map(self._has_a_zero_part, node.args)):
-            operands = [self._graph.spec(x) if isinstance(x, Ref) else x for x in node.args]
-            if (form := _form_of_product(*operands)) is None:
+        if not any(map(self._has_a_zero_part, operands)):
+            specs = [self._graph.spec(x) if isinstance(x, Ref) else x for x in operands]
+            if (form := _form_of_product(*specs)) is None:
                 return None
             return form(op, a, b, c, d)
         return _rounded_product(op, a, b, c, d)

@@ -1,7 +1,6 @@
 """By default arithmetic gives eager's bits. What changes rounding is a build of its own."""
 
 import dataclasses
-import itertools
 import math
 import random
 
@@ -189,9 +188,14 @@ def test_the_plain_build_serves_when_the_contracted_one_is_rejected(device):
 @pytest.mark.usefixtures("rigged")
 @pytest.mark.parametrize(("ratio", "contracts"), [(0.92, False), (0.9, True)])
 def test_a_contracted_build_must_be_a_tenth_faster(monkeypatch, ratio, contracts):
-    second, ratios = timing.Timing(1.0, 0.0), itertools.chain([0.5], itertools.repeat(ratio))
+    def compiled(backend, *details, plainly=stencil.StencilBackend.compiled):
+        ratios.append(ratio if backend.contracts else 0.5)
+        return plainly(backend, *details)
+
+    second, ratios = timing.Timing(1.0, 0.0), []
+    monkeypatch.setattr(stencil.StencilBackend, "compiled", compiled)
     monkeypatch.setattr(
-        timing, "duel", lambda *_, **__: timing.Duel(second, second, next(ratios), True)
+        timing, "duel", lambda *_, **__: timing.Duel(second, second, ratios[-1], True)
     )
     monkeypatch.setitem(SCHEDULES, "cpu", SCHEDULES["cpu"][:1])
     fused = autofuse(lambda u, v: u * v + u, candidates=["stencil"])
@@ -215,8 +219,9 @@ def test_complex_products_and_quotients_overflow_where_eager_does(device, count,
     run, _ = first_build(products, z.repeat_interleave(step)[::step], z.real * 1)
     for scale in 1, 1e25, 2e38, 1e-42:
         arguments = (z * scale).repeat_interleave(step)[::step], z.real * scale
-        for ours, eager in zip(run(*arguments), products(*arguments), strict=True):
-            assert [torch.equal(ours == mark, eager == mark) for mark in (1, 2, 3)] == [True] * 3
+        pairs = zip(run(*arguments), products(*arguments), strict=True)
+        same = [all(torch.equal(a == mark, b == mark) for mark in (1, 2, 3)) for a, b in pairs]
+        assert same == [True] * 7, scale
 
 
 def test_a_product_of_complex_fields_is_fused_where_eager_has_one_formula(device):

@@ -66,6 +66,10 @@ class RowPrinter:
             return body
         return self._run.together(body, Domain(self._run.firsts(domain.box)))
 
+    def _statements(self, body: Sequence[Assignment], domain: Domain, jumps: bool) -> list[str]:
+        starts = domain if self._run.points == 1 else Domain(self._run.firsts(domain.box))
+        return statements(body, starts, self._symbols, jumps=jumps)
+
     def _row_with_scalar_edges(self) -> list[str]:
         lines, uncovered = [], [self._box[-1]]
         while uncovered and len(self._strips) < _MOST_STRIPS:
@@ -123,7 +127,7 @@ class RowPrinter:
         self, assignments: Sequence[Assignment], domain: Domain, at: str, lanes: int
     ) -> list[str]:
         with self._symbols.hoisting() as invariants, self._symbols.gathering() as gathered:
-            body = statements(assignments, domain, self._symbols, jumps=False)
+            body = self._statements(assignments, domain, jumps=False)
         each_lane = f"for (Index lane = 0; lane < {lanes}; ++lane)"
         position = f"const Index {self._i} = {at} + lane;"
         gathers = [f"{name}[lane] = {text};" for (_, text), name in gathered.items()]
@@ -167,7 +171,7 @@ class RowPrinter:
     def _vector_loop(self, assignments: Sequence[Assignment], domain: Domain) -> list[str]:
         i, (first, last) = self._i, domain.box[-1]
         with self._symbols.hoisting() as invariants:
-            body = statements(assignments, domain, self._symbols, jumps=False)
+            body = self._statements(assignments, domain, jumps=False)
         lines = [
             *(f"const Index {name} = {text};" for text, name in invariants.items()),
             f"const Index start = maximum<Index>(first, {first});",
@@ -241,12 +245,12 @@ class RowPrinter:
         for (start, stop), conditions in self._strips:
             covered = " && ".join([f"{i} >= {start}", f"{i} <= {stop}", *conditions])
             skips.append(f"if ({covered}) {{ {i} = {stop}; continue; }}")
-        body = statements(general, domain, self._symbols, jumps=True)
+        body = self._statements(general, domain, jumps=True)
         return block(f"for (Index {i} = first; {i} <= last; ++{i})", skips + body)
 
     def _column(self, column: int) -> list[str]:
         domain = Domain([*self._box[:-1], (column, column)])
-        body = statements(self._body(domain), domain, self._symbols, jumps=True)
+        body = self._statements(self._body(domain), domain, jumps=True)
         header = f"if (first <= {column} && {column} <= last)"
         return block(header, [f"const Index {self._i} = {column};", *body])
 

@@ -185,6 +185,7 @@ class Symbols:
         """The array element that a load or a tile stands for."""
         if expr.op == "tile":
             return self._tile_element(*expr.detail)
+        self._check_address(expr, domain)
         text = self._in_memory(*self._layouts.address(expr, domain), domain, is_written)
         if self._gathered is not None and self.is_scattered(expr, domain):
             return self._in_lanes(STORED_TYPES[expr.dtype], text)
@@ -196,10 +197,12 @@ class Symbols:
     def pack(self, pack: Pack, domain: Domain, is_written: bool = False) -> tuple[str, str]:
         """Its type, and the memory that it stands for."""
         owner, address, elements = pack
+        for element in elements:
+            self._check_address(element, domain)
         size = len(elements) * _torch.itemsize(owner.dtype)
         self._alignments[owner] = max(size, self._alignments.get(owner, 0))
         kind = f"Pack<{STORED_TYPES[owner.dtype]}, {len(elements)}>"
-        first = self._in_memory(owner, address, domain, is_written, len(elements))
+        first = self._in_memory(owner, address, domain, is_written)
         return kind, f"*({'' if is_written else 'const '}{kind}*)&{first}"
 
     def alignment_tests(self) -> list[str]:
@@ -209,14 +212,8 @@ class Symbols:
             for owner, size in self._alignments.items()
         ]
 
-    def _in_memory(
-        self, owner: Field, address: Index, domain: Domain, is_written: bool, width: int = 1
-    ) -> str:
+    def _in_memory(self, owner: Field, address: Index, domain: Domain, is_written: bool) -> str:
         name = self._buffers.setdefault(owner, f"p{len(self._buffers)}")
-        last = sum(
-            (n - 1) * step for n, step in zip(owner.shape, self._layouts[owner].stride, strict=True)
-        )
-        self._require_within(address, last - width + 1 if owner.numel else -1, domain)
         self._written.update([owner] if is_written else [])
         return f"{name}[{self.index(address, domain, self._hides_strides)}]"
 
@@ -226,6 +223,12 @@ class Symbols:
         self._guards = tests
         yield
         self._guards = ()
+
+    def _check_address(self, load: Expr, domain: Domain) -> None:
+        owner, address = self._layouts.address(load, domain)
+        steps = zip(owner.shape, self._layouts[owner].stride, strict=True)
+        last = sum((extent - 1) * step for extent, step in steps) if owner.numel else -1
+        self._require_within(address, last, domain)
 
     def _require_within(self, index: Index, last: int, domain: Domain) -> None:
         box = list(domain.box)
