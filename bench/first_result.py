@@ -22,7 +22,8 @@ def main(contender: str, name: str, size: str, device: str, autofuse_options: st
         function: Any = case.function
         call: Callable[[Any], Any] = lambda wrapped: wrapped(*arguments)  # noqa: E731
     else:
-        solver = SOLVERS[name](SOLVERS[name].sizes[device][size], device)
+        kind = SOLVERS[name.removeprefix("solver:")]
+        solver = kind(kind.sizes[device][size], device)
         function, call = solver.hot, solver.call
     synchronize = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
     synchronize()

@@ -59,7 +59,7 @@ def judge_cold(results: Starts) -> Verdict:
     wanted = len(GALLERY) * len(SIZES)
     gaps = f"{len(found)} of {wanted} workloads" if len(found) < wanted else ""
     is_soon = all(
-        ratio >= (SOLVER_RATIO if label.partition("/")[0] in SOLVERS else 1)
+        ratio >= (SOLVER_RATIO if label.startswith("solver:") else 1)
         for label, ratio in found.items()
     )
     return Verdict(target, mean >= COLD_RATIO and is_soon and not untuned, figure, gaps)
@@ -100,7 +100,7 @@ def as_table(results: Starts, contenders: list[str], cache: str) -> str:
 def _parse_options() -> argparse.Namespace:
     parser = parser_with_device_and_out("python -m bench.startup", __doc__)
     for flag, choices, default in [
-        ("case", [*GALLERY, *SOLVERS], "weno5_step"),
+        ("case", [*GALLERY, *(f"solver:{name}" for name in SOLVERS)], "weno5_step"),
         ("size", SIZES, "small"),
     ]:
         parser.add_argument(

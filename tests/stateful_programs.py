@@ -1,6 +1,6 @@
 """Random solvers with state, each run beside an eager twin while its user meddles with it.
 
-    python tests/stateful_programs.py FIRST COUNT
+    python tests/stateful_programs.py FIRST COUNT [DEVICE]
 
 runs many, and gives the share of their operators that ran fused. Each graph is served by its pure
 form without a race, so that no verifier stands between a fault and the comparison.
@@ -418,7 +418,7 @@ def pure_graphs():
         yield
 
 
-def main(first, count):
+def main(first, count, device="cpu"):
     tally, failures = Tally(), 0
     torch.set_num_threads(1)
     gc.freeze()  # or each collection walks all of torch
@@ -426,7 +426,7 @@ def main(first, count):
         with tempfile.TemporaryDirectory() as cache, pure_graphs():
             os.environ.update(AUTOFUSE_CACHE=cache, _AUTOFUSE_STRICT="1")
             try:
-                run(seed, tally)
+                run(seed, tally, device)
             except AssertionError as error:
                 failures += 1
                 print(error, *traceback.format_exception(error.__cause__, limit=-3), flush=True)
@@ -436,4 +436,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))
