@@ -75,7 +75,9 @@ def test_each_vice_is_caught(device, candidate, words):
 
 def test_a_tolerance_replaces_the_rounding_level():
     u = field(6, 5)
-    assert "at rest" in verdict("single_precision", diffuse, u, tolerance=1e-6).reason
+    moving = verdict("single_precision", diffuse, u, tolerance=1e-6)
+    assert moving.status == "wrong" and "at rest" in moving.reason and moving.seconds
+    assert verdict("single_precision", diffuse, u).seconds is None
     loose = verdict("single_precision", lambda u: diffuse(u) + 1, u, tolerance=1e-6)
     assert loose.status == "ok" and 1e-9 < loose.deviation < 1e-7
     assert verdict("single_precision", diffuse, u, tolerance=1e-9).status == "wrong"

@@ -19,7 +19,7 @@ from autofuse._backends.inductor import ALIGNMENT
 from autofuse._backends.outside import PureFunction
 from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job, Unavailable
 from autofuse._graph import codec
-from autofuse._graph.graph import CONSTANT, Node, TensorSpec, map_refs
+from autofuse._graph.graph import CONSTANT, Graph, Node, TensorSpec, map_refs
 from autofuse._graph.operators import bind, constant_tensor
 
 #: An Artifact's payload and details.
@@ -49,6 +49,9 @@ def builds(job: Job, autotune: bool) -> Iterator[Artifact]:
     )
     if job.graph.saved_outputs:  # each would have to be put back from channels-last
         options["layout_optimization"] = False
+    if on_gpu and not job.lossy and not _has_half_precision(job.graph):
+        # Its one switch for Triton's fused multiply-adds, which disturb a state of rest.
+        options["emulate_precision_casts"] = True
     aligned = [i for i, t in enumerate(arguments) if t.is_cuda and t.data_ptr() % ALIGNMENT == 0]
 
     def built(compile_to: Callable[..., _Built]) -> Artifact:
@@ -62,6 +65,11 @@ def builds(job: Job, autotune: bool) -> Iterator[Artifact]:
         yield built(_source)
     if not on_gpu or (has_compiler and _has_cuda_toolkit()):
         yield built(_package)
+
+
+def _has_half_precision(graph: Graph) -> bool:
+    specs = (node.spec for node in graph.nodes if isinstance(node.spec, TensorSpec))
+    return any(spec.dtype in (torch.float16, torch.bfloat16) for spec in specs)
 
 
 def _has_cuda_toolkit() -> bool:

@@ -19,7 +19,7 @@ from autofuse._backends.protocol import LOADS_FASTER, SCHEDULE, Artifact, Job
 from autofuse._graph.graph import Graph
 from autofuse._options import Options
 from autofuse._report import NOT_YET, Trial
-from autofuse._tuning import head_start, process
+from autofuse._tuning import head_start, process, rest
 from autofuse._tuning.arena import save_artifact, saved_artifact
 from autofuse._tuning.pace import Pace
 from autofuse._tuning.samples import SavedCall
@@ -128,6 +128,8 @@ class _Race:
         self._waiting: list[str] = []
         #: Lossy builds, in a race that does not allow them.
         self._barred: dict[str, _Build] = {}
+        #: Builds that are right to rounding, but disturb a state of rest. They are only timed.
+        self._not_at_rest: dict[str, _Build] = {}
         self._numbers = itertools.count()
         #: The number of the build that a second worker is making, by its candidate.
         self._ahead: dict[str, int] = {}
@@ -284,6 +286,8 @@ class _Race:
                 try:
                     self._challenge(self._verified(name, number), plain)
                 except Lost as loss:
+                    if loss.reason.endswith(rest.MOVES) and name not in self._best:
+                        self._not_at_rest[name] = self._duel(_Build(name, number))[0]
                     if loss.status != "wrong" or candidate.slow_to_build:
                         raise
                     self._losses.setdefault(name, loss)  # the next may lack the rewrite at fault
@@ -410,7 +414,10 @@ class _Race:
             return Trial(name, "skipped", reason=NOT_YET)
         if build is None:
             loss = loss or Lost("unavailable", "it has no build for this graph")
-            return Trial(name, loss.status, deviation=loss.deviation, reason=loss.reason)
+            timed = self._not_at_rest.get(name)
+            its_seconds = timed.relative * self._eager_seconds if timed else None
+            spread = timed.spread if timed else None
+            return Trial(name, loss.status, its_seconds, loss.deviation, loss.reason, spread)
         note = f"another of its builds lost: {loss.reason}" if loss else None
         seconds = build.relative * self._eager_seconds
         return Trial(name, "ok", seconds, build.deviation, note, build.spread)

@@ -13,6 +13,7 @@ import torch
 #: At the edge of a disturbance, single elements rest or move by chance. So where only a part of a
 #: result rests, a candidate may move this share of it, and this many elements more.
 _BY_CHANCE, _FEW = 1 / 20, 4
+MOVES = "moves where eager's is at rest"
 
 
 def resting(result: torch.Tensor, inputs: Sequence[Any]) -> torch.Tensor:

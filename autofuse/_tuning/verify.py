@@ -102,9 +102,7 @@ class Verifier:
                     rest.is_disturbed(moved, m)
                     for m in itertools.accumulate(masks, torch.logical_and)
                 ):
-                    raise Wrong(
-                        f"{self._names[position]}, on {probe}, moves where eager's is at rest"
-                    )
+                    raise Wrong(f"{self._names[position]}, on {probe}, {rest.MOVES}")
 
     def _resting(self, probe: Probe, position: int) -> torch.Tensor:
         if (results := self._eager_results(probe)) is None:
