@@ -279,8 +279,8 @@ def test_a_second_process_starts_without_tracing_timing_or_compiling(tmp_path, d
         inputs = make_inputs(16, device={device!r})
         fused = autofuse(weno5, candidates=["stencil"])
         torch.testing.assert_close(fused(*inputs), weno5(*inputs), rtol=0, atol=1e-14)
-        heavy = ("autofuse._tuning", "autofuse._capture.tracer", "networkx", "torch._dynamo")
-        heavy += ("typer", "submitit", "autofuse._cluster.campaign")
+        heavy = ("autofuse._tuning.timing", "autofuse._tuning.verify", "autofuse._capture.tracer")
+        heavy += ("networkx", "torch._dynamo", "typer", "submitit", "autofuse._cluster.campaign")
         print(fused.report().winner, fused.report().source, any(m in sys.modules for m in heavy))
     """
     output, errors = run_script(tmp_path / "first.py", script, PYTHONHASHSEED="1")

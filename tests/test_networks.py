@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from helpers import assert_same, check, field
 
 from autofuse import autofuse
+from autofuse._stencil import cxx
+from autofuse._threads import is_only_thread
 from bench.libraries.networks import PatchTransformer, convolutional
 
 NETWORKS = {
@@ -97,6 +99,13 @@ def test_dropout_draws_eagers_numbers_and_tuning_draws_none(rigged, device, name
         fused = autofuse(dropped, candidates=[name])
         assert_same(history(fused), history(dropped))
         assert (fused.report().winner, fused.report().source) == (name, source), fused.report()
+
+
+def test_the_threads_that_build_a_kernel_do_not_count_as_the_users(monkeypatch):
+    alone, run = [], cxx._run
+    monkeypatch.setattr(cxx, "_run", lambda *a, **k: alone.append(is_only_thread()) or run(*a, **k))
+    autofuse(lambda u: u * u.roll(1) + 1)(field(5))
+    assert alone and all(alone)
 
 
 def test_a_draw_after_dropout_splits_the_call(fuse):

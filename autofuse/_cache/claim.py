@@ -64,7 +64,9 @@ class Claim:
         except FileExistsError:
             return False
         self._files = [self._path(earlier) for earlier in range(number + 1)]
-        self._heart = threading.Thread(target=self._beat, args=(descriptor,), daemon=True)
+        self._heart = threading.Thread(
+            target=self._beat, args=(descriptor,), name="autofuse-claim", daemon=True
+        )
         self._heart.start()
         self.our_turn = True
         return True

@@ -94,7 +94,7 @@ def compile_library(prelude: str, kernels: Sequence[str], seconds: float | None 
     with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
         objects = [os.path.join(folder, f"part{number}.o") for number in range(len(parts))]
         lines = ([*compiler, "-c", "-xc++", "-", "-o", name] for name in objects)
-        with ThreadPoolExecutor(len(parts)) as pool:
+        with ThreadPoolExecutor(len(parts), "autofuse-compile") as pool:
             list(pool.map(functools.partial(_run, seconds=seconds), lines, parts))
         library = Path(folder, "kernels.so")
         _run([*compiler, "-shared", *objects, "-o", str(library), "-lm"])
