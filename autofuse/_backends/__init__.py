@@ -42,6 +42,8 @@ class Candidate(NamedTuple):
     most_nodes_built_quickly: float = math.inf
     #: The location of further builds, which round differently and so must be clearly faster.
     contracted: str | None = None
+    #: The location of builds that give eager's bits, for when the usual ones are wrong.
+    bitwise: str | None = None
 
     @property
     def build_seconds(self) -> float:
@@ -69,7 +71,9 @@ def _variant(of: str, name: str, affects: tuple[str, ...] = (), **traits: Any) -
 REGISTRY = {
     EAGER: Candidate("autofuse._backends.eager:BACKEND"),
     STENCIL: Candidate(
-        "autofuse._backends.stencil:BACKEND", contracted="autofuse._backends.stencil:CONTRACTED"
+        "autofuse._backends.stencil:BACKEND",
+        contracted="autofuse._backends.stencil:CONTRACTED",
+        bitwise="autofuse._backends.stencil:BITWISE",
     ),
     "stencil+cudagraph": Candidate("autofuse._backends.cudagraph:STENCIL"),
     "eager+tf32": _variant(EAGER, "EAGER_TF32", PRODUCTS, lossy=True),

@@ -32,6 +32,8 @@ def why_not(device_type: str) -> str | None:
 class StencilBackend:
     #: Whether its builds are those that round differently from eager.
     contracts: bool = False
+    #: Whether it leaves to ATen all that it cannot round as eager does, whatever the tolerance.
+    bitwise: bool = False
 
     def build(self, job: Job, schedules: Sequence[Schedule] | None = None) -> Iterator[Artifact]:
         for translation in self.translations(job, schedules):
@@ -73,7 +75,7 @@ class StencilBackend:
         usual = SCHEDULES[job.graph.device]
         best = [each for each in usual if each.name == job.best_schedule.partition("-")[0]]
         ordered = list(dict.fromkeys([*best, *usual]))
-        plain = Rounding.BITWISE if job.bitwise else Rounding.EAGER
+        plain = Rounding.BITWISE if job.bitwise or self.bitwise else Rounding.EAGER
         if not self.contracts:
             yield from translations(job.graph, plain, schedules or ordered)
         elif job.lossy and not job.bitwise:
@@ -95,3 +97,4 @@ class StencilBackend:
 
 BACKEND = StencilBackend()
 CONTRACTED = StencilBackend(contracts=True)
+BITWISE = StencilBackend(bitwise=True)

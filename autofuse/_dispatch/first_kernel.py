@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -74,22 +74,37 @@ def _checked_build(
         except Exception as error:
             trial = Trial(STENCIL, "failed", reason=summarise(error))
 
+    def check(building: Future[Artifact] | None) -> None:
+        nonlocal trial, artifact, runner
+        if building:
+            loaded: Any = winners.load(STENCIL, job, artifact := building.result())
+            trial, runner = Trial(STENCIL, "ok", deviation=verifier.check(loaded)), loaded
+
     with ThreadPoolExecutor(1, "autofuse-build") as pool:
         with judging():
-            translation = next(stencil.BACKEND.translations(job))
-            if translation.launches and translation.is_in_bounds:  # or it is left to the worker
-                building = pool.submit(stencil.BACKEND.compiled, job, translation)
+            building = _start_build(pool, stencil.BACKEND, job)
         request.check()
         with _torch.tuning_state():
             verifier.prepare([probes.REAL])
             verifier.prepare(
                 p for p in probes.probes_for(job.graph) if building and not building.done()
             )
-        if building:
+        with judging():
+            check(building)
+        if trial.status == "wrong":  # as when the order of a sum disturbs a state of rest
             with judging():
-                loaded: Any = winners.load(STENCIL, job, artifact := building.result())
-                trial, runner = Trial(STENCIL, "ok", deviation=verifier.check(loaded)), loaded
+                check(_start_build(pool, stencil.BITWISE, job))
     return trial, artifact, runner, verifier.eager_seconds
+
+
+def _start_build(
+    pool: ThreadPoolExecutor, backend: stencil.StencilBackend, job: Job
+) -> Future[Artifact] | None:
+    """None if there is nothing to fuse, or if it is not safe to try in the user's process."""
+    translation = next(backend.translations(job))
+    if translation.launches and translation.is_in_bounds:
+        return pool.submit(backend.compiled, job, translation)
+    return None
 
 
 def _timed(

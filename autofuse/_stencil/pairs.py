@@ -241,7 +241,7 @@ def _form_of_product(*operands: TensorSpec | complex) -> Callable[..., Any] | No
 
     def sample(operand: TensorSpec | complex) -> Any:
         if not isinstance(operand, TensorSpec):
-            return operand
+            return 0.7123 + 1.317j  # products with the number itself may be exact in any formula
         memory = torch.empty(operand.span, dtype=operand.dtype, device=operand.device)
         return memory.normal_(generator=generator).as_strided(operand.shape, operand.stride)
 

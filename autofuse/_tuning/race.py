@@ -329,7 +329,10 @@ class _Race:
         best = self._best_schedule(name)
         while self._ask("build", number := next(self._numbers), candidate.location, best):
             yield number, None
-        if candidate.contracted:
+        if candidate.bitwise and name in self._losses and name not in self._best:
+            while self._ask("build", number := next(self._numbers), candidate.bitwise, best):
+                yield number, None
+        elif candidate.contracted:
             plain, best = self._best.get(name), self._best_schedule(name)
             while self._ask("build", number := next(self._numbers), candidate.contracted, best):
                 yield number, None if self._options.lossy else plain

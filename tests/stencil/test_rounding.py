@@ -186,6 +186,27 @@ def test_the_plain_build_serves_when_the_contracted_one_is_rejected(device):
 
 
 @pytest.mark.usefixtures("rigged")
+def test_a_sum_whose_order_disturbs_a_rest_is_left_to_aten(device):
+    def imbalance(f, density):
+        return (f.sum(-1) - density) * 0.3
+
+    f = noise(300, 27, device=device)
+    fused = autofuse(imbalance, candidates=["stencil"])
+    assert not fused(f, f.sum(-1)).any()
+    assert fused.report(wait=False).winner == "stencil"
+    assert "at rest" in trial(fused, "stencil").reason and fused.report().winner == "stencil"
+    assert not fused(f, f.sum(-1)).any()
+    assert fused.report().aten_calls == ("aten.sum.dim_IntList",)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [3, 5, 9, 19, 27])
+def test_a_gpu_sums_components_in_eagers_order(count):
+    f = noise(count, 40, 50, device="cuda", dtype=torch.float32)
+    check(lambda f: f.sum(0) + f[0], f, ulps=0)
+
+
+@pytest.mark.usefixtures("rigged")
 @pytest.mark.parametrize(("ratio", "contracts"), [(0.92, False), (0.9, True)])
 def test_a_contracted_build_must_be_a_tenth_faster(monkeypatch, ratio, contracts):
     def compiled(backend, *details, plainly=stencil.StencilBackend.compiled):

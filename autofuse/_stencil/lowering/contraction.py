@@ -64,7 +64,11 @@ def _reduced_terms(op: Operation) -> list[Expr]:
 @lowers("sum.default", "sum.dim_IntList", "mean.default", "mean.dim")
 def _sum_or_mean(op: Operation) -> Expr:
     terms = _reduced_terms(op)
-    total = _sum(op, terms)
+    if op.device == "cuda":  # Eager keeps four running sums, on any axis but the innermost.
+        parts = (terms[first::4] for first in range(min(len(terms), 4)))
+        total = _sum(op, (functools.reduce(op.add, part) for part in parts))
+    else:
+        total = _sum(op, terms)
     if op.name == "sum":
         return total
     return total * (1 / len(terms)) if op.device == "cuda" else total / len(terms)
