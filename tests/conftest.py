@@ -10,6 +10,7 @@ from autofuse import autofuse
 from autofuse._backends import REGISTRY, Candidate, torchscript
 from autofuse._backends.inductor import why_not_inductor
 from autofuse._dispatch import tune
+from autofuse._stencil.planning.schedule import SCHEDULES
 from autofuse._tuning import process, timing
 from autofuse._tuning.venue import Venue
 
@@ -124,6 +125,13 @@ def races(monkeypatch):
 def fuse(rigged):
     """A decorator under which the pure Graph itself serves, as the candidate "pure"."""
     return autofuse(candidates=["pure"])
+
+
+@pytest.fixture
+def one_schedule(monkeypatch):
+    """For tests that race in this process, on long graphs. tests/stencil checks every schedule."""
+    for target, schedules in SCHEDULES.items():
+        monkeypatch.setitem(SCHEDULES, target, schedules[:1])
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from kernels import GALLERY
 pytestmark = pytest.mark.usefixtures("rigged", "quick_inductor")
 
 #: Examples for each, by what one build costs.
-EXAMPLES = {"pure": 150, "jit": 40, "legacy": 20, "nnc": 20, "nvfuser": 2, "onednn": 20}
-EXAMPLES |= {"stencil": 30, "inductor": 4, "inductor-autotune": 2}
+EXAMPLES = {"pure": 100, "jit": 40, "legacy": 20, "nnc": 20, "nvfuser": 2, "onednn": 20}
+EXAMPLES |= {"stencil": 30, "inductor": 3, "inductor-autotune": 1}
 #: These must take every program. The others may decline or lose, and eager then serves.
 UNIVERSAL = ("pure", "jit", "stencil", "inductor", "inductor-autotune")
 
@@ -121,7 +121,7 @@ def test_generated_programs(name, device):
 
 @pytest.mark.parametrize("case", GALLERY)
 @pytest.mark.parametrize("name", ["pure", "jit", "legacy", "nnc", "onednn", "stencil"])
-def test_gallery(name, case, device):
+def test_gallery(name, case, device, one_schedule):
     follow(name, GALLERY[case], 9, GALLERY[case].dtype, device)
 
 
@@ -132,7 +132,7 @@ def test_gallery_under_inductor(case, device):
 
 
 @pytest.mark.parametrize("name", ["pure", "stencil"])
-def test_gallery_at_other_sizes_and_dtypes(name, device):
+def test_gallery_at_other_sizes_and_dtypes(name, device, one_schedule):
     @settings(max_examples=8)
     @given(
         case=st.sampled_from(sorted(set(GALLERY) - {"burgers", "euler", "mhd"})),

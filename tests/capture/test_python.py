@@ -500,10 +500,8 @@ def test_timing_leaves_the_users_objects_alone():
         totals = Tally.totals.clone()
         Tally.totals.zero_(), step(theirs)
         assert_same((vars(ours), totals), (vars(theirs), Tally.totals), ulps=64)
-        assert (
-            fused.report().winner == "stencil"
-            and ("in eager" in fused.report().notes[0]) == is_timed
-        )
+        report = fused.report(wait=False)
+        assert report.winner == "stencil" and ("in eager" in report.notes[0]) == is_timed
         Tally.totals.zero_()
 
 

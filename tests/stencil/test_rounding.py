@@ -212,7 +212,7 @@ def test_a_gpu_sums_components_in_eagers_order(count):
 
 @pytest.mark.usefixtures("rigged")
 @pytest.mark.parametrize(("ratio", "contracts"), [(0.92, False), (0.9, True)])
-def test_a_contracted_build_must_be_a_tenth_faster(monkeypatch, ratio, contracts):
+def test_a_contracted_build_must_be_a_tenth_faster(monkeypatch, one_schedule, ratio, contracts):
     def compiled(backend, *details, plainly=stencil.StencilBackend.compiled):
         ratios.append(ratio if backend.contracts else 0.5)
         return plainly(backend, *details)
@@ -222,7 +222,6 @@ def test_a_contracted_build_must_be_a_tenth_faster(monkeypatch, ratio, contracts
     monkeypatch.setattr(
         timing, "duel", lambda *_, **__: timing.Duel(second, second, ratios[-1], True)
     )
-    monkeypatch.setitem(SCHEDULES, "cpu", SCHEDULES["cpu"][:1])
     fused = autofuse(lambda u, v: u * v + u, candidates=["stencil"])
     check_call(fused, noise(64), noise(64, seed=1), winner="stencil")
     assert ("= fused(" in fused.report().code) == contracts
