@@ -60,7 +60,7 @@ def _long_run(device: str, tuning: dict[str, Any], seconds: float) -> tuple[floa
     from autofuse import autofuse
     from autofuse._dispatch.pending import PendingRace
 
-    case, waits, check_in = GALLERY["weno5_step"], [], PendingRace.check_in
+    case, waits, check_in = GALLERY["weno5_step"], list[float](), PendingRace.check_in
 
     def timed(race: PendingRace) -> None:
         synchronize()
