@@ -129,7 +129,7 @@ def fuse(rigged):
 
 @pytest.fixture
 def one_schedule(monkeypatch):
-    """For tests that race in this process, on long graphs. tests/stencil checks every schedule."""
+    """For tests that race in this process, on graphs that are slow to compile."""
     for target, schedules in SCHEDULES.items():
         monkeypatch.setitem(SCHEDULES, target, schedules[:1])
 

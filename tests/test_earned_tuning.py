@@ -1,6 +1,5 @@
 """The first call serves one kernel, and the race goes on only as the function earns it."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -167,18 +166,27 @@ def test_frozen_and_require_never_tune(cache_folder, monkeypatch, generous, recw
     assert "not finished" in capsys.readouterr().out
 
 
-def test_the_race_goes_on_between_calls_at_low_priority(generous, cache_folder):
-    fused, u, priorities = autofuse(heat, candidates=["stencil", "jit"]), field(32), set()
+def test_the_race_goes_on_between_calls_at_low_priority(generous, cache_folder, monkeypatch):
+    def lower(worker):
+        asked.add(worker.pid)
+
+    asked = set()
+    monkeypatch.setattr(process.Worker, "lower_priority", lower)  # or the other tests starve it
+    fused, u = autofuse(heat, candidates=["stencil", "jit"]), field(32)
     expected, deadline = fused(u), time.monotonic() + 200
-    race = race_of(fused)
     while not fused.report(wait=False).finished:
         assert torch.equal(fused(u), expected) and time.monotonic() < deadline
-        with contextlib.suppress(AttributeError, ProcessLookupError):
-            worker = race._background._worker
-            priorities.add((worker.pid, os.getpriority(os.PRIO_PROCESS, worker.pid)))
     assert trial(fused, "jit").status == "ok" and fused.report().winner == "stencil"
     assert [entry["unfinished"] for entry in contents(cache_folder)] == [[]]
-    assert priorities and all(priority == 19 and is_gone(pid) for pid, priority in priorities)
+    assert asked and all(map(is_gone, asked))
+
+
+def test_a_workers_priority_can_be_lowered():
+    worker = process.Worker()
+    worker.lower_priority()
+    priority = os.getpriority(os.PRIO_PROCESS, worker.pid)
+    worker.stop()
+    assert priority == 19
 
 
 def test_timed_steps_run_only_while_the_users_thread_waits():

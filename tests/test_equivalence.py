@@ -1,5 +1,6 @@
 """Every fuser against eager, through the decorator, on data that the race has not seen."""
 
+import itertools
 import math
 
 import pytest
@@ -19,6 +20,8 @@ EXAMPLES = {"pure": 100, "jit": 40, "legacy": 20, "nnc": 20, "nvfuser": 2, "oned
 EXAMPLES |= {"stencil": 30, "inductor": 3, "inductor-autotune": 1}
 #: These must take every program. The others may decline or lose, and eager then serves.
 UNIVERSAL = ("pure", "jit", "stencil", "inductor", "inductor-autotune")
+#: TorchScript's fusers take minutes over the rest.
+SHORT_CASES = sorted(set(GALLERY) - {"burgers", "euler", "mhd"})
 
 
 def written(a, b):
@@ -119,8 +122,13 @@ def test_generated_programs(name, device):
     assert ("ok" in statuses) != (name in lacking)
 
 
-@pytest.mark.parametrize("case", GALLERY)
-@pytest.mark.parametrize("name", ["pure", "jit", "legacy", "nnc", "onednn", "stencil"])
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        *itertools.product(["pure", "jit", "onednn", "stencil"], GALLERY),
+        *itertools.product(["legacy", "nnc"], SHORT_CASES),
+    ],
+)
 def test_gallery(name, case, device, one_schedule):
     follow(name, GALLERY[case], 9, GALLERY[case].dtype, device)
 
@@ -132,10 +140,10 @@ def test_gallery_under_inductor(case, device):
 
 
 @pytest.mark.parametrize("name", ["pure", "stencil"])
-def test_gallery_at_other_sizes_and_dtypes(name, device, one_schedule):
+def test_gallery_at_other_sizes_and_dtypes(name, device):
     @settings(max_examples=8)
     @given(
-        case=st.sampled_from(sorted(set(GALLERY) - {"burgers", "euler", "mhd"})),
+        case=st.sampled_from(SHORT_CASES),
         n=st.integers(9, 21),
         dtype=st.sampled_from([torch.float32, torch.float64]),
     )

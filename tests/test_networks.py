@@ -62,6 +62,7 @@ def compare(name, winner, device, training, autocast=False):
 @pytest.mark.parametrize(
     ("name", "autocast"), [*((name, False) for name in NETWORKS), ("transformer", True)]
 )
+@pytest.mark.torch_has("backends.mha")
 def test_a_network_is_one_graph_and_matches_eager(
     rigged, monkeypatch, device, name, autocast, training
 ):
@@ -115,6 +116,7 @@ def test_a_draw_after_dropout_splits_the_call(fuse):
     assert "after dropout" in str(fused.report())
 
 
+@pytest.mark.torch_has("backends.mha")
 def test_another_attention_kernel_is_another_graph(fuse, races):
     fused = fuse(lambda u: F.scaled_dot_product_attention(u, u * 2, u + 1))
     check(fused, field(1, 2, 4, 8), winner="pure")

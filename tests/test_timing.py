@@ -34,6 +34,12 @@ def test_a_gain_below_the_margin_is_a_tie():
     assert timing.duel(lambda: 1.0, lambda: 0.95).challenger_wins
 
 
+def test_a_rough_duel_is_not_misled_by_batches_that_were_held_up():
+    times = itertools.chain([30.0] * 5, itertools.repeat(0.1))
+    duel = timing.duel(lambda: 1.0, times.__next__, rough=True)
+    assert duel.challenger_wins and duel.challenger.seconds == 0.1
+
+
 def test_a_machine_that_speeds_up_favours_nobody():
     clock = (0.97**tick for tick in itertools.count())
     duel = timing.duel(clock.__next__, clock.__next__)

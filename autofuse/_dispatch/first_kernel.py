@@ -115,8 +115,11 @@ def _timed(
     with _torch.tuning_state(), effects.generators_kept(job.graph, job.device):
         tape = replay_tape(job.graph, job.device)
         scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
-        if is_quick:
-            runners = tape, runner or tape
+        if is_quick and not runner:
+            stopwatch = timing.stopwatch_for(job, tape, scratch, rough=True)
+            seconds = tape_seconds = min(stopwatch.batch() for _ in range(3))
+        elif is_quick:
+            runners: Any = tape, runner
             stopwatches = (timing.stopwatch_for(job, r, scratch, rough=True) for r in runners)
             duel = timing.duel(*(each.batch for each in stopwatches), rough=True)
             seconds, tape_seconds = duel.challenger.seconds, duel.challenger.seconds / duel.ratio

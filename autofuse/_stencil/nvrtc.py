@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import locale
 import sys
 from pathlib import Path
 
@@ -75,10 +76,11 @@ def compile_module(code: str, capability: tuple[int, int], approximates: bool) -
             " install a torch that was built with an older CUDA"
         )
     target, kind = ("sm", "CUBIN") if nearest == wanted else ("compute", "PTX")
-    options = [f"--gpu-architecture={target}_{nearest}", "--fmad=false", "-w"]
+    options = [f"--gpu-architecture={target}_{nearest}", "--std=c++17", "--fmad=false", "-w"]
     options += ["--prec-div=false", "--prec-sqrt=false"] * approximates
     program = ctypes.c_void_p()
     _call("nvrtcCreateProgram", ctypes.byref(program), code.encode(), b"kernels.cu", 0, None, None)
+    users_locale = locale.setlocale(locale.LC_ALL)
     try:
         encoded = (ctypes.c_char_p * len(options))(*map(str.encode, options))
         if library().nvrtcCompileProgram(program, len(options), encoded):
@@ -87,3 +89,6 @@ def compile_module(code: str, capability: tuple[int, int], approximates: bool) -
         return _output(program, kind)
     finally:
         library().nvrtcDestroyProgram(ctypes.byref(program))
+        # CUDA 11's sets the C locale, in which Python would open files as ASCII.
+        if locale.setlocale(locale.LC_ALL) != users_locale:
+            locale.setlocale(locale.LC_ALL, users_locale)

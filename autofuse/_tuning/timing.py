@@ -173,7 +173,10 @@ def settle(call: Callable[[], Any], device: torch.device) -> None:
 def duel(
     leader: Callable[[], float], challenger: Callable[[], float], *, rough: bool = False
 ) -> Duel:
-    """Interleave batches until a sign test decides, or for three rounds. The leader wins a tie."""
+    """Interleave batches until a sign test decides. The leader wins a tie.
+
+    A `rough` duel is too short for medians to outvote a busy machine, so it takes the best times.
+    """
     leads: list[float] = []
     challenges: list[float] = []
     start = time.perf_counter()
@@ -181,10 +184,14 @@ def duel(
         turns = [(leader, leads), (challenger, challenges)]
         for batch, samples in turns if len(leads) % 2 else reversed(turns):
             samples.append(batch())
+        if rough:
+            ratio = min(challenges) / min(leads)
+            if len(leads) >= (3 if ratio < 1 / _ROUT else _FEWEST_ROUNDS):
+                best = Timing(min(leads), 0.0), Timing(min(challenges), 0.0)
+                return Duel(*best, ratio, ratio < 1 - MARGIN)
+            continue
         ratios = [new / old for old, new in zip(leads, challenges, strict=True)]
         verdict = _verdict(ratios, out_of_time=time.perf_counter() - start > _DUEL_SECONDS)
-        if rough and len(ratios) == 3:
-            verdict = statistics.median(ratios) < 1 - MARGIN
         if verdict is not None:
             return Duel(Timing.of(leads), Timing.of(challenges), statistics.median(ratios), verdict)
 

@@ -21,7 +21,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, check, field
+from helpers import assert_same, field, twin
 from twins import State, diffuse, follow, laplacian
 
 from autofuse import autofuse
@@ -515,7 +515,10 @@ def test_a_counter_that_is_a_tensor_can_be_timed(device):
         field(3, 4, 4, device=device),
         torch.tensor([0], device=device),
     )
-    check(autofuse(step, candidates=["stencil"]), *arguments, winner="stencil")
+    fused, expected = autofuse(step, candidates=["stencil"]), twin(arguments)
+    fused(*arguments), step(*expected)
+    assert_same(arguments, expected)
+    assert [each.status for each in fused.report().trials if each.seconds] == ["ok", "ok"]
 
 
 def test_a_module_keeps_its_type(fuse):

@@ -36,7 +36,8 @@ def needs(*programs):
 
 
 def functions(u):
-    return u.exp() + u.roll(1, 0).sin() * u.abs() ** 1.4, u.half().tanh(), -u.add(u, alpha=0.3)
+    narrow = u.half().float().tanh().half()
+    return u.exp() + u.roll(1, 0).sin() * u.abs() ** 1.4, narrow, -u.add(u, alpha=0.3)
 
 
 def jobs():

@@ -1,5 +1,6 @@
 """What the planner makes of typical programs, at sizes where it matters."""
 
+import locale
 import re
 
 import pytest
@@ -151,8 +152,9 @@ def test_the_gallery_matches_eager(device, name):
 @pytest.mark.parametrize("name", ["jacobi", "lattice_boltzmann", "fdtd"])
 @pytest.mark.skipif(not torch.version.cuda, reason="it needs the NVRTC of a CUDA build of torch")
 def test_cuda_compiles_without_a_gpu(name):
+    before = locale.setlocale(locale.LC_ALL)
     _, cubin = compiler.build_for_cuda(gallery_case("cuda", name, 64), (8, 0), lossy=False)
-    assert cubin.startswith(b"\x7fELF")
+    assert cubin.startswith(b"\x7fELF") and locale.setlocale(locale.LC_ALL) == before
 
 
 def smoothed(u):
