@@ -96,6 +96,7 @@ def first_and_final(
 ) -> tuple[dict[str, float], dict[str, bool], str]:
     """Each one's seconds a call, whether it gives eager's bits, and the winner."""
     from autofuse import autofuse
+    from autofuse._dispatch.pending import PendingRace
 
     case, device = GALLERY[name], options.device
     inputs = partial(case.make_inputs, case.sizes[device][size], case.dtype, device)
@@ -111,7 +112,8 @@ def first_and_final(
             for label, f in functions.items()
         }
         loops = {label: torch_loop(partial(f, *inputs()), device) for label, f in functions.items()}
-        timings = time_interleaved(loops, BATCH_SECONDS[device])
+        with mock.patch.object(PendingRace, "_may_begin", lambda _: False):  # "first" must stay
+            timings = time_interleaved(loops, BATCH_SECONDS[device])
     return {label: timing.seconds for label, timing in timings.items()}, is_exact, winner
 
 
