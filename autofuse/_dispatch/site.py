@@ -10,6 +10,7 @@ from typing import Any
 from autofuse._cache import keys, store
 from autofuse._cache.entry import TRACE, Damaged, Entry
 from autofuse._capture.trace import Trace
+from autofuse._collector import collector_paused
 from autofuse._dispatch.segment import Segment
 from autofuse._options import mode
 
@@ -42,6 +43,7 @@ class Site:
     def recent(self, key: keys.Key) -> list[Trace]:
         return self._recent.setdefault(key.folder, [])
 
+    @collector_paused()
     def stored(self, key: keys.Key) -> list[Trace]:
         """It reads the cache again, since other processes may have added to it."""
         known = self._stored.setdefault(key.folder, {})

@@ -18,6 +18,7 @@ from autofuse._backends import EAGER, REGISTRY, STENCIL, backend_at
 from autofuse._backends.protocol import SCHEDULE, Artifact, Job, Runner
 from autofuse._cache import keys
 from autofuse._cache.entry import WINNER, Entry
+from autofuse._collector import collector_paused
 from autofuse._graph import codec, effects
 from autofuse._graph.graph import Graph
 from autofuse._options import Options
@@ -168,6 +169,7 @@ class Winner:
         return Entry.new(WINNER, key, variant, content, parts), parts
 
     @staticmethod
+    @collector_paused()
     def read(entry: Entry) -> Winner:
         def artifact(prefix: str) -> Artifact:
             details = json.loads(entry.part(f"{prefix}details"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import statistics
 import time
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autofuse._backends.protocol import Job, Runner
+from autofuse._collector import collector_paused
 from autofuse._graph.analysis import advanced_indices
 
 #: A challenger must save at least this share of the leader's time.
@@ -75,21 +75,17 @@ class Stopwatch:
 
     def batch(self) -> float:
         """Seconds a call."""
-        call, collecting = self._call, gc.isenabled()
+        call = self._call
         self._reset()
         if self._calls > 1:
             call()  # the other contender has just had the caches and the thread pool
-        gc.disable()
-        try:
+        with collector_paused():
             _wait_for(self._devices)
             start = time.perf_counter()
             for _ in range(self._calls):
                 call()
             _wait_for(self._devices)
             return max(time.perf_counter() - start, 1e-9) / self._calls
-        finally:
-            if collecting:
-                gc.enable()
 
     def on_host(self) -> float:
         """The seconds until one call returns, which on a GPU is before its work is done."""
