@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import locale
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -80,15 +80,14 @@ def compile_module(code: str, capability: tuple[int, int], approximates: bool) -
     options += ["--prec-div=false", "--prec-sqrt=false"] * approximates
     program = ctypes.c_void_p()
     _call("nvrtcCreateProgram", ctypes.byref(program), code.encode(), b"kernels.cu", 0, None, None)
-    users_locale = locale.setlocale(locale.LC_ALL)
     try:
         encoded = (ctypes.c_char_p * len(options))(*map(str.encode, options))
-        if library().nvrtcCompileProgram(program, len(options), encoded):
+        # CUDA 11's leaves its thread in the C locale, where Python would open files as ASCII.
+        with ThreadPoolExecutor(1, "autofuse-compile") as pool:
+            status = pool.submit(library().nvrtcCompileProgram, program, len(options), encoded)
+        if status.result():
             log = _output(program, "ProgramLog").decode(errors="replace")
             raise RuntimeError(f"NVRTC failed:\n{log[:2000]}")
         return _output(program, kind)
     finally:
         library().nvrtcDestroyProgram(ctypes.byref(program))
-        # CUDA 11's sets the C locale, in which Python would open files as ASCII.
-        if locale.setlocale(locale.LC_ALL) != users_locale:
-            locale.setlocale(locale.LC_ALL, users_locale)

@@ -13,6 +13,7 @@ from autofuse._stencil import compiler
 from autofuse._stencil.planning.schedule import SCHEDULES
 from kernels.gallery import GALLERY
 
+ENCODING = locale.getpreferredencoding(False)
 targets = pytest.mark.parametrize("target", list(SCHEDULES))
 
 
@@ -152,9 +153,8 @@ def test_the_gallery_matches_eager(device, name):
 @pytest.mark.parametrize("name", ["jacobi", "lattice_boltzmann", "fdtd"])
 @pytest.mark.skipif(not torch.version.cuda, reason="it needs the NVRTC of a CUDA build of torch")
 def test_cuda_compiles_without_a_gpu(name):
-    before = locale.setlocale(locale.LC_ALL)
     _, cubin = compiler.build_for_cuda(gallery_case("cuda", name, 64), (8, 0), lossy=False)
-    assert cubin.startswith(b"\x7fELF") and locale.setlocale(locale.LC_ALL) == before
+    assert cubin.startswith(b"\x7fELF") and locale.getpreferredencoding(False) == ENCODING
 
 
 def smoothed(u):
