@@ -25,6 +25,7 @@ from helpers import assert_same, field, twin
 from twins import State, diffuse, follow, laplacian
 
 from autofuse import autofuse
+from autofuse._tuning import timing
 
 
 class Wall(enum.Enum):
@@ -505,7 +506,11 @@ def test_timing_leaves_the_users_objects_alone():
         Tally.totals.zero_()
 
 
-def test_a_counter_that_is_a_tensor_can_be_timed(device):
+def test_a_counter_that_is_a_tensor_can_be_timed(device, monkeypatch):
+    # The timings really run, but on so small a grid their outcome is left to chance.
+    duel = timing.duel
+    monkeypatch.setattr(timing, "duel", lambda *a, **k: duel(*a, **k)._replace(ratio=0.25))
+
     def step(u, history, count):
         history[count] = laplacian(laplacian(u))
         count += 1
@@ -517,6 +522,7 @@ def test_a_counter_that_is_a_tensor_can_be_timed(device):
     )
     fused, expected = autofuse(step, candidates=["stencil"]), twin(arguments)
     fused(*arguments), step(*expected)
+    assert fused.report(wait=False).winner == "stencil"
     assert_same(arguments, expected)
     assert [each.status for each in fused.report().trials if each.seconds] == ["ok", "ok"]
 
