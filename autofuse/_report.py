@@ -55,6 +55,7 @@ class Report:
     notes: tuple[str, ...] = ()
     #: False while some candidates wait for their turn.
     finished: bool = True
+    _aten_reasons: dict[str, str] = field(default_factory=dict, compare=False)
     _call: str = field(default="", compare=False)
     _graphs: tuple[Report, ...] = ()
     #: Whether the call changes objects or is split, so that later calls may need other graphs.
@@ -183,7 +184,8 @@ class Report:
         if self.kernels is None:
             return verdict
         left = ", ".join(self.aten_calls) or "nothing"
-        return [*verdict, f"Generated kernels: {self.kernels}. Left to ATen: {left}."]
+        reasons = (f"{op}: {reason}." for op, reason in self._aten_reasons.items())
+        return [*verdict, f"Generated kernels: {self.kernels}. Left to ATen: {left}.", *reasons]
 
     def _rows(self) -> list[tuple[str, ...]]:
         limits = self._limits

@@ -32,6 +32,8 @@ class CudaGraph:
         self._check(job)
         artifact = next(iter(self.inner.build(job)))
         details = artifact.details
+        if "replaced" in details.get("host", ()):
+            raise Unavailable("the stencil fuser already runs this loop as CUDA graphs")
         if "kernels" in details:
             _require_launches(details["kernels"] + len(details["aten_calls"]))
         yield artifact

@@ -57,6 +57,7 @@ class StencilBackend:
             "code": code,
             "kernels": translation.launches,
             "aten_calls": translation.aten_calls,
+            "aten_reasons": translation.reasons,
             SCHEDULE: translation.schedule.name,
             "host": translation.host,
             "graph": translation.graph and codec.encode_graph(translation.graph),

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from autofuse._capture import library
+from autofuse._capture import library, readback
 from autofuse._capture.containers import List
 from autofuse._capture.primitives import INFIX
 from autofuse._capture.program import is_constant
+from autofuse._capture.readback import READS_A_VALUE
 from autofuse._capture.refusal import Raised, Split
 from autofuse._capture.state import State
 from autofuse._capture.tensors import Tensors
 from autofuse._capture.values import Array, Symbol, Tensor, leaves, mapped, peek, pin, real
 from autofuse._errors import summarise
 
-READS_A_VALUE = "it reads a tensor's value into Python, as `.item()` or `if tensor:` does"
 _INFIX_NAMES = {id(getattr(operator, f"__{name}__")): name for name in INFIX}
 _READ_ONLY_CLASSES = (np.generic, np.dtype, np.finfo, np.iinfo, torch.finfo, torch.iinfo)
 
@@ -51,7 +51,9 @@ def compute(
         if isinstance(value, Array):
             return tensors.contents(value)
         if isinstance(value, Tensor):
-            raise Split(READS_A_VALUE)
+            if getattr(function, "__module__", None) != "math":
+                raise Split(READS_A_VALUE)
+            return readback.read(state, tensors, value, float)
         if type(value) is not Symbol and not is_plain(value):
             name = method or function.__name__
             raise Split(f"it passes a {getattr(value, 'kind', type(value)).__name__} to `{name}`")
@@ -75,6 +77,8 @@ def compute(
         raise Split(f"`{method or function.__name__}` gives a {type(result).__name__}")
     if not symbols:
         return result
+    if any(symbol.tensor is not None for symbol in symbols):
+        return readback.compute(state, tensors, None if kwargs else function, args, result)
     if has_arrays or not is_constant(result) or type(result) is torch.device:
         pin(symbols)
         return result

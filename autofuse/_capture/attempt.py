@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autofuse._capture import bytecode, library
-from autofuse._capture.calls import LOOP, Calls
+from autofuse._capture import bytecode, iterators, library
+from autofuse._capture.calls import Calls
 from autofuse._capture.containers import Container
 from autofuse._capture.handlers import HANDLERS
 from autofuse._capture.interpreter import Frame, Interpreter
@@ -24,18 +24,17 @@ from autofuse._capture.outputs import Outputs, Unread
 from autofuse._capture.packages import is_tensor_code, package_of
 from autofuse._capture.program import ARGS, FUNCTION, KWARGS, is_constant
 from autofuse._capture.recorder import Recorder
-from autofuse._capture.refusal import Raised, Refusal, Split
+from autofuse._capture.refusal import LOOP, Raised, Refusal, Split
 from autofuse._capture.state import Hints, is_tuple
 from autofuse._capture.tensors import Tensors
 from autofuse._capture.trace import Pause, TensorGuard, Trace, gpu_of
-from autofuse._capture.values import Generator, StandIn, Tensor, real
+from autofuse._capture.unrolling import MAX_UNROLLED, Progress, Unrolling
+from autofuse._capture.values import Generator, StandIn, Symbol, Tensor, real
 from autofuse._graph import codec
 from autofuse._graph.analysis import checks_values
 from autofuse._graph.graph import Ref
 from autofuse._paths import TORCH
 
-#: A loop is unrolled until it has come to this many operators, instructions or steps.
-MAX_UNROLLED = (2048, 200_000, 8192)
 MAX_INSTRUCTIONS = 4_000_000
 MAX_DEPTH = 100
 
@@ -135,8 +134,10 @@ class Attempt(Calls):
         #: Those of them that have not run yet, and the steps that give them.
         self._waiting: dict[Frame, Ref] = {}
         self._entered: dict[Frame, _Entry] = {}
-        #: For each running loop: the clock, the operators and the steps when it first came round.
-        self._loops: dict[Frame, dict[int, tuple[int, int, int]]] = {}
+        #: The loops that have been entered, by their first instructions.
+        self._loops: dict[Frame, dict[int, Unrolling]] = {}
+        #: Whether it begins or pauses in a function with a loop, and the labels of its length.
+        self.is_near_loop, self.counts = False, frozenset[str]()
         self._main = _Interpreter(self, [])
         self._interpreters = [self._main]
         self._instructions = 0
@@ -221,7 +222,7 @@ class Attempt(Calls):
         kwargs = {key: self.read(key, "item", KWARGS, key) for key in keys}
         for each in args if self.hints.takes_all_arguments else ():
             if isinstance(each, Tensor):
-                self.tensors.inputs[Recorder.view(self.tensors.example(each)).buffer].used_at = 0
+                self.tensors.take_in(each)
         result = self.note_birth(self.start(function, args, kwargs))
         if type(result) is Frame:
             self._main.frames.append(result)
@@ -234,6 +235,7 @@ class Attempt(Calls):
             self._main.frames.append(frame)
             self._waiting[frame] = self.program.add("item", ARGS, depth)
             self.resumed_at[frame] = paused.position
+            self.is_near_loop |= bool(paused.code.loops)
 
     def activate(self, frame: Frame, has_result: bool = False) -> None:
         """Read a resumed frame, now that it runs. It may have been handed a callee's result."""
@@ -300,32 +302,36 @@ class Attempt(Calls):
             if self.tensors.operators > operators and not self._first_place:
                 self._first_place = self._place() or (self.code_refs[frame.code], position)
             self.clock += 1
-            jumped_back = main.frames and main.frames[-1] is frame and frame.position < position
+            is_same_frame = main.frames and main.frames[-1] is frame
             is_stopping = stop and stop.at == self.clock
-            if jumped_back and (end := self._come_round(frame)) and not is_stopping:
+            reaches_loop = is_same_frame and frame.position in frame.code.loops and not is_stopping
+            if reaches_loop and (end := self._reach_loop(frame, frame.position < position)):
                 if end.at == self.clock:
                     return self._pause(end)
                 raise end
         return self._finish(None, lambda: self.outputs.build(main.result))
 
-    def _come_round(self, frame: Frame) -> Split | None:
+    def _progress(self) -> Progress:
+        tensors, steps = self.tensors, len(self.program.steps)
+        inputs = len(tensors.inputs)
+        return Progress(tensors.operators, self.clock, steps, inputs, len(tensors.recorder.tape))
+
+    def _reach_loop(self, frame: Frame, has_jumped_back: bool) -> Split | None:
+        """At the first instruction of a loop: where to end the trace, unless it is unrolled."""
         start, code = frame.position, frame.code
-        if start not in code.loops:
-            return None
-        loops = {s: first for s, first in self._loops.get(frame, {}).items() if s <= start}
+        loops = {s: each for s, each in self._loops.get(frame, {}).items() if s <= start}
         self._loops[frame] = loops
-        is_inside = start <= self.resumed_at.get(frame, -1) <= code.loops[start]
-        asks_iterator = any(
-            each.op == "jump_if_exhausted" for each in code.instructions[start : start + 4]
-        )
-        if is_inside and not asks_iterator and (self.tensors.operators or start in loops):
-            return Split(LOOP, at=self.clock, runs_instruction=False)
-        now = (self.tensors.operators, self.clock, len(self.program.steps))
-        first = loops.setdefault(start, now)
-        if any(new - old > limit for new, old, limit in zip(now, first, MAX_UNROLLED, strict=True)):
-            return Split(
-                f"{LOOP}, since it is too long to unroll", at=first[1], runs_instruction=False
-            )
+        if not has_jumped_back:
+            loops[start] = Unrolling(self._progress())
+            return None
+        is_for_loop = code.is_for_loop(start)
+        if start <= self.resumed_at.get(frame, -1) <= code.loops[start]:
+            return None if is_for_loop else Split(LOOP, at=self.clock, runs_instruction=False)
+        unrolling = loops.setdefault(start, Unrolling(self._progress()))
+        left = iterators.remaining(frame.stack[-1], MAX_UNROLLED[0]) if is_for_loop else None
+        may_roll = not self.tensors.recorder.is_differentiable
+        if unrolling.is_too_long(self._progress(), self.tensors.recorder.tape, left, may_roll):
+            return Split(LOOP, at=unrolling.start.clock, runs_instruction=False)
         return None
 
     def _earlier(self, split: Split) -> Split:
@@ -346,9 +352,11 @@ class Attempt(Calls):
             return Split(reason, at=at, is_error=split.is_error)
         # A loop that splits is not unrolled, or each count of its turns would need its own graph.
         for frame in frames:
-            for start, (_, clock, _) in self._loops.get(frame, {}).items():
-                if start <= frame.position <= frame.code.loops[start] and clock < at:
-                    return Split(LOOP, at=clock, runs_instruction=False)
+            for start, unrolling in self._loops.get(frame, {}).items():
+                is_within = start <= frame.position <= frame.code.loops[start]
+                is_begun = unrolling.iterations or not frame.code.is_for_loop(start)
+                if is_within and is_begun and unrolling.start.clock < at:
+                    return Split(LOOP, at=unrolling.start.clock, runs_instruction=False)
         split.at = at
         return split
 
@@ -387,11 +395,15 @@ class Attempt(Calls):
             split.reason, split.runs_instruction or must_advance, split.shape_varies, split.is_error
         )
 
-        def frames() -> Any:
-            running = self.outputs.frames(self._main.frames[len(self._waiting) :])
-            return self.program.add_effect("list", *self._waiting.values(), *running)
+        frames = self._main.frames
+        self.is_near_loop |= any(frame.code.loops for frame in frames)
+        symbols = (each for each in frames[-1].stack if type(each) is Symbol)
+        self.counts = frozenset().union(*(s.labels for s in symbols if type(s.value) is range))
+        return self._finish(pause, self._paused_frames)
 
-        return self._finish(pause, frames)
+    def _paused_frames(self) -> Ref:
+        running = self.outputs.frames(self._main.frames[len(self._waiting) :])
+        return self.program.add_effect("list", *self._waiting.values(), *running)
 
     # The end.
 
@@ -417,6 +429,8 @@ class Attempt(Calls):
             dict(self.pinned),
             gpu_of([real(each.stand_in) for each in inputs]),
             tuple(filter(None, places)),
+            is_iteration=self.hints.is_iteration,
+            has_condition=self.tensors.condition is not None,
             **fields,
         )
 
@@ -434,12 +448,18 @@ class Attempt(Calls):
         tensors.check_overlap()
         result = build_result()
         changed = outputs.write_back()
+        if self.hints.is_iteration:  # those may have added inputs
+            tensors.check_overlap()
         if tensors.grad_enabled != torch.is_grad_enabled():
             switch = self.operand(torch._C._set_grad_enabled)
             self.program.add_effect("call", switch, tensors.grad_enabled)
+        if tensors.condition is not None:
+            outputs.buffers.append(Recorder.view(tensors.example(tensors.condition)).buffer)
         unused = {buffer for buffer, each in tensors.inputs.items() if each.used_at is None}
         graph = tensors.recorder.finish(outputs.buffers, unused)
         if sum(map(checks_values, graph.nodes)) < sum(map(checks_values, graph.tape.nodes)):
+            if self.hints.is_iteration:
+                raise Split("it indexes a tensor and does not use the result")
             kept = dict.fromkeys([*outputs.buffers, *tensors.checked])
             graph = tensors.recorder.finish(list(kept), unused)
         used = [each.ref for buffer, each in tensors.inputs.items() if buffer not in unused]

@@ -145,6 +145,14 @@ class Code:
             for position, each in enumerate(self.instructions)
             if each.op in _JUMPS and each.argument <= position
         }
+        #: For the instruction at which each iteration begins, the loop's first. In a `for` loop,
+        #: that is the one which asks for the next item.
+        self.iteration_starts = {start + 2 * self.is_for_loop(start): start for start in self.loops}
+
+    def is_for_loop(self, start: int) -> bool:
+        return [each.op for each in self.instructions[start + 3 : start + 4]] == [
+            "jump_if_exhausted"
+        ]
 
     def _translate_all(self) -> list[Instruction]:
         code = self.original

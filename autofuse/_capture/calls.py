@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from autofuse._capture import bytecode, library, objects, operators, primitives, values
+from autofuse._capture import bytecode, library, objects, operators, primitives, readback, values
 from autofuse._capture.arithmetic import compute, is_plain
 from autofuse._capture.containers import Dict, List
 from autofuse._capture.interpreter import Frame
@@ -37,7 +37,6 @@ from autofuse._capture.values import (
 )
 from autofuse._graph.graph import Ref
 
-LOOP = "the loop runs in Python, round the graphs of its body"
 _OPERATOR_METHODS = {f"__{p}{name}__" for name in primitives.INFIX for p in ("", "r", "i")}
 _OPERATOR_METHODS |= {f"__{name}__" for name in ("abs", "index", "invert", "len", "neg")}
 #: The position of the argument that these call.
@@ -65,6 +64,8 @@ class Calls(State, abc.ABC):
         #: The step that gives each code object that has run.
         self.code_refs: dict[bytecode.Code, Ref] = {}
         self.generators: list[Generator] = []
+        #: In a loop's body, the loop's own iterator, until it has given its item.
+        self.iterator: Any = None
         #: How many containers are asking for a hash.
         self.hashing = 0
 
@@ -244,6 +245,9 @@ class Calls(State, abc.ABC):
         if name in _PROTOCOLS:
             return self.start(_PROTOCOLS[name], (owner, *args), kwargs)
         if isinstance(owner, Tensor):
+            if name == "item" and self.hints.is_iteration and not args and not kwargs:
+                self.tensors.member(name)
+                return readback.read(self, self.tensors, owner)
             if name in ("item", "tolist", "numpy"):
                 raise Split(f"`.{name}()` reads a tensor's value into Python")
             if name in library.DENIED_MEMBERS or name == "__index__" or not is_public:

@@ -36,6 +36,10 @@ class Container:
 
     def _contents(self) -> tuple[Any, ...]:
         is_short = len(self.context.program[self.ref]) <= SHORT
+        program = self.context.program
+        is_filled = id(program[self.ref]) in self.context.hints.varying and not is_short
+        if is_filled and program.check("gt", program.add("length", self.ref), SHORT):
+            raise Split(f"it reads all of `{self.label}`, which a loop has filled")
         if not is_short and pin(self.stored_length()) > MAX_LENGTH:
             raise Split(f"it reads all of `{self.label}`, which has over {MAX_LENGTH} items")
         return self.context.read(self.label, "call", self.context.operand(tuple), self.ref)

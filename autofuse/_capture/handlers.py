@@ -14,12 +14,12 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture import library, objects, operators, primitives, values
-from autofuse._capture.calls import LOOP, Calls
+from autofuse._capture.calls import Calls
 from autofuse._capture.containers import Dict
 from autofuse._capture.objects import field
 from autofuse._capture.operators import natively
 from autofuse._capture.primitives import NULL
-from autofuse._capture.refusal import Raised, Split
+from autofuse._capture.refusal import LOOP, Raised, Split
 from autofuse._capture.tensors import require_plain_tensor
 from autofuse._capture.values import (
     Generator,
@@ -133,6 +133,9 @@ def _callable(t: Calls, value: Any) -> bool:
 @_handles(next)
 def _next(t: Calls, iterator: Any, *default: Any) -> Any:
     try:
+        if iterator is t.iterator and iterator is not None:
+            t.iterator = None
+            return t.read("the loop's item", "upcoming", iterator.ref, changes=True)
         if isinstance(iterator, Generator):
             return t.resume(iterator)
         if not isinstance(iterator, values.StandIn):

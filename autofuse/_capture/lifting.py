@@ -77,7 +77,12 @@ class _Call:
         if type(value) is not Symbol:
             is_number = isinstance(value, (int, float))
             return torch.full((), value, dtype=dtype, device=device) if is_number else value
-        if dtype != torch.float64 and value.context.call(abs, value) > torch.finfo(dtype).max:
+        is_known = value.tensor is None  # for one from data, `lift` makes this a condition
+        if (
+            dtype != torch.float64
+            and is_known
+            and value.context.call(abs, value) > torch.finfo(dtype).max
+        ):
             raise OverflowError(f"{value.value} does not fit {dtype}")
         return self.lift(value, dtype, device)
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from autofuse._capture import library, objects
-from autofuse._capture.arithmetic import READS_A_VALUE, can_compute, compute, is_plain
+from autofuse._capture import library, objects, readback
+from autofuse._capture.arithmetic import can_compute, compute, is_plain
 from autofuse._capture.containers import Container, Dict, List
 from autofuse._capture.primitives import ARITHMETIC, NULL
 from autofuse._capture.program import is_constant
-from autofuse._capture.refusal import Raised, Split
+from autofuse._capture.refusal import LOOP, Raised, Split
 from autofuse._capture.state import State
 from autofuse._capture.tensors import Tensors, require_plain_tensor
 from autofuse._capture.values import (
@@ -33,6 +33,8 @@ from autofuse._errors import summarise
 
 #: A changing index into a sequence this short gets a trace for each of its values.
 _FEW_ITEMS = 32
+#: Python takes a longer tensor apart, for a loop over its rows.
+_MOST_ROWS = 128
 _REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _REFLECTED |= {name: f"r{name}" for name in ARITHMETIC}
 #: Their result does not depend on the order of a set, which differs between processes.
@@ -172,8 +174,10 @@ def unary(state: State, tensors: Tensors, function: Any, value: Any) -> Any:
     """`-x`, `abs(x)`, `float(x)` and the like, of a tensor or an object."""
     name = function.__name__
     if isinstance(value, Tensor):
+        if name == "float":
+            return readback.read(state, tensors, value, float)
         if name not in ("neg", "pos", "abs", "invert"):
-            raise Split(READS_A_VALUE)
+            raise Split(readback.READS_A_VALUE)
         return tensors.call(tensors.member(f"__{name}__"), (value,), {}, name)
     if (result := _special(state, value, name)) is NULL:
         raise Split(f"it applies `{name}` to a {value.kind.__name__}")
@@ -182,7 +186,7 @@ def unary(state: State, tensors: Tensors, function: Any, value: Any) -> Any:
 
 def truth(state: State, tensors: Tensors, value: Any = False) -> bool:
     if isinstance(value, Tensor):
-        raise Split(READS_A_VALUE)
+        return readback.read(state, tensors, value, bool)
     if isinstance(value, Object) and value.kind not in (set, frozenset):
         for name in ("bool", "len"):
             if (result := _special(state, value, name)) is not NULL:
@@ -197,7 +201,10 @@ def truth(state: State, tensors: Tensors, value: Any = False) -> bool:
 
 def length(state: State, tensors: Tensors, value: Any) -> Any:
     if isinstance(value, Tensor):
-        return tensors.call(tensors.member("__len__"), (value,), {})
+        method = tensors.member("__len__")
+        if _has_open_length(state, value):
+            return state.read(f"len({value.label})", "length", value.ref, changes=True)
+        return tensors.call(method, (value,), {})
     if isinstance(value, (Dict, List)):
         return value.length()
     if isinstance(value, Array) or (isinstance(value, Object) and value.kind in (set, frozenset)):
@@ -209,6 +216,12 @@ def length(state: State, tensors: Tensors, value: Any) -> Any:
     if not isinstance(value, Object) or (result := _special(state, value, "len")) is NULL:
         raise Raised(TypeError("it has no len()"))
     return result
+
+
+def _has_open_length(state: State, tensor: Tensor) -> bool:
+    """Whether it may be a table with a row for each iteration, whose shape must not be guarded."""
+    is_hinted = state.hints.all_change or f"len({tensor.label})" in state.hints.changing
+    return bool(is_hinted and tensor.ref and tensor.example is None and real(tensor).ndim)
 
 
 def get_item(state: State, tensors: Tensors, owner: Any, key: Any) -> Any:
@@ -273,6 +286,9 @@ def iterate(state: State, tensors: Tensors, value: Any, function: Any = iter) ->
         if function is reversed:
             return tensors.call(tensors.member("__reversed__"), (value,), {})
         tensors.member("__iter__")
+        if value.ref and real(value).ndim and len(real(value)) > _MOST_ROWS:
+            state.program.check("gt", state.program.add("length", value.ref), _MOST_ROWS)
+            raise Split(LOOP)
         return iter(tensors.call(tensors.member("unbind"), (value,), {}))
     if isinstance(value, Object):
         if (
@@ -355,6 +371,8 @@ def _attribute_of_tensor(state: State, tensors: Tensors, tensor: Tensor, name: s
         return objects.method(state, added, tensor)
     if callable(member):
         return Method(state, tensor, name)
+    if name == "shape" and _has_open_length(state, tensor):
+        return state.read(f"len({tensor.label})", "attribute", tensor.ref, name, changes=True)
     if name == "data":
         return tensors.data(tensor)
     if name in library.DENIED_MEMBERS or name[0] == "_" or type(member) is property:

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from autofuse._capture import primitives
-from autofuse._capture.calls import LOOP, Calls
+from autofuse._capture.calls import Calls
 from autofuse._capture.containers import Container, Dict, List
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.primitives import NULL
 from autofuse._capture.program import is_constant
 from autofuse._capture.purify import Buffer
 from autofuse._capture.recorder import Recorder
-from autofuse._capture.refusal import Split
+from autofuse._capture.refusal import LOOP, Split
 from autofuse._capture.state import is_tuple
-from autofuse._capture.values import Method, Object, StandIn, Tensor, leaves
+from autofuse._capture.values import Method, Object, StandIn, Symbol, Tensor, leaves
 from autofuse._graph.graph import Ref
 
 
@@ -79,8 +79,9 @@ class Outputs:
             for index, (name, value) in enumerate(
                 zip(frame.code.names, frame.variables, strict=True)
             ):
-                is_free = (
-                    isinstance(value, Unread) or is_constant(value) or getattr(value, "ref", None)
+                is_free = isinstance(value, Unread) or (
+                    not state.hints.is_iteration
+                    and (is_constant(value) or getattr(value, "ref", None))
                 )
                 if is_free or name in named or frame.code.is_live(index, frame.position):
                     self.build(value)
@@ -89,7 +90,7 @@ class Outputs:
             for value in (frame.function, frame.handling, *frame.stack):
                 self.build(value)
         # The next instruction may take an address or a weak reference, and count on its owner.
-        for value in dead:
+        for value in () if state.hints.is_iteration else dead:
             if self._holds_something_built(value, set()):
                 self.build(value)
         return [self._frame(frame) for frame in frames]
@@ -132,6 +133,12 @@ class Outputs:
         state, kind = self._state, type(value)
         if kind is Unread:
             return state.program.add("item", value.holder, value.index)
+        if kind is Symbol and value.tensor is not None:
+            return self._effect(
+                "number", state.operand(type(value.value)), self.build(value.tensor)
+            )
+        if kind is Tensor and value.ref is not None and state.hints.is_iteration:
+            state.tensors.take_in(value)  # it may be passed on to the next iteration
         if isinstance(value, (StandIn, Container)) and value.ref is not None:
             return value.ref
         if id(value) in state.origins:

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from autofuse._capture import bytecode, library
+from autofuse._capture import bytecode, iterators, library
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.primitives import INFIX
 from autofuse._graph import settings
@@ -165,6 +165,11 @@ _OPS: dict[str, tuple[Callable[..., Any], str | None]] = {
     "unsupported": (library.unsupported, None),
     "array_contents": (_array_contents, None),
     "shares_memory": (shares_memory, None),
+    "upcoming": (iterators.upcoming, None),
+    #: Stands for a number that the Graph computes. No other step may use it.
+    "data": (lambda _, traced: traced, None),
+    "number_tensor": (lambda x, on: torch.full((), x, dtype=torch.float64, device=on), None),
+    "number": (lambda kind, tensor: kind(tensor.item()), None),
 }
 #: A guard's value, which is the same object on every call, and its description.
 _GUARDS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], str]]] = {
@@ -259,8 +264,17 @@ class Emitter:
             elif not step.is_effect:
                 self._read(ref, step)
 
-    def emit_effects(self, outputs: Sequence[str]) -> None:
-        for ref, step in self._steps.items():
+    def emit_again(self, ref: Ref, otherwise: str) -> None:
+        """A step or a guard whose operands have been given new values."""
+        step = self._steps[ref]
+        if step.op in _GUARDS:
+            differs = self._differs(ref, step.op, self._texts[step.args[0]])
+            self._source.lines.append(f"if {differs}: {otherwise}")
+        else:
+            self._source.lines.append(f"{self._texts[ref]} = {self._expression(step)}")
+
+    def emit_effects(self, outputs: Sequence[str], only: dict[Ref, Step] | None = None) -> None:
+        for ref, step in (only or self._steps).items():
             if step.op == "output":
                 self._texts[ref] = outputs[step.args[0]]
             elif step.op == "set_item":
@@ -295,27 +309,27 @@ class Emitter:
         self._fix(ref)
         if subject in self._fixed and (op != "type" or type(value) in _KEEP_THEIR_CLASS):
             return
-        expected, is_exact = self._texts[ref], type(value) is int and -5 <= value <= 256
+        is_exact = type(value) is int and -5 <= value <= 256
         if self._latest and self._latest[0] == subject and self._uses[subject] == 1:
             is_length = self._steps[subject].op == "length"
             if is_identity or op == "type" or (is_exact and is_length):  # it is named only once
                 source.lines.pop()
-                text, is_identity = f"({self._latest[1]})", op != "type"
+                text, op = f"({self._latest[1]})", "type" if op == "type" else "same"
         self._latest = None
+        source.lines.append(f"if {self._differs(ref, op, text)}: return {self._miss}")
+
+    def _differs(self, guard: Ref, op: str, text: str) -> str:
+        expected, value, name = self._texts[guard], self._values[guard.index], self._source.name
         if op == "type":
-            differs = f"type({text}) is not {expected}"
-        elif is_identity:
-            differs = f"{text} is not {expected}"
-        elif _is_told_by_equality(value):
-            kind = source.name(type(value))
-            differs = (
-                f"{text} is not {expected} and (type({text}) is not {kind} or {text} != {expected})"
+            return f"type({text}) is not {expected}"
+        is_other = f"{text} is not {expected}"
+        if op == "same" or type(value) in library.SINGLETONS:
+            return is_other
+        if _is_told_by_equality(value):
+            return (
+                f"{is_other} and (type({text}) is not {name(type(value))} or {text} != {expected})"
             )
-        else:
-            differs = (
-                f"{text} is not {expected} and not {source.name(same_constant)}({text}, {expected})"
-            )
-        source.lines.append(f"if {differs}: return {self._miss}")
+        return f"{is_other} and not {name(same_constant)}({text}, {expected})"
 
     def _is_pinned(self, subject: Ref, value: Any) -> bool:
         step = self._steps.get(subject)

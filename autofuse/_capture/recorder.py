@@ -65,12 +65,14 @@ class Recorder:
         #: The random tensors that the call draws, in order: the filling method and the spec.
         self.draws: list[tuple[str, TensorSpec]] = []
         self._arguments: list[tuple[Ref, Buffer]] = []
+        self.is_differentiable = False
         #: The buffers that operators have written to.
         self.written: set[Buffer] = set()
         for tensor in tensors:
             self.add_input(tensor)
 
     def add_input(self, tensor: torch.Tensor, is_differentiable: bool = False) -> Buffer:
+        self.is_differentiable |= is_differentiable
         if is_differentiable:
             self._pure.keep_detach()
         self._devices.add(tensor.device)
@@ -115,6 +117,10 @@ class Recorder:
     @property
     def gpus(self) -> set[torch.device]:
         return {device for device in self._devices if device.type == "cuda"}
+
+    @property
+    def tape(self) -> Sequence[Node]:
+        return self._tape
 
     @property
     def has_dropout(self) -> bool:

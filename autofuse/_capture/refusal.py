@@ -5,6 +5,8 @@ from __future__ import annotations
 import linecache
 from typing import Any, NamedTuple
 
+LOOP = "the loop runs in Python, round the graphs of its body"
+
 
 class Location(NamedTuple):
     file: str

@@ -21,7 +21,7 @@ from autofuse._capture.program import (
     same_constant,
 )
 from autofuse._capture.refusal import Split
-from autofuse._capture.values import Array, Method, Object, StandIn, Symbol, Tensor, peek
+from autofuse._capture.values import Array, Method, Object, StandIn, Symbol, Tensor, peek, real
 from autofuse._errors import summarise
 from autofuse._graph import codec
 from autofuse._graph.graph import Ref
@@ -39,10 +39,19 @@ class Hints:
     changing: frozenset[str] = frozenset()
     #: These have had so many that an instruction which needs one constant splits the graph.
     unpinnable: frozenset[str] = frozenset()
-    #: The identities of tensors whose shape depends on data. Operators on them run eagerly.
+    #: The identities of tensors whose shape depends on data, and of lists that a loop has filled.
+    #: Operators on them run eagerly.
     varying: Collection[int] = ()
     #: Whether the Graph takes the tensor arguments in their order, used or not.
     takes_all_arguments: bool = False
+    #: Whether to trace one iteration of the loop at which the call is paused, as a loop's body.
+    is_iteration: bool = False
+    #: The numbers that such a loop computes from its tensors, each with the device.
+    from_data: frozenset[tuple[str, str]] = frozenset()
+    #: These set how long a loop runs. Python makes the tensors whose size they give.
+    counts: frozenset[str] = frozenset()
+    #: Whether every number is a symbol, so as to learn which ones the Graph needs.
+    all_change: bool = False
 
 
 def is_tuple(value: Any) -> bool:
@@ -64,6 +73,8 @@ class State:
         self.pinned: dict[str, str] = {}
         #: The labels of numbers that the call itself advances, such as a clock.
         self.advanced: set[str] = set()
+        #: The labels that were given a number from data, each with its device.
+        self.from_data: set[tuple[str, str]] = set()
         self._numbers: dict[str, Any] = {}
         self._shapes: dict[str, torch.Size] = {}
         #: Whether the current instruction has done something that cannot be taken back.
@@ -108,9 +119,12 @@ class State:
             self._shapes[label] = value.shape
         if kind in library.NUMBERS:
             self._numbers[label] = value
+            changes |= self.hints.all_change
         if changes and kind in library.VALUES and is_constant(value):
             program.add("type", ref)
             self.changing[label] = ref
+            if (device := dict(self.hints.from_data).get(label)) and kind in (float, np.float64):
+                return self.number_from_data(value, self.read(label, "number_tensor", ref, device))
             return Symbol(self, ref, frozenset([label]))
         has_changing_item = kind is tuple and (
             changes or any(name.startswith(f"{label}[") for name in self.hints.changing)
@@ -130,6 +144,11 @@ class State:
         stand_in = self._stand_in(ref, label, value)
         self.outside[id(value)] = stand_in
         return stand_in
+
+    def number_from_data(self, value: Any, tensor: Tensor) -> Symbol:
+        symbol = Symbol(self, self.program.add("data", len(self.program.steps), value), frozenset())
+        symbol.tensor = tensor
+        return symbol
 
     def _stand_in(self, ref: Ref, label: str, value: Any) -> Any:
         program, kind = self.program, type(value)
@@ -176,6 +195,10 @@ class State:
                 self.constants[f"{label}.shape"] = str(old)
                 self.advanced.add(f"{label}.shape")
         is_number = type(peek(value)) in library.NUMBERS
+        if type(value) is Symbol and value.tensor is not None and label in self._numbers:
+            held = value.tensor.example if value.tensor.ref is None else real(value.tensor)
+            self.from_data.add((label, str(held.device)))  # type: ignore[union-attr]
+            self.advanced.add(label)
         if is_number and not same_constant(self._numbers.get(label, peek(value)), peek(value)):
             self.advanced.add(label)
 

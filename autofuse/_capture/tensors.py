@@ -24,7 +24,7 @@ from autofuse._capture.primitives import NULL
 from autofuse._capture.program import is_constant, shares_memory
 from autofuse._capture.purify import Buffer
 from autofuse._capture.recorder import Recorder
-from autofuse._capture.refusal import Refusal, Split
+from autofuse._capture.refusal import LOOP, Refusal, Split
 from autofuse._capture.state import State, is_tuple
 from autofuse._capture.values import Array, Object, Symbol, Tensor, leaves, mapped, real
 from autofuse._errors import summarise
@@ -38,6 +38,7 @@ _BASIC_INDICES = (int, np.int64, np.int32, slice, type(None), type(...))
 _TAKE_ARRAYS = library.words(
     "__getitem__ __setitem__ as_tensor asarray from_numpy new_tensor tensor"
 )
+_FACTORIES = library.words("arange empty linspace new_empty new_zeros ones zeros")
 
 
 @dataclass
@@ -77,6 +78,10 @@ class Tensors:
         #: Results that must be computed even if nothing reads them, since computing may raise.
         self.checked: list[Buffer] = []
         self.operators = 0
+        #: In a loop's body: whether all branches on data so far go as they were traced.
+        self.condition: Tensor | None = None
+        #: The labels of the numbers that are run-time scalars.
+        self.lifted: set[str] = set()
         #: The members of Tensor that it has used and that a base class holds. One step guards all.
         self.inherited: set[str] = set()
         self.grad_enabled = torch.is_grad_enabled()
@@ -111,6 +116,18 @@ class Tensors:
                     "it is called under checkpointing, or other hooks on saved tensors", at=0
                 )
         return tensor.example
+
+    def take_in(self, tensor: Tensor) -> None:
+        """Makes it an input of the Graph, even if no operator uses it."""
+        taken = self.inputs[Recorder.view(self.example(tensor)).buffer]
+        taken.used_at = taken.used_at or 0
+
+    def require(self, test: Tensor, outcome: bool) -> None:
+        holds = test if outcome else self.call(torch.logical_not, (test,), {})
+        if self.condition is None:
+            self.condition = self.call(torch.clone, (holds,), {})
+        else:
+            self.condition = self.call(torch.logical_and, (self.condition, holds), {})
 
     def member(self, name: str) -> Any:
         """Of the class Tensor, guarded against being replaced. None if it has no such member."""
@@ -195,6 +212,11 @@ class Tensors:
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
         name = name or function.__name__
+        sizes = (
+            (each for each in leaves(args) if type(each) is Symbol) if name in _FACTORIES else ()
+        )
+        if any(each.labels & self._state.hints.counts for each in sizes):
+            raise Split(f"{LOOP}, and its length sets the size of a tensor")
         stand_ins: dict[int, Tensor] = {}
         overriding: list[Object] = []
         arrays: list[tuple[Any, np.ndarray]] = []
@@ -212,6 +234,9 @@ class Tensors:
                     return arrays[-1][1]
             elif isinstance(value, Object):
                 return self._object_argument(value, overriding, to_example)
+            elif type(value) is Symbol and value.tensor is not None:
+                self.example(value.tensor)  # now, while no operator is being recorded
+                return value
             elif type(value) is Symbol or is_constant(value) or library.is_builtin_class(value):
                 return value
             elif is_tuple(value):
@@ -335,6 +360,9 @@ class Tensors:
             raise
         if isinstance(result, torch.Tensor):
             node = Node(str(function), args, kwargs, TensorSpec.of(result))
+            if checks_values(node) and result.is_cuda and self.condition is not None:
+                # The Graph runs to its end whichever way the branch goes, and a GPU cannot recover.
+                self._refusal = Refusal("it indexes with a tensor after a branch on data")
             if checks_values(node) and Recorder.view(result).buffer not in self.inputs:
                 self.checked.append(Recorder.view(result).buffer)
         return result
@@ -347,6 +375,18 @@ class Tensors:
 
     def _lift(self, symbol: Symbol, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         program = self._state.program
+        if symbol.tensor is not None:
+            number = self.example(symbol.tensor)
+            if dtype not in (torch.float64, torch.complex128):  # some operators raise on overflow
+                overflows = number.abs() > torch.finfo(dtype).max
+                holds = (
+                    ~overflows
+                    if self.condition is None
+                    else ~overflows & self.example(self.condition)
+                )
+                self.condition = Tensor(self._state, example=holds)
+            return number.to(device, dtype)
+        self.lifted |= symbol.labels
         if dtype.is_complex:
             parts = (program.add("attribute", symbol.ref, part) for part in ("real", "imag"))
             symbols = [Symbol(self._state, ref, symbol.labels) for ref in parts]

@@ -74,10 +74,19 @@ class Trace:
     result: Any = None
     #: The user's containers and objects that it changes.
     changed: tuple[Ref, ...] = ()
+    #: Whether it is of one iteration of a loop. If it branches on data, it holds only where the
+    #: Graph's last output is true, and as a refusal it says nothing of other iterations.
+    is_iteration: bool = False
+    has_condition: bool = False
 
     @property
     def is_error(self) -> bool:
         return bool(self.pause and self.pause.is_error)
+
+    @property
+    def is_by_chance(self) -> bool:
+        """Whether it is a refusal whose cause no guard shows."""
+        return bool(self.refusal) and self.has_condition and not self.graph_text
 
     @property
     def changing(self) -> set[str]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
 
 from autofuse._capture.attempt import Attempt
+from autofuse._capture.iteration import IterationAttempt
 from autofuse._capture.refusal import Refusal, Split
 from autofuse._capture.state import Hints
 from autofuse._capture.trace import Trace
@@ -27,21 +29,36 @@ class Traced(NamedTuple):
     stop: Split | None
 
 
+class _Lessons(NamedTuple):
+    """What an attempt has shown of the numbers, by their labels."""
+
+    advanced: Set[str] = frozenset()
+    from_data: Set[tuple[str, str]] = frozenset()
+    lifted: Set[str] = frozenset()
+    counts: frozenset[str] = frozenset()
+    is_near_loop: bool = False
+
+
 def trace_with(
     roots: Sequence[Any], hints: Hints, stop: Split | None, perturbs: bool = False
-) -> tuple[Traced, set[str]]:
-    """A trace, and the labels of the numbers that it advances."""
+) -> tuple[Traced, _Lessons]:
     while True:
-        attempt = Attempt(roots, hints, perturbs)
+        attempt = (IterationAttempt if hints.is_iteration else Attempt)(roots, hints, perturbs)
         try:
             trace = attempt.run(stop)
             inputs = [(each.stand_in.example, each.ref) for each in attempt.tensors.inputs.values()]
             results: Any = [*attempt.outputs.tensors, *inputs]
-            return Traced(trace, attempt.program.values, results, hints, stop), attempt.advanced
+            return Traced(trace, attempt.program.values, results, hints, stop), _Lessons(
+                attempt.advanced,
+                attempt.from_data,
+                attempt.tensors.lifted,
+                attempt.counts,
+                attempt.is_near_loop,
+            )
         except Split as split:
             if not split.at:  # there is no place to pause
                 refused = attempt.refused(split.reason, split)
-                return Traced(refused, attempt.program.values, [], hints, None), set()
+                return Traced(refused, attempt.program.values, [], hints, None), _Lessons()
             assert stop is None or split.at < (stop.at or 0), "the attempts must come to an end"
             stop = split.with_traceback(None)
         finally:
@@ -53,15 +70,16 @@ def trace(
     stored: Sequence[Trace] = (),
     recent: Sequence[Trace] = (),
     varying: Collection[int] = (),
+    is_iteration: bool = False,
 ) -> Traced:
     """A number is a constant until the call advances it, or an earlier trace had another value.
 
     `recent` are the earlier traces of this process, and `stored` those of others.
     """
-    hints, stop = Hints(varying=varying), None
+    hints, stop, has_probed = Hints(varying=varying, is_iteration=is_iteration), None, False
     while True:
-        traced, advanced = trace_with(roots, hints, stop)
-        new, stop = traced.trace, traced.stop
+        traced, lessons = trace_with(roots, hints, stop)
+        new, stop, advanced = traced.trace, traced.stop, lessons.advanced
         changing, values = set(advanced), dict[str, set[str]]()
         for old in filter(new.has_tensors_like, (*stored, *recent)):
             changing.update(old.changing)
@@ -73,12 +91,31 @@ def trace(
             for label, value in new.pinned.items()
             if len(values.get(label, set()) | {value}) > MAX_PINNED_VALUES
         }
-        if changing.isdisjoint(new.constants) and unpinnable.isdisjoint(new.pinned):
+        wider = dataclasses.replace(hints, from_data=hints.from_data | lessons.from_data)
+        if lessons.is_near_loop and not has_probed:
+            wider, has_probed = _for_any_count(roots, wider, stop), True
+        if (
+            wider == hints
+            and changing.isdisjoint(new.constants)
+            and unpinnable.isdisjoint(new.pinned)
+        ):
             return traced
-        wider = Hints(hints.changing | changing, hints.unpinnable | unpinnable, varying)
+        wider = dataclasses.replace(
+            wider, changing=wider.changing | changing, unpinnable=wider.unpinnable | unpinnable
+        )
         if wider == hints:
             return traced
         hints = wider
+
+
+def _for_any_count(roots: Sequence[Any], hints: Hints, stop: Split | None) -> Hints:
+    """Near a loop, the numbers that no operator needs are symbols, so any count fits the trace."""
+    probe, lessons = trace_with(roots, dataclasses.replace(hints, all_change=True), stop)
+    needed = {label.removesuffix(" % ...") for label in (*probe.trace.pinned, *lessons.lifted)}
+    free = probe.trace.changing - needed | lessons.counts | lessons.advanced
+    return dataclasses.replace(
+        hints, changing=hints.changing | free, counts=hints.counts | lessons.counts
+    )
 
 
 def trace_graph(

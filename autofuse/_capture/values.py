@@ -22,6 +22,7 @@ class Context(Protocol):
     """What stand-ins need of the trace that they belong to."""
 
     program: Program
+    hints: Any
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
@@ -111,6 +112,8 @@ class Symbol(StandIn):
         self.labels = labels
         #: In the call that is traced. Nothing may come to depend on it unless it is pinned.
         self.value = context.program[ref]
+        #: In a loop's body, the 0-d tensor that holds it, if it comes from data.
+        self.tensor: Tensor | None = None
 
 
 class Tensor(StandIn):

@@ -54,7 +54,8 @@ def check_tape(traced: tracer.Traced) -> None:
 
 def check_on_other_data(roots: Sequence[Any], traced: tracer.Traced) -> None:
     """This is what notices a value that was baked into the trace by a route nobody foresaw."""
-    if delicate_inputs(traced.trace.graph):  # other values might make a bad index
+    # Other values might make a bad index, or take another branch.
+    if delicate_inputs(traced.trace.graph) or traced.trace.has_condition:
         return
     again = tracer.trace_with(roots, traced.hints, traced.stop, perturbs=True)[0].trace
     has_raised = again.pause and again.pause.is_error

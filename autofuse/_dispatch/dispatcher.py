@@ -137,7 +137,7 @@ class Dispatcher:
             return None, site.failure or "it has been called with too many signatures"
         may_race = not call or call.preparing_seconds + call.first_seconds < self._options.budget
         try:
-            varying = call.varying if call else ()
+            varying = {*call.varying, *call.filled} if call else ()
             segment = _torch.quietly(self._preparer.segment, site, roots, self, varying, may_race)
         except Exception as error:
             site.failure = self._preparer.explain(error)

@@ -36,6 +36,7 @@ from autofuse._report import Report, fallback
 FEWEST_OPERATORS = 4
 LARGE_TENSOR = 1 << 16
 TOO_SMALL = "the graph is too small to gain from fusing"
+IN_PYTHON = "iterations of the loop stay in Python, round the graphs of its body"
 
 
 class Preparer:
@@ -55,7 +56,7 @@ class Preparer:
         self, site: Site, roots: Sequence[Any], owner: Any, varying: Collection[int], may_race: bool
     ) -> Segment:
         """One that serves this call. It is added to the site, unless it suits this call alone."""
-        key, is_resumed = signature.trace_key(self._code, roots), roots[0] is None
+        key, is_resumed = signature.trace_key(self._code, roots, site.is_loop), roots[0] is None
         with _torch.safe_after_fork():
             while True:
                 with contextlib.suppress(Outdated):
@@ -68,7 +69,7 @@ class Preparer:
             trace, values, compiled, self._call(trace, values, is_resumed), is_resumed
         )
         segment.generate(values, owner, pins_functions=not site.has_served(trace))
-        if not trace.is_error or site.errors >= ERRORS_BEFORE_A_SPLIT:
+        if not trace.is_by_chance and (not trace.is_error or site.errors >= ERRORS_BEFORE_A_SPLIT):
             site.recent(key).extend([trace] * (is_new and not trace.is_error))
             site.add(segment)
         return segment
@@ -77,13 +78,15 @@ class Preparer:
         self, site: Site, key: Key, roots: Sequence[Any], varying: Collection[int], may_race: bool
     ) -> tuple[Trace, Sequence[Any], Compiled | None]:
         recent, stored, is_resumed = site.recent(key), site.stored(key), roots[0] is None
-        if found := self._find(dict.fromkeys([*recent, *stored]), roots):
+        # A loop's trace that serves here already has just been seen to branch another way.
+        untried = (t for t in (*recent, *stored) if not (t.has_condition and site.has_served(t)))
+        if found := self._find(dict.fromkeys(untried), roots):
             (trace, values), traced = found, None
         else:
             from autofuse._capture import tracer
             from autofuse._dispatch import checking
 
-            traced = tracer.trace(roots, stored, recent, varying)
+            traced = tracer.trace(roots, stored, recent, varying, site.is_loop)
             trace, values = traced.trace, traced.values
         site.errors += trace.is_error
         if trace.pause and trace.is_error and site.errors < ERRORS_BEFORE_A_SPLIT:
@@ -163,7 +166,8 @@ class Preparer:
         is_part = is_resumed or bool(trace.pause)
         largest = max((guard.spec.numel for guard in trace.tensors), default=0)
         try:
-            if is_part and trace.operators < (2 if largest >= LARGE_TENSOR else FEWEST_OPERATORS):
+            fewest = 1 if trace.is_iteration else 2 if largest >= LARGE_TENSOR else FEWEST_OPERATORS
+            if is_part and trace.operators < fewest:
                 raise Refusal(TOO_SMALL)
             if differentiable:
                 from autofuse._dispatch.gradients import compile_with_gradients
@@ -205,6 +209,10 @@ def _assemble(
     is_eager = bool(trace.refusal) or (compiled is not None and compiled.runner is None)
     places = trace.location(values, 0), trace.location(values, -1)
     describe = functools.partial(_describe, trace, call, is_split, places)
+    if trace.is_iteration:
+        from autofuse._dispatch.rolled import RolledLoop
+
+        return RolledLoop(trace, compiled, True, describe)
     return Segment(trace, compiled, is_resumed or (is_split and not is_eager), describe)
 
 
@@ -223,10 +231,14 @@ def _describe(
         report = report._of_whole_call(call, trace.operators, is_stateful=bool(trace.changed))
         if report.reason and "AUTOFUSE_MODE" not in report.reason:
             report = dataclasses.replace(report, reason=located(report.reason, 0))
+    if trace.is_iteration and trace.refusal:
+        return report, [f"{IN_PYTHON}: {report.reason}"]
     if trace.refusal or (report.reason and report.reason != TOO_SMALL):
         reason = report.reason if trace.refusal else located(str(report.reason), 0)
         notes.append(f"a graph runs eagerly: {reason}")
-    if trace.pause and not trace.refusal:
+    if trace.is_iteration:
+        notes.append(located("the loop is compiled", 0))
+    elif trace.pause and not trace.refusal:
         notes.append(located(trace.pause.reason, -1))
     return report, notes
 
@@ -249,7 +261,7 @@ def _replaying(compiled: Compiled, request: Request, is_differentiable: bool) ->
     writes = [i for i, node in enumerate(graph.tape.nodes) if graph.writes and is_mutating(node.op)]
     runner: Callable[..., Any] | None = replay_tape(graph, request.device)
     # If an index is bad, the part is run again in Python, so by then it must have changed nothing.
-    if writes and any(map(checks_values, graph.tape.nodes[writes[0] :])):
+    if writes and (graph.loop or any(map(checks_values, graph.tape.nodes[writes[0] :]))):
         pure = PureFunction(Job(graph, request.inputs, request.device))
         nodes = replay(pure.nodes, len(pure.parameters), pure.results, request.device)
         return compiled._replace(runner=None if is_differentiable else pure.runner(nodes, False))

@@ -39,6 +39,8 @@ class Segment:
     """
 
     serve: Callable[..., Any]
+    #: What going on to it costs in a split call, beyond what eager's Python does.
+    split_seconds = 6e-6
 
     def __init__(
         self,
@@ -69,9 +71,8 @@ class Segment:
         """The owner is the Dispatcher, or has the part of it that this segment needs."""
         trace, source = self.trace, Source()
         miss, guarded = source.name(MISS), [guard.ref for guard in trace.tensors]
-        emitter = Emitter(
-            source, trace.steps, values, [*guarded, *trace.inputs, trace.result], pins_functions
-        )
+        named = [*guarded, *trace.inputs, trace.result, *self._named_steps()]
+        emitter = Emitter(source, trace.steps, values, named, pins_functions)
         if values[0] is not None:
             mode = f"{source.name(_ENVIRONMENT.get)}({source.name(_MODE_VARIABLE)})"
             source.lines.append(f"if {mode} != {source.name(mode_variable())}: return {miss}")
@@ -82,9 +83,7 @@ class Segment:
         inputs = list(map(emitter.text, trace.inputs))
         if self.compiled and not self.is_eager:
             graph = self.compiled.graph
-            hazards = Hazards.of(
-                graph, sum(isinstance(values[r.index], torch.Tensor) for r in trace.inputs)
-            )
+            hazards = self._hazards(sum(torch.is_tensor(values[r.index]) for r in trace.inputs))
             if hazards.are_possible:
                 source.lines.append(f"if {hazards.condition(source, inputs)}: return {miss}")
             if graph.device == "cuda" and any("convolution" in node.op for node in graph.nodes):
@@ -109,6 +108,14 @@ class Segment:
         else:
             self._emit_run(source, emitter, inputs, owner)
         self.serve = source.function("args, kwargs" + ", interpreter" * self.is_part)
+
+    def _named_steps(self) -> list[Any]:
+        """Those that need a variable, beside the inputs and the result."""
+        return []
+
+    def _hazards(self, tensor_count: int) -> Hazards:
+        assert self.compiled is not None
+        return Hazards.of(self.compiled.graph, tensor_count)
 
     def _emit_run(self, source: Source, emitter: Emitter, inputs: list[str], owner: Any) -> None:
         trace, compiled, outputs = self.trace, self.compiled, []

@@ -64,7 +64,7 @@ def _modes() -> dict[str, Any]:
     return {"autocast": autocast, **settings.current()}
 
 
-def trace_key(code: str, roots: Sequence[Any]) -> keys.Key:
+def trace_key(code: str, roots: Sequence[Any], is_loop: bool) -> keys.Key:
     function, args, _ = roots
     if function is None:
         place = [[bytecode.fingerprint(frame.code.original), frame.position] for frame in args]
@@ -73,7 +73,7 @@ def trace_key(code: str, roots: Sequence[Any]) -> keys.Key:
             list(each.shape) for each in args if type(each) is torch.Tensor and not each.is_nested
         ]
     signature = {
-        "place": place,
+        "place": [*place, "iteration"] if is_loop else place,
         "grad": torch.is_grad_enabled(),
         "hooks": _torch.saves_through_hooks(),
         "inference": torch.is_inference_mode_enabled(),

@@ -22,7 +22,11 @@ ERRORS_BEFORE_A_SPLIT = 3
 
 
 class Site:
-    def __init__(self) -> None:
+    def __init__(self, is_loop: bool = False) -> None:
+        #: Whether its traces are of whole iterations of the loop that begins here.
+        self.is_loop = is_loop
+        #: How often in a row no such trace has served.
+        self.misses = 0
         #: In the order in which they are tried. It is replaced, never changed, as threads read it.
         self.segments: tuple[Segment, ...] = ()
         #: How often tracing here has met an error, and the latest of our own.
@@ -55,7 +59,8 @@ class Site:
 
     def publish(self, key: keys.Key, trace: Trace, call: str) -> None:
         known = self._stored.setdefault(key.folder, {})
-        if mode() in ("tune", "record") and not trace.is_error and trace not in known.values():
+        is_general = not (trace.is_error or trace.is_by_chance)
+        if mode() in ("tune", "record") and is_general and trace not in known.values():
             text = json.dumps(trace.to_json())
             parts = {"trace": text.encode()}
             entry = Entry.new(TRACE, key, text, {"call": call}, parts)
@@ -91,9 +96,10 @@ def _is_superseded(old: Trace, new: Trace) -> bool:
     """As when a counter that no operator uses is seen to change. Its guards only cost time."""
     is_same = (old.graph_text, old.pause, old.refusal) == (new.graph_text, new.pause, new.refusal)
     kept = {label: value for label, value in old.constants.items() if label not in new.changing}
+    is_again = new.has_condition and old.constants == new.constants and not old.pinned
     return (
         is_same
-        and kept != old.constants
+        and (kept != old.constants or is_again)
         and kept == new.constants
         and old.has_tensors_like(new)
         and not new.pinned

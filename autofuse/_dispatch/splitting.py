@@ -12,15 +12,17 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
+from autofuse._capture import iterators
 from autofuse._capture.interpreter import Interpreter
 from autofuse._capture.program import MISS
+from autofuse._capture.refusal import LOOP
+from autofuse._capture.unrolling import MAX_ALIKE
 from autofuse._dispatch.segment import Segment
 from autofuse._dispatch.site import Site
 from autofuse._options import mode
 from autofuse._report import Report, combined, fallback
 
-#: What going from one segment to the next costs, beyond what eager's Python does.
-SPLIT_SECONDS = 6e-6
 #: Splitting may lose this much before the calls go back to eager, and may bank this much.
 _MOST_LOST_SECONDS, _MOST_SAVED_SECONDS = 1e-3, 0.1
 #: They then run eagerly for this many calls, and the next time for 8 times as many.
@@ -33,12 +35,14 @@ class SplitCall:
         """`prepare(site, call)` gives a segment for the call's frames, if there can be one."""
         self._sites, self._prepare = sites, prepare
         self.interpreter = Interpreter()
-        #: How often each segment ran.
+        #: How often each segment ran, or for a loop how many iterations.
         self.counts: collections.Counter[Segment] = collections.Counter()
         #: Its time without tracing and tuning, that time, and the same for its first segment.
         self.seconds = self.preparing_seconds = self.first_seconds = 0.0
         #: The tensors whose shapes depend on data, by identity.
         self.varying: weakref.WeakValueDictionary[int, torch.Tensor] | dict[int, Any] = {}
+        #: The identities of the lists that loops have appended to.
+        self.filled: set[int] = set()
 
     def run(self, first: Sequence[Segment], args: Any, kwargs: Any) -> Any:
         """The result, or MISS if none of the `first` segments serves the call."""
@@ -74,15 +78,73 @@ class SplitCall:
                 if segment.is_eager:
                     self._run_to_next_turn()
                 elif pause and pause.runs_instruction:
-                    self._step_and_mark(
-                        pause.shape_varies
-                    ) if pause.shape_varies or self.varying else interpreter.step()
+                    self._run_loop()
+                    if pause.shape_varies or self.varying:
+                        self._step_and_mark(pause.shape_varies)
+                    else:
+                        interpreter.step()
             while (frames := interpreter.frames) and frames[-1].handling is not None:
                 interpreter.step()
             if not frames:
                 return
-            if (segment := self._serve(frames)) is None:
+            self._run_loop()
+            if (segment := self._serve(interpreter.frames)) is None:
                 self._run_to_next_turn()
+
+    def _run_loop(self) -> None:
+        """Where an iteration begins, run as many as go the same way, without Python."""
+        interpreter, frame = self.interpreter, self.interpreter.frames[-1]
+        if (start := frame.code.iteration_starts.get(frame.position)) is None:
+            return
+        place = ("loop", *((each.code, each.position) for each in interpreter.frames))
+        site = self._sites.get(place) or self._sites.setdefault(place, Site(is_loop=True))
+        while not _torch.is_capturing():
+            served = self._serve_loop(
+                site, frame.stack[-2] if frame.code.is_for_loop(start) else None
+            )
+            if not served:
+                return
+            segment, (done, has_stopped, filled) = served
+            self.counts[segment] += done
+            self.filled.update(map(id, filled))
+            if has_stopped:
+                return
+
+    def _serve_loop(self, site: Site, iterator: Any) -> tuple[Segment, Any] | None:
+        interpreter = self.interpreter
+        frames = interpreter.frames
+        for segment in site.segments:
+            served = segment.serve(frames, None, interpreter)
+            if served is segment:  # iterations like this one stay in Python
+                self.counts[segment] += 1
+                return None
+            if served is not MISS and served[0]:
+                site.misses = 0
+                return segment, served
+        if (
+            iterator is not None
+            and (iterators.remaining(iterator, MAX_ALIKE + 1) or 0) <= MAX_ALIKE
+        ):
+            return None
+        site.misses += 1
+        # Which way the data will go takes a trace to tell, so that is tried ever more rarely.
+        if any(s.trace.has_condition for s in site.segments) and site.misses < 4:
+            return None
+        if site.misses.bit_count() > 1 or not (prepared := self._prepared(site)):
+            return None
+        served = prepared.serve(frames, None, interpreter)
+        if served is prepared:
+            self.counts[prepared] += 1
+        if prepared in site.segments and (served is prepared or (served is not MISS and served[0])):
+            site.misses = 0
+        return None if served is prepared or served is MISS else (prepared, served)
+
+    def _prepared(self, site: Site) -> Segment | None:
+        start = time.perf_counter()
+        try:
+            return self._prepare(site, self)
+        finally:
+            self.preparing_seconds += time.perf_counter() - start
 
     def _serve(self, frames: list[Any]) -> Segment | None:
         place = tuple([(frame.code, frame.position) for frame in frames])
@@ -90,11 +152,7 @@ class SplitCall:
         for segment in site.segments:
             if (served := segment.serve(frames, None, self.interpreter)) is not MISS:
                 return served
-        start = time.perf_counter()
-        try:
-            prepared = self._prepare(site, self)
-        finally:
-            self.preparing_seconds += time.perf_counter() - start
+        prepared = self._prepared(site)
         served = prepared and prepared.serve(frames, None, self.interpreter)
         return None if served is MISS else served
 
@@ -121,7 +179,7 @@ class SplitCall:
 
     def seconds_saved(self) -> float:
         """From the races' figures and not a new timing, so that every run decides alike."""
-        return sum((each.seconds_saved - SPLIT_SECONDS) * n for each, n in self.counts.items())
+        return sum((each.seconds_saved - each.split_seconds) * n for each, n in self.counts.items())
 
     def segments(self) -> list[Segment]:
         return list(self.counts)
@@ -133,6 +191,8 @@ class SplitCall:
         }
         raced = list({id(r): r for r in reports.values() if r.source != "fallback"}.values())
         causes = list(dict.fromkeys(note for each in counts for note in each.notes))
+        if any(each.trace.is_iteration for each in counts):  # their own notes say more
+            causes = [note for note in causes if not note.startswith(LOOP)]
         notes = causes[:_MAX_NOTES] + [f"and {len(causes) - _MAX_NOTES} more"] * (
             len(causes) > _MAX_NOTES
         )

@@ -203,6 +203,7 @@ class Winner:
         details = self.artifact.details
         generated: dict[str, Any] = {name: details.get(name) for name in ("code", "kernels")}
         generated["aten_calls"] = tuple(details.get("aten_calls", ()))
+        generated["_aten_reasons"] = details.get("aten_reasons", {})
         return Report(
             self.name,
             source,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec, Write
+from autofuse._graph.graph import Carry, Graph, Loop, Node, Ref, Tape, TensorSpec, Write
 
 TORCH_ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
 _NUMPY_SCALARS: dict[str, Any] = {
@@ -102,6 +102,7 @@ def encode_graph(graph: Graph) -> dict[str, Any]:
         "writes": [encode((write.input, write.region, write.value)) for write in graph.writes],
         "tape": encode((graph.tape.nodes, graph.tape.outputs)),
         **({"saved_outputs": graph.saved_outputs} if graph.saved_outputs else {}),
+        **({"loop": _encode_loop(graph.loop)} if graph.loop else {}),
     }
 
 
@@ -113,4 +114,15 @@ def decode_graph(data: dict[str, Any]) -> Graph:
         writes=tuple(Write(*write) for write in decode(data["writes"])),
         tape=Tape(*decode(data["tape"])),
         saved_outputs=data.get("saved_outputs", 0),
+        loop=_decode_loop(data["loop"]) if "loop" in data else None,
     )
+
+
+def _encode_loop(loop: Loop) -> dict[str, Any]:
+    fields = vars(loop) | {"carried": tuple(map(tuple, loop.carried))}
+    return {name: encode(value) for name, value in fields.items()}
+
+
+def _decode_loop(data: dict[str, Any]) -> Loop:
+    fields = {name: decode(value) for name, value in data.items()}
+    return Loop(**fields | {"carried": tuple(Carry(*each) for each in fields["carried"])})

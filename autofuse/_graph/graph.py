@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -86,6 +86,36 @@ class Tape:
     outputs: tuple[Ref, ...]
 
 
+class Carry(NamedTuple):
+    """Where an input of a loop's body comes from, from the second iteration on."""
+
+    input: int
+    #: Of the iteration before: the position of an output, or else that of an input.
+    source: int
+    is_output: bool
+    #: Views that are taken of it in turn. The first argument of each stands for the one before.
+    views: tuple[Node, ...] = ()
+
+
+@dataclass(frozen=True)
+class Loop:
+    """How a Graph is repeated, for a count that is given at run time.
+
+    An input that is neither carried nor sliced is the same in every iteration.
+    """
+
+    carried: tuple[Carry, ...]
+    #: The inputs of which each iteration is given its own, such as `wavelet[n]` or a clock.
+    sliced: tuple[int, ...]
+    #: The outputs that are kept from every iteration, and those that are kept from the last.
+    stacked: tuple[int, ...]
+    kept_outputs: tuple[int, ...]
+    #: The carried inputs that are kept as the last iteration was given them.
+    kept_inputs: tuple[int, ...]
+    #: A 0-d bool output. An iteration in which it is false has no effect, and ends the loop.
+    condition: int | None
+
+
 @dataclass(frozen=True)
 class Graph:
     """Every node is computed from the inputs as they were on entry. Then the writes land, in order.
@@ -105,6 +135,8 @@ class Graph:
     tape: Tape
     #: This many of the last outputs are saved for a backward pass, and never reach the user.
     saved_outputs: int = 0
+    #: If set, the Graph is the body of this loop.
+    loop: Loop | None = None
 
     def spec(self, ref: Ref) -> TensorSpec:
         """The spec of a value that is one tensor."""

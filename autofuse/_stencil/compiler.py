@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from autofuse._graph.graph import CONSTANT, GETITEM, Graph
 from autofuse._stencil import cxx, nvrtc
@@ -17,6 +16,9 @@ from autofuse._stencil.emit import cpu, cuda
 from autofuse._stencil.emit.host import HostStep, host_plan
 from autofuse._stencil.emit.scalars import LIBRARY
 from autofuse._stencil.emit.symbols import NAME
+from autofuse._stencil.loops import cpu as cpu_passes
+from autofuse._stencil.loops import cuda as cuda_passes
+from autofuse._stencil.loops.ir import LoopKernel
 from autofuse._stencil.lowering.program import Call, Program, lower
 from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.layout import Layouts
@@ -37,6 +39,8 @@ class Translation:
     host: dict[str, Any]
     launches: int
     aten_calls: list[str]
+    #: For each of those operators, why.
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
     #: Whether some write goes through a temporary.
     copies: bool = False
     #: The Graph that `host` refers to, if it is a rewritten one.
@@ -44,31 +48,48 @@ class Translation:
     is_in_bounds: bool = False
 
 
-def translate(program: Program, schedule: Schedule) -> Translation:
+PASSES = {"cpu": cpu_passes.PASSES, "cuda": cuda_passes.PASSES}
+#: Is shown the result of each pass, with its name.
+Watcher = Callable[[str, Any], None]
+
+
+def translate(
+    program: Program, schedule: Schedule, watch: Watcher = lambda *_: None
+) -> Translation:
+    watch("lower", program)
     plan = partition(program, schedule)
+    watch("partition", plan)
     steps = [step if isinstance(step, Call) else Nest(step, plan.levels) for step in plan.steps]
     landing = land_writes(plan, steps)
     layouts = Layouts(plan, landing.in_place)
 
+    def scheduled(nest: Nest) -> LoopKernel:
+        watch("expand", kernel := LoopKernel.of(nest, layouts, schedule))
+        for each in PASSES[schedule.target]:
+            watch(each.__name__, kernel := each(kernel))
+        return kernel
+
     texts: dict[str, int] = {}
     host_steps: list[HostStep] = []
-    for step in [*steps, *landing.copies]:
-        if isinstance(step, Call):
-            host_steps.append(step)
+    for kind, group in itertools.groupby([*steps, *landing.copies], key=type):
+        alike: list[Any] = list(group)
+        if kind is Call:
+            host_steps += alike
             continue
-        if schedule.target == "cuda":
-            code = cuda.emit(step, layouts, schedule)
-        else:
-            code = cpu.emit(step, layouts, schedule, torch.get_num_threads())
-        host_steps.append((code, texts.setdefault(code.text, len(texts))))
+        kernels = list(map(scheduled, alike))
+        on_gpu = schedule.target == "cuda"
+        for code in cuda.emit(kernels, program) if on_gpu else map(cpu.emit, kernels):
+            host_steps.append((code, texts.setdefault(code.text, len(texts))))
 
-    calls = [step.node.op for step in steps if isinstance(step, Call)]
+    calls = [step for step in steps if isinstance(step, Call)]
+    computing = [call for call in calls if call.node.op not in (CONSTANT, GETITEM)]
     return Translation(
         schedule,
         kernels=[text.replace(NAME, f"kernel{n}") for text, n in texts.items()],
         host=host_plan(program, host_steps, layouts),
         launches=len(host_steps) - len(calls),
-        aten_calls=[op for op in calls if op not in (CONSTANT, GETITEM)],
+        aten_calls=[call.node.op for call in computing],
+        reasons={call.node.op: call.reason for call in computing},
         copies=bool(landing.copies),
         is_in_bounds=all(step[0].is_in_bounds for step in host_steps if not isinstance(step, Call)),
     )

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from autofuse._errors import MissingTool
-from autofuse._stencil.emit.cpu_rows import vector_bytes
+from autofuse._stencil.loops.cpu_vectors import vector_bytes
 
 # None of these changes a result. `scalars.fused_product` says why contraction is off. The library
 # links no OpenMP runtime: it is handed torch's when it is loaded.

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autofuse._stencil.index import Point, Test, axes
+from autofuse._stencil.index import ZERO, Point, Test, axes
 
 #: Held in float32 variables. Only a cast makes one, and it rounds.
 HALVES = (torch.float16, torch.bfloat16)
@@ -20,7 +20,7 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class NotLowered(Exception):
-    """This node has to stay an ATen call."""
+    """This node has to stay an ATen call. The message says why."""
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -36,6 +36,14 @@ class Expr:
     branch    args[0] where a test holds, or args[1]  the Test
     within    whether all of args are in a range      its exponent, width and `has_either_sign`
     guarded   args[1] where args[0], or a formula     it, as nested operators and places in args
+    gather    an element at the positions in args     the Field
+    total     the result of a reduction               the Field of its terms
+
+    These make up the whole body of a field, and say what storing that field does:
+
+    reduce    combines args[0] over all points        "add", "max" or "min"
+    check     fails if args[0] is true anywhere
+    scatter   puts args[0] at the positions args[1:]  the Field, and whether it adds
     """
 
     op: str
@@ -79,6 +87,22 @@ class Field:
     elements: Sequence[float] | None = None
     #: Whether it is one number in a CPU tensor, which a GPU kernel takes by value.
     by_value: bool = False
+    #: Whether it is stored before any of its readers runs, whatever that costs.
+    is_stored: bool = False
+    #: From 1, for the further fields that one Graph value needs, such as the terms of a sum.
+    helper: int = 0
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.body is not None and self.body.op in ("reduce", "check")
+
+    @property
+    def is_check(self) -> bool:
+        return self.body is not None and self.body.op == "check"
+
+    @property
+    def scatters_into(self) -> Field | None:
+        return self.body.detail[0] if self.body and self.body.op == "scatter" else None
 
     @property
     def numel(self) -> int:
@@ -88,7 +112,10 @@ class Field:
         return Expr("load", self.dtype, detail=(self, point))
 
     def reads(self) -> list[tuple[Field, Point]]:
-        return loads([self.body] if self.body else [])
+        """What it reads at unknown points counts as read at its first."""
+        body = [self.body] if self.body else []
+        anywhere = [(field, (ZERO,) * len(field.shape)) for field in read_anywhere(body)]
+        return loads(body) + anywhere
 
     def is_read_whole(self, point: Point, shape: Sequence[int]) -> bool:
         """Whether a field of this shape that reads it at this point gets its own element."""
@@ -112,18 +139,28 @@ def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tu
 
 def constant(number: Any, dtype: torch.dtype) -> Expr:
     if not isinstance(number, int | float):
-        raise NotLowered
+        raise NotLowered("one of its numbers is not real")
     if dtype == torch.bool:
         number = bool(number)
     elif dtype in INTEGERS:
         if not torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max:
-            raise NotLowered  # Some operators wrap it, and others raise.
+            # Some operators wrap it, and others raise.
+            raise NotLowered("one of its numbers does not fit the dtype")
         number = int(number)
     elif dtype in HALVES:
         number = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
     else:
         number = float(number) if dtype == torch.float64 else ctypes.c_float(number).value
     return Expr("constant", dtype, detail=number)
+
+
+def identity(combine: str, dtype: torch.dtype) -> Expr:
+    """What a reduction starts from."""
+    if combine in ("add", "or"):
+        return constant(0, dtype)
+    if dtype.is_floating_point:
+        return constant(math.inf if combine == "min" else -math.inf, dtype)
+    return constant(torch.iinfo(dtype).max if combine == "min" else torch.iinfo(dtype).min, dtype)
 
 
 def apply(op: str, *operands: Expr | float) -> Expr:
@@ -180,3 +217,12 @@ def read_elsewhere(readers: Iterable[Field]) -> set[Field]:
 
 def loads(roots: Iterable[Expr]) -> list[tuple[Field, Point]]:
     return [expr.detail for expr in postorder(roots) if expr.op == "load"]
+
+
+def read_anywhere(roots: Iterable[Expr]) -> list[Field]:
+    """The fields that are used at points which no index gives, and so must be in memory."""
+    return [
+        expr.detail[0] if expr.op == "scatter" else expr.detail
+        for expr in postorder(roots)
+        if expr.op in ("gather", "total", "scatter")
+    ]

@@ -11,8 +11,8 @@ import torch
 from autofuse import _torch
 from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact
-from autofuse._graph.graph import GETITEM, Graph, Node
-from autofuse._graph.operators import PRODUCTS, base_name, evaluate, is_view
+from autofuse._graph.graph import GETITEM, Graph, Node, map_refs
+from autofuse._graph.operators import PRODUCTS, base_name, evaluate, is_view, named_arguments
 from autofuse._graph.replay import last_uses
 
 #: Operators that select or move values, and so add no rounding error.
@@ -33,6 +33,7 @@ _JUMPS = frozenset(
 _BOUNDED = frozenset(
     "acos acosh asin atanh erfinv log log10 log1p log2 logit pow rsqrt sqrt".split()  # noqa: SIM905
 )
+_SUMS = ("sum", "mean", "dot", "vdot", "norm", "linalg_vector_norm")
 _POOL_SLACK = 4096
 
 
@@ -43,7 +44,8 @@ def with_and_without_noise(
     every rounded value, and without.
 
     Decisions are shared: if noise could flip a comparison, a threshold would excuse any error.
-    The noisy side's float32 products are exact, so the difference includes eager's own error.
+    The noisy side's sums and float32 products are exact, so the difference includes
+    eager's own error.
     """
     noise = _Noise(seed)
     plain: list[Any] = list(inputs)
@@ -74,6 +76,8 @@ def _both(node: Node, plain: list[Any], noisy: list[Any], device: torch.device) 
     if isinstance(exact, torch.Tensor) and not is_inexact(exact.dtype):
         return exact, exact
     operands = {ref.index: noisy[ref.index] for ref in node.refs()}
+    if base_name(node.op) in _SUMS:
+        return exact, _summed_accurately(node, operands, device).to(exact.dtype)
     if base_name(node.op) not in PRODUCTS or any(
         t.dtype != torch.float32 for t in operands.values()
     ):
@@ -83,6 +87,21 @@ def _both(node: Node, plain: list[Any], noisy: list[Any], device: torch.device) 
     if isinstance(result, torch.Tensor):
         return exact, result.float()
     return exact, [None if each is None else each.float() for each in result]
+
+
+def _summed_accurately(
+    node: Node, operands: dict[int, torch.Tensor], device: torch.device
+) -> torch.Tensor:
+    """In float64, and by `sum`, which adds in a tree where `dot` and `norm` do not."""
+    wide: Any = {i: t if t.is_complex() else t.double() for i, t in operands.items()}
+    name, arguments = base_name(node.op), map_refs(named_arguments(node), lambda r: wide[r.index])
+    first, order = arguments["self"], arguments.get("ord", arguments.get("p"))
+    if name in ("dot", "vdot") and not first.is_complex():
+        return torch.mul(*arguments.values()).sum()
+    if order in (1, 2):
+        dims, keeps = arguments.get("dim") or range(first.ndim), arguments.get("keepdim", False)
+        return first.abs().pow(order).sum(tuple(dims), keeps).pow(1 / order)
+    return evaluate(node, operands if arguments.get("dtype") else wide, device)  # type: ignore[arg-type]
 
 
 def _without_jumps(noisy: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 import time
@@ -13,6 +14,8 @@ import torch
 from autofuse._backends.protocol import Job, Runner
 from autofuse._collector import collector_paused
 from autofuse._graph.analysis import advanced_indices
+from autofuse._graph.loops import repeater
+from autofuse._tuning.loops import safe_count
 
 #: A challenger must save at least this share of the leader's time.
 MARGIN = 0.03
@@ -25,6 +28,7 @@ _FEWEST_ROUNDS = 9  # the fewest in which a clean sweep is beyond luck
 _DUEL_SECONDS = 3.0
 #: Three rounds decide when every one of them shows a gap this wide.
 _ROUT = 2.0
+_MOST_ITERATIONS = 512
 _SETTLING_CALLS, _SETTLING_SECONDS = 8, 0.2
 
 
@@ -55,12 +59,13 @@ class Stopwatch:
         device: torch.device | Sequence[torch.device],
         reset: Callable[[], Any] = lambda: None,
         rough: bool = False,
+        iterations: int = 1,
     ) -> None:
-        """`reset` runs before each batch, outside the timing."""
-        self._call, self._reset = call, reset
+        """`reset` runs before each batch, outside the timing. A call may run many `iterations`."""
+        self._call, self._reset, self._iterations = call, reset, iterations
         self._devices = [device] if isinstance(device, torch.device) else device
         self._calls = 1
-        seconds = self.batch()  # also the warm-up
+        seconds = self._seconds_a_call()  # also the warm-up
         # On a GPU that other processes use too, a short batch would time only the wait for a turn.
         wanted = max(
             _BATCH_SECONDS / (4 if rough else 1),
@@ -68,13 +73,16 @@ class Stopwatch:
         )
         # One batch that was held up must not leave the later ones too short.
         if wanted / 2 <= seconds < _LONGEST_BATCH_SECONDS / 4:
-            seconds = min(seconds, self.batch())
+            seconds = min(seconds, self._seconds_a_call())
         while seconds * self._calls < wanted / 2:
             self._calls = min(math.ceil(wanted / seconds), 10 * self._calls)
-            seconds = min(seconds, self.batch())
+            seconds = min(seconds, self._seconds_a_call())
 
     def batch(self) -> float:
-        """Seconds a call."""
+        """Seconds a call, or an iteration."""
+        return self._seconds_a_call() / self._iterations
+
+    def _seconds_a_call(self) -> float:
         call = self._call
         self._reset()
         if self._calls > 1:
@@ -97,7 +105,7 @@ class Stopwatch:
             self._call()
             samples.append(time.perf_counter() - start)
         _wait_for(self._devices)
-        return statistics.median(samples)
+        return statistics.median(samples) / self._iterations
 
     def alone(self) -> Timing:
         return Timing.of([self.batch() for _ in range(3 if self._calls == 1 else 9)])
@@ -118,9 +126,33 @@ def stopwatch_for(
         runner(*inputs)
         reset(counters)
 
+    if job.graph.loop:
+        return _loop_stopwatch(job, runner, inputs, reset, rough)
     call = call_and_rewind if counters else lambda: runner(*inputs)
     settle(call, job.device)
     return Stopwatch(call, job.device, reset, rough)
+
+
+def _loop_stopwatch(
+    job: Job, runner: Runner, inputs: Sequence[Any], reset: Callable[..., None], rough: bool
+) -> Stopwatch:
+    """Each call runs enough iterations that starting them counts for little, as in a long loop."""
+    repeat, counters = repeater(job.graph, runner), advanced_indices(job.graph)
+
+    def run(count: int) -> None:
+        if error := repeat(count, inputs, {}, stops=False).error:
+            raise error
+        reset(counters)
+
+    count = 1
+    for most_seconds in (_LONGEST_BATCH_SECONDS / 2, _BATCH_SECONDS / 2, _BATCH_SECONDS / 2):
+        reset()
+        if count == 1 and once(lambda: run(1)) > _LONGEST_BATCH_SECONDS:
+            break
+        seconds = once(functools.partial(run, count)) / count
+        wanted = min(max(int(most_seconds / seconds), count), 16 * count, _MOST_ITERATIONS)
+        count = safe_count(job.graph, job.inputs, wanted)
+    return Stopwatch(functools.partial(run, count), job.device, reset, rough, count)
 
 
 def once(call: Callable[[], Any]) -> float:

@@ -22,6 +22,7 @@ _TRUSTED_PARAMETERS = (
     *("pivots", "LU_pivots", "sorter", "lengths"),
     *("offsets", "offset2bag", "bag_size", "maximum_indices"),
 )
+_OVERWRITES = ("index_put", "index_copy", "scatter")
 
 
 def trusted_inputs(graph: Graph) -> set[int]:
@@ -60,6 +61,14 @@ def _spreads_by_a_grid(node: Node) -> bool:
     return "grid_sampler" in node.op and "backward" in node.op
 
 
+def _races_on_a_gpu(node: Node, values: Sequence[Any]) -> bool:
+    """Of two writes to one element either may land there, so made-up indices must not repeat."""
+    arguments = map_refs(named_arguments(node), lambda ref: values[ref.index])
+    indices = arguments.get("indices", [arguments.get("index")])
+    is_mask = any(index is not None and index.dtype == torch.bool for index in indices)
+    return arguments["self"].is_cuda and not arguments.get("accumulate") and not is_mask
+
+
 def _is_valid(node: Node, values: Sequence[Any]) -> bool:
     name = base_name(node.op)
     arguments = map_refs(named_arguments(node), lambda ref: values[ref.index])
@@ -71,6 +80,8 @@ def _is_valid(node: Node, values: Sequence[Any]) -> bool:
         return bool(arguments["other"].all())
     if _spreads_by_a_grid(node):
         return bool(arguments["grid"].square().isfinite().all())  # it is scaled up first
+    if name in _OVERWRITES and _races_on_a_gpu(node, values):
+        return False
     if "dim" in arguments and "index" in arguments:
         return within(
             arguments["index"], 0, torch.atleast_1d(arguments["self"]).shape[arguments["dim"]]

@@ -20,7 +20,7 @@ from autofuse._graph.graph import Graph, Node, TensorSpec
 from autofuse._graph.memory import copy_inputs, pack, storage_id
 from autofuse._graph.operators import base_name, is_view
 from autofuse._graph.replay import replay_tape
-from autofuse._tuning import damping, probes, rest, rounding
+from autofuse._tuning import damping, loops, probes, rest, rounding
 from autofuse._tuning.probes import Probe
 
 #: A candidate may differ from eager by this many times the effect of one-ulp noise.
@@ -84,6 +84,11 @@ class Verifier:
         worst = max(self._damped(probe, run) for probe in on or probes.probes_for(self._graph))
         if worst and self._tolerance != math.inf:
             self._check_rest(run, probes.uniform_probes(self._graph, self._job.inputs))
+        if self._graph.loop:
+            for probe in (probes.REAL, probes.RANDOM):
+                inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
+                if difference := loops.difference_when_repeated(self._graph, runner, inputs):
+                    raise Wrong(f"on {probe}, {difference}")
         return worst
 
     def _check_rest(self, run: Callable[[Probe], list[torch.Tensor]], uniform: list[Probe]) -> None:

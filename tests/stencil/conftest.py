@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from autofuse._stencil.emit import cpu
+from autofuse._stencil.loops import cpu
 from autofuse._stencil.planning import threads
 from autofuse._stencil.planning.costs import MACHINES
 

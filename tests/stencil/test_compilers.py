@@ -22,7 +22,7 @@ from autofuse._backends.stencil import BACKEND
 from autofuse._errors import MissingTool
 from autofuse._graph.replay import replay_tape
 from autofuse._stencil import compiler, nvrtc
-from autofuse._stencil.emit import cpu_rows
+from autofuse._stencil.loops import cpu_vectors
 from autofuse._stencil.planning.schedule import SCHEDULES
 from autofuse._stencil.runtime import cpu, runner
 from kernels.gallery import GALLERY
@@ -125,7 +125,7 @@ def test_kernels_for_arm_match_eager_under_qemu(monkeypatch, tmp_path):
     monkeypatch.setattr(cpu, "Launcher", Emulating)
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     monkeypatch.setattr(cpu._torch, "cpu_capability", lambda: "DEFAULT")
-    assert cpu_rows.vector_bytes() == 16
+    assert cpu_vectors.vector_bytes() == 16
     for job, ulps in jobs():
         translation = next(compiler.translations(job.graph))
         payload = compiler.build_for_cpu(translation)[1]

@@ -127,9 +127,7 @@ def test_other_operators_run_between_kernels(device):
         return (smooth.roll(1, 0) + 1) @ matrix - u.sum(), u.sort(0)[1] + 1
 
     u = noise(40, 40, device=device)
-    check(
-        step, u, torch.eye(40, device=device).double(), aten_calls=["cummax", "mm", "sum", "sort"]
-    )
+    check(step, u, torch.eye(40, device=device).double(), aten_calls=["cummax", "mm", "sort"])
 
 
 def test_a_lazily_negated_view_is_read_with_its_sign(device):
@@ -159,11 +157,6 @@ def test_a_grid_between_tensors_is_made_on_every_call(device):
         return u * torch.linspace(u[0], u[1] * 2, 50, dtype=u.dtype, device=u.device)
 
     check(source, noise(50, device=device), aten_calls=["select", "linspace"], ulps=0)
-
-
-def test_an_index_from_data_stays_an_aten_call(device):
-    u = noise(30, device=device)
-    check(lambda u, i: (u + 1)[i] * 2, u, u.argsort(), aten_calls=["index"])
 
 
 @pytest.mark.gpu

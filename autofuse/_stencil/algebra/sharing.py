@@ -22,6 +22,7 @@ _WORTH_SHARING = 8
 #: Larger formulas are cut, which keeps the pass linear.
 _LARGEST_FORMULA = 160
 _FARTHEST = 4
+_NO_FORMULA = ("index", "branch", "gather", "reduce", "check", "scatter", "copy")
 
 
 def share_shifted_fields(program: Program) -> bool:
@@ -60,9 +61,7 @@ def _term(field: Field, inlined: Mapping[Field, Term], formulas: Formulas) -> Te
     found: dict[Expr, Term] = {}
     for expr in postorder([field.body]):
         operands = [found[arg] for arg in expr.args]
-        if expr.op in ("index", "branch") or any(
-            term.formula.size > _LARGEST_FORMULA for term in operands
-        ):
+        if expr.op in _NO_FORMULA or any(term.formula.size > _LARGEST_FORMULA for term in operands):
             return None
         if expr.op == "abs" or (expr.op == "mul" and operands[0] == operands[1]):
             operands = [up_to_sign(operands[0], formulas)] * len(operands)

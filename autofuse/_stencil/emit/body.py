@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from autofuse._stencil.domain import Domain
 from autofuse._stencil.emit import scalars
 from autofuse._stencil.emit.symbols import Symbols
-from autofuse._stencil.expression import Expr, postorder
+from autofuse._stencil.expression import Expr, Field, postorder
+from autofuse._stencil.loops.ir import Compute
 from autofuse._stencil.planning.costs import price
-from autofuse._stencil.planning.nest import Assignment
 from autofuse._stencil.planning.packs import Pack
 
 #: An arm that costs less is computed everywhere, which spares a jump.
 _WORTH_A_JUMP = 30
 _DEEPEST_NESTING = 24
+
+#: The statement that gives a reduction one more term.
+Accumulate = Callable[[Field, str], str]
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -35,22 +37,14 @@ def only_if(conditions: Sequence[str], lines: list[str]) -> list[str]:
 
 
 def if_else(conditions: Sequence[str], then: list[str], otherwise: list[str]) -> list[str]:
-    return [*only_if(conditions, then)[:-1], *block("} else", otherwise)] if conditions else then
+    if not conditions:
+        return block("", then)
+    chosen = only_if(conditions, then)
+    return [*chosen[:-1], *block("} else", otherwise)] if otherwise else chosen
 
 
-def statements(
-    assignments: Sequence[Assignment],
-    domain: Domain,
-    symbols: Symbols,
-    *,
-    jumps: bool,
-    lanes: int = 1,
-) -> list[str]:
-    """With `jumps`, a costly arm of a branch is computed only where it is taken.
-
-    The fastest axis is at a multiple of `lanes`, so that many neighbours can move as one.
-    """
-    return _Printer(assignments, domain, symbols, jumps, lanes).lines()
+def statements(compute: Compute, symbols: Symbols, accumulate: Accumulate) -> list[str]:
+    return _Printer(compute, symbols, accumulate).lines()
 
 
 @dataclass(eq=False)
@@ -95,20 +89,13 @@ def _worth_jumping(order: Sequence[Expr], roots: Iterable[Expr]) -> set[Expr]:
 
 
 class _Printer:
-    def __init__(
-        self,
-        assignments: Sequence[Assignment],
-        domain: Domain,
-        symbols: Symbols,
-        jumps: bool,
-        lanes: int,
-    ) -> None:
-        self._lanes = lanes
-        self._assignments, self._domain, self._symbols = assignments, domain, symbols
-        roots = [assignment.value for assignment in assignments]
+    def __init__(self, compute: Compute, symbols: Symbols, accumulate: Accumulate) -> None:
+        self._assignments, self._domain = compute.assignments, compute.domain
+        self._lanes, self._symbols, self._accumulate = compute.lanes, symbols, accumulate
+        roots = [root for assignment in compute.assignments for root in assignment.roots]
         order = postorder(roots)
         self._top, self._arms = _scopes(
-            order, roots, _worth_jumping(order, roots) if jumps else set()
+            order, roots, _worth_jumping(order, roots) if compute.jumps else set()
         )
         self._names: dict[Expr, str] = {}
         #: The loads whose pack has been read, each with its part of it.
@@ -127,14 +114,27 @@ class _Printer:
         guards_of = {}
         for target, value, guards in self._assignments:
             conditions = tuple(part for test in guards for part in symbols.test(test, domain))
-            text, guards_of[conditions] = self._names[value], guards
-            stores[conditions][target] = (
-                text if target.op == "tile" else scalars.to_memory(text, target.dtype)
-            )
+            text = self._names[value]
+            if target.op == "accumulator":
+                lines.append(self._accumulate(target.detail, text))
+            elif target.op == "scatter":
+                lines += only_if(conditions, [self._scatter(target, text)])
+            else:
+                guards_of[conditions] = guards
+                stores[conditions][target] = (
+                    text if target.op == "tile" else scalars.to_memory(text, target.dtype)
+                )
         for conditions, texts in stores.items():
             with symbols.guarded(guards_of[conditions]):
                 lines += only_if(conditions, self._stores(texts))
         return lines
+
+    def _scatter(self, target: Expr, text: str) -> str:
+        field, adds = target.detail
+        place = self._symbols.element_at(field, [self._names[x] for x in target.args], True)
+        if adds:
+            return f"add_to({place}, {text});"
+        return f"{place} = {scalars.to_memory(text, target.dtype)};"
 
     def _stores(self, texts: dict[Expr, str]) -> list[str]:
         symbols, domain, lines = self._symbols, self._domain, []
@@ -164,6 +164,8 @@ class _Printer:
             elif expr.op == "scalar":
                 conversion = f"({scalars.TYPES[expr.dtype]})" * (expr.dtype != torch.float64)
                 self._names[expr] = conversion + self._symbols.scalar(expr.detail)
+            elif expr.op == "total":
+                self._names[expr] = f"total{self._symbols.reduction(expr.detail)}"
             elif expr in self._named:
                 name = self._names[expr] = f"v{len(self._names)}"
                 declaration = f"{scalars.TYPES[expr.dtype]} {name}"
@@ -197,6 +199,8 @@ class _Printer:
                 texts[subtracted] = scalars.negative(operands[subtracted], texts[subtracted])
             return f"fused({', '.join(texts)})"
         args = [names[arg] for arg in expr.args]
+        if expr.op == "gather":
+            return scalars.from_memory(symbols.element_at(expr.detail, args), expr.dtype)
         if expr.op == "branch":
             return f"{symbols.condition(expr.detail, domain)} ? {args[0]} : {args[1]}"
         return scalars.spell(expr, args)

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from autofuse import _torch
-from autofuse._stencil.emit import cpu_math, cpu_threads, scalars
-from autofuse._stencil.emit.body import block
-from autofuse._stencil.emit.cpu_loops import LoopNest
-from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, block_origins
-from autofuse._stencil.expression import Expr, postorder
-from autofuse._stencil.index import dot
-from autofuse._stencil.planning import blocks
-from autofuse._stencil.planning.costs import MACHINES, price
-from autofuse._stencil.planning.layout import Layouts
-from autofuse._stencil.planning.nest import Nest
-from autofuse._stencil.planning.schedule import Schedule
+from autofuse._stencil.emit import cpu_math, cpu_reductions, cpu_threads, scalars
+from autofuse._stencil.emit.body import block, only_if
+from autofuse._stencil.emit.printer import Printer
+from autofuse._stencil.emit.symbols import NAME, KernelCode, argument
+from autofuse._stencil.expression import Field, postorder
+from autofuse._stencil.loops.ir import EdgeVectors, For, LoopKernel, Reduce, Statement, VectorLoop
 
-#: Less work than this takes about as long as waking the other threads.
-_WORTH_THREADS = 300_000
 _HUGE_PAGES_FROM = 4 << 20
-#: Of a block that reads by columns. A power of two apart, no more of them fit in the first cache.
-_COLUMNS = 8
+#: A vector would compute both arms of a guard. So it only notes a failure, and the row is redone.
+_TRUSTING = "const auto trusts = [&](bool test) { doubts[lane] |= !test; return true; };"
 
 _PRELUDE = """\
 #define INLINE static inline __attribute__((always_inline))
@@ -40,6 +32,18 @@ INLINE void prefer_huge_pages(void* start, unsigned long bytes) {
   const unsigned long skipped = -(unsigned long)start % 4096;
   madvise((char*)start + skipped, (bytes - skipped) / 4096 * 4096, 14);
 #endif
+}
+template <class T> INLINE void add_to(T& place, T value) { place += value; }
+// Each launch is a kernel and the start of its arguments in a row. The next one's start ends them.
+extern "C" __attribute__((weak)) Index run_table(
+    const Argument* row, Index rows, const Argument* launches, Index count) {
+  for (Index done = 0; done < rows; ++done, row += launches[2 * count + 1].count)
+    for (const Argument* launch = launches; launch < launches + 2 * count; launch += 2) {
+      const bool* goes_on = (const bool*)row[launch[3].count - 1].pointer;
+      if (goes_on && !*goes_on) return rows;
+      if (((int (*)(const Argument*))launch[0].pointer)(row + launch[1].count)) return done;
+    }
+  return rows;
 }
 // The same number, of which the optimiser knows nothing.
 INLINE Index hidden(Index number) { __asm__("" : "+r"(number)); return number; }
@@ -78,100 +82,121 @@ INLINE unsigned short to_half(float x) {
 def prelude(functions: Collection[str]) -> str:
     """With declarations of these functions of the C library."""
     library = cpu_math.PRELUDE + "\n".join(cpu_math.declarations(functions))
-    return _PRELUDE + cpu_threads.PRELUDE + library + scalars.PRELUDE
+    return _PRELUDE + cpu_threads.PRELUDE + library + scalars.PRELUDE + cpu_reductions.PRELUDE
 
 
-def emit(nest: Nest, layouts: Layouts, schedule: Schedule, threads: int) -> KernelCode:
-    everything = postorder(a.value for body in nest.meaning.values() for a in body)
-    work = nest.kernel.points * (sum(map(price, everything)) + 4 * len(nest.kernel.stores))
-    shape = _block_shape(
-        nest, _is_transposing(nest, everything, layouts), threads if work > _WORTH_THREADS else 1
-    )
-    counts = blocks.block_counts(nest.kernel.extents, shape)
-    slides = bool(nest.tiles) and len(shape) > 1
-    symbols = Symbols(nest, layouts, shape, slides, hides_strides=True)
-    rows = schedule.rows if work > _WORTH_THREADS else 1
-    loops = [
-        line
-        for phase in nest.phases
-        for line in LoopNest(nest, phase, shape, symbols, rows).lines()
-    ]
-    if symbols.slides:
-        lead = max(halo[0][1] - halo[0][0] for halo in nest.halos.values())
-        loops = block(f"for (Index step = b0 - {lead}; step < b0 + {shape[0]}; ++step)", loops)
+def emit(kernel: LoopKernel) -> KernelCode:
+    """An entry point that takes its arguments in an array, and a function for a range of blocks."""
+    printer = _Printer(kernel)
+    symbols, loops = printer.symbols, printer.lines(kernel.body)
+    totals = [printer.total(field) for field in kernel.nest.totals]
+    may_fail = any(field.is_check for field in kernel.nest.kernel.reductions)
 
     parameters = symbols.parameters()
-    signature = ", ".join(
-        [*(f"{kind} {name}" for kind, name in parameters), "Index from, Index to"]
-    )
-    each_block = block(
-        "for (Index number = from; number < to; ++number)",
-        [*block_origins("number", counts, shape), *loops],
-    )
+    passed = [*parameters, *((kind, name) for kind, name, _ in totals)]
+    passed += [("int*", "failure")] * may_fail
+    signature = ", ".join([*map(" ".join, passed), "Index from, Index to"])
     declarations = [*symbols.tables(), *symbols.hidden_strides()]
     declarations += [f"alignas(64) {array}" for array in symbols.tile_arrays()]
-    worker = block(
-        f"static __attribute__((noinline)) void {NAME}_blocks({signature})",
-        declarations + each_block,
-    )
+    header = f"static __attribute__((noinline)) void {NAME}_blocks({signature})"
 
-    entry = [
-        f"{kind} {name} = "
-        + (
-            f"a[{n}].number;"
-            if kind == "double"
-            else f"({kind.removesuffix(' __restrict__')})a[{n}].pointer;"
-        )
-        for n, (kind, name) in enumerate(parameters, 1)
-    ]
+    entry = [f"{k} {name} = {argument(k, n)};" for n, (k, name) in enumerate(parameters, 1)]
+    entry += [f"const {kind} {name} = {value};" for kind, name, value in totals]
+    entry += ["int failed = 0, *failure = &failed;"] * may_fail
     for field, name in symbols.fresh_buffers():
         if (size := field.numel * _torch.itemsize(field.dtype)) >= _HUGE_PAGES_FROM:
             entry.append(f"prefer_huge_pages({name}, {size});")
-    call, count = f"{NAME}_blocks({', '.join(name for _, name in parameters)}", math.prod(counts)
-    if work > _WORTH_THREADS and count > 1:
-        entry.append(cpu_threads.shared_out(count, f"{call}, from, to)"))
+    call = f"{NAME}_blocks({''.join(f'{name}, ' for _, name in passed)}"
+    if kernel.threads > 1 and kernel.block_count > 1:
+        entry.append(cpu_threads.shared_out(kernel.block_count, f"{call}from, to)"))
     else:
-        entry.append(f"{call}, 0, {count});")
-    return symbols.code(worker + block(f'extern "C" void {NAME}(const Argument* a)', entry), {})
+        entry.append(f"{call}0, {kernel.block_count});")
+    entry.append(f"return {'failed' if may_fail else 0};")
+    lines = block(header, declarations + loops)
+    lines += block(f'extern "C" int {NAME}(const Argument* a)', entry)
+    return symbols.code(lines, {"may_fail": True} if may_fail else {})
 
 
-def _is_transposing(nest: Nest, everything: Iterable[Expr], layouts: Layouts) -> bool:
-    """Whether something is read along columns, a cache line for each element of a row."""
-    *outer, (inner, _) = (index.terms[0] for index in nest.own_point)
-    for field, point in (expr.detail for expr in everything if expr.op == "load"):
-        steps = dict(dot(point, layouts[field].stride).terms)
-        if abs(steps.get(inner, 0)) >= 64 and any(
-            0 < abs(steps.get(atom, 0)) <= 2 for atom, _ in outer
-        ):
-            return True
-    return False
+class _Printer(Printer):
+    def shared_loop(self, loop: For) -> list[str]:
+        return block("for (Index number = from; number < to; ++number)", self.lines(loop.body))
 
+    def own_statement(self, statement: Statement) -> list[str]:
+        if isinstance(statement, EdgeVectors):
+            return self._edge_vectors(statement)
+        assert isinstance(statement, VectorLoop), "a pass has left work without loops"
+        return self._vector_loop(statement)
 
-def _block_shape(nest: Nest, is_transposing: bool, threads: int) -> list[int]:
-    extents, machine = nest.kernel.extents, MACHINES["cpu"]
-    if not nest.tiles:
-        # Short enough that the rows and planes around a point stay in the cache.
-        shape = [*extents[:-1], min(extents[-1], _COLUMNS if is_transposing else 8192)]
-        if len(extents) > 2:
-            shape[-2] = min(extents[-2], max(8, 8192 // shape[-1]))
-    elif len(extents) == 1:
-        shape = blocks.grown(
-            [1], extents, nest.footprint(), 4 * machine.block_width, machine.tile_bytes
-        )
-    else:
-        rings = [
-            (((1, nest.slices(tile)), *halo[1:]), size)
-            for tile, (halo, size) in zip(nest.tiles, nest.footprint(), strict=True)
+    def _vector_loop(self, loop: VectorLoop) -> list[str]:
+        i, (first, last), lanes = self._column, loop.compute.domain.box[-1], loop.lanes
+        with self.symbols.hoisting() as invariants:
+            body = self.lines([loop.compute])
+        lines = [
+            *(f"const Index {name} = {text};" for text, name in invariants.items()),
+            f"const Index start = maximum<Index>(first, {first});",
+            f"const Index stop = minimum<Index>(last, {last});",
         ]
-        shape = [1] * (len(extents) - 1) + [min(extents[-1], machine.block_width)]
-        shape = blocks.grown(
-            shape, (1, *extents[1:]), rings, machine.block_points, machine.tile_bytes
-        )
-        shape[0] = extents[0]
-    # Several blocks a thread even out the load, but each starts its tiles afresh.
-    wanted = 1 if threads == 1 else (2 if nest.tiles else 8) * threads
-    for number in range(len(shape)):
-        pieces = -(-wanted // math.prod(blocks.block_counts(extents, shape)))
-        shape[number] = -(-shape[number] // pieces)
-    # As many blocks again, but of equal size.
-    return blocks.block_counts(extents, blocks.block_counts(extents, shape))
+        one_by_one = block(f"for (Index {i} = start; {i} <= stop; ++{i})", body)
+        if lanes is None:
+            return block("", [*lines, "#pragma omp simd", *one_by_one])
+        # The last vector steps back to end on the last point. That spares a remainder loop, which
+        # is slow on short rows, and for which the compiler would copy the body twice more.
+        values = postorder(assignment.value for assignment in loop.compute.assignments)
+        is_guarded = any(expr.op == "guarded" for expr in values)
+        spans_row = self.kernel.block[-1] >= self.kernel.nest.kernel.extents[-1]
+        fits = spans_row and (last - first + 1) % lanes == 0
+        vector = [
+            f"const Index at = {'next' if fits else f'minimum<Index>(next, stop - {lanes - 1})'};",
+            "#pragma omp simd",
+            *block(
+                f"for (Index lane = 0; lane < {lanes}; ++lane)",
+                [f"const Index {i} = at + lane;", *[_TRUSTING] * is_guarded, *body],
+            ),
+        ]
+        vectors = block(f"for (Index next = start; next <= stop; next += {lanes})", vector)
+        if not is_guarded:
+            return block("", [*lines, *vectors])
+        again = only_if([" | ".join(f"doubts[{lane}]" for lane in range(lanes))], one_by_one)
+        return block("", [*lines, f"Index doubts[{lanes}] = {{}};", *vectors, *again])
+
+    def _edge_vectors(self, edges: EdgeVectors) -> list[str]:
+        lanes, starts = edges.lanes, edges.starts
+        with self.symbols.hoisting() as invariants, self.symbols.gathering() as gathered:
+            body = self.lines([edges.compute])
+        each_lane = f"for (Index lane = 0; lane < {lanes}; ++lane)"
+        at = starts[0] if len(starts) == 1 else "starts[edge]"
+        position = f"const Index {self._column} = {at} + lane;"
+        gathers = [f"{name}[lane] = {text};" for (_, text), name in gathered.items()]
+        vector = [
+            *(f"const Index {name} = {text};" for text, name in invariants.items()),
+            *(f"{kind} {name}[{lanes}];" for (kind, _), name in gathered.items()),
+            f"#pragma GCC unroll {lanes}",
+            *block(each_lane, [position, *gathers]),
+            "#pragma omp simd",
+            *block(each_lane, [position, *body]),
+        ]
+        if len(starts) == 1:
+            return block("", vector)
+        table = f"static const Index starts[] = {{{', '.join(map(str, starts))}}};"
+        return [table, *block(f"for (int edge = 0; edge < {len(starts)}; ++edge)", vector)]
+
+    @property
+    def _column(self) -> str:
+        return f"i{len(self.kernel.block) - 1}"
+
+    def accumulate(self, field: Field, term: str) -> str:
+        return f"terms{self.symbols.reduction(field)}[{self._column} - first] = {term};"
+
+    def reduce(self, statement: Reduce) -> list[str]:
+        field = statement.field
+        n, (kind, combine, start) = self.symbols.reduction(field), scalars.reduction(field)
+        match statement.stage:
+            case "declare":
+                return [f"Accumulator<{combine}, {kind}, {self.kernel.block[-1]}> sum{n}({start});"]
+            case "begin_row":
+                return [f"{kind}* const terms{n} = sum{n}.next_row();"]
+            case "end_row":
+                return [f"sum{n}.add_row(last - first + 1);"]
+            case "store" if field.is_check:
+                return [f"if (sum{n}.result()) __atomic_store_n(failure, 1, __ATOMIC_RELAXED);"]
+        return [f"{self.symbols.buffer(field, is_written=True)}[number] = sum{n}.result();"]

@@ -2,27 +2,48 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from autofuse._stencil.domain import Domain, interior_of
 from autofuse._stencil.emit import scalars
-from autofuse._stencil.emit.body import block, if_else, only_if, statements
-from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, block_origins, split
-from autofuse._stencil.planning import blocks
-from autofuse._stencil.planning.costs import LARGE_BODY, operation_count
-from autofuse._stencil.planning.layout import Layouts
-from autofuse._stencil.planning.nest import Assignment, Nest
-from autofuse._stencil.planning.runs import Run
-from autofuse._stencil.planning.schedule import Schedule
-from autofuse._stencil.planning.threads import (
-    RESIDENT_THREADS,
-    WARP,
-    Sharing,
-    fills_the_gpu,
-    share_out,
-)
+from autofuse._stencil.emit.body import block, if_else, only_if
+from autofuse._stencil.emit.printer import Printer
+from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, argument
+from autofuse._stencil.expression import Field
+from autofuse._stencil.loops.ir import For, IfAligned, LoopKernel, Reduce, Statement
+from autofuse._stencil.lowering.program import Program
+from autofuse._stencil.planning.threads import RESIDENT_THREADS, fills_the_gpu
 
-PACK = "template <typename T, int N> struct alignas(N * sizeof(T)) Pack { T at[N]; };"
+_MOST_PARTS = 8
+#: What needs no instruction of a GPU's own, but for a shuffle.
+HELPERS = """
+template <typename T, int N> struct alignas(N * sizeof(T)) Pack { T at[N]; };
+// The values of SLOTS slots, combined in an order that does not depend on the threads.
+template <Combine C, int SLOTS, int THREADS, class T, class Value> INLINE T fold(Value value_of) {
+  __shared__ T parts[SLOTS / 32];
+  for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) {
+    T value = value_of(slot);
+    for (int gap = 16; gap; gap /= 2)
+      value = combine<C, T>(value, __shfl_down_sync(~0u, value, gap));
+    if (slot % 32 == 0) parts[slot / 32] = value;
+  }
+  __syncthreads();
+  T result = parts[0];
+  for (int part = 1; part < SLOTS / 32; ++part) result = combine<C>(result, parts[part]);
+  __syncthreads();
+  return result;
+}
+template <Combine C, int COUNT, int THREADS, class T> INLINE T total(const T* partials, T start) {
+  constexpr int SLOTS = COUNT < 256 ? (COUNT + 31) / 32 * 32 : 256;
+  return fold<C, SLOTS, THREADS, T>([=](int slot) {
+    T value = start;
+    #pragma unroll
+    for (int at = 0; at < COUNT; at += SLOTS)
+      value = combine<C>(value, at + slot < COUNT ? partials[at + slot] : start);
+    return value;
+  });
+}
+"""
 PRELUDE = (
     """\
 #define INLINE static __device__ __forceinline__
@@ -33,6 +54,11 @@ INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
 template <class T> INLINE T negated(T x) { return -x; }
 INLINE float float_of_bits(unsigned bits) { return __uint_as_float(bits); }
 INLINE unsigned bits_of_float(float x) { return __float_as_uint(x); }
+union Argument { void* pointer; double number; long long count; };
+template <class T> INLINE void add_to(T& place, T value) { atomicAdd(&place, value); }
+INLINE void add_to(long long& place, long long value) {
+  atomicAdd((unsigned long long*)&place, (unsigned long long)value);
+}
 INLINE float from_half(unsigned short h) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h));
@@ -44,102 +70,156 @@ INLINE unsigned short to_half(float x) {
   return h;
 }"""
     + scalars.PRELUDE
-    + f"\n{PACK}"
+    + HELPERS
 )
 
 
-def emit(nest: Nest, layouts: Layouts, schedule: Schedule) -> KernelCode:
-    extents, sharing = nest.kernel.extents, share_out(nest, layouts, schedule)
-    shape, threads = sharing.block, sharing.threads
-    counts = blocks.block_counts(extents, shape)
-    symbols = Symbols(nest, layouts, shape)
+class _Part(NamedTuple):
+    """A kernel as a device function, which takes the number of its block."""
 
-    lines = [
-        f"const Index number = backwards ? {math.prod(counts) - 1} - blockIdx.x : blockIdx.x;",
-        *block_origins("number", counts, shape),
-    ]
-    for phase in nest.phases:
-        lines += _loop(nest, phase, sharing, symbols)
-        lines += ["__syncthreads();"] * (phase > 0)
-    tiles = (f"__shared__ {array}" for array in symbols.tile_arrays(sharing.spare))
-    is_small = max(symbols.largest, 2 * max(extents)) < 2**31 - 1
+    kernel: LoopKernel
+    symbols: Symbols
+    code: KernelCode
+
+    @property
+    def blocks(self) -> int:
+        return self.kernel.workers or self.kernel.block_count
+
+
+def emit(kernels: Sequence[LoopKernel], program: Program) -> list[KernelCode]:
+    """The launches of consecutive kernels. A small one shares that of a neighbour if it can.
+
+    The launches of a loop's body read their arguments from memory, so that they can be replayed.
+    """
+    groups: list[list[_Part]] = []
+    for part in map(_part, kernels):
+        if groups and _can_join(part, groups[-1], program.condition):
+            groups[-1].append(part)
+        else:
+            groups.append([part])
+    return [_launch(group, program.runs_natively) for group in groups]
+
+
+def _can_join(part: _Part, group: Sequence[_Part], condition: Field | None) -> bool:
+    writes_to_input = any(field.body is None for field in part.code.written)
+    if writes_to_input and any(condition in other.code.written for other in group):
+        return False
+    kernels = [each.kernel for each in (*group, part)]
+    *others, largest = sorted((kernel.nest for kernel in kernels), key=lambda n: n.kernel.points)
+    are_small = all(
+        not nest.tiles
+        and (not fills_the_gpu(nest) or 16 * nest.kernel.points < largest.kernel.points)
+        for nest in others
+    )
+    is_independent = all(
+        first.code.written.isdisjoint(second.code.buffers)
+        for other in group
+        for first, second in ((part, other), (other, part))
+    )
+    return are_small and is_independent and len(kernels) <= _MOST_PARTS
+
+
+def _part(kernel: LoopKernel) -> _Part:
+    printer = _Printer(kernel)
+    symbols, loops = printer.symbols, printer.lines(kernel.body)
+    totals = ["const {} {} = {};".format(*printer.total(field)) for field in kernel.nest.totals]
+    tiles = (f"__shared__ {array}" for array in symbols.tile_arrays())
+    is_small = max(symbols.largest, 2 * max(kernel.nest.kernel.extents)) < 2**31 - 1
     index_type = f"typedef {'int' if is_small else 'long long'} Index;"
-    signature = ", ".join(map(" ".join, [("int", "backwards"), *symbols.parameters()]))
+    parameters = [("int", "backwards"), ("unsigned", "worker"), *symbols.parameters()]
+    header = f"INLINE void {NAME}({', '.join(map(' '.join, parameters))})"
+    lines = block(header, [index_type, *symbols.tables(), *tiles, *totals, *loops])
+    return _Part(kernel, symbols, symbols.code(lines, {}))
+
+
+def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
+    parts.sort(key=lambda part: part.kernel.nest.kernel.points)  # or the small would start last
+    kinds: dict[Field | int, str] = {}
+    for part in parts:
+        taken = [*part.code.buffers, *part.code.scalars]
+        kinds.update(zip(taken, (kind for kind, _ in part.symbols.parameters()), strict=True))
+    buffers = [each for each in kinds if isinstance(each, Field)]
+    numbers = [each for each in kinds if isinstance(each, int)]
+    names = {each: f"x{n}" for n, each in enumerate([*buffers, *numbers], 1)}
+
+    threads, start, lines, functions = max(part.kernel.threads for part in parts), 0, [], []
+    for n, part in enumerate(parts):
+        given = [names[each] for each in (*part.code.buffers, *part.code.scalars)]
+        worker = f"blockIdx.x - {start}" if start else "blockIdx.x"
+        call = [f"{NAME}_{n}({', '.join(['backwards', worker, *given])});"]
+        fewer = part.kernel.threads
+        call = only_if([f"threadIdx.x < {fewer}"] * (fewer < threads), call)
+        start += part.blocks
+        lines += (
+            only_if([f"blockIdx.x < {start}"], [*call, "return;"]) if n < len(parts) - 1 else call
+        )
+        functions.append(part.code.text.replace(NAME, f"{NAME}_{n}"))
+
+    parameters = [(kinds[each], name) for each, name in names.items()]
+    signature = ", ".join(map(" ".join, [("int", "backwards"), *parameters]))
+    if in_loop:
+        signature = "const Argument* __restrict__ a"
+        taken_out = [f"{k} {name} = {argument(k, n)};" for n, (k, name) in enumerate(parameters, 1)]
+        flag = f"const bool* goes_on = (const bool*)a[{len(parameters) + 1}].pointer;"
+        stop = "if (goes_on && !*goes_on) return;"
+        lines = ["const int backwards = a[0].count;", *taken_out, flag, stop, *lines]
     # The boundary's code would otherwise claim registers that the interior has no use for.
-    is_held = schedule.few_registers and fills_the_gpu(nest)
+    largest = parts[-1].kernel
+    is_held = largest.schedule.few_registers and fills_the_gpu(largest.nest)
     limits = f"__launch_bounds__({threads}{f', {RESIDENT_THREADS // threads}' * is_held})"
-    header = f'extern "C" __global__ void {limits} {NAME}({signature})'
-    launch = {"blocks": math.prod(counts), "threads": threads}
-    return symbols.code(block(header, [index_type, *symbols.tables(), *tiles, *lines]), launch)
+    entry = block(f'extern "C" __global__ void {limits} {NAME}({signature})', lines)
+    return KernelCode(
+        "\n".join([*functions, *entry]),
+        buffers,
+        numbers,
+        written=set().union(*(part.code.written for part in parts)),
+        launch={"blocks": start, "threads": threads},
+        is_in_bounds=all(part.code.is_in_bounds for part in parts),
+    )
 
 
-def _loop(nest: Nest, phase: int, sharing: Sharing, symbols: Symbols) -> list[str]:
-    """The threads of a block share out the runs in the block and its halo."""
-    run, shape, threads = sharing.runs[phase], sharing.block, sharing.threads
-    box, runs = nest.box(phase), run.counts(shape, nest.halos[phase])
-    lines, starts, in_range = [], [], []
-    for n, (digit, (first, last)) in enumerate(zip(split("run", runs), box, strict=True)):
-        stride = run.stride(n)
-        scaled = f"{digit} * {stride}" if stride > 1 else digit
-        lines.append(f"const Index i{n} = b{n} + (int)({scaled}){f' + {first}' * bool(first)};")
-        final = (nest.kernel.extents[n] - 1) // shape[n] * shape[n] + first + (runs[n] - 1) * stride
-        in_range += [f"i{n} <= {last}"] * (final > last)
-        starts.append((first, min(final, last - (last - first) % run.lanes * (n == run.rank - 1))))
-    lines += only_if(in_range, _run(nest, phase, run, Domain(starts), symbols))
-    count = math.prod(runs)
-    if count > threads:
-        header = f"for (unsigned run = threadIdx.x; run < {count}; run += {threads})"
-        return ["#pragma unroll 1", *block(header, lines)]
-    guard = [f"run < {count}"] * (count < threads)
-    return block("", ["const unsigned run = threadIdx.x;", *only_if(guard, lines)])
+class _Printer(Printer):
+    def shared_loop(self, loop: For) -> list[str]:
+        assert isinstance(loop.last, int)
+        count, body = loop.last + 1, self.lines(loop.body)
+        if loop.kind == "threads":
+            threads = self.kernel.threads
+            if count > threads:
+                header = f"for (unsigned run = threadIdx.x; run < {count}; run += {threads})"
+                return ["#pragma unroll 1", *block(header, body)]
+            guard = [f"run < {count}"] * (count < threads)
+            return block("", ["const unsigned run = threadIdx.x;", *only_if(guard, body)])
+        workers = self.kernel.workers or count
+        turn = "worker" if workers == count else "turn"
+        # The order of a sum must not change from one launch to the next.
+        number = f"backwards ? {count - 1} - {turn} : {turn}"
+        is_ordered = workers < count and self.kernel.nest.kernel.reductions
+        body = [f"const Index number = {turn if is_ordered else number};", *body]
+        if workers == count:
+            return body
+        header = f"for (unsigned turn = worker; turn < {count}; turn += {workers})"
+        return ["#pragma unroll 1", *block(header, body)]
 
+    def own_statement(self, statement: Statement) -> list[str]:
+        assert isinstance(statement, IfAligned), "a pass has left work without loops"
+        body, tests = self.lines(statement.body), self.symbols.alignment_tests()
+        return if_else(tests, body, self.lines(statement.otherwise)) if tests else body
 
-def _run(nest: Nest, phase: int, run: Run, starts: Domain, symbols: Symbols) -> list[str]:
-    """One run, whose first point is in `starts`."""
-    lines = _aligned_run(nest, phase, run, starts, symbols)
-    if aligned := symbols.alignment_tests():  # An input may be a view that starts anywhere.
-        return if_else(aligned, lines, _point_by_point(nest, phase, run, starts, symbols))
-    return lines
+    def accumulate(self, field: Field, term: str) -> str:
+        if field.is_check:
+            return f'assert(!{term} && "index out of bounds");'
+        n, (_, combine, _) = self.symbols.reduction(field), scalars.reduction(field)
+        return f"sum{n} = combine<{combine}>(sum{n}, {term});"
 
-
-def _aligned_run(nest: Nest, phase: int, run: Run, starts: Domain, symbols: Symbols) -> list[str]:
-    def at_once(body: list[Assignment], domain: Domain) -> list[str]:
-        return statements(run.together(body, domain), domain, symbols, jumps=True, lanes=run.lanes)
-
-    interior = interior_of(nest.box(phase))
-    special = nest.body(phase, interior)
-    clear = Domain(run.firsts(interior.box))
-    conditions = symbols.inside(clear.box, run.widened(interior.holes), starts)
-    if not conditions:
-        return at_once(special, clear)
-
-    general = nest.body(phase, _reached(run, starts))
-    size = operation_count(assignment.value for assignment in general)
-    if size <= LARGE_BODY or run.points == 1:
-        edge = at_once(general, starts)
-    else:
-        edge = _point_by_point(nest, phase, run, starts, symbols)
-    first, last = clear.box[-1]
-    is_narrow = last - first + 1 < 2 * WARP and clear.box[-1] != starts.box[-1]
-    if is_narrow or any(low > high for low, high in clear.box):
-        return edge  # Hardly a warp would be clear of the boundary.
-    if run.points == 1 and LARGE_BODY < size == operation_count(a.value for a in special):
-        return edge  # The boundary differs only in addresses, which are little beside the rest.
-    # A warp decides as one, or it would run both versions.
-    is_clear = f"__all_sync(__activemask(), {' && '.join(conditions)})"
-    return if_else([is_clear], at_once(special, clear), edge)
-
-
-def _reached(run: Run, starts: Domain) -> Domain:
-    return Domain([(first, last + run.reach(n)) for n, (first, last) in enumerate(starts.box)])
-
-
-def _point_by_point(
-    nest: Nest, phase: int, run: Run, starts: Domain, symbols: Symbols
-) -> list[str]:
-    reached = _reached(run, starts)
-    lines = statements(nest.body(phase, reached), reached, symbols, jumps=True)
-    for n, reach, step in reversed(run.walks()):
-        header = f"for (Index i{n} = top{n}; i{n} <= top{n} + {reach}; i{n} += {step})"
-        lines = [f"const Index top{n} = i{n};", "#pragma unroll 1", *block(header, lines)]
-    return lines
+    def reduce(self, statement: Reduce) -> list[str]:
+        field, threads = statement.field, self.kernel.threads
+        n, (kind, combine, start) = self.symbols.reduction(field), scalars.reduction(field)
+        if statement.stage == "declare":
+            return [f"{kind} sum{n} = {start};"]
+        partials = self.symbols.buffer(field, is_written=True)
+        own = f"[=](int) {{ return sum{n}; }}"
+        slot = "number" if self.kernel.workers == self.kernel.block_count else "worker"
+        return [
+            f"sum{n} = fold<{combine}, {threads}, {threads}, {kind}>({own});",
+            f"if (threadIdx.x == 0) {partials}[{slot}] = sum{n};",
+        ]

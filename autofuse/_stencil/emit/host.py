@@ -46,6 +46,7 @@ class _Host:
         self._allocate()
         described = [self._describe(step) for step in self._steps]
         outputs = [self._variable(ref.index) for ref in graph.outputs]
+        replaced = {n: self._variable(ref.index) for n, ref in self._program.replaced.items()}
         copies = [
             [n, self._variable(graph.writes[n].value.index)] for n in self._program.aten_writes
         ]
@@ -63,11 +64,12 @@ class _Host:
             actions += [["free", dying[position]]] if dying[position] else []
         actions += self._before[len(described)]
         actions += [["write", *copy] for copy in copies]
-        return {"tables": self._tables, "actions": actions, "outputs": outputs}
+        plan = {"tables": self._tables, "actions": actions, "outputs": outputs}
+        return plan | {"replaced": replaced} if self._program.runs_natively else plan
 
     def _variable(self, value: int) -> str:
         field = None if value in self._called else self._program.tensors.get(value)
-        return f"x{value}" if field is None else self._names[field]
+        return f"x{value}" if field is None else self._names[self._layouts[field].owner]
 
     def _allocate(self) -> None:
         """Give each stored field a buffer. One that has just fallen free is used again."""
@@ -83,10 +85,11 @@ class _Host:
             if isinstance(step, Call):
                 continue
             stored = [field for field in step[0].buffers if field.body and field in step[0].written]
-            for field in stored:
+            for field in (field for field in stored if field not in self._names):
                 spare = free[self._spec(field)]
                 # Holding one for longer could raise the peak.
-                if spare and spare[-1][0] >= min(position, self._committed) - 1:
+                is_recent = spare and spare[-1][0] >= min(position, self._committed) - 1
+                if is_recent and not (program.runs_natively and field in exposed):
                     self._names[field] = spare.pop()[1]
                 else:
                     self._new_buffer(field, min(position, self._committed))
@@ -95,7 +98,10 @@ class _Host:
                     free[self._spec(field)].append((position, self._names[field]))
 
     def _spec(self, field: Field) -> tuple[Any, ...]:
-        return field.shape, self._layouts[field].stride, str(field.dtype).removeprefix("torch.")
+        dtype = str(field.dtype).removeprefix("torch.")
+        if field.is_reduction:
+            return (self._layouts.partial_counts[field],), (1,), dtype
+        return field.shape, self._layouts[field].stride, dtype
 
     def _new_buffer(self, field: Field, position: int) -> None:
         name = self._names[field] = f"b{len(self._names)}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autofuse._stencil.expression import HALVES, INTEGERS, Expr
+from autofuse._stencil.expression import HALVES, INTEGERS, Expr, Field, identity
 
 #: The type of a variable. Half precision is held in a float.
 TYPES = {
@@ -54,6 +54,10 @@ template <class T> INLINE T product_minus(T product, T other) {
 // As in torch, NaN wins.
 template <class T> INLINE T minimum(T a, T b) { T m = a < b ? a : b; return a != a ? a : m; }
 template <class T> INLINE T maximum(T a, T b) { T m = a > b ? a : b; return a != a ? a : m; }
+enum Combine { ADD, MAX, MIN };
+template <Combine C, class T> INLINE T combine(T a, T b) {
+  return C == ADD ? T(a + b) : C == MAX ? maximum(a, b) : minimum(a, b);
+}
 template <class T> INLINE T clamp(T i, long long first, long long last) {
   return i < T(first) ? T(first) : i > T(last) ? T(last) : i;
 }
@@ -118,6 +122,14 @@ def literal(number: float, dtype: torch.dtype) -> str:
     return f"(-{text})" if math.copysign(1, number) < 0 else text
 
 
+def reduction(field: Field) -> tuple[str, str, str]:
+    """Its type, how it combines, and what it starts from. A check takes the maximum."""
+    assert field.body is not None
+    combine = field.body.detail or "max"
+    start = literal(identity(combine, field.dtype).detail, field.dtype)
+    return TYPES[field.dtype], combine.upper(), start
+
+
 def _suffix(dtype: torch.dtype) -> str:
     return "" if dtype == torch.float64 else "f"
 
@@ -137,6 +149,8 @@ def spell(expr: Expr, args: Sequence[str]) -> str:
     op, dtype = expr.op, expr.dtype
     if op == "cast":
         return _cast(args[0], expr.args[0].dtype, dtype)
+    if op == "copy":
+        return args[0]
     if op == "where":
         return f"{args[0]} ? {args[1]} : {args[2]}"
     if op == "within":

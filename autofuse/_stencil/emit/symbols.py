@@ -1,7 +1,4 @@
-"""The names in one kernel's text: its parameters, tiles, tables and indices.
-
-Axis n of the loop is `i<n>`, and its block starts at `b<n>`.
-"""
+"""The names in one kernel's text: its parameters, tiles, tables and indices."""
 
 from __future__ import annotations
 
@@ -12,14 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from autofuse import _torch
-from autofuse._stencil.domain import Domain, Range, bounds
+from autofuse._stencil.domain import Domain, bounds
 from autofuse._stencil.emit.scalars import STORED_TYPES, TYPES
 from autofuse._stencil.expression import Expr, Field, dense_strides
 from autofuse._stencil.index import Atom, Index, Point, Test, axis
+from autofuse._stencil.loops.ir import LoopKernel, comparisons
 from autofuse._stencil.planning.blocks import Halo, padded
 from autofuse._stencil.planning.kernel import Tile
-from autofuse._stencil.planning.layout import Layouts
-from autofuse._stencil.planning.nest import Nest
 from autofuse._stencil.planning.packs import Pack, packs
 
 #: Stands for the kernel's name until kernels with the same text have been merged.
@@ -44,25 +40,18 @@ class KernelCode:
 
 
 class Symbols:
-    def __init__(
-        self,
-        nest: Nest,
-        layouts: Layouts,
-        block: Sequence[int],
-        slides: bool = False,
-        hides_strides: bool = False,
-    ) -> None:
-        self._nest, self._layouts, self._block = nest, layouts, block
-        #: Whether each tile is a ring of a few slices, and not the whole block.
-        self.slides = slides
-        self._hides_strides = hides_strides
+    def __init__(self, kernel: LoopKernel) -> None:
+        self._nest, self._layouts, self._block = kernel.nest, kernel.layouts, kernel.block
+        self._slides, self._spare = kernel.slides, kernel.spare
+        self._hides_strides = kernel.schedule.target == "cpu"
         self._strides: dict[int, str] = {}
         self._buffers: dict[Field, str] = {}
         self._written: set[Field] = set()
         self._alignments: dict[Field, int] = {}
         self._scalars: dict[int, str] = {}
         self._tables: dict[tuple[int, ...], str] = {}
-        self._tiles = {tile: f"tile{number}" for number, tile in enumerate(nest.tiles)}
+        self._tiles = {tile: f"tile{number}" for number, tile in enumerate(self._nest.tiles)}
+        self._reductions: dict[Field, int] = {}
         #: No index or address that has been printed is larger, nor is any part of one.
         self.largest = 0
         self._is_in_bounds = True
@@ -91,10 +80,8 @@ class Symbols:
 
     def fresh_buffers(self) -> list[tuple[Field, str]]:
         """Those that were allocated for this kernel to fill."""
-        return [(f, name) for f, name in self._buffers.items() if f in self._written and f.body]
-
-    def is_in_place(self, target: Expr) -> bool:
-        return target.op == "load" and self._layouts[target.detail[0]].owner.body is None
+        filled = {store.field for store in self._nest.kernel.stores if not store.field.is_reduction}
+        return [(field, name) for field, name in self._buffers.items() if field in filled]
 
     def tables(self) -> list[str]:
         return [
@@ -105,30 +92,30 @@ class Symbols:
     def hidden_strides(self) -> list[str]:
         return [f"const Index {name} = hidden({size});" for size, name in self._strides.items()]
 
-    def tile_arrays(self, spare: Sequence[int] = ()) -> list[str]:
-        """Declarations. `spare` is a step along each axis by which a loop may overshoot."""
+    def tile_arrays(self) -> list[str]:
+        """Their declarations."""
         arrays = []
         for tile, name in self._tiles.items():
             shape = self._tile_shape(tile)
-            extra = sum(map(math.prod, zip(spare, dense_strides(shape), strict=False)))
+            extra = sum(map(math.prod, zip(self._spare, dense_strides(shape), strict=False)))
             arrays.append(f"{TYPES[tile.field.dtype]} {name}[{math.prod(shape) + extra}];")
         return arrays
 
     def _tile_halo(self, tile: Tile) -> Halo:
         *outer, (low, high) = self._nest.halos[self._nest.tiles[tile]]
-        if self.slides:  # A ring has room to start each row, and the block's part, on a vector.
+        if self._slides:  # A ring has room to start each row, and the block's part, on a vector.
             low, high = low - low % _LANES, high + -(self._block[-1] + high) % _LANES
         return (*outer, (low, high))
 
     def _tile_shape(self, tile: Tile) -> list[int]:
         shape = padded(self._block, self._tile_halo(tile))
-        return [self._nest.slices(tile), *shape[1:]] if self.slides else shape
+        return [self._nest.slices(tile), *shape[1:]] if self._slides else shape
 
     def _tile_element(self, tile: Tile, point: Point) -> str:
         shape, halo = self._tile_shape(tile), self._tile_halo(tile)
         offsets = [index.offset - low for index, (low, _) in zip(point, halo, strict=True)]
         counters = [f"(i{n} - b{n})" for n in range(len(shape))]
-        if self.slides:
+        if self._slides:
             counters[0] = self._hoisted(f"(i0 - b0 + {offsets[0]}) % {shape[0]}", point[0])
             offsets[0] = 0
         strides = dense_strides(shape)
@@ -165,11 +152,6 @@ class Symbols:
             return text
         return self._gathered.setdefault((kind, text), f"g{len(self._gathered)}") + "[lane]"
 
-    def is_scattered(self, expr: Expr, domain: Domain) -> bool:
-        """Whether the elements that it stands for along a row are unevenly spaced."""
-        terms = self._layouts.address(expr, domain)[1].terms if expr.op == "load" else ()
-        return any(len(self._block) - 1 in atom.operand.axes() for atom, _ in terms)
-
     def condition(self, test: Test, domain: Domain) -> str:
         """One expression and not a chain of them, which would be a jump in a vector loop."""
         sides = self.test(test, domain)
@@ -187,7 +169,7 @@ class Symbols:
             return self._tile_element(*expr.detail)
         self._check_address(expr, domain)
         text = self._in_memory(*self._layouts.address(expr, domain), domain, is_written)
-        if self._gathered is not None and self.is_scattered(expr, domain):
+        if self._gathered is not None and self._layouts.is_uneven(expr, domain):
             return self._in_lanes(STORED_TYPES[expr.dtype], text)
         return text
 
@@ -213,9 +195,28 @@ class Symbols:
         ]
 
     def _in_memory(self, owner: Field, address: Index, domain: Domain, is_written: bool) -> str:
-        name = self._buffers.setdefault(owner, f"p{len(self._buffers)}")
-        self._written.update([owner] if is_written else [])
+        name = self.buffer(owner, is_written)
         return f"{name}[{self.index(address, domain, self._hides_strides)}]"
+
+    def buffer(self, owner: Field, is_written: bool = False) -> str:
+        self._written.update([owner] if is_written else [])
+        return self._buffers.setdefault(owner, f"p{len(self._buffers)}")
+
+    def element_at(self, field: Field, positions: Sequence[str], is_written: bool = False) -> str:
+        """At positions that come from data. They are clamped, and checked elsewhere."""
+        owner, offset, strides = self._layouts[field]
+        spans = [(n - 1, step) for n, step in zip(field.shape, strides, strict=True)]
+        self.largest = max(self.largest, offset + sum(last * step for last, step in spans))
+        terms = [
+            (f"(Index)clamp({position}, 0, {last})", step)
+            for position, (last, step) in zip(positions, spans, strict=True)
+            if last and step
+        ]
+        return f"{self.buffer(owner, is_written)}[{_sum(terms, offset)}]"
+
+    def reduction(self, field: Field) -> int:
+        """The number in the names of its accumulator and of its total."""
+        return self._reductions.setdefault(field, len(self._reductions))
 
     @contextlib.contextmanager
     def guarded(self, tests: Sequence[Test]) -> Iterator[None]:
@@ -283,17 +284,14 @@ class Symbols:
 
     def test(self, test: Test, domain: Domain) -> list[str]:
         """The comparisons that the domain does not imply."""
-        text, (low, high) = self.index(test.subject, domain), bounds(test.subject, domain.box)
-        if test.lowest == test.highest:
-            return [f"{text} == {test.lowest}"]
-        sides = [f"{text} >= {test.lowest}"] * (low < test.lowest)
-        return sides + [f"{text} <= {test.highest}"] * (high > test.highest)
+        return comparisons(self.index(test.subject, domain), test, bounds(test.subject, domain.box))
 
-    def inside(self, box: Sequence[Range], holes: Sequence[Test], domain: Domain) -> list[str]:
-        """The conditions under which a point of the domain is in a box and in none of its holes."""
-        sides = (self.test(Test(axis(n), *span), domain) for n, span in enumerate(box))
-        misses = (f"!({' && '.join(self.test(hole, domain)) or 'true'})" for hole in holes)
-        return [*(part for side in sides for part in side), *misses]
+
+def argument(kind: str, position: int) -> str:
+    """A parameter's value, from the array `a` of a launch's arguments."""
+    if kind == "double":
+        return f"a[{position}].number"
+    return f"({kind.removesuffix(' __restrict__')})a[{position}].pointer"
 
 
 def _sum(terms: Sequence[tuple[str, int]], offset: int) -> str:
@@ -301,19 +299,3 @@ def _sum(terms: Sequence[tuple[str, int]], offset: int) -> str:
     parts += [(str(abs(offset)), offset)] if offset or not terms else []
     text = "".join(f" {'-' if weight < 0 else '+'} {part}" for part, weight in parts)
     return text[3:] if text[1] == "+" else f"-{text[3:]}"
-
-
-def block_origins(number: str, counts: Sequence[int], block: Sequence[int]) -> list[str]:
-    """Declares where the block with a flat number starts."""
-    digits = zip(split(number, counts), block, strict=True)
-    return [f"const Index b{n} = {digit} * {size};" for n, (digit, size) in enumerate(digits)]
-
-
-def split(number: str, extents: Sequence[int]) -> list[str]:
-    """A flat number as a position in a row-major box."""
-    digits = []
-    for extent, stride in zip(extents, dense_strides(extents), strict=True):
-        quotient = f"{number} / {stride}" if stride > 1 else number
-        is_first = stride * extent == math.prod(extents)
-        digits.append("0" if extent == 1 else quotient if is_first else f"{quotient} % {extent}")
-    return digits

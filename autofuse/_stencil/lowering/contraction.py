@@ -7,9 +7,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import torch
-
-from autofuse._stencil.expression import Expr, NotLowered, apply, branch, cast, constant
+from autofuse._graph.graph import Ref
+from autofuse._stencil.expression import Expr, NotLowered, branch, cast, constant
 from autofuse._stencil.index import Index, Point, Test, fixed, replaced
 from autofuse._stencil.lowering.movement import piecewise, read_padded
 from autofuse._stencil.lowering.operation import Operation, arithmetic_dtype, lowers
@@ -20,107 +19,53 @@ SHORT = 32
 _MOST_TAPS = 81
 
 
-def _offsets(extents: Sequence[int], most: int) -> Iterator[tuple[int, ...]]:
+def offsets(extents: Sequence[int], most: int) -> Iterator[tuple[int, ...]]:
     if not 0 < math.prod(extents) <= most:
-        raise NotLowered
+        raise NotLowered(f"it combines no terms, or over {most}")
     return itertools.product(*map(range, extents))
 
 
-def _term(op: Operation, tensor: str, point: Point | list[Index]) -> Expr:
+def term_of(op: Operation, tensor: str | Ref, point: Point | list[Index]) -> Expr:
     return cast(cast(op.read(tensor, point), op.dtype), arithmetic_dtype(op.dtype))
 
 
-def _sum(op: Operation, terms: Iterable[Expr]) -> Expr:
+def sum_of(op: Operation, terms: Iterable[Expr]) -> Expr:
     op.is_approximate = op.dtype.is_floating_point  # eager's order depends on the layout
     # Eager starts from zero too, which makes +0 of a sum of negative zeros.
     return functools.reduce(op.add, terms, constant(0, arithmetic_dtype(op.dtype)))
 
 
-def _dot(op: Operation, pairs: Iterable[tuple[Expr, Expr]]) -> Expr:
+def sum_of_products(op: Operation, pairs: Iterable[Sequence[Expr]]) -> Expr:
     """A GPU's libraries fuse each product with the sum. A CPU's mostly do not, at these sizes."""
-    total = _sum(op, ())
+    total = sum_of(op, ())
     for x, y in pairs:
         total = op.multiply_add(x, y, total) if op.device == "cuda" else op.add(total, x * y)
     return total
 
 
-def _reduced_terms(op: Operation) -> list[Expr]:
-    shape, dims = op.spec().shape, op.arguments.get("dim")
-    if dims == () and op.name in ("any", "all"):
-        raise NotLowered  # For these alone, no axes does not mean all of them.
-    dims = (dims,) if isinstance(dims, int) else dims
-    dims = sorted(map(op.dim, dims)) if dims else list(range(len(shape)))
-    kept = len(op.shape) == len(shape)
-    others = [index for dim, index in enumerate(op.point) if not (kept and dim in dims)]
-    terms = []
-    for positions in _offsets([shape[dim] for dim in dims], SHORT):
-        point = list(others)
-        for dim, position in zip(dims, positions, strict=True):
-            point.insert(dim, fixed(position))
-        terms.append(_term(op, "self", point))
-    return terms
-
-
-@lowers("sum.default", "sum.dim_IntList", "mean.default", "mean.dim")
-def _sum_or_mean(op: Operation) -> Expr:
-    terms = _reduced_terms(op)
-    if op.device == "cuda":  # Eager keeps four running sums, on any axis but the innermost.
-        parts = (terms[first::4] for first in range(min(len(terms), 4)))
-        total = _sum(op, (functools.reduce(op.add, part) for part in parts))
-    else:
-        total = _sum(op, terms)
-    if op.name == "sum":
-        return total
-    return total * (1 / len(terms)) if op.device == "cuda" else total / len(terms)
-
-
-@lowers("amax", "amin", "max.default", "min.default", "prod.default", "prod.dim_int")
-def _fold(op: Operation) -> Expr:
-    name = "mul" if op.name == "prod" else op.name[-3:]
-    op.is_approximate = name == "mul" and op.dtype.is_floating_point
-    return functools.reduce(functools.partial(apply, name), _reduced_terms(op))
-
-
-@lowers("any.default", "any.dim", "any.dims", "all.default", "all.dim", "all.dims")
-def _quantifier(op: Operation) -> Expr:
-    combine = functools.partial(apply, "or" if op.name == "any" else "and")
-    return functools.reduce(combine, [cast(term, torch.bool) for term in _reduced_terms(op)])
-
-
-@lowers("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim")
-def _norm(op: Operation) -> Expr:
-    terms = _reduced_terms(op)
-    order = op["p" if op.name == "norm" else "ord"]
-    if order == 1 or (len(terms) == 1 and order == 2):
-        return _sum(op, (apply("abs", term) for term in terms))
-    if order != 2:
-        raise NotLowered
-    return apply("sqrt", _sum(op, (term * term for term in terms)))
-
-
 @lowers("cumsum.default")
 def _cumsum(op: Operation) -> Expr:
     dim = op.dim(op["dim"])
-    running, parts = _sum(op, ()), []
-    for (position,) in _offsets([op.shape[dim]], SHORT):
-        running = op.add(running, _term(op, "self", replaced(op.point, dim, fixed(position))))
+    running, parts = sum_of(op, ()), []
+    for (position,) in offsets([op.shape[dim]], SHORT):
+        running = op.add(running, term_of(op, "self", replaced(op.point, dim, fixed(position))))
         parts.append((position, running))
     return piecewise(op.point[dim], parts)
 
 
-@lowers("mm.default", "bmm.default", "mv", "dot")
+@lowers("mm.default", "bmm.default", "mv")
 def _product(op: Operation) -> Expr:
     other = next(name for name in op.arguments if name != "self")
     length, is_matrix = op.spec().shape[-1], len(op.spec(other).shape) > 1
     if is_matrix and min(op.shape[-2:]) > SHORT:
-        raise NotLowered  # A true matrix product.
+        raise NotLowered("it is a large matrix product")
     row = op.point[:-1] if is_matrix else op.point
 
     def factors(k: Index) -> tuple[Expr, Expr]:
         column = (*op.point[:-2], k, op.point[-1]) if is_matrix else (k,)
-        return _term(op, "self", (*row, k)), _term(op, other, column)
+        return term_of(op, "self", (*row, k)), term_of(op, other, column)
 
-    return _dot(op, (factors(fixed(k)) for (k,) in _offsets([length], SHORT)))
+    return sum_of_products(op, (factors(fixed(k)) for (k,) in offsets([length], SHORT)))
 
 
 @lowers("linalg_cross")
@@ -149,11 +94,9 @@ def _window(
 ) -> Callable[[Sequence[int]], Point]:
     """Maps an offset in the window to the position that it reads, on the last `rank` axes."""
     settings = [_per_axis(values, rank) for values in (stride, op["padding"], dilation)]
-    return lambda offsets: tuple(
+    return lambda tap: tuple(
         index.scaled(step).shifted(offset * gap - padding)
-        for index, offset, step, padding, gap in zip(
-            op.point[-rank:], offsets, *settings, strict=True
-        )
+        for index, offset, step, padding, gap in zip(op.point[-rank:], tap, *settings, strict=True)
     )
 
 
@@ -162,34 +105,34 @@ def _convolution(op: Operation) -> Expr:
     outputs, *window = op.spec("weight").shape
     per_group = outputs // op["groups"]
     if op["transposed"] or per_group > 4 or len(op.shape) != len(window) + 1:
-        raise NotLowered
+        raise NotLowered("it is transposed, or has over 4 outputs a group")
     batch, channel = op.point[:2]
     first_input = op.domain.div(channel, per_group).scaled(window[0])
     position = _window(op, len(window) - 1, op["stride"], op["dilation"])
-    zero, pairs = _sum(op, ()), []
-    for tap in _offsets(window, _MOST_TAPS):
+    zero, pairs = sum_of(op, ()), []
+    for tap in offsets(window, _MOST_TAPS):
         point = (batch, first_input.shifted(tap[0]), *position(tap[1:]))
-        weight = _term(op, "weight", (channel, *map(fixed, tap)))
+        weight = term_of(op, "weight", (channel, *map(fixed, tap)))
         pairs.append((read_padded(op, "input", point, zero), weight))
-    total = _dot(op, pairs)
-    return total if op["bias"] is None else op.add(total, _term(op, "bias", (channel,)))
+    total = sum_of_products(op, pairs)
+    return total if op["bias"] is None else op.add(total, term_of(op, "bias", (channel,)))
 
 
 @lowers("avg_pool2d", "avg_pool3d")
 def _average_pool(op: Operation) -> Expr:
     if op["ceil_mode"] or not op.dtype.is_floating_point:
-        raise NotLowered
+        raise NotLowered("it pools integers, or with `ceil_mode`")
     rank = int(op.name[-2])
     window = _per_axis(op["kernel_size"], rank)
     position = _window(op, rank, op["stride"] or window, 1)
-    zero = _sum(op, ())
-    taps = [op.point[:-rank] + position(tap) for tap in _offsets(window, _MOST_TAPS)]
-    summed = _sum(op, (read_padded(op, "self", point, zero) for point in taps))
+    zero = sum_of(op, ())
+    taps = [op.point[:-rank] + position(tap) for tap in offsets(window, _MOST_TAPS)]
+    summed = sum_of(op, (read_padded(op, "self", point, zero) for point in taps))
     if op["divisor_override"] or op["count_include_pad"]:
         return summed / (op["divisor_override"] or len(taps))
     count = one = constant(1, zero.dtype)
     for dim, width in enumerate(window, -rank):
         indices = (position([offset] * rank)[dim] for offset in range(width))
         inside = (Test(index, 0, op.spec().shape[dim] - 1) for index in indices)
-        count = count * _sum(op, (branch(test, one, zero) for test in inside))
+        count = count * sum_of(op, (branch(test, one, zero) for test in inside))
     return summed / count

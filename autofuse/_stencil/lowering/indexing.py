@@ -1,8 +1,8 @@
-"""Rules for indexing by positions that are known now. Any other index could be out of range."""
+"""Rules for indexing by positions that are known now, and so become index arithmetic."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -16,7 +16,9 @@ from autofuse._stencil.expression import (
     where,
 )
 from autofuse._stencil.index import ZERO, Index, Point, Test, replaced
-from autofuse._stencil.lowering.operation import Operation, arithmetic_dtype, lowers
+from autofuse._stencil.lowering import scattering
+from autofuse._stencil.lowering.operation import Operation, Rule, arithmetic_dtype, lowers
+from autofuse._stencil.lowering.scattering import indexed_dims
 
 #: Irregular positions are written out in the source, up to this many.
 _LONGEST_TABLE = 512
@@ -54,16 +56,26 @@ def _lookup(op: Operation, positions: torch.Tensor, point: Point, extent: int) -
     return op.domain.table(flat, *entries.tolist())
 
 
-def _indexed_dims(indices: Sequence[Ref | None]) -> tuple[list[int], int]:
-    """The axes that have an index, and where the axes of the indices go in the result."""
-    dims = [dim for dim, tensor in enumerate(indices) if tensor is not None]
-    return dims, dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+def _or_from_data(general: Rule) -> Callable[[Rule], Rule]:
+    """The general rule takes whatever the decorated one cannot."""
+
+    def decorate(known: Rule) -> Rule:
+        def rule(op: Operation) -> Expr:
+            try:
+                return known(op)
+            except NotLowered:
+                return general(op)
+
+        return rule
+
+    return decorate
 
 
 @lowers("index.Tensor")
+@_or_from_data(scattering.gather_advanced)
 def _index(op: Operation) -> Expr:
     shape = op.spec().shape
-    dims, first = _indexed_dims(op["indices"])
+    dims, first = indexed_dims(op["indices"])
     last = first + len(op.shape) - len(shape) + len(dims)
     point = [*op.point[:first], *op.point[last:]]
     for dim in dims:
@@ -73,6 +85,7 @@ def _index(op: Operation) -> Expr:
 
 
 @lowers("index_select.default")
+@_or_from_data(scattering.gather_along)
 def _index_select(op: Operation) -> Expr:
     dim = op.dim(op["dim"])
     extent = op.spec().shape[dim]
@@ -83,25 +96,30 @@ def _index_select(op: Operation) -> Expr:
 
 @lowers("index_put.default")
 def _index_put(op: Operation) -> Expr:
-    dims, first = _indexed_dims(op["indices"])
-    tensors = [op["indices"][dim] for dim in dims]
+    dims, first = indexed_dims(op["indices"])
     if op["accumulate"] and arithmetic_dtype(op.dtype) != op.dtype:
-        raise NotLowered
-    base = op.read("self", op.point)
-    if len(dims) == 1 and op.spec(tensors[0]).dtype == torch.bool:
-        if op.spec("values").numel != 1 or op["accumulate"]:
-            raise NotLowered  # It raises unless the mask selects just as many elements.
-        mask = op.read(tensors[0], op.point[first : first + len(op.spec(tensors[0]).shape)])
-        value = op.read("values", [ZERO] * len(op.spec("values").shape))
-        return where(mask, cast(value, op.dtype), base)
+        raise NotLowered(f"it accumulates in {op.dtype}")
+    mask = op["indices"][dims[0]]
+    if len(dims) > 1 or op.spec(mask).dtype != torch.bool:
+        return _put_at_positions(op)
+    if op.spec("values").numel != 1 or op["accumulate"]:
+        raise NotLowered("it raises unless its mask selects as many elements as it is given")
+    is_selected = op.read(mask, op.point[first : first + len(op.spec(mask).shape)])
+    value = op.read("values", [ZERO] * len(op.spec("values").shape))
+    return where(is_selected, cast(value, op.dtype), op.read("self", op.point))
 
+
+@_or_from_data(scattering.put_advanced)
+def _put_at_positions(op: Operation) -> Expr:
+    dims, first = indexed_dims(op["indices"])
+    tensors, base = [op["indices"][dim] for dim in dims], op.read("self", op.point)
     columns = [_positions(op, ref, op.shape[dim]) for ref, dim in zip(tensors, dims, strict=True)]
     if any(column.dim() > 1 or column.numel() > _MOST_SCATTERED for column in columns):
         raise NotLowered
     columns = torch.broadcast_tensors(*columns)
     targets = list(zip(*(column.flatten().tolist() for column in columns), strict=True))
     if len(set(targets)) < len(targets) and not op["accumulate"]:
-        raise NotLowered  # Which of two writes to one element lands is up to eager.
+        raise NotLowered
     others = [index for dim, index in enumerate(op.point) if dim not in dims]
     for number, target in enumerate(targets):
         which = [ZERO.shifted(number)] * columns[0].dim()

@@ -23,7 +23,7 @@ class KnownValues:
 
     def tensor(self, ref: Ref) -> torch.Tensor:
         if ref not in self._pending:
-            raise NotLowered
+            raise NotLowered("its index comes from data")
         missing, stack = set(), [ref]
         while stack:
             if (source := stack.pop()) not in missing and source not in self._tensors:

@@ -17,10 +17,15 @@ _MOST_WRITES = 32
 def bounding_region(writes: Sequence[Write]) -> Region | None:
     """The box around the writes, unless they leave most of it alone."""
     spans = list(zip(*(write.region for write in writes), strict=True))
-    if not 1 < len(writes) <= _MOST_WRITES or any(step > 1 for axis in spans for *_, step in axis):
-        return None
     region = tuple((min(axis)[0], max(stop for _, stop, _ in axis), 1) for axis in spans)
-    return region if 2 * sum(_size(write.region) for write in writes) > _size(region) else None
+    return region if len(writes) > 1 and fills(writes, region) else None
+
+
+def fills(writes: Sequence[Write], region: Region) -> bool:
+    """Whether the writes can be merged, and cover most of the region."""
+    is_strided = any(step > 1 for write in writes for *_, step in write.region)
+    is_simple = len(writes) <= _MOST_WRITES and not is_strided
+    return is_simple and 2 * sum(_size(write.region) for write in writes) > _size(region)
 
 
 def _size(region: Region) -> int:

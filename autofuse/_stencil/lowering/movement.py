@@ -230,7 +230,7 @@ def _diagonal(op: Operation) -> Expr:
 @lowers("cat.default", "stack")
 def _join(op: Operation) -> Expr:
     if len(op["tensors"]) > _MOST_PARTS:
-        raise NotLowered
+        raise NotLowered(f"it joins over {_MOST_PARTS} tensors")
     dim, start, parts = op["dim"] % len(op.shape), 0, []
     for tensor in op["tensors"]:
         if op.name == "stack":

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from autofuse import _torch
-from autofuse._graph.graph import Graph, Ref, TensorSpec
+from autofuse._graph.cuts import producer
+from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.operators import base_name, named_arguments
 from autofuse._stencil.domain import Domain, whole
 from autofuse._stencil.evaluate import Evaluator
@@ -20,6 +23,7 @@ from autofuse._stencil.expression import (
     apply,
     cast,
     constant,
+    dense_strides,
 )
 from autofuse._stencil.index import LARGEST_INDEX, ZERO, Index, Point, axes
 from autofuse._stencil.lowering.known import KnownValues
@@ -48,12 +52,22 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else torch.int32 if dtype == torch.bool else dtype
 
 
+class Lowered:
+    """What the rules for a Graph's nodes share."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.known = graph, KnownValues(graph)
+        self.fields: dict[int, Field] = {}
+        self.uses = Counter([*(ref for node in graph.nodes for ref in node.refs()), *graph.results])
+        #: The indices that have a check, and the values that a scatter has made.
+        self.checked: set[Hashable] = set()
+        self.scattered: set[Ref] = set()
+
+
 class Operation:
-    def __init__(
-        self, graph: Graph, ref: Ref, fields: Mapping[int, Field], known: KnownValues, exact: bool
-    ) -> None:
-        node = graph.nodes[ref.index - len(graph.inputs)]
-        spec = graph.spec(ref)
+    def __init__(self, lowered: Lowered, ref: Ref, exact: bool) -> None:
+        graph = lowered.graph
+        node, spec = graph.nodes[ref.index - len(graph.inputs)], graph.spec(ref)
         self.name = base_name(node.op)
         self.arguments = named_arguments(node)
         self.shape, self.dtype, self.device = spec.shape, spec.dtype, spec.device
@@ -63,8 +77,54 @@ class Operation:
         self.exact = exact
         #: Set by a rule whose result may differ from eager's in its last bits.
         self.is_approximate = False
-        self.known = known
-        self._graph, self._fields = graph, fields
+        #: A loop's body runs without Python only if nothing in it is left to ATen.
+        self.is_in_loop = graph.loop is not None
+        #: The further fields that the rule has made, in order, and the checks among them.
+        self.helpers: list[Field] = []
+        self.checked: set[Hashable] = set()
+        self.known = lowered.known
+        self._lowered, self._ref = lowered, ref
+        self._graph, self._fields = graph, lowered.fields
+
+    @contextlib.contextmanager
+    def over(self, shape: Sequence[int]) -> Iterator[None]:
+        """Meanwhile `point` and `domain` are those of another shape, as for a helper's body."""
+        own = self.point, self.domain
+        self.point, self.domain = axes(len(shape)), Domain(whole(shape))
+        try:
+            yield
+        finally:
+            self.point, self.domain = own
+
+    def helper(self, shape: Sequence[int], body: Expr, like: Sequence[int]) -> Field:
+        """A further field, whose axes lie in the order of the strides `like`."""
+        field = Field(self._ref.index, tuple(shape), body.dtype, dense_strides(shape, like), body)
+        self.helpers.append(field)
+        field.helper = len(self.helpers)
+        return field
+
+    def check(self, key: Hashable, spec: TensorSpec, is_bad: Expr) -> None:
+        """The call fails if `is_bad` holds anywhere in the shape. Each key is checked once."""
+        if key not in self._lowered.checked | self.checked:
+            self.checked.add(key)
+            flag = cast(is_bad, torch.int32)
+            self.helper(spec.shape, Expr("check", flag.dtype, (flag,)), spec.stride)
+
+    def earlier_target(self) -> Field | None:
+        """`self`, if a scatter has made it and nothing else reads it, so it may change again."""
+        ref = self["self"]
+        is_free = ref in self._lowered.scattered and self._lowered.uses[ref] == 1
+        return self.field() if is_free else None
+
+    def producer(self, ref: Ref) -> Node | None:
+        return producer(self._graph, ref)
+
+    def unflattened(self, names: Sequence[str]) -> list[Ref]:
+        """The arguments, or what they are reshapes of, if that has one shape for all."""
+        refs, nodes = [self[name] for name in names], [self.producer(self[name]) for name in names]
+        originals = [node.args[0] for node in nodes if node and base_name(node.op) == "reshape"]
+        is_alike = len(originals) == len(refs) and len({self.spec(r).shape for r in originals}) == 1
+        return originals if is_alike else refs
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -78,13 +138,13 @@ class Operation:
     def field(self, tensor: str | Ref = "self") -> Field:
         field = self._fields.get(self._tensor(tensor).index)
         if field is None:
-            raise NotLowered
+            raise NotLowered("an operand has a dtype or a device that kernels cannot read")
         return field
 
     def dim(self, number: int, tensor: str | Ref = "self") -> int:
         """An axis of an argument, counted from the front."""
         if not (rank := len(self.spec(tensor).shape)):
-            raise NotLowered
+            raise NotLowered("it names an axis of a tensor that has none")
         return number % rank
 
     def read(self, tensor: str | Ref, point: Point | list[Index]) -> Expr:

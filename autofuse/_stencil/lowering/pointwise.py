@@ -114,7 +114,7 @@ def _scalar(op: Operation) -> Expr:
 def _arange(op: Operation) -> Expr:
     start, step = op.arguments.get("start", 0), op.arguments.get("step", 1)
     if not isinstance(start, int) or not isinstance(step, int) or _torch.itemsize(op.dtype) < 4:
-        raise NotLowered  # How it rounds depends on the device and the vector width.
+        raise NotLowered("how it rounds depends on the device and the vector width")
     return Expr("index", torch.int64, detail=op.point[0].scaled(step).shifted(start))
 
 
@@ -142,7 +142,7 @@ def _divide(op: Operation) -> Expr:
         return apply("floor_div" if mode == "floor" else "div", *_integer_division(op))
     x, y = op.operand("self"), op.factor("other")
     if mode and x.dtype != op.dtype:
-        raise NotLowered  # Eager rounds to half precision part of the way through.
+        raise NotLowered("eager rounds to half precision part of the way through")
     if mode == "floor":
         return apply("floor_div", x, y)
     if op.device == "cuda" and op.is_host_number("other"):
@@ -173,7 +173,7 @@ def _divide_by_constant(op: Operation, x: Expr, divisor: float) -> Expr:
 def _integer_division(op: Operation) -> tuple[Expr, Expr]:
     divisor = op.operand("other")
     if divisor.op != "constant" or divisor.detail in (0, -1):
-        raise NotLowered  # It may raise or trap.
+        raise NotLowered("it may divide an integer by zero")
     return op.operand("self"), divisor
 
 
@@ -191,7 +191,7 @@ def _power(op: Operation) -> Expr:
         op.is_approximate = exponent > 3 and op.dtype.is_floating_point
         return _repeated_product(base, int(exponent))
     if not op.dtype.is_floating_point:
-        raise NotLowered
+        raise NotLowered("it is a high or unknown power of an integer")
     if exponent in (-1, -2):
         return _inverse(_repeated_product(base, int(-exponent)))
     if exponent in (0.5, -0.5):
@@ -286,7 +286,7 @@ def _compare(op: Operation) -> Expr:
 
     dtype = torch.result_type(stand_in("self"), stand_in("other"))
     if dtype not in DTYPES:
-        raise NotLowered
+        raise NotLowered(f"it compares in {dtype}")
     return apply(op.name, op.operand("self", dtype), op.operand("other", dtype))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, TensorSpec, Write
@@ -16,12 +16,18 @@ from autofuse._stencil.expression import (
     cast,
     constant,
     dense_strides,
+    read_anywhere,
 )
 from autofuse._stencil.index import axes
-from autofuse._stencil.lowering import contraction, indexing, movement, pointwise  # noqa: F401
-from autofuse._stencil.lowering.known import KnownValues
-from autofuse._stencil.lowering.merging import Region, bounding_region, final_state, same_field
-from autofuse._stencil.lowering.operation import Operation, rule_for
+from autofuse._stencil.lowering import indexing, movement, pointwise, reduction  # noqa: F401
+from autofuse._stencil.lowering.merging import (
+    Region,
+    bounding_region,
+    fills,
+    final_state,
+    same_field,
+)
+from autofuse._stencil.lowering.operation import Lowered, Operation, rule_for
 from autofuse._stencil.lowering.pieces import as_wrapped_load
 from autofuse._stencil.lowering.rounding import Rounding, exact_values
 
@@ -36,6 +42,7 @@ class Call:
     operands: list[Field]
     #: Its result, if a kernel can read that.
     result: Field | None
+    reason: str
 
 
 @dataclass
@@ -53,15 +60,25 @@ class Program:
     aten_writes: list[int]
     #: The fields that need not round just as eager does.
     loose: set[Field]
+    #: Whether it is the body of a loop that needs no Python between its kernels.
+    runs_natively: bool
+    #: The inputs of such a loop that it gives a whole new value, in place of its writes to them.
+    replaced: dict[int, Ref]
 
     @property
     def written(self) -> set[Field]:
         return {self.tensors[write.value.index] for write in self.writes}
 
+    @property
+    def condition(self) -> Field | None:
+        """Of a loop that runs natively. No input may change before it is known."""
+        position = self.graph.loop.condition if self.graph.loop and self.runs_natively else None
+        return None if position is None else self.tensors[self.graph.outputs[position].index]
+
     def live_fields(self) -> list[Field]:
         """The computed fields on which some tensor depends, in order."""
         fields = [item for item in self.items if isinstance(item, Field)]
-        live = set(self.tensors.values())
+        live = {*self.tensors.values(), *(f for f in fields if f.is_check or f.scatters_into)}
         for field in reversed(fields):
             if field in live:
                 live.update(source for source, _ in field.reads())
@@ -103,11 +120,12 @@ class _Lowering:
     def __init__(self, graph: Graph, rounding: Rounding) -> None:
         self.graph, self.device, self.rounding = graph, graph.device, rounding
         self.exact = exact_values(graph, rounding)
-        self.known = KnownValues(graph)
-        self.fields: dict[int, Field] = {}
+        self.lowered = Lowered(graph)
+        self.fields = self.lowered.fields
         self.sources: dict[int, Field] = {}
         self.computed: list[Field] = []
-        self.called: set[int] = set()
+        #: The values that are left to ATen, and why.
+        self.called: dict[int, str] = {}
         self.tensors: dict[int, Field] = {}
         self.claimed: set[Field] = set()
         #: The fields that depend on some tensor's data.
@@ -129,8 +147,8 @@ class _Lowering:
     def lower(self, ref: Ref, node: Node) -> None:
         try:
             body = self._body(ref, node)
-        except NotLowered:
-            self.called.add(ref.index)
+        except NotLowered as reason:
+            self.called[ref.index] = str(reason)
             self.take_from_memory(ref.index, node.spec)
         else:
             self._define(ref.index, self.graph.spec(ref), body)
@@ -138,19 +156,26 @@ class _Lowering:
     def _body(self, ref: Ref, node: Node) -> Expr:
         spec, rule = node.spec, rule_for(node.op)
         if not isinstance(spec, TensorSpec) or spec.dtype not in DTYPES:
-            raise NotLowered
+            raise NotLowered("it has several results, or a dtype that kernels lack")
         if not spec.numel and (rule or is_table(node)):
             return constant(0, spec.dtype)
         try:
             if rule is None:
-                raise NotLowered
+                raise NotLowered("there is no rule for it")
             # What depends on no data is geometry, and is compared with round numbers.
             varies = any(self.fields.get(source.index) in self.varying for source in node.refs())
             exact = ref.index in self.exact or not varies
-            operation = Operation(self.graph, ref, self.fields, self.known, exact)
+            operation = Operation(self.lowered, ref, exact)
             body = rule(operation)
             if operation.is_approximate and self.rounding is Rounding.BITWISE:
-                raise NotLowered
+                raise NotLowered("a kernel would not give eager's bits")
+            if operation.helpers and spec.device != self.device:
+                raise NotLowered("it runs on the CPU")
+            self.computed += operation.helpers
+            self.varying.update(operation.helpers)
+            self.lowered.checked |= operation.checked
+            if any(helper.scatters_into for helper in operation.helpers):
+                self.lowered.scattered.add(ref)
             return body
         except NotLowered:
             if not is_table(node):
@@ -180,8 +205,10 @@ class _Lowering:
                 wanted.add(ref)
             else:
                 self._claim(ref, graph.spec(ref).stride, shared=False)
-        writes = self._claim_writes(merge_writes)
-        by_kernels = {write.input for write in writes}
+        runs_natively = self._runs_natively()
+        replaced = self._replace_inputs() if runs_natively else {}
+        writes = self._claim_writes(merge_writes, replaced)
+        by_kernels = {*replaced, *(write.input for write in writes)}
         aten_writes = [n for n, write in enumerate(graph.writes) if write.input not in by_kernels]
         wanted.update(graph.writes[number].value for number in aten_writes)
 
@@ -189,7 +216,7 @@ class _Lowering:
         for ref, node in reversed(list(graph.numbered_nodes())):
             if ref in wanted and ref.index not in self.called and ref.index not in self.tensors:
                 if is_view(node.op) or is_table(node) or not self._is_on_device(ref):
-                    self.called.add(ref.index)
+                    self.called[ref.index] = "another call to ATen needs it as a tensor"
                 else:
                     spec = graph.spec(ref)
                     self._claim(ref, dense_strides(spec.shape, spec.stride), shared=True)
@@ -197,7 +224,8 @@ class _Lowering:
                 wanted.update(node.refs())
                 field = self.fields.get(ref.index)
                 is_result = field and field.body is None and field.value == ref.index
-                calls.append(Call(ref.index, node, [], field if is_result else None))
+                reason = self.called[ref.index]
+                calls.append(Call(ref.index, node, [], field if is_result else None, reason))
         for call in calls:
             values = (ref.index for ref in call.node.refs() if ref.index not in self.called)
             call.operands = [self.tensors[value] for value in values if value in self.tensors]
@@ -205,11 +233,37 @@ class _Lowering:
         items: list[Field | Call] = [*calls, *self.computed]
         items.sort(key=lambda item: item.value)
         loose = {f for f in self.computed if f in self.varying and f.value not in self.exact}
-        return Program(graph, items, self.tensors, self.sources, writes, aten_writes, loose)
+        loose = {f for f in loose if f.body and not f.helper and not read_anywhere([f.body])}
+        tensors, sources = self.tensors, self.sources
+        return Program(
+            graph, items, tensors, sources, writes, aten_writes, loose, runs_natively, replaced
+        )
 
-    def _claim_writes(self, merge: bool) -> list[Write]:
+    def _runs_natively(self) -> bool:
+        graph, loop = self.graph, self.graph.loop
+        if loop is None or self.called or not all(map(self._is_on_device, graph.results)):
+            return False
+        changing = (*graph.written_inputs, *loop.sliced, *(each.input for each in loop.carried))
+        return all(graph.inputs[n] is None or n in self.sources for n in changing)
+
+    def _replace_inputs(self) -> dict[int, Ref]:
+        """Two buffers can take turns for `u[1:-1] = f(u)`, which spares each iteration a copy."""
+        graph, loop, replaced = self.graph, self.graph.loop, {}
+        assert loop is not None
+        moving = {*loop.sliced, *(each.input for each in loop.carried)}
+        moving.update(each.source for each in loop.carried if not each.is_output)
+        for target in set(graph.written_inputs) - moving:
+            field = self.fields[target]
+            writes = [write for write in graph.writes if write.input == target]
+            region = tuple((0, extent, 1) for extent in field.shape)
+            if field.stride == dense_strides(field.shape, field.stride) and fills(writes, region):
+                replaced[target] = self._merged(writes, region).value
+                self._claim(replaced[target], field.stride, shared=False)
+        return replaced
+
+    def _claim_writes(self, merge: bool, replaced: Collection[int]) -> list[Write]:
         claimed = []
-        for target in self.graph.written_inputs:
+        for target in (n for n in self.graph.written_inputs if n not in replaced):
             writes = [write for write in self.graph.writes if write.input == target]
             if target not in self.sources or not all(self._is_on_device(w.value) for w in writes):
                 continue

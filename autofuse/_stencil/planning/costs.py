@@ -11,7 +11,7 @@ import torch
 from autofuse import _torch
 from autofuse._stencil.domain import Interior, middle, whole
 from autofuse._stencil.evaluate import reachable
-from autofuse._stencil.expression import Expr, Field, loads, postorder
+from autofuse._stencil.expression import Expr, Field, postorder
 from autofuse._stencil.planning.structure import Structure
 
 
@@ -72,7 +72,7 @@ MACHINES = {
 #: A body of more operations is not worth compiling twice.
 LARGE_BODY = 300
 LOAD = 1.5
-_FREE = ("constant", "scalar", "neg", "abs")
+_FREE = ("constant", "scalar", "total", "neg", "abs")
 _PRICES = {"branch": 0.1, "div": 9.0, "sqrt": 9.0, "min": 2.0, "max": 2.0, "pow": 60.0}
 _PRICES |= dict.fromkeys(("load", "tile"), LOAD)
 _PRICES |= dict.fromkeys(("loose_add", "loose_sub"), 0.6)
@@ -80,6 +80,7 @@ _PRICES |= dict.fromkeys(("add", "sub", "mul", "where", "cast", "index", "floor"
 _PRICES |= dict.fromkeys(("trunc", "rint", "copysign", "and", "or", "xor", "not"), 1.0)
 _PRICES |= dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), 1.0)
 _PRICES |= dict.fromkeys(("fma", "within", "guarded", "rough_inverse"), 1.0)
+_PRICES |= {"reduce": 1.0, "check": 1.0, "copy": 0.0, "gather": 6.0, "scatter": 6.0}
 _LIBRARY_FUNCTION = 25.0
 
 
@@ -140,7 +141,7 @@ def estimate(structures: Mapping[Field, Structure]) -> dict[Field, Estimate]:
                 behind += share * known.behind
                 streams.update(known.streams if is_large else [])
         few = frozenset(sorted(streams, key=lambda stream: stream.value)[-4:])
-        sources = tuple(source for source, _ in loads(body[-1:]))
+        sources = tuple(source for source, _ in field.reads())
         depth = max(
             (estimates[s].depth + structures[s].is_stencil_operand for s in sources if s.body),
             default=0,

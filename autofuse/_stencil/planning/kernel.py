@@ -51,6 +51,15 @@ class Kernel:
     def points(self) -> int:
         return math.prod(self.extents)
 
+    @property
+    def reductions(self) -> list[Field]:
+        return list(dict.fromkeys(store.field for store in self.stores if store.field.is_reduction))
+
+    @property
+    def scatters(self) -> bool:
+        """If so, it does nothing else."""
+        return any(store.field.scatters_into for store in self.stores)
+
     def fits(self, extents: Sequence[int]) -> bool:
         """Whether a field can join, as on a staggered grid, and leave few points idle."""
         return len(extents) == len(self.extents) and all(
@@ -70,6 +79,7 @@ class Plan:
     steps: list[Kernel | Call]
     #: The level of the kernel that stores each stored field.
     levels: dict[Field, int]
+    target: str
 
 
 class Access(NamedTuple):

@@ -22,6 +22,8 @@ class Layout(NamedTuple):
 class Layouts:
     def __init__(self, plan: Plan, in_place: Mapping[Field, Write]) -> None:
         self._special: dict[Field, Layout] = {}
+        #: For each reduction whose kernel has been scheduled, how many partial results it leaves.
+        self.partial_counts: dict[Field, int] = {}
         delivered = set(plan.program.tensors.values())
         for kernel in (step for step in plan.steps if isinstance(step, Kernel)):
             for field, point, _ in kernel.stores:
@@ -45,3 +47,11 @@ class Layouts:
         source, point = load.detail
         owner, offset, strides = self[source]
         return owner, domain.flatten(point, strides).shifted(offset)
+
+    def is_in_place(self, target: Expr) -> bool:
+        return target.op == "load" and self[target.detail[0]].owner.body is None
+
+    def is_uneven(self, expr: Expr, domain: Domain) -> bool:
+        """Whether the elements that it stands for along a row are unevenly spaced."""
+        terms = self.address(expr, domain)[1].terms if expr.op == "load" else ()
+        return any(len(domain.box) - 1 in atom.operand.axes() for atom, _ in terms)

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from autofuse import _torch
 from autofuse._stencil.domain import Domain, Range, interior_of, whole
 from autofuse._stencil.evaluate import Evaluator
-from autofuse._stencil.expression import Expr, Field
+from autofuse._stencil.expression import Expr, Field, apply, branch, identity, postorder
 from autofuse._stencil.index import FAR, Point, Test, axes, axis
 from autofuse._stencil.planning import blocks
 from autofuse._stencil.planning.kernel import Kernel, Tile, local_access
 
 
 class Assignment(NamedTuple):
-    #: A load or a tile, which stands for its address.
+    #: A load, a tile or a scatter, which stands for its address, or an accumulator.
     target: Expr
     value: Expr
     #: It happens only where all of these hold.
     guards: tuple[Test, ...]
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        """What has to be computed for it."""
+        return self.value, *self.target.args
 
 
 class Nest:
@@ -47,6 +53,15 @@ class Nest:
     def phases(self) -> list[int]:
         """In the order in which they run."""
         return sorted(self.halos, reverse=True)
+
+    @functools.cached_property
+    def expressions(self) -> list[Expr]:
+        return postorder(root for body in self.meaning.values() for a in body for root in a.roots)
+
+    @property
+    def totals(self) -> list[Field]:
+        """The reductions whose results it reads."""
+        return list(dict.fromkeys(expr.detail for expr in self.expressions if expr.op == "total"))
 
     def box(self, phase: int) -> list[Range]:
         spans = zip(whole(self.kernel.extents), self.halos[phase], strict=True)
@@ -77,12 +92,21 @@ class Nest:
         for tile in [tile for tile, own in self.tiles.items() if own == phase]:
             target = Expr("tile", tile.field.dtype, detail=(tile, self.own_point))
             assignments.append(Assignment(target, computed(*tile), ()))
+        terms: dict[Field, Expr] = {}
         for field, point, extents in self.kernel.stores if phase == 0 else ():
             limits = [Test(axis(number), -FAR, extent - 1) for number, extent in enumerate(extents)]
             guards = tuple(limit for limit in limits if not domain.decide(limit))
             value = evaluator.value(field.load(point), self.own_point)
-            target = field.load(domain.move(point, self.own_point))
-            assignments.append(Assignment(target, value, guards))
+            if field.is_reduction:
+                terms[field] = _with_term(terms.get(field), value, guards)
+            elif field.scatters_into:
+                target = Expr("scatter", value.dtype, value.args[1:], value.detail)
+                assignments.append(Assignment(target, value.args[0], guards))
+            else:
+                target = field.load(domain.move(point, self.own_point))
+                assignments.append(Assignment(target, value, guards))
+        for field, term in terms.items():
+            assignments.append(Assignment(Expr("accumulator", field.dtype, detail=field), term, ()))
         return assignments
 
     def _read(self, field: Field, point: Point, phase: int, domain: Domain) -> Expr | None:
@@ -117,3 +141,11 @@ class Nest:
             own.shifted(s) for own, s in zip(self.own_point, access.shifts, strict=True)
         )
         return Expr("tile", field.dtype, detail=(tile, position))
+
+
+def _with_term(so_far: Expr | None, reduction: Expr, guards: tuple[Test, ...]) -> Expr:
+    """A point gives a reduction one term, however many components it has."""
+    (term,), combine = reduction.args, reduction.detail or "or"
+    for guard in guards:
+        term = branch(guard, term, identity(combine, term.dtype))
+    return term if so_far is None else apply(combine, so_far, term)

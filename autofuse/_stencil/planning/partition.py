@@ -15,10 +15,11 @@ from dataclasses import dataclass
 from autofuse import _torch
 from autofuse._stencil.domain import Domain, interior_of, whole
 from autofuse._stencil.evaluate import reachable
-from autofuse._stencil.expression import Field
+from autofuse._stencil.expression import Field, read_anywhere
 from autofuse._stencil.index import LARGEST_INDEX, Point, axes
 from autofuse._stencil.lowering.program import Call, Program
 from autofuse._stencil.planning import blocks
+from autofuse._stencil.planning.carrying import is_worth_overwriting
 from autofuse._stencil.planning.costs import LOAD, MACHINES, estimate, price
 from autofuse._stencil.planning.kernel import (
     LONGEST_SHIFT,
@@ -43,6 +44,8 @@ _MOST_PHASES = 6
 _ROW_ENDS = 32
 #: Choosing a formula by the parity of the index, which neither vectors nor warps do well.
 _ALTERNATING = 30
+#: A CPU scatters on one thread and without vectors, which makes arithmetic this much dearer.
+_SERIAL = 8
 
 
 @dataclass(eq=False)
@@ -100,17 +103,25 @@ class _Planner:
         self.structures = analyse([item for item in program.items if isinstance(item, Field)])
         self.estimates = estimate(self.structures)
         self.stores = functools.cache(
-            lambda field: stores_of(field, self.structures[field], self.estimates[field].work)
+            lambda field: (
+                stores_of(field)  # Indices may repeat, so a scatter keeps its order.
+                if field.scatters_into
+                else stores_of(field, self.structures[field], self.estimates[field].work)
+            )
         )
         self.written = program.written
         #: The lowest level at which a field that must be in memory may be stored.
         self.needed = dict.fromkeys(program.tensors.values(), 0)
+        if program.condition and (program.writes or is_worth_overwriting(program, schedule.target)):
+            self.needed[program.condition] = 1
         #: The highest level at which any kernel might read a field.
         self.read_at: dict[Field, int] = {}
         self.demands: dict[Field, _Demands] = defaultdict(dict)
         self.kernels: dict[int, list[Kernel]] = defaultdict(list)
         self.loops: dict[Kernel, list[_Loop]] = {}
         self.levels: dict[Field, int] = {}
+        #: The fields that something reads at positions from data, or whose total it reads.
+        self.read_anywhere: set[Field] = set()
 
     def plan(self) -> Plan:
         # Calls keep their order, and follow the kernels of their level. They may raise, so none
@@ -127,12 +138,18 @@ class _Planner:
         steps: list[Kernel | Call] = []
         for level in sorted({*self.kernels, *calls}, reverse=True):
             steps += [*reversed(self.kernels[level]), *reversed(calls[level])]
-        return Plan(self.program, steps, self.levels)
+        return Plan(self.program, steps, self.levels, self.schedule.target)
 
     def _place(self, field: Field) -> None:
         level = self.read_at.get(field, -1)
         demands = self.demands.pop(field, {})
-        if self.needed.get(field, -1) > level:
+        if target := field.scatters_into:
+            self._store(field, max(self.read_at.get(target, -1) + 1, self.needed.get(target, 0)))
+        elif field.is_check:
+            self._store(field, self._level_of_check(field))
+        elif level >= 0 and (field.is_stored or field in self.read_anywhere):
+            self._store(field, max(level + 1, self.needed.get(field, 0)))
+        elif self.needed.get(field, -1) > level:
             self._store(field, self.needed[field])
         elif level >= 0:
             self._choose(field, level, demands)
@@ -140,6 +157,13 @@ class _Planner:
         level = max(level, self.levels.get(field, -1))
         for source in self.estimates[field].sources:
             self.read_at[source] = max(level, self.read_at.get(source, -1))
+        if level >= 0 and field.body:
+            self.read_anywhere.update(read_anywhere([field.body]))
+
+    def _level_of_check(self, check: Field) -> int:
+        """Beside whatever uses the index. A CPU raises afterwards, so no write may have landed."""
+        used_at = (self.read_at.get(source, 0) for source in self.estimates[check].sources)
+        return max(0, *used_at, self.schedule.target == "cpu" and bool(self.program.writes))
 
     def _choose(self, field: Field, level: int, demands: _Demands) -> None:
         """Serve the first kernels that read a field, and see whether later ones should load it."""
@@ -184,8 +208,9 @@ class _Planner:
 
     def _host(self, field: Field, level: int) -> Kernel | None:
         extents = self.stores(field)[0].extents
-        for kernel in reversed(self.kernels[level]):
-            if kernel.fits(extents) and self.loops[kernel][0].size < _LARGEST_HOST:
+        for kernel in () if field.scatters_into else reversed(self.kernels[level]):
+            has_room = not kernel.scatters and self.loops[kernel][0].size < _LARGEST_HOST
+            if kernel.fits(extents) and has_room:
                 return kernel
         return None
 
@@ -238,7 +263,8 @@ class _Planner:
         for loop, demand in demands.items():
             points = loop.kernel.points
             idle = self._points(loop) / points
-            evaluations += idle * points * len(demand.interior)
+            is_serial = self.schedule.target == "cpu" and loop.kernel.scatters
+            evaluations += idle * points * len(demand.interior) * (_SERIAL if is_serial else 1)
             once = max(once, idle * min(field.numel, points * _component_count(demand.interior)))
             alternating += points * sum(
                 any(weight % period for n, period in periods for _, weight in point[n].terms)
@@ -255,6 +281,8 @@ class _Planner:
         kernel = max(
             demands, key=lambda loop: self._points(loop) * len(demands[loop].interior)
         ).kernel
+        if kernel.scatters:
+            return None
         ours = {loop: demand for loop, demand in demands.items() if loop.kernel is kernel}
         phase, loops = 1 + max(loop.phase for loop in ours), self.loops[kernel]
         while phase < len(loops) and loops[phase].size >= _LARGEST_HOST:

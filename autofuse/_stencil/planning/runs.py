@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from autofuse._stencil.domain import Domain, Range
 from autofuse._stencil.evaluate import Evaluator
-from autofuse._stencil.expression import Expr, postorder
+from autofuse._stencil.expression import postorder
 from autofuse._stencil.index import Point, Test, axes, replaced
 from autofuse._stencil.planning import blocks
 from autofuse._stencil.planning.costs import price
@@ -63,8 +63,7 @@ class Run(NamedTuple):
         evaluator, together = Evaluator(starts), []
         for point in points:
             for target, value, guards in body:
-                source, at = target.detail
-                place = Expr(target.op, target.dtype, detail=(source, starts.move(at, point)))
+                place = evaluator.value(target, point)
                 moved = tuple(starts.move_test(guard, point) for guard in guards)
                 together.append(Assignment(place, evaluator.value(value, point), moved))
         return together

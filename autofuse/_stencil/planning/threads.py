@@ -20,15 +20,15 @@ from autofuse._stencil.planning.runs import Run, work
 from autofuse._stencil.planning.schedule import Schedule
 
 WARP = 32
-_THREADS = 256
+THREADS = 256
 #: For a block with more runs than that. The first wins a tie.
-_THREAD_COUNTS = (_THREADS, 192, 288, 320)
+_THREAD_COUNTS = (THREADS, 192, 288, 320)
 #: A multiprocessor has 64 registers for each of this many threads.
 RESIDENT_THREADS = 1024
 #: With more than this in a multiprocessor's tiles, too little is left for its cache.
 _RESIDENT_BYTES = 160 << 10
-#: What every GPU lets a block declare.
-_SHARED_BYTES = 48 << 10
+#: What every GPU lets a block declare, less what reductions need.
+_SHARED_BYTES = (48 << 10) - 512
 #: About as many threads as a large GPU runs at once. Below this, each takes one point.
 _ENOUGH_THREADS = 1 << 17
 _ENOUGH_BLOCKS = 512
@@ -80,7 +80,7 @@ def share_out(nest: Nest, layouts: Layouts, schedule: Schedule) -> Sharing:
 def _fitting_threads(loads: Sequence[tuple[int, float]], tile_bytes: int) -> int:
     """Each load is a number of runs and the work of one. Few threads should wait for the last."""
     most = max(count for count, _ in loads)
-    if most <= _THREADS:
+    if most <= THREADS:
         return -(-most // WARP) * WARP
 
     def time(threads: int) -> float:
@@ -88,7 +88,7 @@ def _fitting_threads(loads: Sequence[tuple[int, float]], tile_bytes: int) -> int
         return rounds / (RESIDENT_THREADS // threads)
 
     def has_room(threads: int) -> bool:
-        return threads >= _THREADS or RESIDENT_THREADS // threads * tile_bytes <= _RESIDENT_BYTES
+        return threads >= THREADS or RESIDENT_THREADS // threads * tile_bytes <= _RESIDENT_BYTES
 
     return min(filter(has_room, _THREAD_COUNTS), key=time)
 
@@ -113,7 +113,7 @@ def _run(nest: Nest, body: Sequence[Assignment], layouts: Layouts, schedule: Sch
         rows //= 2
     if rank == 1:
         is_spread = not nest.tiles and lanes == 1
-        return Run(1, 0, rows, _THREADS) if is_spread else Run(1, 0, 1, lanes=lanes)
+        return Run(1, 0, rows, THREADS) if is_spread else Run(1, 0, 1, lanes=lanes)
     reads = {expr.detail for expr in _reads(body)}
     domain = Domain(nest.box(0))
 
@@ -133,9 +133,10 @@ def _lanes(nest: Nest, body: Sequence[Assignment], layouts: Layouts, most: int) 
         return 1
 
     def accesses(assignments: Sequence[Assignment]) -> list[list[Expr]]:
-        return [_reads(assignments), [assignment.target for assignment in assignments]]
+        return [_reads(assignments), [a.target for a in assignments if a.target.op == "load"]]
 
-    widest = max(_torch.itemsize(expr.dtype) for kind in accesses(body) for expr in kind)
+    sizes = (_torch.itemsize(expr.dtype) for kind in accesses(body) for expr in kind)
+    widest = max(sizes, default=_PACK_BYTES)
     lanes = min(most, _PACK_BYTES // widest)
     if nest.kernel.points < _ENOUGH_THREADS * lanes or nest.kernel.extents[-1] < 2 * lanes:
         return 1
@@ -150,7 +151,7 @@ def _width(nest: Nest, layouts: Layouts, schedule: Schedule) -> int:
     """A block takes short rows whole if they start within cache lines, which it would share."""
     steps = (step for store in nest.kernel.stores for step in layouts[store.field].stride)
     is_ragged = any(step > WARP and step % WARP for step in steps)
-    whole = _THREADS + WARP
+    whole = THREADS + WARP
     return whole if is_ragged and nest.kernel.extents[-1] <= whole else schedule.width
 
 
@@ -168,9 +169,9 @@ def _plain_block(
 ) -> list[int]:
     """One run for each thread, arranged so that they share their loads in the cache."""
     if len(extents) == 1:
-        return [_THREADS * run.points]
+        return [THREADS * run.points]
     read = [(_read_halo(body, len(extents)), 1)]
-    return blocks.grown(*_first_block(extents, run, width), read, _THREADS * run.points, math.inf)
+    return blocks.grown(*_first_block(extents, run, width), read, THREADS * run.points, math.inf)
 
 
 def _tiled_block(nest: Nest, run: Run, spare: Sequence[int]) -> list[int] | None:
@@ -190,7 +191,7 @@ def _tiled_block(nest: Nest, run: Run, spare: Sequence[int]) -> list[int] | None
 
 
 def _keeping_threads_busy(run: Run, shape: Sequence[int]) -> Run:
-    while run.rows > 1 and run.rows * _THREADS > math.prod(shape):
+    while run.rows > 1 and run.rows * THREADS > math.prod(shape):
         run = run._replace(rows=run.rows // 2)
     return run
 

@@ -10,9 +10,10 @@ from autofuse._graph.graph import GETITEM, Write
 from autofuse._graph.operators import is_view
 from autofuse._stencil.domain import Domain, Range
 from autofuse._stencil.evaluate import reachable
-from autofuse._stencil.expression import Field, loads
+from autofuse._stencil.expression import Field, loads, read_anywhere
 from autofuse._stencil.index import FAR, Index, Point, axes
 from autofuse._stencil.lowering.program import Call
+from autofuse._stencil.planning.carrying import is_worth_overwriting, possible_overwrites
 from autofuse._stencil.planning.kernel import Kernel, Plan
 from autofuse._stencil.planning.nest import Assignment, Nest
 from autofuse._stencil.planning.stores import stores_of
@@ -55,6 +56,12 @@ def land_writes(plan: Plan, steps: Sequence[Step]) -> Landing:
             copies.append(Kernel(-1, stores[0].extents))
         copies[position].add(stores)
         earlier[write.input].append((write, position))
+    for field, write in (
+        possible_overwrites(program) if is_worth_overwriting(program, plan.target) else ()
+    ):
+        is_free = all(other.input != write.input for other in landing.in_place.values())
+        if is_free and field not in landing.in_place and hazards.allow(write, field):
+            landing.in_place[field] = write
     landing.copies = [Nest(kernel, plan.levels) for kernel in copies]
     return landing
 
@@ -76,7 +83,8 @@ def _in_input(write: Write, point: Point) -> Point:
 class _Hazards:
     def __init__(self, plan: Plan, steps: Sequence[Step]) -> None:
         self._program = plan.program
-        self._last_call = max((n for n, s in enumerate(steps) if isinstance(s, Call)), default=-1)
+        calls = (n for n, step in enumerate(steps) if isinstance(step, Call))
+        self._last_failure = max(calls, default=-1)
         # For each input or view of one that ATen makes, that input.
         roots = {value: value for value in range(len(plan.program.graph.inputs))}
         self._read_through_views: set[int] = set()
@@ -86,25 +94,33 @@ class _Hazards:
                 roots[call.value] = roots[base.index]
                 self._read_through_views.update([roots[base.index]] if call.result else [])
         self._stored_by: dict[Field, int] = {}
+        #: For each field that is gathered from or scattered into, the last step that does so.
+        self._used_anywhere: dict[Field, int] = {}
         self._nests = {n: step for n, step in enumerate(steps) if isinstance(step, Nest)}
         #: For each field in memory, the step, phase and point of every load.
         self._loads: dict[Field, list[tuple[int, int, Point]]] = defaultdict(list)
         for position, nest in self._nests.items():
             self._stored_by.update((store.field, position) for store in nest.kernel.stores)
+            may_raise = plan.target == "cpu" and any(f.is_check for f in nest.kernel.reductions)
+            if may_raise or any(s.field is plan.program.condition for s in nest.kernel.stores):
+                self._last_failure = max(self._last_failure, position)
             for phase, assignments in nest.meaning.items():
-                for field, point in loads(assignment.value for assignment in assignments):
+                roots = [root for assignment in assignments for root in assignment.roots]
+                for field, point in loads(roots):
                     self._loads[field].append((position, phase, point))
+                scatters = (each.target for each in assignments if each.target.op == "scatter")
+                self._used_anywhere |= dict.fromkeys(read_anywhere([*roots, *scatters]), position)
 
     def is_done_with(self, earlier: Write, field: Field) -> bool:
         """Whether an earlier write has landed, and been read, before `field` is stored over it."""
         covered = self._program.tensors[earlier.value.index]
         uses = [self._stored_by[covered], *(position for position, _, _ in self._loads[covered])]
-        return max(uses) < self._stored_by[field]
+        return max(*uses, self._used_anywhere.get(covered, -1)) < self._stored_by[field]
 
     def allow(self, write: Write, field: Field) -> bool:
         position = self._stored_by[field]
-        if position < self._last_call:
-            return False  # The call may raise, or read the input.
+        if position <= self._last_failure:
+            return False  # That step may raise or end a loop, and a call may also read the input.
         if write.input in self._read_through_views:
             return False  # Those loads cannot be told from loads of another tensor.
         kernel = self._nests[position].kernel
@@ -115,6 +131,8 @@ class _Hazards:
             if store.field is field and (store.extents == kernel.extents or _is_plain(store.point))
         }
         source = self._program.sources[write.input]
+        if self._used_anywhere.get(source, -1) >= position:
+            return False
         for reader, phase, point in self._loads[source]:
             if reader < position:
                 continue
@@ -173,5 +191,6 @@ class _Assuming(Domain):
 
 def _used(assignments: Sequence[Assignment], domain: Domain) -> Iterator[tuple[Field, Point]]:
     """The loads whose value may reach a store."""
-    live = (value for _, value, guards in assignments if False not in map(domain.decide, guards))
+    happen = (each for each in assignments if False not in map(domain.decide, each.guards))
+    live = (root for each in happen for root in each.roots)
     return (expr.detail for expr in reachable(live, domain) if expr.op == "load")

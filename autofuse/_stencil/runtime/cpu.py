@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from autofuse import _torch
@@ -53,6 +54,28 @@ def _load(library: bytes) -> ctypes.CDLL:
     return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
 
+def thread_count() -> int:
+    return 1 if _torch.forks or not _torch.openmp() else torch.get_num_threads()
+
+
+class TableLauncher:
+    """Runs a row of launches for each iteration of a loop, up to one with a bad index."""
+
+    def __init__(
+        self, payload: bytes, kernels: Sequence[tuple[str, Any]], starts: Sequence[int]
+    ) -> None:
+        library = _open(payload)
+        functions = [ctypes.cast(library[name], ctypes.c_void_p).value for name, _ in kernels]
+        self._launches = np.array([[*functions, 0], starts], dtype=np.uint64).T.copy()
+        self._run = library["run_table"]
+        self._run.argtypes = (ctypes.c_void_p, ctypes.c_longlong) * 2
+        self._run.restype = ctypes.c_longlong
+
+    def __call__(self, table: np.ndarray) -> int:
+        launches = self._launches
+        return self._run(table.ctypes.data, len(table), launches.ctypes.data, len(launches) - 1)
+
+
 class Launcher:
     def __init__(self, payload: bytes, source: Source) -> None:
         self._library, self._source = _open(payload), source
@@ -64,8 +87,9 @@ class Launcher:
         self, name: str, settings: dict[str, Any], pointers: Sequence[str], numbers: Sequence[str]
     ) -> None:
         function = self._library[name]
-        function.restype = None
         # One packed argument is several times cheaper through ctypes than one for each value.
         pack = struct.Struct(f"q{len(pointers)}Q{len(numbers)}d").pack
         source, values = self._source, ", ".join(["threads", *pointers, *numbers])
-        source.lines.append(f"{source.name(function)}({source.name(pack)}({values}))")
+        call = f"{source.name(function)}({source.name(pack)}({values}))"
+        failure = f"if {call}: raise IndexError('an index is out of range')"
+        source.lines.append(failure if settings.get("may_fail") else call)

@@ -23,7 +23,7 @@ _DIRECTIONS = (0, 1)
 
 
 @functools.cache
-def _function(cubin: bytes, index: int, name: str) -> ctypes.c_void_p:
+def kernel_function(cubin: bytes, index: int, name: str) -> ctypes.c_void_p:
     function, module = ctypes.c_void_p(), _module(cubin, index)
     _driver.in_context(
         index, _driver.library().cuModuleGetFunction, ctypes.byref(function), module, name.encode()
@@ -91,7 +91,7 @@ class Launcher:
     def launch(
         self, name: str, settings: dict[str, Any], pointers: Sequence[str], numbers: Sequence[str]
     ) -> None:
-        function, source = _function(self._cubin, self._index, name), self._source
+        function, source = kernel_function(self._cubin, self._index, name), self._source
         kernel = _Kernel(function, self._index, settings, 1 + len(pointers) + len(numbers))
         pack = struct.Struct(f"{_STREAM_AND_ATTRIBUTES}q{len(pointers)}Q{len(numbers)}d").pack_into
         idle, values = (

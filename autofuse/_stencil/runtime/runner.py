@@ -18,7 +18,22 @@ from autofuse._stencil.runtime import cpu, cuda
 def load(
     graph: Graph, device: torch.device, payload: bytes, plan: dict[str, Any]
 ) -> Callable[..., Sequence[torch.Tensor]]:
-    return _Writer(graph, device, payload).function(plan)
+    tables = {name: _table(graph, device, value) for name, value in plan["tables"].items()}
+    if "replaced" in plan:
+        from autofuse._stencil.runtime.loop import NativeLoop
+
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        return NativeLoop(graph, device, payload, plan, tables)
+    return _Writer(graph, device, payload).function(plan, tables)
+
+
+def _table(graph: Graph, device: torch.device, value: int) -> torch.Tensor:
+    (tensor,) = replay([graph.nodes[value - len(graph.inputs)]], 0, [Ref(0)], device)()
+    tensor = tensor.to(device).contiguous()
+    if device.type == "cuda":
+        tensor.cpu()  # Waits for it, since it may be read on any stream.
+    return tensor
 
 
 def conformed(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
@@ -47,11 +62,11 @@ class _Writer:
             else cpu.Launcher(payload, self._source)
         )
 
-    def function(self, plan: dict[str, Any]) -> Callable[..., Sequence[torch.Tensor]]:
+    def function(
+        self, plan: dict[str, Any], tables: dict[str, torch.Tensor]
+    ) -> Callable[..., Sequence[torch.Tensor]]:
         source = self._source
-        for name, value in plan["tables"].items():
-            table = self._made_once(value).to(self._device).contiguous()
-            source.lines.append(f"{name} = {source.name(table)}")
+        source.lines += [f"{name} = {source.name(table)}" for name, table in tables.items()]
         for action, *arguments in plan["actions"]:
             getattr(self, action)(*arguments)
         if written := self._graph.written_inputs:
@@ -59,13 +74,6 @@ class _Writer:
             source.lines.append(f"{bump}({tuple_of(f'x{value}' for value in written)})")
         source.lines.append(f"return {tuple_of(plan['outputs'])}")
         return source.function(self._parameters)
-
-    def _made_once(self, value: int) -> torch.Tensor:
-        node = self._graph.nodes[value - len(self._graph.inputs)]
-        (tensor,) = replay([node], 0, [Ref(0)], self._device)()
-        if self._device.type == "cuda":
-            tensor.cpu()  # Waits for it, since it may be read on any stream.
-        return tensor
 
     def allocate(self, name: str, shape: list[int], stride: list[int], dtype: str) -> None:
         source = self._source

@@ -1,0 +1,96 @@
+"""Trace one iteration of a loop, from where it begins to where the next does, as a loop's body."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autofuse._capture.attempt import Attempt
+from autofuse._capture.interpreter import Frame
+from autofuse._capture.program import ROOTS
+from autofuse._capture.recurrence import Recurrence
+from autofuse._capture.refusal import LOOP, Refusal, Split
+from autofuse._capture.state import Hints
+from autofuse._capture.trace import Pause, Trace
+from autofuse._capture.values import Tensor
+from autofuse._graph import codec, effects
+
+
+class IterationAttempt(Attempt):
+    """It never pauses. What would split the Graph keeps this iteration in Python."""
+
+    def __init__(self, roots: Sequence[Any], hints: Hints, perturbs: bool = False) -> None:
+        super().__init__(roots, hints, perturbs)
+        #: The iteration's condition, as it stood when each inner loop was entered.
+        self._conditions: dict[tuple[Frame, int], Any] = {}
+
+    def _trace(self, stop: Split | None) -> Trace:
+        try:
+            self._run_once()
+            self._forget_unchanged_variables()
+            trace = self._finish(Pause(LOOP, runs_instruction=False), self._paused_frames)
+        except Split as split:
+            raise Refusal(
+                "it holds another loop" if split.reason == LOOP else split.reason
+            ) from None
+        return trace if trace.refusal else self._rolled(trace)
+
+    def _run_once(self) -> None:
+        self._resume_frames()
+        main, frame = self._main, self._main.frames[-1]
+        self.clock += 1
+        self.activate(frame)
+        self._unread = list(frame.variables)
+        begin, depth = frame.position, len(main.frames)
+        start = frame.code.iteration_starts[begin]
+        self.iterator = frame.stack[-2] if frame.code.is_for_loop(start) else None
+        self._first_place = self.code_refs[frame.code], begin
+        while True:
+            current, position = main.frames[-1], main.frames[-1].position
+            self._count_instruction()
+            main.advance()
+            self.clock += 1
+            if len(main.frames) < depth or not start <= frame.position <= frame.code.loops[start]:
+                raise Split("it leaves the loop")
+            if main.frames[-1] is frame and frame.position == begin:
+                return
+            is_at_loop = main.frames[-1] is current and current.position in current.code.loops
+            if is_at_loop and (current is not frame or current.position != start):
+                self._check_inner_loop(current, position)
+
+    def _forget_unchanged_variables(self) -> None:
+        """Or a table that it only takes slices of would count as passed on, and have a guard."""
+        frame = self._main.frames[-1]
+        for index, unread in enumerate(self._unread):
+            if type(value := frame.variables[index]) is Tensor and value.ref:
+                step = self.program.steps[value.ref.index - len(ROOTS)]
+                if (step.op, step.args) == ("item", (unread.holder, index)):
+                    frame.variables[index] = unread
+
+    def _check_inner_loop(self, frame: Frame, came_from: int) -> None:
+        if frame.position > came_from:
+            self._conditions[frame, frame.position] = self.tensors.condition
+        elif self._conditions.get((frame, frame.position)) is not self.tensors.condition:
+            raise Split(LOOP)  # how often it comes round depends on data
+        if split := self._reach_loop(frame, frame.position < came_from):
+            raise split
+
+    def _rolled(self, trace: Trace) -> Trace:
+        if not trace.graph_text or not trace.tensors:
+            raise Refusal("it computes nothing from tensors")
+        if self.tensors.recorder.is_differentiable:
+            raise Refusal("it needs gradients")
+        if trace.draws or effects.has_draws(trace.graph):
+            raise Refusal("it draws random numbers")
+        if self.tensors.grad_enabled != torch.is_grad_enabled():
+            raise Refusal("it switches gradients on or off")
+        recurrence = Recurrence(trace, self.program.values, trace.graph)
+        self.advanced.update(k for k, ref in self.changing.items() if ref in recurrence.carried)
+        graph = dataclasses.replace(trace.graph, loop=recurrence.loop)
+        rolled = dataclasses.replace(trace, graph_text=json.dumps(codec.encode_graph(graph)))
+        vars(rolled)["graph"] = graph
+        return rolled

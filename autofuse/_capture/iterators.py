@@ -1,0 +1,60 @@
+"""Looks ahead in the iterator of a `for` loop, without using it up."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import itertools
+import operator
+import types
+from collections.abc import Iterator
+from typing import Any
+
+_OVER_SEQUENCES = tuple(
+    type(order(sequence))
+    for sequence in (range(0), range(1 << 70), [], ())
+    for order in (iter, reversed)
+)
+
+
+def ahead(iterator: Any) -> Iterator[Any] | None:
+    """Another iterator with the same items to come, if getting those has no effect."""
+    kind = type(iterator)
+    if kind is types.GeneratorType:
+        return ahead(_within_progress_bar(iterator))
+    if kind in (enumerate, zip):
+        _, parts, *strict = iterator.__reduce__()
+        inner = [ahead(part) for part in (parts[:1] if kind is enumerate else parts)]
+        if any(each is None for each in inner) or len(set(map(id, parts))) < len(parts):
+            return None
+        return kind(*inner, *parts[len(inner) :], **{"strict": True} if strict else {})
+    if kind is itertools.count:
+        numbers = repr(iterator).removeprefix("count(").removesuffix(")").split(", ")
+        is_whole = all(number.lstrip("-").isdigit() for number in numbers)
+        return itertools.count(*map(int, numbers)) if is_whole else None
+    if kind not in _OVER_SEQUENCES:
+        return None
+    is_builtin = type(iterator.__reduce__()[1][0]) in (range, list, tuple)
+    return copy.copy(iterator) if is_builtin else None
+
+
+def _within_progress_bar(generator: Any) -> Any:
+    """What tqdm's generator is going through. It yields each item as it comes."""
+    frame = generator.gi_frame
+    is_tqdm = frame and frame.f_globals.get("__name__", "").partition(".")[0] == "tqdm"
+    if not is_tqdm or frame.f_code.co_name != "__iter__":
+        return None
+    held = {id(each): each for each in gc.get_referents(generator, frame)}
+    inner = [each for each in held.values() if hasattr(type(each), "__next__")]
+    return inner[0] if len(inner) == 1 else None
+
+
+def upcoming(iterator: Any) -> Any:
+    return next(ahead(iterator))  # type: ignore[arg-type]
+
+
+def remaining(iterator: Any, most: int) -> int | None:
+    """How many items are left, counting no further than `most`. None if that cannot be told."""
+    if (items := ahead(iterator)) is None:
+        return None
+    return operator.length_hint(items) or sum(1 for _ in itertools.islice(items, most))

@@ -1,0 +1,112 @@
+"""Numbers that a loop's body reads from tensors, as with `.item()`, and its branches on them.
+
+    dt = 0.5 / speed.item()    →    0-d float64 arithmetic in the Graph
+    if residual < 1e-6: break  →    a condition: the iteration counts only if it goes as traced
+
+Where Python would raise, as on a division by zero, a condition fails and Python takes over.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from autofuse._capture.primitives import COMPARISONS
+from autofuse._capture.refusal import Split
+from autofuse._capture.state import State
+from autofuse._capture.tensors import Tensors
+from autofuse._capture.values import Symbol, Tensor, peek
+
+READS_A_VALUE = "it reads a tensor's value into Python, as `.item()` or `if tensor:` does"
+_REALS = (float, np.float64)
+#: These give what Python gives, for every operand.
+_EXACT = {"add": "add", "sub": "sub", "mul": "mul", "neg": "neg", "abs": "abs", "fabs": "abs"}
+_EXACT |= {name: name for name in (*COMPARISONS, "isnan", "isinf", "isfinite")}
+#: And these do wherever the result is finite, the library's functions to within rounding.
+_IF_FINITE = {"truediv": "div", "pow": "pow", "hypot": "hypot", "atan2": "atan2"}
+_IF_FINITE |= {name: name for name in ("sqrt", "exp", "log", "log10", "sin", "cos", "tan", "tanh")}
+
+
+def read(state: State, tensors: Tensors, tensor: Tensor, kind: Any = None) -> Any:
+    """`tensor.item()`, or `float` or `bool` of it."""
+    example = tensors.example(tensor) if state.hints.is_iteration else None
+    if example is None or example.numel() != 1 or example.is_complex() or kind is int:
+        raise Split(READS_A_VALUE)
+    value = (kind or (lambda number: number))(example.item())
+    if type(value) is int and abs(value) > 2**53:
+        raise Split(READS_A_VALUE)
+    wanted = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(value)]
+    number = tensors.call(
+        torch.Tensor.to, (tensors.call(torch.reshape, (tensor, ()), {}), wanted), {}
+    )
+    return _result(state, tensors, number, value)
+
+
+def _result(state: State, tensors: Tensors, tensor: Tensor, value: Any) -> Any:
+    if type(value) in (bool, np.bool_):
+        tensors.require(tensor, bool(value))
+        return value
+    # A copy, since the number must not change with the tensor that it was read from.
+    return state.number_from_data(value, tensors.call(torch.clone, (tensor,), {}))
+
+
+def compute(state: State, tensors: Tensors, function: Any, args: Sequence[Any], result: Any) -> Any:
+    """A pure function of numbers, of which some come from data."""
+    name = getattr(function, "__name__", "").rstrip("_")
+    name = name[1:] if name[1:] in ("add", "sub", "mul", "truediv", "pow") else name
+    if function in (min, max) and len(args) == 1:
+        args = args[0]
+    is_real = all(type(peek(each)) in (*_REALS, int, np.int64) for each in args)
+    if not is_real or type(result) not in (*_REALS, bool, np.bool_):
+        raise Split(f"it uses a number from a tensor in `{name}`, or as an integer")
+    device = next(tensors.example(e.tensor).device for e in args if _is_from_data(e))
+
+    def call(function: Any, *operands: Any) -> Any:
+        return tensors.call(function, operands, {})
+
+    operands = [_as_tensor(tensors, each, device) for each in args]
+    first = operands[0]
+    if function in (min, max):
+        if len({type(peek(each)) for each in args}) > 1:  # the result has the type of the winner
+            winner = next(n for n, each in enumerate(args) if peek(each) is result)
+            first = operands.pop(winner)
+            for other in operands:
+                tensors.require(call(torch.lt if function is min else torch.gt, first, other), True)
+            operands = []
+        for other in operands[1:]:
+            wins = call(torch.lt if function is min else torch.gt, other, first)
+            first = call(torch.where, wins, other, first)
+        return _result(state, tensors, first, result)
+    if function is operator.truth:
+        return _result(state, tensors, call(torch.ne, first, 0), result)
+    if function in (float, np.float64):
+        return _result(state, tensors, first, result)
+    if name == "pow" and not isinstance(args[1], Symbol) and args[1] in (2, 0.5):
+        operands[1] = args[1]
+    is_unusual = (name, len(args)) == ("log", 2) or len(args) > 2
+    if is_unusual or (name not in _EXACT and name not in _IF_FINITE):
+        raise Split(f"it passes a number from a tensor to `{name}`")
+    tensor = call(getattr(torch, _EXACT.get(name) or _IF_FINITE[name]), *operands)
+    if name in _IF_FINITE:
+        if not math.isfinite(result):
+            raise Split("it computes inf or NaN from a tensor's value")
+        tensors.require(call(torch.isfinite, tensor), True)
+    return _result(state, tensors, tensor, result)
+
+
+def _is_from_data(number: Any) -> bool:
+    return type(number) is Symbol and number.tensor is not None
+
+
+def _as_tensor(tensors: Tensors, number: Any, device: torch.device) -> Tensor:
+    options = {"dtype": torch.float64, "device": device}
+    if _is_from_data(number):
+        return tensors.call(torch.Tensor.to, (number.tensor,), options)
+    if isinstance(number, Symbol):
+        return tensors.call(torch.scalar_tensor, (number,), options)
+    return tensors.call(torch.full, ((), float(number)), options)

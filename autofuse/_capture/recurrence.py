@@ -1,0 +1,332 @@
+"""From the trace of one iteration to a loop: what each of its reads will find in the next one.
+
+For `u, old = step(u, old) + wavelet[n], u`, the writes answer the reads like this:
+
+    n             the iterator's next item     computed anew
+    wavelet[n]    follows from n               a sliced input
+    u             the Graph's output           a carried input
+    old           this iteration's u           a carried input
+    step          nothing writes to it         unchanged, so its guard need not be repeated
+
+A loop is rolled only if every guard is then unchanged, or can be computed before any kernel runs.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from autofuse._capture.program import ARGS, ROOTS, Step, is_constant, same_constant
+from autofuse._capture.refusal import Refusal
+from autofuse._capture.trace import Trace
+from autofuse._graph.graph import Carry, Graph, Loop, Node, Ref, TensorSpec
+from autofuse._graph.loops import upstream
+
+UNSETTLED = "the next iteration starts from values of other types, shapes or layouts"
+_READS = ("item", "attribute", "field", "slot", "length", "contains", "base_value")
+_FRAME = {"function": 0, "variables": 2, "stack": 3}
+#: What a read finds, if that cannot be told; and if it is what it found before.
+_UNKNOWN, _SAME = object(), object()
+
+
+class Recurrence:
+    """It raises Refusal if the iterations are not alike."""
+
+    def __init__(self, trace: Trace, values: Sequence[Any], graph: Graph) -> None:
+        self._trace, self._values, self._graph = trace, values, graph
+        self.steps = {Ref(index): step for index, step in enumerate(trace.steps, len(ROOTS))}
+        #: For each read that finds something else next time, the operand that holds that now.
+        self._next: dict[Ref, Any] = {ARGS: trace.result}
+        #: Those of them that are numbers or the like.
+        self.carried: dict[Ref, Any] = {}
+        #: The steps that follow from those or from the iterator, guards included, in order.
+        self.computed: dict[Ref, Step] = {}
+        self._unknown: set[Ref] = set()
+        self._known = {
+            self._key(step): ref for ref, step in self.steps.items() if not step.is_effect
+        }
+        self._guarded = {step.args[0] for step in trace.steps if step.op == "constant"}
+
+        #: By object, the value that each of its keys is given, and what else is done to it.
+        self._stores: dict[Any, dict[Any, Any]] = collections.defaultdict(dict)
+        self._methods: dict[Any, list[tuple[str, Any]]] = collections.defaultdict(list)
+        reads = [(ref, step) for ref, step in self.steps.items() if not step.is_effect]
+        effects = {ref: step for ref, step in self.steps.items() if step.is_effect}
+        accumulating = [ref for ref, step in effects.items() if self._note_effect(step)]
+        for ref, step in reads:
+            self._follow(ref, step)
+        #: The effects that each iteration has, such as an `append`, and those that they need.
+        self.repeated = self._needed_by(accumulating)
+        #: The reads that change, and that some effect uses.
+        self.used = self._changing_operands(effects.values())
+        self.loop = self._loop()
+
+    def _plain(self, arg: Any) -> Any:
+        """A guard gives the value that it checks."""
+        while (
+            type(arg) is Ref and (step := self.steps.get(arg)) and step.op in ("same", "constant")
+        ):
+            arg = step.args[0]
+        return arg
+
+    def _key(self, step: Step) -> tuple[Any, ...]:
+        return step.op, *(a if type(a) is Ref else repr(a) for a in map(self._plain, step.args))
+
+    def _made(self, arg: Any) -> Step | None:
+        step = self.steps.get(arg) if type(arg) is Ref else None
+        return step if step and step.is_effect else None
+
+    def _value(self, arg: Any) -> Any:
+        return self._values[arg.index] if type(arg) is Ref else arg
+
+    def _object(self, ref: Ref) -> Any:
+        made = self._made(ref)
+        if made and made.op == "attribute":
+            return made.args
+        return ref if made else id(self._value(ref))
+
+    def _note_effect(self, step: Step) -> bool:
+        """Whether it is one that the next iteration's does not simply replace."""
+        if step.op in ("set_item", "set_slot"):
+            owner, key, value = step.args
+            if type(key) is not Ref:
+                self._stores[self._object(owner)][repr(key)] = value
+                return False
+            self._methods[self._object(owner)].append(("__setitem__", value))
+            return True
+        method = self._made(step.args[0]) if step.op == "call" else None
+        if not method or method.op != "attribute":
+            return False
+        self._methods[self._object(method.args[0])].append((method.args[1], step.args[-1]))
+        return method.args[1] in ("append", "appendleft", "__setitem__")
+
+    def _changes(self, arg: Any) -> bool:
+        return type(arg) is Ref and (
+            arg in self._next or arg in self.computed or arg in self._unknown
+        )
+
+    def _follow(self, ref: Ref, step: Step) -> None:
+        args = list(map(self._plain, step.args))
+        refs = [arg for arg in args if type(arg) is Ref]
+        is_guard = step.op in ("same", "type", "constant")
+        is_computed = any(arg in self.computed or arg in self.carried for arg in refs)
+        if step.op == "data" or not self._unknown.isdisjoint(refs):
+            found: Any = _UNKNOWN
+        elif step.op == "type" and args[0] in self._next:
+            found = _SAME if self._type(self._next[args[0]]) is self._value(ref) else _UNKNOWN
+        elif step.op == "upcoming" or is_computed:
+            is_moved = any(arg in self._next and arg not in self.carried for arg in refs)
+            objects = (self._object(arg) for arg in refs)
+            is_written = any(each in self._stores or each in self._methods for each in objects)
+            if is_moved or is_written or not (is_guard or _is_data(self._value(ref))):
+                found = _UNKNOWN
+            else:
+                self.computed[ref] = step
+                return
+        else:
+            found = self._found_by(ref, step, [self._following(arg) for arg in args])
+        if found is _UNKNOWN:
+            if is_guard:
+                raise Refusal(self._why_not(args[0]))
+            self._unknown.add(ref)
+        elif found is not _SAME and (found := self._plain(found)) != ref:
+            self._note_change(ref, found)
+
+    def _following(self, arg: Any) -> Any:
+        return self._next.get(arg, arg) if type(arg) is Ref else arg
+
+    def _note_change(self, ref: Ref, found: Any) -> None:
+        value = self._value(ref)
+        is_fixed = type(found) is not Ref or (found in self._guarded and not self._made(found))
+        if ref in self._guarded and is_fixed:
+            if not same_constant(self._value(found), value):
+                raise Refusal(UNSETTLED)
+            return
+        self._next[ref] = found
+        if is_constant(value) and not self._made(found) and is_constant(self._value(found)):
+            self.carried[ref] = found
+
+    def _why_not(self, ref: Ref) -> str:
+        if self.steps.get(ref, Step("", ())).op == "data":
+            return "it needs a number from a tensor in Python"
+        return UNSETTLED if ref in self._next else "it reads Python objects that change as it goes"
+
+    def _type(self, arg: Any) -> Any:
+        if not (made := self._made(arg)):
+            return type(self._value(arg))
+        if made.op in ("new", "new_tuple", "number", "call") and not self._made(made.args[0]):
+            return self._value(made.args[0])
+        if made.op == "attribute":
+            return dict if made.args[1] == "__dict__" else None
+        kinds = {"output": torch.Tensor, "view": torch.Tensor, "tuple": tuple, "list": list}
+        return (kinds | {"dict": dict}).get(made.op)
+
+    def _found_by(self, ref: Ref, step: Step, args: list[Any]) -> Any:
+        """What the step gives for these operands, once the effects have happened."""
+        op, made = step.op, self._made(args[0]) if args else None
+        is_moved = args != list(map(self._plain, step.args))
+        if op == "number_tensor" and made:
+            return made.args[1] if made.op == "number" else _UNKNOWN
+        if op in ("is", "count_distinct") and is_moved:
+            count = len({self._object(arg) if type(arg) is Ref else id(arg) for arg in args})
+            now = len({id(self._value(arg)) for arg in step.args})
+            return _SAME if count == now else _UNKNOWN
+        if op == "call" and len(args) == 2 and self._value(args[0]) is tuple:
+            op, args, made = "contents", args[1:], self._made(args[1])
+        if op in (*_READS, "contents") and type(args[0]) is Ref:
+            if any(type(arg) is Ref for arg in args[1:]):
+                owner = self._object(args[0])
+                if made or owner in self._stores or owner in self._methods:
+                    return _UNKNOWN
+            elif (found := self._after_effects(ref, op, made, *args)) is not _SAME:
+                return found
+        if not is_moved:
+            return _SAME
+        if op in ("same", "constant") and not made and type(args[0]) is Ref:
+            is_fixed = not self._changes(args[0]) and self._value(args[0]) is self._value(ref)
+            return _SAME if is_fixed else _UNKNOWN
+        moved = Step(step.op, tuple(map(self._following, map(self._plain, step.args))))
+        return self._known.get(self._key(moved), _UNKNOWN)
+
+    def _after_effects(
+        self, ref: Ref, op: str, made: Step | None, owner: Ref, key: Any = None
+    ) -> Any:
+        """What a read finds in an object that an effect has made or changed, or else `_SAME`."""
+        stores = self._stores.get(self._object(owner), {})
+        methods = self._methods.get(self._object(owner), [])
+        if whole := stores.get(repr(slice(None))):
+            return (
+                whole
+                if op == "contents"
+                else self._after_effects(ref, op, self._made(whole), whole, key)
+            )
+        if methods:
+            is_last = op == "item" and key == -1 and methods[-1][0] == "append"
+            return methods[-1][1] if is_last else _UNKNOWN
+        if op in ("item", "attribute", "field", "slot") and repr(key) in stores:
+            return stores[repr(key)]
+        if made is None:
+            is_affected = stores and (
+                op in ("length", "contents") or type(self._value(owner)) is collections.deque
+            )
+            if op == "contains" and repr(key) in stores:
+                return True
+            return _UNKNOWN if is_affected else _SAME
+        if made.op == "frame":
+            return made.args[_FRAME[key]] if key in _FRAME else ref
+        if made.op in ("tuple", "list") and op in ("item", "length"):
+            if op == "length":
+                return len(made.args)
+            return (
+                made.args[key]
+                if type(key) is int and -len(made.args) <= key < len(made.args)
+                else _UNKNOWN
+            )
+        if op == "attribute" and key == "__dict__":
+            fills = (
+                r for r, s in self.steps.items() if s.is_effect and s[:2] == (op, (owner, key))
+            )
+            return next(fills, _UNKNOWN)
+        if op == "contains" and made.op in ("dict", "attribute"):
+            return repr(key) in stores
+        return _UNKNOWN
+
+    def _needed_by(self, refs: Iterable[Ref]) -> dict[Ref, Step]:
+        """These effects, those that make their operands, and those that fill what is made."""
+        needed = set(refs)
+        while True:
+            made = {a for ref in needed for a in self.steps[ref].args if self._made(a)}
+            for ref, step in self.steps.items():
+                if step.is_effect and step.op in ("set_item", "set_slot", "attribute"):
+                    made.update([ref] if type(step.args[0]) is Ref and step.args[0] in made else [])
+            if made <= needed:
+                return {ref: step for ref, step in self.steps.items() if ref in needed}
+            needed |= made
+
+    def _changing_operands(self, effects: Iterable[Step]) -> list[Ref]:
+        operands = (arg for step in effects for arg in map(self._plain, step.args))
+        return list(dict.fromkeys(arg for arg in operands if self._changes(arg)))
+
+    def used_by_repeated(self) -> list[Ref]:
+        return self._changing_operands(self.repeated.values())
+
+    def _loop(self) -> Loop:
+        trace, graph = self._trace, self._graph
+        inputs = {self._plain(ref): position for position, ref in enumerate(trace.inputs)}
+        self.positions = inputs
+        numbers = {*self.carried, *self.computed}
+        guarded = [guard.ref for guard in trace.tensors if self._changes(guard.ref)]
+        for ref in (*inputs, *guarded, *self.used, *self.carried.values()):
+            if self._changes(ref) and (
+                ref in self._unknown or not (ref in numbers or ref in inputs)
+            ):
+                raise Refusal(self._why_not(ref))
+        for ref in (ref for ref in self.carried.values() if self._changes(ref)):
+            if ref not in numbers:
+                raise Refusal(UNSETTLED)
+        moved = [ref for ref in inputs if ref in self._next and ref not in numbers]
+        following = [self._next.get(ref, ref) for ref in inputs if graph.inputs[inputs[ref]]]
+        if len(set(following)) < len(following):
+            raise Refusal(UNSETTLED)  # two of its tensors would be one
+        carried = tuple(self._carry(ref, self._next[ref]) for ref in moved)
+        loop = Loop(
+            carried,
+            sliced=tuple(position for ref, position in inputs.items() if ref in numbers),
+            stacked=(),
+            kept_outputs=self._outputs_of(s for s in self.steps.values() if s.is_effect),
+            kept_inputs=tuple(inputs[ref] for ref in self.used if ref in moved),
+            condition=len(graph.outputs) - 1 if trace.has_condition else None,
+        )
+        appended = (inputs[ref] for ref in self.used_by_repeated() if ref in moved)
+        origins = (upstream(loop, position)[1] for position in appended)
+        stacked = {
+            *self._outputs_of(self.repeated.values()),
+            *(o for o in origins if o is not None),
+        }
+        loop = Loop(**vars(loop) | {"stacked": tuple(sorted(stacked))})
+        _check_writes(graph, loop)
+        return loop
+
+    def _outputs_of(self, effects: Iterable[Step]) -> tuple[int, ...]:
+        return tuple(sorted({step.args[0] for step in effects if step.op == "output"}))
+
+    def _carry(self, ref: Ref, source: Any) -> Carry:
+        graph, position, views = self._graph, self.positions[ref], list[Node]()
+        while (made := self._made(source)) and made.op == "view":
+            source, views = self._plain(made.args[0]), [made.args[1], *views]
+        if made and made.op == "output":
+            carry = Carry(position, made.args[0], True, tuple(views))
+            spec: Any = graph.spec(graph.outputs[carry.source])
+        elif type(source) is Ref and source in self.positions:
+            carry = Carry(position, self.positions[source], False, tuple(views))
+            spec = graph.inputs[carry.source]
+        else:
+            raise Refusal(UNSETTLED)
+        if (views[-1].spec if views else spec) != TensorSpec.of(self._value(ref)):
+            raise Refusal(UNSETTLED)
+        return carry
+
+
+def _is_data(value: Any) -> bool:
+    is_tuple = type(value) is tuple and all(map(_is_data, value))
+    return is_tuple or is_constant(value) or type(value) is torch.Tensor
+
+
+def _check_writes(graph: Graph, loop: Loop) -> None:
+    """Memory that it changes in place must be reached in one way only."""
+    for position in (each.input for each in loop.carried):
+        inputs, output = upstream(loop, position)
+        on_the_way = [each for each in loop.carried if each.input in inputs]
+        if output is None and inputs[-1] not in loop.sliced and any(c.views for c in on_the_way):
+            raise Refusal("it takes views of views as it goes")
+        is_written = not set(inputs).isdisjoint(graph.written_inputs)
+        if inputs[-1] in loop.sliced and graph.writes:
+            raise Refusal("it keeps a slice for the next iteration, and also writes in place")
+        shared = sum(each.is_output and each.source == output for each in loop.carried) > 1
+        if is_written and (shared or output in loop.stacked or any(c.views for c in on_the_way)):
+            raise Refusal(
+                "it changes a tensor in place that an earlier iteration has kept or viewed"
+            )

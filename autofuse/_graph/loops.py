@@ -1,0 +1,150 @@
+"""Runs a Graph that is a loop's body many times. This is what every faster way must match."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from autofuse._graph.graph import Graph, Loop, Node
+from autofuse._graph.operators import evaluate
+
+#: The most iterations of one run.
+MAX_COUNT = 4096
+
+
+class Slices(Sequence[torch.Tensor]):
+    """`base[key]` for a key whose integers change, without making each view."""
+
+    def __init__(self, base: torch.Tensor, key: Sequence[Any], moving: Mapping[int, Any]) -> None:
+        """`moving` has, for some places in the key, the integer of each iteration."""
+        self._base, self._key, self._moving = base, key, moving
+        taken = [part is not None and part is not ... for part in key]
+        skipped = base.ndim - sum(taken)
+        offsets: Any = 0
+        is_valid: Any = True
+        for place, integers in moving.items():
+            axis = sum(taken[:place]) + skipped * any(part is ... for part in key[:place])
+            index, extent = np.array(integers, dtype=np.int64), base.shape[axis]
+            is_valid = is_valid & (index >= -extent) & (index < extent)
+            offsets = offsets + index % extent * (base.stride(axis) * base.element_size())
+        #: Its items end before the first index that is out of range.
+        self._length = len(is_valid) if is_valid.all() else int(is_valid.argmin())
+        self.addresses = offsets + (self[0].data_ptr() - offsets[0])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, iteration: Any) -> Any:
+        moving = self._moving
+        parts = (moving[n][iteration] if n in moving else part for n, part in enumerate(self._key))
+        return self._base[tuple(parts)]
+
+
+def addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
+    if isinstance(tensors, Slices):
+        return tensors.addresses
+    return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
+
+
+#: For sliced inputs, by position, the value in each iteration. One that is missing never changes.
+Sliced = Mapping[int, Sequence[Any]]
+
+
+class Finished(NamedTuple):
+    """What is left of a run. Of its last iteration, only what the Loop keeps is there."""
+
+    count: int
+    inputs: Sequence[Any] = ()
+    outputs: Sequence[Any] = ()
+    #: For each stacked output, its value in each iteration.
+    stacked: Mapping[int, Sequence[torch.Tensor]] = {}
+    #: What the next iteration raised, without having changed anything.
+    error: Exception | None = None
+
+
+class Repeat(Protocol):
+    def __call__(
+        self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
+    ) -> Finished:
+        """Up to `count` iterations. Unless it `stops`, the loop's condition is not acted on."""
+
+
+def repeater(graph: Graph, runner: Callable[..., Sequence[torch.Tensor]]) -> Repeat:
+    """The runner's own way to loop, if it has one."""
+    return getattr(runner, "repeat", None) or functools.partial(repeat_in_python, graph, runner)
+
+
+def repeat_in_python(
+    graph: Graph,
+    runner: Callable[..., Sequence[torch.Tensor]],
+    count: int,
+    inputs: Sequence[Any],
+    sliced: Sliced,
+    stops: bool = True,
+) -> Finished:
+    loop = graph.loop
+    assert loop is not None
+    stacked: dict[int, list[torch.Tensor]] = {position: [] for position in loop.stacked}
+    undone = graph.writes if loop.condition is not None else ()
+    last, following = Finished(0), inputs
+    for iteration in range(count):
+        given = with_slices(following, sliced, iteration)
+        try:
+            before = [given[write.input][write.slices].clone() for write in undone]
+            outputs = runner(*given)
+        except Exception as error:
+            return last._replace(error=error)
+        if loop.condition is not None and not outputs[loop.condition] and stops:
+            for write, values in zip(undone, before, strict=True):
+                given[write.input][write.slices] = values
+            break
+        for position, values in stacked.items():  # type: ignore[assignment]
+            values.append(outputs[position])  # type: ignore[attr-defined]
+        last, following = (
+            Finished(iteration + 1, given, outputs, stacked),
+            carry(loop, given, outputs),
+        )
+    return last
+
+
+def with_slices(inputs: Sequence[Any], sliced: Sliced, iteration: int) -> Sequence[Any]:
+    if not sliced:
+        return inputs
+    return [sliced[n][iteration] if n in sliced else each for n, each in enumerate(inputs)]
+
+
+def carry(loop: Loop, inputs: Sequence[Any], outputs: Any) -> list[Any]:
+    """The inputs of the next iteration, but for the sliced ones."""
+    following = list(inputs)
+    for position, source, is_output, views in loop.carried:
+        following[position] = viewed((outputs if is_output else inputs)[source], views)
+    return following
+
+
+def viewed(tensor: Any, views: Sequence[Node]) -> Any:
+    for view in views if tensor is not None else ():
+        tensor = evaluate(view, [tensor], tensor.device)
+    return tensor
+
+
+def inputs_of_each(
+    graph: Graph, first: Sequence[Any], sliced: Sliced, finished: Finished
+) -> Iterator[Sequence[Any]]:
+    """Of every iteration of a run. One that came from an output which is not stacked is None."""
+    assert graph.loop is not None
+    for iteration in range(finished.count):
+        yield (given := with_slices(first, sliced, iteration))
+        rows = (finished.stacked.get(position) for position in range(len(graph.outputs)))
+        first = carry(graph.loop, given, [row and row[iteration] for row in rows])
+
+
+def upstream(loop: Loop, position: int) -> tuple[list[int], int | None]:
+    """The inputs through which values reach this one, itself first, and their output."""
+    sources, found = {each.input: each for each in loop.carried}, [position]
+    while (each := sources.get(found[-1])) and not each.is_output and each.source not in found:
+        found.append(each.source)
+    return found, each.source if each and each.is_output else None

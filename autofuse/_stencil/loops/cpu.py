@@ -1,0 +1,138 @@
+"""The passes that schedule a kernel for a CPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import torch
+
+from autofuse._stencil.index import dot
+from autofuse._stencil.loops.cpu_rows import loop_over_rows
+from autofuse._stencil.loops.cpu_vectors import vectorise_rows
+from autofuse._stencil.loops.ir import For, LoopKernel, Pass, Points, Reduce, Statement
+from autofuse._stencil.planning import blocks
+from autofuse._stencil.planning.costs import MACHINES, price
+from autofuse._stencil.planning.nest import Nest
+
+#: Less work than this takes about as long as waking the other threads.
+_WORTH_THREADS = 300_000
+#: Of a block that reads by columns. A power of two apart, no more of them fit in the first cache.
+_COLUMNS = 8
+#: The terms of a reduction wait in a buffer of one row, which should stay in the first cache.
+_LONGEST_ROW, _LONGEST_REDUCED_ROW = 8192, 2048
+
+
+def cut_into_blocks(kernel: LoopKernel) -> LoopKernel:
+    """Blocks fit the cache, and are what the threads share out.
+
+    points          →      for number in blocks:
+                               b0, b1 = its corner
+                               points
+    """
+    nest, schedule = kernel.nest, kernel.schedule
+    work = nest.kernel.points * (sum(map(price, nest.expressions)) + 4 * len(nest.kernel.stores))
+    # A scatter goes in order on one thread, since its indices may repeat.
+    is_shared = work > _WORTH_THREADS and not nest.kernel.scatters
+    threads = torch.get_num_threads() if is_shared else 1
+    block = nest.kernel.extents if nest.kernel.scatters else _block_shape(kernel, threads)
+    if not is_shared or nest.kernel.reductions:
+        schedule = dataclasses.replace(schedule, rows=1)
+    kernel = dataclasses.replace(kernel, schedule=schedule, threads=threads)
+    return kernel.in_blocks(block, kernel.body)
+
+
+def slide_tiles(kernel: LoopKernel) -> LoopKernel:
+    """The phases walk the slowest axis together, so a tile need hold only a few slices.
+
+    points of phase 1      →      for step:
+    points of phase 0                 slice step + 1 of phase 1
+                                      slice step of phase 0
+    """
+    if not kernel.nest.tiles or len(kernel.block) == 1:
+        return kernel
+    lead = max(halo[0][1] - halo[0][0] for halo in kernel.nest.halos.values())
+    (each_block,) = kernel.body
+    assert isinstance(each_block, For)
+    phases = [each for each in each_block.body if isinstance(each, Points)]
+    walk = For("step", f"b0 - {lead}", f"b0 + {kernel.block[0] - 1}", phases)
+    return dataclasses.replace(kernel, slides=True).in_blocks(kernel.block, [walk])
+
+
+def accumulate(kernel: LoopKernel) -> LoopKernel:
+    """Each block reduces its own terms, so the result does not depend on who computes which.
+
+    for number in blocks:      →      for number in blocks:
+        for i0:                           declare sum
+            row                           for i0:
+                                              row, whose terms go into a buffer
+                                              add them to sum
+                                          partials[number] = sum
+    """
+    fields = kernel.nest.kernel.reductions
+    kernel.layouts.partial_counts.update(dict.fromkeys(fields, kernel.block_count))
+
+    def rule(statement: Statement) -> list[Statement] | None:
+        if isinstance(statement, Points) and statement.phase == 0:
+            begun, ended = ([Reduce(s, f) for f in fields] for s in ("begin_row", "end_row"))  # type: ignore[arg-type]
+            return [*begun, statement, *ended]
+        if isinstance(statement, For) and statement.kind == "blocks":
+            declared, stored = ([Reduce(s, f) for f in fields] for s in ("declare", "store"))  # type: ignore[arg-type]
+            return [dataclasses.replace(statement, body=[*declared, *statement.body, *stored])]
+        return None
+
+    return kernel.rewritten(rule)
+
+
+PASSES: tuple[Pass, ...] = (
+    cut_into_blocks,
+    slide_tiles,
+    loop_over_rows,
+    accumulate,
+    vectorise_rows,
+)
+
+
+def _is_transposing(kernel: LoopKernel) -> bool:
+    """Whether something is read along columns, a cache line for each element of a row."""
+    *outer, (inner, _) = (index.terms[0] for index in kernel.nest.own_point)
+    for field, point in (expr.detail for expr in kernel.nest.expressions if expr.op == "load"):
+        steps = dict(dot(point, kernel.layouts[field].stride).terms)
+        if abs(steps.get(inner, 0)) >= 64 and any(
+            0 < abs(steps.get(atom, 0)) <= 2 for atom, _ in outer
+        ):
+            return True
+    return False
+
+
+def _block_shape(kernel: LoopKernel, threads: int) -> list[int]:
+    nest, extents = kernel.nest, kernel.nest.kernel.extents
+    longest = _LONGEST_REDUCED_ROW if nest.kernel.reductions else _LONGEST_ROW
+    if nest.tiles:
+        shape = _tiled_block(nest)
+    else:
+        # Short enough that the rows and planes around a point stay in the cache.
+        shape = [*extents[:-1], min(extents[-1], _COLUMNS if _is_transposing(kernel) else longest)]
+        if len(extents) > 2:
+            shape[-2] = min(extents[-2], max(8, _LONGEST_ROW // shape[-1]))
+    # Several blocks a thread even out the load, but each starts its tiles afresh.
+    wanted = 1 if threads == 1 else (2 if nest.tiles else 8) * threads
+    for number in range(len(shape)):
+        pieces = -(-wanted // math.prod(blocks.block_counts(extents, shape)))
+        shape[number] = -(-shape[number] // pieces)
+    # As many blocks again, but of equal size.
+    return blocks.block_counts(extents, blocks.block_counts(extents, shape))
+
+
+def _tiled_block(nest: Nest) -> list[int]:
+    extents, machine = nest.kernel.extents, MACHINES["cpu"]
+    if len(extents) == 1:
+        most = 4 * machine.block_width
+        return blocks.grown([1], extents, nest.footprint(), most, machine.tile_bytes)
+    rings = [
+        (((1, nest.slices(tile)), *halo[1:]), size)
+        for tile, (halo, size) in zip(nest.tiles, nest.footprint(), strict=True)
+    ]
+    shape = [1] * (len(extents) - 1) + [min(extents[-1], machine.block_width)]
+    shape = blocks.grown(shape, (1, *extents[1:]), rings, machine.block_points, machine.tile_bytes)
+    return [extents[0], *shape[1:]]

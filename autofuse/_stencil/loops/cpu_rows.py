@@ -1,0 +1,91 @@
+"""A CPU pass: the loops over the rows of a block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autofuse._stencil.domain import Domain, Interior, Range, middle
+from autofuse._stencil.expression import postorder
+from autofuse._stencil.loops.ir import Bound, For, If, Let, LoopKernel, Points, Statement, inside
+from autofuse._stencil.planning.costs import LARGE_BODY, operation_count
+from autofuse._stencil.planning.nest import Assignment
+from autofuse._stencil.planning.runs import Run, work
+
+#: A vector loop that reads more rows than this, each at an address of its own, runs out of
+#: registers. Away from the boundary, all are at constant distances.
+_MOST_ADDRESSES = 8
+#: Rows are computed together only if that leaves no more than this share of their work.
+_WORTH_JOINING = 0.92
+
+
+def loop_over_rows(kernel: LoopKernel) -> LoopKernel:
+    """Rows that are clear of the boundary get code of their own, several at once if that pays.
+
+    points      →      for i0 in the block, step 2:
+                           first, last = the block's columns
+                           if both rows are clear:  points of 2 rows
+                           else:                    for each: points of 1 row
+    """
+    return kernel.with_points(lambda points: _rows(kernel, points))
+
+
+def _rows(kernel: LoopKernel, points: Points) -> list[Statement]:
+    *outer, inner = range(len(points.box))
+    body: list[Statement] = [points]
+    run = points.run
+    if clear := _clear_rows(kernel, points):
+        body, run = [_either(kernel, clear, points)], clear.run
+    body = [*map(Let, ("first", "last"), _limits(kernel, points, inner)), *body]
+    for n in reversed(outer):
+        low, high = _limits(kernel, points, n)
+        if n == 0 and kernel.slides:
+            own = Let("i0", f"step + {kernel.nest.halos[points.phase][0][1]}")
+            body = [If([], [own, If([f"i0 >= {low}", f"i0 <= {high}"], body)])]
+        else:
+            body = [For(f"i{n}", low, high, body, run.stride(n))]
+    return body if outer else [If([], body)]
+
+
+def _limits(kernel: LoopKernel, points: Points, n: int) -> tuple[Bound, Bound]:
+    (first, last), size = points.box[n], kernel.block[n]
+    if size >= kernel.nest.kernel.extents[n]:
+        return first, last
+    high = kernel.nest.halos[points.phase][n][1]
+    return f"b{n} + {first}", f"minimum<Index>(b{n} + {size - 1 + high}, {last})"
+
+
+def _clear_rows(kernel: LoopKernel, points: Points) -> Points | None:
+    """The rows clear of the boundary and how many to take at once, if they gain from it."""
+    nest, phase, box = kernel.nest, points.phase, list(points.box)
+    *outer, columns = box
+    general = nest.body(phase, Domain(box))
+    if not outer or operation_count(a.value for a in general) > LARGE_BODY:
+        return None
+    interior = Interior(box, [*map(middle, outer), middle(columns)])
+    body = nest.body(phase, interior)
+    clear: list[Range] = [*interior.box[:-1], columns]
+    if interior.holes:
+        return None
+    run = Run(len(clear), 0, 1 if kernel.slides else kernel.schedule.rows)
+    if run.rows > 1 and min(kernel.block[0], clear[0][1] - clear[0][0]) >= run.rows:
+        joined = run.together(body, Domain(run.firsts(interior.box)))
+        if work(joined) <= _WORTH_JOINING * run.rows * work(body):
+            return Points(phase, clear, run)
+    is_worthwhile = clear != box and _wrapped_rows(general) > _MOST_ADDRESSES
+    return Points(phase, clear, points.run) if is_worthwhile else None
+
+
+def _either(kernel: LoopKernel, clear: Points, any_row: Points) -> If:
+    conditions = inside(clear.run.firsts(clear.box), [], Domain(any_row.box))
+    if clear.run.rows == 1:
+        return If(conditions, [clear], [any_row])
+    reach, high = clear.run.reach(0), _limits(kernel, any_row, 0)[1]
+    one_by_one = For("i0", "top", f"minimum<Index>(top + {reach}, {high})", [any_row])
+    return If([*conditions, f"i0 + {reach} <= {high}"], [clear], [Let("top", "i0"), one_by_one])
+
+
+def _wrapped_rows(body: Sequence[Assignment]) -> int:
+    """How many rows it reads whose position is wrapped, clamped or the like."""
+    loads = (e.detail for e in postorder(assignment.value for assignment in body) if e.op == "load")
+    rows = {(field, point[:-1]) for field, point in loads}
+    return sum(any(index.terms and index.axis is None for index in point) for _, point in rows)

@@ -1,0 +1,171 @@
+"""The passes that schedule a kernel for a GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from autofuse._stencil.domain import Domain, interior_of
+from autofuse._stencil.loops.ir import (
+    Barrier,
+    Compute,
+    For,
+    If,
+    IfAligned,
+    Let,
+    LoopKernel,
+    Pass,
+    Points,
+    Reduce,
+    Statement,
+    inside,
+    split,
+)
+from autofuse._stencil.planning.costs import LARGE_BODY, operation_count
+from autofuse._stencil.planning.nest import Assignment, Nest
+from autofuse._stencil.planning.threads import THREADS, WARP, share_out
+
+#: Every block that reads a total adds up this many partial results, at the most.
+_MOST_WORKERS = 1024
+
+
+def cut_into_blocks(kernel: LoopKernel) -> LoopKernel:
+    """Picks the block, and the run of neighbouring points that one thread computes.
+
+    points of phase 1      →      for number in blocks:
+    points of phase 0                 runs of phase 1
+                                      barrier
+                                      runs of phase 0
+    """
+    sharing = share_out(kernel.nest, kernel.layouts, kernel.schedule)
+    phases: list[Statement] = []
+    for phase in kernel.nest.phases:
+        phases.append(Points(phase, kernel.nest.box(phase), sharing.runs[phase]))
+        phases += [Barrier()] * (phase > 0)
+    kernel = dataclasses.replace(kernel, threads=sharing.threads, spare=sharing.spare)
+    return kernel.in_blocks(sharing.block, phases)
+
+
+def accumulate(kernel: LoopKernel) -> LoopKernel:
+    """A bounded number of workers take the blocks in turn, and each gives one partial result.
+
+    for number in blocks:      →      declare sum, in each thread
+        runs                          for number in this worker's blocks:
+                                          runs, which add to sum
+                                      partials[worker] = sum over its threads
+    """
+    nest, (loop,) = kernel.nest, kernel.body
+    fields = [field for field in nest.kernel.reductions if not field.is_check]
+    if not fields and not nest.totals:
+        return kernel
+    assert isinstance(loop, For)
+    turns = -(-kernel.block_count // _MOST_WORKERS)
+    workers = -(-kernel.block_count // turns)
+    kernel.layouts.partial_counts.update(dict.fromkeys(fields, workers))
+    if turns > 1 and nest.tiles:  # the next block fills the same tiles
+        loop = dataclasses.replace(loop, body=[*loop.body, Barrier()])
+    body = [*(Reduce("declare", f) for f in fields), loop, *(Reduce("store", f) for f in fields)]
+    threads = max(kernel.threads, THREADS) if kernel.block_count == 1 else kernel.threads
+    return dataclasses.replace(kernel, body=body, workers=workers, threads=threads)
+
+
+def assign_threads(kernel: LoopKernel) -> LoopKernel:
+    """The threads of a block share out the runs in the block and its halo.
+
+    runs      →      for run in threads:
+                         i0, i1 = its first point
+                         if that is in the grid:  one run
+    """
+
+    def rule(points: Points) -> list[Statement]:
+        run, shape, extents = points.run, kernel.block, kernel.nest.kernel.extents
+        counts = run.counts(shape, kernel.nest.halos[points.phase])
+        digits = zip(split("run", counts), points.box, strict=True)
+        counters, starts, in_range = [], [], []
+        for n, (digit, (first, last)) in enumerate(digits):
+            stride = run.stride(n)
+            scaled = f"{digit} * {stride}" if stride > 1 else digit
+            counters.append(Let(f"i{n}", f"b{n} + (int)({scaled}){f' + {first}' * bool(first)}"))
+            final = (extents[n] - 1) // shape[n] * shape[n] + first + (counts[n] - 1) * stride
+            in_range += [f"i{n} <= {last}"] * (final > last)
+            highest = last - (last - first) % run.lanes * (n == run.rank - 1)
+            starts.append((first, min(final, highest)))
+        one_run = Points(points.phase, starts, run)
+        body = [*counters, If(in_range, [one_run]) if in_range else one_run]
+        return [For("run", 0, math.prod(counts) - 1, body, kind="threads")]
+
+    return kernel.with_points(rule)
+
+
+def check_alignment(kernel: LoopKernel) -> LoopKernel:
+    """An input may be a view that starts anywhere, and then cannot be moved in packs.
+
+    one run      →      if aligned:  one run
+                        else:        for each of its points:  compute
+    """
+
+    def rule(points: Points) -> list[Statement]:
+        if points.run.lanes == 1:
+            return [points]
+        return [IfAligned([points], _point_by_point(kernel.nest, points))]
+
+    return kernel.with_points(rule)
+
+
+def split_off_boundary(kernel: LoopKernel) -> LoopKernel:
+    """Runs that are clear of the boundary get code without tests, wraps or clamps.
+
+    one run      →      if the whole warp is clear:  compute, as in the interior
+                        else:                        compute, as anywhere
+    """
+    return kernel.with_points(lambda points: _one_run(kernel.nest, points))
+
+
+PASSES: tuple[Pass, ...] = (
+    cut_into_blocks,
+    accumulate,
+    assign_threads,
+    check_alignment,
+    split_off_boundary,
+)
+
+
+def _one_run(nest: Nest, points: Points) -> list[Statement]:
+    phase, run, starts = points.phase, points.run, Domain(points.box)
+
+    def at_once(body: list[Assignment], domain: Domain) -> list[Statement]:
+        return [Compute(run.together(body, domain), domain, lanes=run.lanes)]
+
+    interior = interior_of(nest.box(phase))
+    special = nest.body(phase, interior)
+    clear = Domain(run.firsts(interior.box))
+    conditions = inside(clear.box, run.widened(interior.holes), starts)
+    if not conditions:
+        return at_once(special, clear)
+
+    general = nest.body(phase, _reached(points))
+    size = operation_count(assignment.value for assignment in general)
+    is_short = size <= LARGE_BODY or run.points == 1
+    edge = at_once(general, starts) if is_short else _point_by_point(nest, points)
+    first, last = clear.box[-1]
+    is_narrow = last - first + 1 < 2 * WARP and clear.box[-1] != starts.box[-1]
+    if is_narrow or any(low > high for low, high in clear.box):
+        return edge  # Hardly a warp would be clear of the boundary.
+    if run.points == 1 and LARGE_BODY < size == operation_count(a.value for a in special):
+        return edge  # The boundary differs only in addresses, which are little beside the rest.
+    # A warp decides as one, or it would run both versions.
+    return [If(conditions, at_once(special, clear), edge, by_warp=True)]
+
+
+def _reached(points: Points) -> Domain:
+    spans = enumerate(points.box)
+    return Domain([(first, last + points.run.reach(n)) for n, (first, last) in spans])
+
+
+def _point_by_point(nest: Nest, points: Points) -> list[Statement]:
+    reached = _reached(points)
+    body: list[Statement] = [Compute(nest.body(points.phase, reached), reached)]
+    for n, reach, step in reversed(points.run.walks()):
+        walk = For(f"i{n}", f"top{n}", f"top{n} + {reach}", body, step, kind="rolled")
+        body = [Let(f"top{n}", f"i{n}"), walk]
+    return body

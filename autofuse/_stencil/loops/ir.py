@@ -1,0 +1,209 @@
+"""The loop IR: one kernel as loops, tests and barriers round straight-line code.
+
+A kernel starts as one `Points` for each phase. Passes replace those with loops until none is left.
+Axis n is counted by `i<n>`, and its block starts at `b<n>`. Bounds and conditions are integer
+arithmetic on such counters, spelled as both targets' C++ spells it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from autofuse._stencil.domain import Domain, Range, bounds
+from autofuse._stencil.expression import Field, dense_strides
+from autofuse._stencil.index import Test, axis
+from autofuse._stencil.planning.blocks import block_counts
+from autofuse._stencil.planning.layout import Layouts
+from autofuse._stencil.planning.nest import Assignment, Nest
+from autofuse._stencil.planning.runs import Run
+from autofuse._stencil.planning.schedule import Schedule
+
+Bound = int | str
+
+
+@dataclass(frozen=True)
+class Points:
+    """Work that has no loops yet: a phase's assignments, at runs of points that start in a box."""
+
+    phase: int
+    box: Sequence[Range]
+    run: Run
+
+
+@dataclass(frozen=True)
+class Compute:
+    """The loads, the arithmetic and then the stores at the current point, which is in `domain`."""
+
+    assignments: Sequence[Assignment]
+    domain: Domain
+    #: Whether a costly arm of a branch is computed only where it is taken.
+    jumps: bool = True
+    #: The fastest axis is at a multiple of this, so that many neighbours can move as one.
+    lanes: int = 1
+
+
+@dataclass(frozen=True)
+class Let:
+    name: str
+    value: Bound
+
+
+@dataclass(frozen=True)
+class For:
+    """Both ends are included."""
+
+    counter: str
+    first: Bound
+    last: Bound
+    body: Sequence[Statement]
+    step: Bound = 1
+    #: "blocks" and "threads" are shared out among the target's workers. "rolled" is never unrolled.
+    kind: Literal["serial", "rolled", "blocks", "threads"] = "serial"
+    #: Ranges of the counter that are left out, each where its conditions hold.
+    skips: Sequence[tuple[Range, Sequence[str]]] = ()
+
+
+@dataclass(frozen=True)
+class If:
+    """With no conditions, it is just a scope for names."""
+
+    conditions: Sequence[str]
+    body: Sequence[Statement]
+    otherwise: Sequence[Statement] = ()
+    #: Whether a warp takes `body` only if all of its threads would.
+    by_warp: bool = False
+
+
+@dataclass(frozen=True)
+class IfAligned:
+    """`body` if the tensors' addresses suit the packs in it."""
+
+    body: Sequence[Statement]
+    otherwise: Sequence[Statement]
+
+
+@dataclass(frozen=True)
+class VectorLoop:
+    """Along the fastest axis, over the part of the block's row that is in the domain."""
+
+    compute: Compute
+    #: If set, it takes whole vectors only, and the last one steps back to end on the last point.
+    lanes: int | None
+
+
+@dataclass(frozen=True)
+class EdgeVectors:
+    """One vector at each of these columns. Loads that wrap or clamp go lane by lane."""
+
+    compute: Compute
+    lanes: int
+    starts: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Waits for the other threads of the block."""
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """One stage in the life of a reduction's accumulator."""
+
+    stage: Literal["declare", "begin_row", "end_row", "store"]
+    field: Field
+
+
+Statement = (
+    Points | Compute | Let | For | If | IfAligned | VectorLoop | EdgeVectors | Barrier | Reduce
+)
+
+
+@dataclass(frozen=True)
+class LoopKernel:
+    nest: Nest
+    layouts: Layouts
+    schedule: Schedule
+    body: Sequence[Statement]
+    #: The extents of one block.
+    block: Sequence[int]
+    #: On a CPU the threads that it is cut up for, and on a GPU those of one block.
+    threads: int = 1
+    #: How many workers take blocks in turn, if not one for each.
+    workers: int | None = None
+    #: Whether each tile is a ring of a few slices, and not the whole block.
+    slides: bool = False
+    #: Along each axis, how far the last run may overshoot a tile.
+    spare: Sequence[int] = ()
+
+    @staticmethod
+    def of(nest: Nest, layouts: Layouts, schedule: Schedule) -> LoopKernel:
+        alone = Run(len(nest.own_point), 0, 1)
+        body = [Points(phase, nest.box(phase), alone) for phase in nest.phases]
+        return LoopKernel(nest, layouts, schedule, body, nest.kernel.extents)
+
+    @property
+    def block_count(self) -> int:
+        return math.prod(block_counts(self.nest.kernel.extents, self.block))
+
+    def in_blocks(self, block: Sequence[int], each: Sequence[Statement]) -> LoopKernel:
+        """With `each` run for every block of this shape."""
+        counts = block_counts(self.nest.kernel.extents, block)
+        digits = zip(split("number", counts), block, strict=True)
+        origins = [Let(f"b{n}", f"{digit} * {size}") for n, (digit, size) in enumerate(digits)]
+        loop = For("number", 0, math.prod(counts) - 1, [*origins, *each], kind="blocks")
+        return dataclasses.replace(self, block=block, body=[loop])
+
+    def rewritten(self, rule: Callable[[Statement], Sequence[Statement] | None]) -> LoopKernel:
+        """Each statement for which the rule has others is replaced by them, innermost first."""
+
+        def rewrite(body: Sequence[Statement]) -> list[Statement]:
+            result: list[Statement] = []
+            for statement in body:
+                if isinstance(statement, If | IfAligned):
+                    statement = dataclasses.replace(
+                        statement, otherwise=rewrite(statement.otherwise)
+                    )
+                if isinstance(statement, For | If | IfAligned):
+                    statement = dataclasses.replace(statement, body=rewrite(statement.body))
+                replacement = rule(statement)
+                result += [statement] if replacement is None else replacement
+            return result
+
+        return dataclasses.replace(self, body=rewrite(self.body))
+
+    def with_points(self, rule: Callable[[Points], Sequence[Statement]]) -> LoopKernel:
+        return self.rewritten(lambda each: rule(each) if isinstance(each, Points) else None)
+
+
+Pass = Callable[[LoopKernel], LoopKernel]
+
+
+def inside(box: Sequence[Range], holes: Sequence[Test], domain: Domain) -> list[str]:
+    """The conditions under which a point of the domain is in a box and in none of its holes."""
+
+    def sides(test: Test) -> list[str]:
+        counter = f"i{test.subject.axis}"
+        return comparisons(counter, test, bounds(test.subject, domain.box))
+
+    within = (side for n, span in enumerate(box) for side in sides(Test(axis(n), *span)))
+    return [*within, *(f"!({' && '.join(sides(hole)) or 'true'})" for hole in holes)]
+
+
+def comparisons(text: str, test: Test, known: Range) -> list[str]:
+    """Those that make up a test, and that the known range of its subject does not imply."""
+    if test.lowest == test.highest:
+        return [f"{text} == {test.lowest}"]
+    sides = [f"{text} >= {test.lowest}"] * (known[0] < test.lowest)
+    return sides + [f"{text} <= {test.highest}"] * (known[1] > test.highest)
+
+
+def split(number: str, extents: Sequence[int]) -> Iterator[str]:
+    """A flat number as a position in a row-major box."""
+    for extent, stride in zip(extents, dense_strides(extents), strict=True):
+        quotient = f"{number} / {stride}" if stride > 1 else number
+        is_first = stride * extent == math.prod(extents)
+        yield "0" if extent == 1 else quotient if is_first else f"{quotient} % {extent}"

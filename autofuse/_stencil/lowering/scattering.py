@@ -1,0 +1,195 @@
+"""Rules for indexing by positions that come from data. Each is checked, as eager checks it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from autofuse._graph.graph import Ref
+from autofuse._graph.operators import named_arguments
+from autofuse._stencil.evaluate import Evaluator
+from autofuse._stencil.expression import (
+    Expr,
+    Field,
+    NotLowered,
+    apply,
+    cast,
+    constant,
+    dense_strides,
+    where,
+)
+from autofuse._stencil.index import ZERO, Index, Point, fixed
+from autofuse._stencil.lowering.operation import Operation, lowers
+
+#: Up to this many targets are found by a test each, within the kernel that computes the field.
+_MOST_TESTED = 8
+#: What a GPU can add to with one instruction.
+_ADDED = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+def position(op: Operation, index: Ref, point: Point, extent: int, may_wrap: bool) -> Expr:
+    """`index[point]`, broadcast. With `may_wrap`, a negative one counts from the end."""
+    spec = op.spec(index)
+    if spec.dtype not in (torch.int32, torch.int64) or not spec.numel or not extent:
+        raise NotLowered("its index is a mask, or is empty")
+    with op.over(spec.shape):
+        each = cast(op.read(index, op.point), torch.int64)
+    is_bad = apply("or", apply("lt", each, -extent * may_wrap), apply("ge", each, extent))
+    op.check((index, extent, may_wrap), spec, is_bad)
+    value = cast(op.broadcast(index, point), torch.int64)
+    return where(apply("lt", value, 0), value + extent, value) if may_wrap else value
+
+
+def _static(index: Index) -> Expr:
+    return Expr("index", torch.int64, detail=index)
+
+
+def _gathered(op: Operation, positions: Sequence[Expr]) -> Expr:
+    field = op.field()
+    if field.by_value:
+        raise NotLowered("it indexes a CPU tensor from a GPU")
+    return Expr("gather", field.dtype, tuple(positions), field)
+
+
+def indexed_dims(indices: Sequence[Ref | None]) -> tuple[list[int], int]:
+    """The axes that have an index, and where the axes of the indices go in the result."""
+    dims = [dim for dim, tensor in enumerate(indices) if tensor is not None]
+    return dims, dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+
+
+def _advanced_positions(op: Operation) -> list[Expr]:
+    """Where in `self` the element at `op.point` of `self[indices]` lies."""
+    shape, (dims, first) = op.spec().shape, indexed_dims(op["indices"])
+    last = first + len(op.point) - len(shape) + len(dims)
+    positions = list(map(_static, (*op.point[:first], *op.point[last:])))
+    for dim in dims:
+        index = op["indices"][dim]
+        positions.insert(dim, position(op, index, op.point[first:last], shape[dim], True))
+    return positions
+
+
+def _positions_along(op: Operation, is_elementwise: bool, may_wrap: bool = False) -> list[Expr]:
+    """For an operator with a `dim` and an `index`, which has all axes or that one alone."""
+    dim, positions = op.dim(op["dim"]), list(map(_static, op.point))
+    point = op.point if is_elementwise else (op.point[dim],)
+    positions[dim] = position(op, op["index"], point, op.spec().shape[dim], may_wrap)
+    return positions
+
+
+def gather_advanced(op: Operation) -> Expr:
+    return _gathered(op, _advanced_positions(op))
+
+
+@lowers("gather.default")
+def gather_along(op: Operation) -> Expr:
+    return _gathered(op, _positions_along(op, is_elementwise=op.name == "gather"))
+
+
+def _scattered(
+    op: Operation, shape: Sequence[int], value: Expr, positions: Sequence[Expr], adds: bool
+) -> Expr:
+    """A copy of `self`, and then a kernel over `shape` that changes that copy."""
+    if adds and op.dtype not in _ADDED:
+        raise NotLowered(f"it accumulates in {op.dtype}")
+    if op.device == "cuda" and torch.are_deterministic_algorithms_enabled():
+        raise NotLowered("deterministic algorithms are switched on")
+    op.is_approximate |= adds and op.dtype.is_floating_point and len(shape) > 1
+    target = op.earlier_target()
+    if target is None:
+        copy = Expr("copy", op.dtype, (op.read("self", op.point),))
+        target = op.helper(op.shape, copy, op.spec().stride)
+    update = Expr("scatter", op.dtype, (cast(value, op.dtype), *positions), (target, adds))
+    op.helper(shape, update, dense_strides(shape))
+    return target.load(op.point)
+
+
+@lowers("scatter.src", "scatter.value", "scatter_add.default")
+def _scatter(op: Operation) -> Expr:
+    shape = op.spec("index").shape
+    if len(shape) != len(op.shape):
+        raise NotLowered("its index has another rank")
+    with op.over(shape):
+        positions = _positions_along(op, is_elementwise=True)
+        is_number = "value" in op.arguments
+        value = constant(op["value"], op.dtype) if is_number else op.read("src", op.point)
+    return _scattered(op, shape, value, positions, adds=op.name == "scatter_add")
+
+
+@lowers("index_add.default", "index_copy.default", "index_fill.int_Scalar")
+def _index_update(op: Operation) -> Expr:
+    dim, is_fill = op.dim(op["dim"]), op.name == "index_fill"
+    shape = (*op.shape[:dim], op.spec("index").numel, *op.shape[dim + 1 :])
+    if not is_fill and op.spec("source").shape != shape:
+        raise NotLowered("its source has another rank")
+    with op.over(shape):
+        positions = _positions_along(op, is_elementwise=False, may_wrap=is_fill)
+        value = constant(op["value"], op.dtype) if is_fill else op.read("source", op.point)
+    if (alpha := op.arguments.get("alpha", 1)) != 1:
+        value, op.is_approximate = value * alpha, op.dtype.is_floating_point
+    return _scattered(op, shape, value, positions, adds=op.name == "index_add")
+
+
+def put_advanced(op: Operation) -> Expr:
+    dims, first = indexed_dims(op["indices"])
+    indexed = torch.broadcast_shapes(*(op.spec(op["indices"][dim]).shape for dim in dims))
+    if len(indexed) <= 1 and 0 < indexed.numel() <= _MOST_TESTED:
+        return _put_by_tests(op, indexed)
+    if op["accumulate"] and op.dtype.is_floating_point and op.device == "cuda":
+        raise NotLowered("eager adds these in a fixed order, unlike those of `index_add_`")
+    others = [extent for dim, extent in enumerate(op.shape) if dim not in dims]
+    shape = (*others[:first], *indexed, *others[first:])
+    if 0 in shape:
+        raise NotLowered("its index is empty")
+    with op.over(shape):
+        positions, value = _advanced_positions(op), _value_to_put(op, op.point)
+    return _scattered(op, shape, value, positions, op["accumulate"])
+
+
+def _value_to_put(op: Operation, point: Point) -> Expr:
+    spare = (ZERO,) * len(op.spec("values").shape)  # Values may have leading axes of one.
+    return op.broadcast("values", spare + point)
+
+
+def _put_by_tests(op: Operation, indexed: Sequence[int]) -> Expr:
+    """A few point sources cost a comparison each, and no pass of their own."""
+    dims, first = indexed_dims(op["indices"])
+    others = [index for dim, index in enumerate(op.point) if dim not in dims]
+    result, narrow = op.read("self", op.point), max(op.shape) < 2**31
+    for number in range(indexed[0] if indexed else 1):
+        which = (fixed(number),) * len(indexed)
+        matches = []
+        for dim in dims:
+            pair = (
+                _static(op.point[dim]),
+                position(op, op["indices"][dim], which, op.shape[dim], True),
+            )
+            matches.append(apply("eq", *(cast(x, torch.int32) if narrow else x for x in pair)))
+        value = _value_to_put(op, (*others[:first], *which, *others[first:]))
+        value = cast(_without_reading_back(op, value), op.dtype)
+        value = result + value if op["accumulate"] else value
+        result = where(functools.reduce(functools.partial(apply, "and"), matches), value, result)
+    return result
+
+
+def _without_reading_back(op: Operation, value: Expr) -> Expr:
+    """`u[i] += q` first gathers `u[i]`. Where the result is put, that is the point's own value."""
+    update = op.producer(op["values"])
+    operand = next(update.refs(), None) if update else None
+    if operand is None or value.op != "load" or (read := op.producer(operand)) is None:
+        return value
+    if read.op != "aten.index.Tensor" or named_arguments(read) != {
+        name: op[name] for name in ("self", "indices")
+    }:
+        return value
+    (field, point), gathered = value.detail, op.field(operand)
+    reads = [at for source, at in field.reads() if source is gathered]
+    if field.body is None or not all(gathered.is_read_whole(at, field.shape) for at in reads):
+        return value
+    own = op.field().load(op.point)
+
+    def load(source: Field, at: Point) -> Expr:
+        return own if source is gathered else source.load(at)
+
+    return Evaluator(op.domain, load).value(field.body, point)

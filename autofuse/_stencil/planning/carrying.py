@@ -1,0 +1,65 @@
+"""Which buffers a loop's body may overwrite, so that its state takes less memory and cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autofuse._graph.graph import Graph, Ref, Write
+from autofuse._graph.loops import upstream
+from autofuse._graph.memory import byte_span
+from autofuse._stencil.expression import Field
+from autofuse._stencil.lowering.program import Program
+from autofuse._stencil.planning.costs import MACHINES
+
+
+def is_worth_overwriting(program: Program, target: str) -> bool:
+    """Whether two copies of its state would crowd the cache. If not, a kernel is better without."""
+    graph = program.graph
+    if not program.runs_natively:
+        return False
+    assert graph.loop is not None
+    state = [*(each.input for each in graph.loop.carried), *program.replaced]
+    return 2 * sum(byte_span(graph.spec(Ref(n))) for n in state) > MACHINES[target].cache_bytes
+
+
+def possible_overwrites(program: Program) -> Iterator[tuple[Field, Write]]:
+    """Each result that is part of the state, with each input whose place it might take."""
+    graph, loop = program.graph, program.graph.loop
+    assert loop is not None
+
+    def onto(position: int, value: Ref) -> tuple[Field, Write]:
+        region = tuple((0, extent, 1) for extent in graph.spec(Ref(position)).shape)
+        return program.tensors[value.index], Write(position, region, value)
+
+    for position, value in program.replaced.items():
+        yield onto(position, value)
+    sources = [each.source for each in loop.carried if each.is_output]
+    for position in (each.input for each in loop.carried if _is_dying(graph, each.input)):
+        # Its own successor first, which is likely to read it only at its own point.
+        for output in dict.fromkeys([upstream(loop, position)[1], *sources]):
+            if output is not None and _is_plain(graph, output):
+                spec = graph.spec(graph.outputs[output])
+                if spec == graph.inputs[position] and spec.numel > 1:
+                    yield onto(position, graph.outputs[output])
+
+
+def _is_dying(graph: Graph, position: int) -> bool:
+    """Whether nobody needs the input after an iteration, nor holds its memory."""
+    loop = graph.loop
+    assert loop is not None
+    inputs, output = upstream(loop, position)
+    passes_on = any(each.source == position and not each.is_output for each in loop.carried)
+    return (
+        not (passes_on or position in loop.kept_inputs)
+        and set(inputs).isdisjoint(graph.written_inputs)
+        and not any(each.views for each in loop.carried if not each.is_output)
+        and output is not None
+        and _is_plain(graph, output)
+    )
+
+
+def _is_plain(graph: Graph, output: int) -> bool:
+    loop = graph.loop
+    assert loop is not None
+    is_viewed = any(each.views for each in loop.carried if each.is_output and each.source == output)
+    return output not in loop.stacked and not is_viewed

@@ -1,0 +1,223 @@
+"""Runs a loop's kernels without Python, from a table with a row of arguments for each iteration.
+
+A launch's arguments are a number for the target (its threads, or a direction), its pointers, its
+numbers, and the address of a flag without which it does nothing, or else null.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from autofuse import _torch
+from autofuse._graph.graph import Graph
+from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, addresses, upstream, viewed
+from autofuse._graph.memory import byte_span
+from autofuse._stencil.runtime import cpu, cuda_graphs
+from autofuse._stencil.runtime.rotation import Place, rotation
+
+#: Stacked results up to this size share one allocation.
+_SMALL_BYTES = 64 << 10
+_THREADS, _NULL, _ONE = (Place("number", key) for key in ("threads", 0, 1))
+
+
+class NativeLoop:
+    """A Runner, which runs one iteration, and which can also `repeat`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        device: torch.device,
+        payload: bytes,
+        plan: dict[str, Any],
+        tables: dict[str, torch.Tensor],
+    ) -> None:
+        assert graph.loop is not None
+        self._graph, self._loop, self._device, self._tables = graph, graph.loop, device, tables
+        self._outputs, self._replaced = plan["outputs"], plan["replaced"]
+        launches = [action[1:] for action in plan["actions"] if action[0] == "launch"]
+        may_fail = any(settings.get("may_fail") for _, settings, _, _ in launches)
+        self._history, self._cycle = rotation(
+            graph, plan, may_fail or self._loop.condition is not None
+        )
+        #: Iterations after which every way to arrange the buffers has come up twice, and one more.
+        self.depth = 2 * len(self._history) - self._cycle + 1
+        phases, period = np.arange(MAX_COUNT), len(self._history) - self._cycle
+        self._phases = np.minimum(phases, self._cycle + (phases - self._cycle) % period)
+        self._specs = {
+            name: (tuple(shape), tuple(stride), getattr(torch, dtype))
+            for _, name, shape, stride, dtype in (a for a in plan["actions"] if a[0] == "allocate")
+        }
+        # An output that takes an input's place must not take the place of the user's own tensor.
+        overwritten = (int(name[1:]) for name in self._outputs if name not in self._specs)
+        self._copied = {n for position in overwritten for n in upstream(self._loop, position)[0]}
+        self._by_value = {value for *_, scalars in launches for value in scalars}
+        self._lay_out(launches)
+        starts = np.cumsum([0, *(len(b) + len(s) + 2 for _, _, b, s in launches)]).tolist()
+        kernels = [(f"kernel{function}", settings) for function, settings, _, _ in launches]
+        self._launch: Callable[[np.ndarray], int] = (
+            cuda_graphs.TableLauncher(payload, device, kernels, starts)
+            if device.type == "cuda"
+            else cpu.TableLauncher(payload, kernels, starts)
+        )
+
+    def _lay_out(self, launches: Sequence[Any]) -> None:
+        condition = None if self._loop.condition is None else self._outputs[self._loop.condition]
+        rows = []
+        for phase, places in enumerate(self._history):
+            row, age = [], 1
+            for number, (_, _, buffers, scalars) in enumerate(launches, phase * len(launches)):
+                row.append((_NULL, _ONE)[number % 2] if self._device.type == "cuda" else _THREADS)
+                row += [places.get(name) or Place("table", name) for name in buffers]
+                row += [places[f"x{value}"] for value in scalars]
+                row.append(Place("flag", None, age) if condition else _NULL)
+                age = 0 if condition in buffers else age
+            rows.append(row)
+        moving = ("sliced", "stacked", "flag")
+        sources = [[_NULL if p.kind in moving else Place(*p[:2]) for p in row] for row in rows]
+        self._fixed = list(dict.fromkeys(place for row in sources for place in row))
+        self._pattern = np.array([list(map(self._fixed.index, row)) for row in sources])
+        self._offsets = np.array([[place.offset for place in row] for row in rows])
+        self._moving = [
+            (slot, place) for slot, place in enumerate(rows[-1]) if place.kind in moving
+        ]
+
+    def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        finished = self.repeat(1, inputs, {}, stops=False)
+        if finished.error:
+            raise finished.error
+        return finished.outputs
+
+    def repeat(
+        self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
+    ) -> Finished:
+        if self._device.type == "cuda" and _torch.current_device_getter()() != self._device.index:
+            with torch.cuda.device(self._device):
+                return self.repeat(count, inputs, sliced, stops)
+        try:
+            run = _Run(self, count, inputs, sliced)
+        except Exception as error:  # for want of memory
+            return Finished(0, error=error)
+        table = (np.array(run.fixed)[self._pattern] + self._offsets)[self._phases[:count]]
+        for slot, (kind, key, age, offset) in self._moving:
+            if age < count and (stops or kind != "flag"):
+                table[age:, slot] = run.columns[kind, key][: count - age] + offset
+        done = launched = self._launch(table)
+        if stops and self._loop.condition is not None:
+            flags = run.flags[:launched].cpu().numpy() if launched else ()
+            done = launched if np.all(flags) else int(np.argmin(flags))
+        is_failure = done == launched < count
+        error = IndexError("an index is out of range") if is_failure else None
+        return run.finish(done)._replace(error=error) if done else Finished(0, error=error)
+
+
+class _Run:
+    """The memory of one call of `repeat`."""
+
+    def __init__(
+        self, owner: NativeLoop, count: int, inputs: Sequence[Any], sliced: Sliced
+    ) -> None:
+        self._owner, self._inputs, self._sliced = owner, inputs, sliced
+        self._allocate = _torch.current_allocator(owner._device)
+        #: What each input and buffer is, in memory.
+        self._tensors: dict[Any, torch.Tensor] = {n: inputs[n].clone() for n in owner._copied}
+        self.fixed = list(map(self._value, owner._fixed))
+        self.columns: dict[tuple[str, Any], np.ndarray] = {}
+        self._rows: dict[int, Any] = {}
+        for position in owner._loop.sliced:
+            values = sliced.get(position) or [inputs[position]] * count
+            is_number = owner._graph.inputs[position] is None
+            column = np.array(values, np.float64).view(np.int64) if is_number else addresses(values)
+            self.columns["sliced", position] = column
+        for position in owner._loop.stacked:
+            self.columns["stacked", position] = self._stack(position, count)
+        if (condition := owner._loop.condition) is not None:
+            self.flags = torch.zeros(count, dtype=torch.bool, device=owner._device)
+            column = self.flags.data_ptr() + np.arange(count)
+            self.columns["flag", None] = self.columns["stacked", condition] = column
+
+    def _value(self, place: Place) -> int:
+        kind, key = place[:2]
+        if kind == "number":
+            return cpu.thread_count() if key == "threads" else key
+        if kind == "table":
+            return self._owner._tables[key].data_ptr()
+        if kind == "buffer":
+            self._tensors[key] = self._allocate(*self._owner._specs[key[0]])
+        elif key in self._owner._by_value:
+            return struct.unpack("q", struct.pack("d", self._inputs[key]))[0]
+        return self._in_memory(key).data_ptr()
+
+    def _in_memory(self, key: Any) -> torch.Tensor:
+        return self._tensors[key] if key in self._tensors else self._inputs[key]
+
+    def _stack(self, position: int, count: int) -> np.ndarray:
+        graph = self._owner._graph
+        spec = graph.spec(graph.outputs[position])
+        if byte_span(spec) > _SMALL_BYTES:
+            rows = [self._allocate(spec.shape, spec.stride, spec.dtype) for _ in range(count)]
+            self._rows[position] = rows
+            return addresses(rows)
+        block = self._allocate((count, *spec.shape), (spec.span, *spec.stride), spec.dtype)
+        self._rows[position] = block
+        return block.data_ptr() + byte_span(spec) * np.arange(count)
+
+    def finish(self, count: int) -> Finished:
+        owner, loop = self._owner, self._owner._loop
+        self._rows = {position: _first_rows(rows, count) for position, rows in self._rows.items()}
+        inputs = [
+            self._input(position, count - 1) if position in loop.kept_inputs else None
+            for position in range(len(self._inputs))
+        ]
+        outputs = [self._output(position, count - 1) for position in range(len(owner._outputs))]
+        written = {
+            int(position): self._named(name, count - 1)
+            for position, name in owner._replaced.items()
+        }
+        for position, values in written.items():
+            if values is not self._inputs[position]:
+                self._inputs[position].detach().copy_(values)
+        if owner._graph.writes:
+            changed = {n for first in owner._graph.written_inputs for n in upstream(loop, first)[0]}
+            _torch.version_bumper()([self._inputs[n] for n in changed])
+        return Finished(count, inputs, outputs, self._rows)
+
+    def _named(self, name: str, iteration: int) -> torch.Tensor:
+        owner = self._owner
+        return self._in_memory(owner._history[owner._phases[iteration]][name].key)
+
+    def _output(self, position: int, iteration: int) -> torch.Tensor:
+        if position in self._rows:
+            return self._rows[position][iteration]
+        if position == self._owner._loop.condition:
+            return self.flags[iteration]
+        return self._named(self._owner._outputs[position], iteration)
+
+    def _input(self, position: int, iteration: int) -> Any:
+        """As eager would have it: the user's own tensor, an earlier output, or a view of either."""
+        loop = self._owner._loop
+        sources, views = {each.input: each for each in loop.carried}, []
+        ring, output = upstream(loop, position)
+        if output is None and ring[-1] in sources and sources[ring[-1]].source == position:
+            iteration %= len(ring)  # they only change places
+        while iteration and (each := sources.get(position)):
+            views, position, iteration = [*each.views, *views], each.source, iteration - 1
+            if each.is_output:
+                return viewed(self._output(position, iteration), views)
+        is_sliced = position in self._sliced
+        return viewed(
+            self._sliced[position][iteration] if is_sliced else self._inputs[position], views
+        )
+
+
+def _first_rows(rows: Any, count: int) -> Sequence[torch.Tensor]:
+    """Those of one block become tensors that each have a version counter of their own."""
+    if isinstance(rows, list):
+        return rows[:count]
+    if rows.ndim == 2 and rows.stride() == (rows.shape[1], 1) and rows.numel():
+        return rows.flatten()[: count * rows.shape[1]].unsafe_split(rows.shape[1])
+    return [row.data for row in rows[:count].unbind()]

@@ -1,0 +1,106 @@
+"""The whole simulations as JAX users write them, round `lax.scan` or `lax.while_loop`.
+
+Each takes its PyTorch twin's arguments, with arrays for tensors, and gives a call to time.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernels.cavity import INSIDE, Cavity, ddx, ddy, neighbours, tendency
+from kernels.particle_in_cell import PARTICLES_A_CELL
+
+Array = Any  # the shared helpers are annotated for torch
+Call = Callable[[], Any]
+
+
+def _ring(u: Array, distance: int) -> Array:
+    shifts = [jnp.roll(u, sign * distance, axis) for axis in (0, 1) for sign in (1, -1)]
+    return shifts[0] + shifts[1] + shifts[2] + shifts[3]
+
+
+def _wave(u: Array, previous: Array, c2: Array) -> Array:
+    return 2 * u - previous + c2 * (4 / 3 * _ring(u, 1) - _ring(u, 2) / 12 - 5 * u)
+
+
+def _repeated(step: Callable[[Any], Any], state: Any, steps: int) -> Any:
+    return lax.scan(lambda each, _: (step(each), None), state, length=steps)[0]
+
+
+def heat(u: Array, steps: int) -> Call:
+    def run(u: Array) -> Array:
+        return _repeated(lambda u: u + 0.2 * (_ring(u, 1) - 4 * u), u, steps)
+
+    return partial(jax.jit(run), u)
+
+
+def wave(u: Array, previous: Array, c2: Array, steps: int) -> Call:
+    def run(u: Array, previous: Array, c2: Array) -> Array:
+        return _repeated(lambda pair: (_wave(*pair, c2), pair[0]), (u, previous), steps)[0]
+
+    return partial(jax.jit(run), u, previous, c2)
+
+
+def seismic(*arguments: Array) -> Call:
+    def run(c2: Array, wavelet: Array, rows: Array, columns: Array) -> Array:
+        def step(fields: Any, amplitude: Array) -> Any:
+            u = _wave(*fields, c2).at[20, 30].add(amplitude)
+            return (u, fields[0]), u[rows, columns]
+
+        return lax.scan(step, (jnp.zeros_like(c2),) * 2, wavelet)[1]
+
+    return partial(jax.jit(run), *arguments)
+
+
+def conjugate_gradients(b: Array, iterations: int, tolerance: float) -> Call:
+    def iterate(state: Any) -> Any:
+        count, x, r, p, rr = state
+        ap = 4.0001 * p - _ring(p, 1)
+        alpha = rr / (p * ap).sum()
+        x, r = x + alpha * p, r - alpha * ap
+        new = (r * r).sum()
+        return count + 1, x, r, r + new / rr * p, new
+
+    def goes_on(state: Any) -> Array:
+        return (state[0] < iterations) & (jnp.sqrt(state[4]) >= tolerance)
+
+    def run(b: Array) -> Array:
+        return lax.while_loop(goes_on, iterate, (0, jnp.zeros_like(b), b, b, (b * b).sum()))[1]
+
+    return partial(jax.jit(run), b)
+
+
+def cavity(solver: Cavity, steps: int) -> Call:
+    dx, viscosity = solver.dx, solver.viscosity
+
+    def step(fields: Any) -> Any:
+        u, v, p = fields
+        dt = jnp.minimum(0.4 * dx / (abs(u) + abs(v)).max(), 0.2 * dx**2 / viscosity)
+        u, v = (f.at[INSIDE].add(dt * tendency(f, u, v, viscosity, dx)) for f in (u, v))
+        source = (ddx(u, dx) + ddy(v, dx)) * (dx**2 / dt)
+
+        def sweep(p: Array) -> Array:
+            return jnp.pad((neighbours(p) - source) / 4, 1, mode="edge").at[-1].set(0.0)
+
+        p = _repeated(sweep, p, solver.sweeps)
+        return u.at[INSIDE].add(-dt * ddx(p, dx)), v.at[INSIDE].add(-dt * ddy(p, dx)), p
+
+    fields = tuple(jnp.asarray(each.cpu().numpy()) for each in (solver.u, solver.v, solver.p))
+    return partial(jax.jit(lambda fields: _repeated(step, fields, steps)[:2]), fields)
+
+
+def particle_in_cell(x: Array, v: Array, e: Array, dt: float, steps: int) -> Call:
+    def step(state: Any) -> Any:
+        x, v, e = state
+        corner = jnp.floor(x)
+        weight, left = x - corner, corner.astype(int) % len(e)
+        right = (left + 1) % len(e)
+        v = v - dt * (e[left] * (1 - weight) + e[right] * weight)
+        current = jnp.zeros_like(e).at[left].add(v * (1 - weight)).at[right].add(v * weight)
+        return x + dt * v, v, e + dt / PARTICLES_A_CELL * (current - current.mean())
+
+    return partial(jax.jit(lambda state: _repeated(step, state, steps)[1:]), (x, v, e))
