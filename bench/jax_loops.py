@@ -40,7 +40,9 @@ def heat(u: Array, steps: int) -> Call:
 
 def wave(u: Array, previous: Array, c2: Array, steps: int) -> Call:
     def run(u: Array, previous: Array, c2: Array) -> Array:
-        return _repeated(lambda pair: (_wave(*pair, c2), pair[0]), (u, previous), steps)[0]
+        return _repeated(lambda pair: (_wave(pair[0], pair[1], c2), pair[0]), (u, previous), steps)[
+            0
+        ]
 
     return partial(jax.jit(run), u, previous, c2)
 
@@ -48,7 +50,7 @@ def wave(u: Array, previous: Array, c2: Array, steps: int) -> Call:
 def seismic(*arguments: Array) -> Call:
     def run(c2: Array, wavelet: Array, rows: Array, columns: Array) -> Array:
         def step(fields: Any, amplitude: Array) -> Any:
-            u = _wave(*fields, c2).at[20, 30].add(amplitude)
+            u = _wave(fields[0], fields[1], c2).at[20, 30].add(amplitude)
             return (u, fields[0]), u[rows, columns]
 
         return lax.scan(step, (jnp.zeros_like(c2),) * 2, wavelet)[1]

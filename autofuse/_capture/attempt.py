@@ -329,7 +329,7 @@ class Attempt(Calls):
             return None if is_for_loop else Split(LOOP, at=self.clock, runs_instruction=False)
         unrolling = loops.setdefault(start, Unrolling(self._progress()))
         left = iterators.remaining(frame.stack[-1], MAX_UNROLLED[0]) if is_for_loop else None
-        may_roll = not self.tensors.recorder.is_differentiable
+        may_roll = not (self.tensors.recorder.is_differentiable or self.hints.takes_all_arguments)
         if unrolling.is_too_long(self._progress(), self.tensors.recorder.tape, left, may_roll):
             return Split(LOOP, at=unrolling.start.clock, runs_instruction=False)
         return None

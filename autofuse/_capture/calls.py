@@ -14,7 +14,16 @@ from typing import Any
 
 import torch
 
-from autofuse._capture import bytecode, library, objects, operators, primitives, readback, values
+from autofuse._capture import (
+    bytecode,
+    library,
+    masking,
+    objects,
+    operators,
+    primitives,
+    readback,
+    values,
+)
 from autofuse._capture.arithmetic import compute, is_plain
 from autofuse._capture.containers import Dict, List
 from autofuse._capture.interpreter import Frame
@@ -77,6 +86,9 @@ class Calls(State, abc.ABC):
 
     def start(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result, or for a Python function the Frame that will give it."""
+        if self.has_selections and library.kind_of(function) != "binary":
+            is_store = function is operator.setitem and isinstance(args[0], Tensor)
+            masking.refuse_selections((function, args[:2] if is_store else args, kwargs))
         if isinstance(function, Object):
             return self._start_object(function, args, kwargs)
         if isinstance(function, Method):

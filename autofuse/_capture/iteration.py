@@ -7,16 +7,19 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from autofuse._capture import iterators
 from autofuse._capture.attempt import Attempt
+from autofuse._capture.containers import List
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.program import ROOTS
 from autofuse._capture.recurrence import Recurrence
 from autofuse._capture.refusal import LOOP, Refusal, Split
 from autofuse._capture.state import Hints
 from autofuse._capture.trace import Pause, Trace
-from autofuse._capture.values import Tensor
+from autofuse._capture.values import Tensor, real
 from autofuse._graph import codec, effects
 
 
@@ -32,12 +35,17 @@ class IterationAttempt(Attempt):
         try:
             self._run_once()
             self._forget_unchanged_variables()
+            self._check_iterator()
             trace = self._finish(Pause(LOOP, runs_instruction=False), self._paused_frames)
         except Split as split:
+            self.has_branched &= split.reason != LOOP  # other iterations will hold that loop too
             raise Refusal(
                 "it holds another loop" if split.reason == LOOP else split.reason
             ) from None
         return trace if trace.refusal else self._rolled(trace)
+
+    def refused(self, reason: str, split: Split | None = None) -> Trace:
+        return dataclasses.replace(super().refused(reason, split), has_condition=self.has_branched)
 
     def _run_once(self) -> None:
         self._resume_frames()
@@ -48,6 +56,7 @@ class IterationAttempt(Attempt):
         begin, depth = frame.position, len(main.frames)
         start = frame.code.iteration_starts[begin]
         self.iterator = frame.stack[-2] if frame.code.is_for_loop(start) else None
+        self._own_iterator = self.iterator
         self._first_place = self.code_refs[frame.code], begin
         while True:
             current, position = main.frames[-1], main.frames[-1].position
@@ -61,6 +70,16 @@ class IterationAttempt(Attempt):
             is_at_loop = main.frames[-1] is current and current.position in current.code.loops
             if is_at_loop and (current is not frame or current.position != start):
                 self._check_inner_loop(current, position)
+
+    def _check_iterator(self) -> None:
+        """Its items are taken before the iterations run, so those must not change them."""
+        if self._own_iterator is None:
+            return
+        changed = [each.ref for each in self.changed() if isinstance(each, List)]
+        if any(type(each) is np.ndarray for each in iterators.sequences(real(self._own_iterator))):
+            changed += [e.ref for e in self.tensors.inputs.values() if e.written_at is not None]
+        if changed and self.program.check("goes_through", self._own_iterator.ref, *changed):
+            raise Split("it changes what it goes through")
 
     def _forget_unchanged_variables(self) -> None:
         """Or a table that it only takes slices of would count as passed on, and have a guard."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import itertools
 import operator
@@ -10,11 +9,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-_OVER_SEQUENCES = tuple(
-    type(order(sequence))
-    for sequence in (range(0), range(1 << 70), [], ())
-    for order in (iter, reversed)
-)
+import numpy as np
+
+_SEQUENCES: tuple[Any, ...] = (range(0), range(1 << 70), [], (), np.empty(0))
+_OVER_SEQUENCES = {type(order(sequence)) for sequence in _SEQUENCES for order in (iter, reversed)}
 
 
 def ahead(iterator: Any) -> Iterator[Any] | None:
@@ -34,8 +32,13 @@ def ahead(iterator: Any) -> Iterator[Any] | None:
         return itertools.count(*map(int, numbers)) if is_whole else None
     if kind not in _OVER_SEQUENCES:
         return None
-    is_builtin = type(iterator.__reduce__()[1][0]) in (range, list, tuple)
-    return copy.copy(iterator) if is_builtin else None
+    make, (sequence,), *position = iterator.__reduce__()
+    if type(sequence) not in (range, list, tuple, np.ndarray):
+        return None
+    other = make(sequence)
+    if position and position[0] is not None:
+        other.__setstate__(*position)
+    return other
 
 
 def _within_progress_bar(generator: Any) -> Any:
@@ -47,6 +50,14 @@ def _within_progress_bar(generator: Any) -> Any:
     held = {id(each): each for each in gc.get_referents(generator, frame)}
     inner = [each for each in held.values() if hasattr(type(each), "__next__")]
     return inner[0] if len(inner) == 1 else None
+
+
+def sequences(iterator: Any) -> list[Any]:
+    """Those that it takes its items from."""
+    other: Any = ahead(iterator)
+    if type(other) in (enumerate, zip):
+        return [each for part in other.__reduce__()[1] for each in sequences(part)]
+    return list(other.__reduce__()[1]) if type(other) in _OVER_SEQUENCES else []
 
 
 def upcoming(iterator: Any) -> Any:

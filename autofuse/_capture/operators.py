@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autofuse._capture import library, objects, readback
+from autofuse._capture import library, masking, objects, readback
 from autofuse._capture.arithmetic import can_compute, compute, is_plain
 from autofuse._capture.containers import Container, Dict, List
 from autofuse._capture.primitives import ARITHMETIC, NULL
@@ -71,6 +71,8 @@ def _special(state: State, owner: Object, name: str, *args: Any) -> Any:
 def binary(state: State, tensors: Tensors, function: Any, left: Any, right: Any) -> Any:
     stem = function.__name__.rstrip("_")
     name = stem if stem in _REFLECTED else stem[1:]
+    if isinstance(left, masking.Selection) or isinstance(right, masking.Selection):
+        return masking.combine(state, tensors, function, left, right)
     if isinstance(left, Object) or isinstance(right, Object):
         return _binary_of_objects(state, tensors, stem, name, left, right)
     if isinstance(left, Tensor) or isinstance(right, Tensor):
@@ -226,7 +228,10 @@ def _has_open_length(state: State, tensor: Tensor) -> bool:
 
 def get_item(state: State, tensors: Tensors, owner: Any, key: Any) -> Any:
     if isinstance(owner, Tensor):
-        return tensors.index(tensors.member("__getitem__"), owner, key)
+        method = tensors.member("__getitem__")
+        if (selection := masking.select(state, tensors, owner, key)) is not None:
+            return selection
+        return tensors.index(method, owner, key)
     if isinstance(owner, Object):
         return _required(state, owner, "getitem", key)
     if isinstance(owner, Array):
@@ -248,7 +253,11 @@ def get_item(state: State, tensors: Tensors, owner: Any, key: Any) -> Any:
 
 def set_item(state: State, tensors: Tensors, owner: Any, key: Any, value: Any) -> None:
     if isinstance(owner, Tensor):
-        tensors.index(tensors.member("__setitem__"), owner, key, value)
+        method = tensors.member("__setitem__")
+        if isinstance(value, masking.Selection):
+            masking.store(tensors, owner, key, value)
+        else:
+            tensors.index(method, owner, key, value)
     elif isinstance(owner, Object):
         _required(state, owner, "setitem", key, value)
     elif isinstance(owner, Array):

@@ -13,6 +13,7 @@ from autofuse._capture import primitives
 from autofuse._capture.calls import Calls
 from autofuse._capture.containers import Container, Dict, List
 from autofuse._capture.interpreter import Frame
+from autofuse._capture.masking import Selection
 from autofuse._capture.primitives import NULL
 from autofuse._capture.program import is_constant
 from autofuse._capture.purify import Buffer
@@ -133,6 +134,8 @@ class Outputs:
         state, kind = self._state, type(value)
         if kind is Unread:
             return state.program.add("item", value.holder, value.index)
+        if kind is Selection:
+            raise value.refuse()
         if kind is Symbol and value.tensor is not None:
             return self._effect(
                 "number", state.operand(type(value.value)), self.build(value.tensor)

@@ -126,6 +126,17 @@ def _addresses(value: Any) -> tuple[int, int]:
     return start + sum(r for r in reach if r < 0), start + sum(r for r in reach if r > 0) + size
 
 
+def _goes_through(iterator: Any, *changed: Any) -> bool:
+    """Whether its items come from one of these lists, or from one of these tensors' memory."""
+    return any(
+        shares_memory(each, other)
+        if type(each) is np.ndarray and torch.is_tensor(other)
+        else each is other
+        for each in iterators.sequences(iterator)
+        for other in changed
+    )
+
+
 def _view(tensor: torch.Tensor, node: Node) -> torch.Tensor:
     return evaluate(node, [tensor], tensor.device)
 
@@ -165,6 +176,7 @@ _OPS: dict[str, tuple[Callable[..., Any], str | None]] = {
     "unsupported": (library.unsupported, None),
     "array_contents": (_array_contents, None),
     "shares_memory": (shares_memory, None),
+    "goes_through": (_goes_through, None),
     "upcoming": (iterators.upcoming, None),
     #: Stands for a number that the Graph computes. No other step may use it.
     "data": (lambda _, traced: traced, None),

@@ -21,6 +21,7 @@ from autofuse._capture.refusal import Split
 from autofuse._capture.state import State
 from autofuse._capture.tensors import Tensors
 from autofuse._capture.values import Symbol, Tensor, peek
+from autofuse._graph.operators import LIBRARY_FUNCTIONS
 
 READS_A_VALUE = "it reads a tensor's value into Python, as `.item()` or `if tensor:` does"
 _REALS = (float, np.float64)
@@ -28,8 +29,7 @@ _REALS = (float, np.float64)
 _EXACT = {"add": "add", "sub": "sub", "mul": "mul", "neg": "neg", "abs": "abs", "fabs": "abs"}
 _EXACT |= {name: name for name in (*COMPARISONS, "isnan", "isinf", "isfinite")}
 #: And these do wherever the result is finite, the library's functions to within rounding.
-_IF_FINITE = {"truediv": "div", "pow": "pow", "hypot": "hypot", "atan2": "atan2"}
-_IF_FINITE |= {name: name for name in ("sqrt", "exp", "log", "log10", "sin", "cos", "tan", "tanh")}
+_IF_FINITE = {"truediv": "div"} | {name: name for name in LIBRARY_FUNCTIONS}
 
 
 def read(state: State, tensors: Tensors, tensor: Tensor, kind: Any = None) -> Any:
@@ -50,6 +50,7 @@ def read(state: State, tensors: Tensors, tensor: Tensor, kind: Any = None) -> An
 def _result(state: State, tensors: Tensors, tensor: Tensor, value: Any) -> Any:
     if type(value) in (bool, np.bool_):
         tensors.require(tensor, bool(value))
+        state.has_branched = True
         return value
     # A copy, since the number must not change with the tensor that it was read from.
     return state.number_from_data(value, tensors.call(torch.clone, (tensor,), {}))

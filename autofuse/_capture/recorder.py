@@ -118,6 +118,9 @@ class Recorder:
     def gpus(self) -> set[torch.device]:
         return {device for device in self._devices if device.type == "cuda"}
 
+    def producer(self, value: Ref) -> Node | None:
+        return self._pure.producer(value)
+
     @property
     def tape(self) -> Sequence[Node]:
         return self._tape

@@ -14,6 +14,7 @@ A loop is rolled only if every guard is then unchanged, or can be computed befor
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -286,7 +287,7 @@ class Recurrence:
             *self._outputs_of(self.repeated.values()),
             *(o for o in origins if o is not None),
         }
-        loop = Loop(**vars(loop) | {"stacked": tuple(sorted(stacked))})
+        loop = dataclasses.replace(loop, stacked=tuple(sorted(stacked)))
         _check_writes(graph, loop)
         return loop
 

@@ -75,6 +75,8 @@ class State:
         self.advanced: set[str] = set()
         #: The labels that were given a number from data, each with its device.
         self.from_data: set[tuple[str, str]] = set()
+        #: Whether it has indexed by a mask, and whether it has taken a branch on data.
+        self.has_selections = self.has_branched = False
         self._numbers: dict[str, Any] = {}
         self._shapes: dict[str, torch.Size] = {}
         #: Whether the current instruction has done something that cannot be taken back.

@@ -27,7 +27,7 @@ from autofuse._dispatch.winners import Compiled, Request
 from autofuse._errors import Fatal, WarnOnce, summarise
 from autofuse._graph.analysis import checks_values
 from autofuse._graph.graph import TensorSpec
-from autofuse._graph.operators import is_mutating
+from autofuse._graph.operators import LIBRARY_FUNCTIONS, base_name, is_mutating
 from autofuse._graph.replay import replay, replay_tape
 from autofuse._options import Options, strict
 from autofuse._report import Report, fallback
@@ -102,6 +102,8 @@ class Preparer:
                 raise Refusal(
                     f"its numbers have led to {MAX_GRAPHS_FOR_ONE_SIGNATURE} different graphs"
                 )
+            if self._options.tolerance == 0 and _calls_math_on_data(trace):
+                raise Refusal("a kernel would not give the bits of Python's `math` functions")
             if traced:
                 checking.check_tape(traced)
                 traced.results.clear()
@@ -241,6 +243,14 @@ def _describe(
     elif trace.pause and not trace.refusal:
         notes.append(located(trace.pause.reason, -1))
     return report, notes
+
+
+def _calls_math_on_data(trace: Trace) -> bool:
+    """Whether a loop may pass a number that it reads from a tensor to a library function."""
+    if not any(step.op == "data" for step in trace.steps):
+        return False
+    scalars = (n for n in trace.graph.nodes if isinstance(n.spec, TensorSpec) and not n.spec.shape)
+    return any(base_name(node.op) in LIBRARY_FUNCTIONS for node in scalars)
 
 
 def _has_overlap(trace: Trace, values: Sequence[Any]) -> bool:

@@ -99,12 +99,12 @@ class RolledLoop(Segment):
             source.indent_from(start, f"with {'(), '.join(map(source.name, switches))}():")
         effects = len(lines)
         grown = self._emit_effects(source, emitter, records)
-        source.indent_from(effects, "if done := finished.count:")
+        source.indent_from(effects, "if done := finished.done:")
         source.indent_from(start, "try:")
         lines.append(f"finally: {source.name(interrupts.release)}(handler)")
         recover = f"{source.name(owner.recover)}({me}, finished.error, inputs, args, None)"
         lines.append(f"if finished.error and not done: {recover}")
-        lines.append(f"return done, done < count, {tuple_of(grown)}")
+        lines.append(f"return done, done < limit, {tuple_of(grown)}")
 
     def _input(self, position: int) -> Ref:
         return next(ref for ref, own in self._recurrence.positions.items() if own == position)
@@ -259,7 +259,7 @@ class RolledLoop(Segment):
             torch.cuda.current_stream(self._device).synchronize()
             self._busy_until = start = time.monotonic()
         finished = self._repeat(count, inputs, sliced)
-        done, seconds = finished.count, time.monotonic() - start
+        done, seconds = finished.done, time.monotonic() - start
         if self._device.type == "cuda" and self._recurrence.loop.condition is None:
             self._busy_until = max(self._busy_until, start) + done * self._seconds
         if seconds > 2 * CHUNK_SECONDS:  # as on subnormal numbers, or on a busy machine

@@ -125,4 +125,4 @@ def _encode_loop(loop: Loop) -> dict[str, Any]:
 
 def _decode_loop(data: dict[str, Any]) -> Loop:
     fields = {name: decode(value) for name, value in data.items()}
-    return Loop(**fields | {"carried": tuple(Carry(*each) for each in fields["carried"])})
+    return Loop(tuple(Carry(*each) for each in fields.pop("carried")), **fields)

@@ -57,7 +57,7 @@ Sliced = Mapping[int, Sequence[Any]]
 class Finished(NamedTuple):
     """What is left of a run. Of its last iteration, only what the Loop keeps is there."""
 
-    count: int
+    done: int
     inputs: Sequence[Any] = ()
     outputs: Sequence[Any] = ()
     #: For each stacked output, its value in each iteration.
@@ -102,8 +102,8 @@ def repeat_in_python(
             for write, values in zip(undone, before, strict=True):
                 given[write.input][write.slices] = values
             break
-        for position, values in stacked.items():  # type: ignore[assignment]
-            values.append(outputs[position])  # type: ignore[attr-defined]
+        for position, rows in stacked.items():
+            rows.append(outputs[position])
         last, following = (
             Finished(iteration + 1, given, outputs, stacked),
             carry(loop, given, outputs),
@@ -136,7 +136,7 @@ def inputs_of_each(
 ) -> Iterator[Sequence[Any]]:
     """Of every iteration of a run. One that came from an output which is not stacked is None."""
     assert graph.loop is not None
-    for iteration in range(finished.count):
+    for iteration in range(finished.done):
         yield (given := with_slices(first, sliced, iteration))
         rows = (finished.stacked.get(position) for position in range(len(graph.outputs)))
         first = carry(graph.loop, given, [row and row[iteration] for row in rows])

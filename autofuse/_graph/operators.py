@@ -15,6 +15,20 @@ from autofuse._graph.graph import CONSTANT, GETITEM, Node, Ref, TensorSpec, map_
 CONVOLUTIONS = ("convolution", "convolution_backward")
 #: Libraries sum their products in any order, and may round the factors to TF32.
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", *CONVOLUTIONS)
+#: Those that Python's `math` has too, though it may round them differently.
+LIBRARY_FUNCTIONS = (
+    "pow",
+    "hypot",
+    "atan2",
+    "sqrt",
+    "exp",
+    "log",
+    "log10",
+    "sin",
+    "cos",
+    "tan",
+    "tanh",
+)
 
 
 @functools.cache

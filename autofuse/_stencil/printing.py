@@ -24,7 +24,8 @@ def stages(graph: Graph, schedule: Schedule | None = None) -> str:
     lines: list[str] = []
 
     def show(name: str, result: Any) -> None:
-        text = {Program: _program, Plan: _plan}.get(type(result), lambda k: _statements(k.body))
+        printers: dict[type, Any] = {Program: _program, Plan: _plan}
+        text = printers.get(type(result), lambda kernel: _statements(kernel.body))
         lines.extend([f"== {name}", *text(result), ""])
 
     program = lower(rewritten(graph), Rounding.EAGER)

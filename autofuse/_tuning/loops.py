@@ -71,11 +71,11 @@ def _results(
     if finished.error:
         raise finished.error
     found = [*given, *(each for values in sliced.values() for each in values)]
-    if finished.count:
+    if finished.done:
         found += [finished.inputs[n] for n in loop.kept_inputs]
         found += [finished.outputs[n] for n in loop.kept_outputs]
         found += [row for n in loop.stacked for row in finished.stacked[n]]
-    return [torch.zeros(())] * finished.count + list(filter(torch.is_tensor, found))
+    return [torch.zeros(())] * finished.done + list(filter(torch.is_tensor, found))
 
 
 def _varied(value: Any, share: float) -> Any:

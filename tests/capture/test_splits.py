@@ -22,7 +22,7 @@ import torch
 from helpers import assert_same, field, run_script
 from twins import State, diffuse, follow, laplacian
 
-from autofuse._capture import attempt, tracer
+from autofuse._capture import tracer
 from autofuse._dispatch import splitting
 
 
@@ -306,7 +306,8 @@ def breaks(s):
 @pytest.mark.parametrize("step", [relaxes, breaks])
 def test_a_loop_that_ends_on_a_residual_needs_no_graph_for_each_count(fuse, races, device, step):
     follow(fuse, step, lambda: State(device), calls=20)
-    assert len(races) <= 2
+    # Each of the loop and its last iteration: with `s.n` constant, and then changing.
+    assert sum(graph.loop is not None for graph in races) == 2 and len(races) <= 4
 
 
 def counts(s):
@@ -321,10 +322,36 @@ def watches_the_clock(s):
 
 
 @pytest.mark.parametrize("step", [counts, watches_the_clock])
-def test_a_long_loop_stays_in_python_round_one_graph(fuse, races, monkeypatch, step):
-    monkeypatch.setattr(attempt, "MAX_UNROLLED", (100, 10**6, 10**6))
-    assert "the loop runs in Python" in follow(fuse, step, calls=3).notes[1]
-    assert len(races) == 1
+def test_a_long_loop_is_compiled_once_for_every_count(fuse, races, step):
+    assert "the loop is compiled" in follow(fuse, step, calls=3).notes[1]
+    # The last iteration of a `while` goes another way, and has a graph of its own.
+    assert len(races) == 1 + (step is watches_the_clock)
+
+
+def writes_through_masks(s):
+    hot = s.u > 0.1 * s.n
+    s.u[hot] = 0.5 * s.f[hot] - s.u[hot]
+    s.f[s.f < 0] *= -0.5
+    s.f[s.u > 1] += s.f[s.u > 1] / (1 + s.n)
+    s.n += 1
+
+
+def test_writes_through_a_mask_do_not_split_the_call(fuse, device):
+    report = follow(fuse, writes_through_masks, lambda: State(device), calls=4)
+    assert report.winner == "pure" and len(report.notes) == 1
+
+
+def mixes_two_masks(s):
+    s.f.copy_(s.u.flip(0, 1))
+    s.u[s.f > 0] = s.u[s.u > 0] * 2
+    kept = s.u[s.u > 0]
+    kept += 1
+    diffuse(s)
+    return kept
+
+
+def test_a_selection_that_is_kept_or_stored_elsewhere_is_eagers(fuse):
+    assert any("depends on the data" in note for note in follow(fuse, mixes_two_masks).notes)
 
 
 def test_a_mask_that_changes_costs_no_races(fuse, races):
@@ -610,7 +637,7 @@ def test_locals_are_the_users_own(fuse):
 
 
 def test_calls_that_splitting_slows_go_back_to_eager(fuse, monkeypatch):
-    monkeypatch.setattr(splitting, "SPLIT_SECONDS", 10.0)
+    monkeypatch.setattr(splitting.Segment, "split_seconds", 10.0)
     monkeypatch.setattr(splitting, "FIRST_BACK_OFF", 2)
     fused, s = fuse(lambda s: (diffuse(s), s.u.sum().item())), State()
     winners = [fused(s) and fused.report().winner for _ in range(5)]

@@ -11,6 +11,7 @@ import threading
 import time
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,6 +70,12 @@ def with_swapped_buffers(u, wavelet):
         new[1:-1] = 0.5 * (u[2:] + u[:-2]) + a / b
         u, new = new, u
     return u, new
+
+
+def over_an_array(u, wavelet):
+    for t in np.linspace(0, 1, 50):
+        u = heat(u) + np.sin(t)
+    return u, t
 
 
 def on_a_clock(u, wavelet):
@@ -155,7 +162,7 @@ def under_a_progress_bar(u, wavelet):
 LOOPS = [
     *(over_a_range, with_swapped_fields_and_traces, written_by_index, through_a_history),
     *(with_swapped_buffers, on_a_clock, with_snapshots, until_converged, with_a_break),
-    *(with_steps_from_the_data, nested, in_new_objects, under_a_progress_bar),
+    *(over_an_array, with_steps_from_the_data, nested, in_new_objects, under_a_progress_bar),
 ]
 
 
@@ -165,7 +172,7 @@ def iterations(monkeypatch):
     counts, run = [], rolled.RolledLoop.run
 
     def counted(self, *args):
-        counts.append((finished := run(self, *args)).count)
+        counts.append((finished := run(self, *args)).done)
         return finished
 
     monkeypatch.setattr(rolled.RolledLoop, "run", counted)
@@ -326,6 +333,46 @@ def test_a_loop_that_cannot_be_rolled_says_why(fuse):
     assert fused.report().winner == "pure"
     (note,) = (note for note in fused.report().notes if "stay in Python" in note)
     assert "StringIO" in note and "log.write(str(n))" in note
+
+
+def test_a_loop_that_changes_the_list_it_goes_through_sees_the_changes(fuse):
+    def feeds_itself(u, rates):
+        for n, rate in enumerate(rates):
+            u = u + rate * laplacian(u)
+            rates[(n + 1) % 40] = rate * 0.9
+        return u, rates
+
+    assert_same(*(f(field(12, 20), [0.1] * 40) for f in (fuse(feeds_itself), feeds_itself)), ulps=0)
+
+
+def test_a_loop_that_repeats_wrongly_is_rejected(stencil, monkeypatch):
+    from autofuse._stencil.runtime import loop
+
+    repeat = loop.NativeLoop.repeat
+
+    def skips_one(self, count, *args, **kwargs):
+        return repeat(self, count - (count > 4), *args, **kwargs)._replace(done=count)
+
+    monkeypatch.setattr(loop.NativeLoop, "repeat", skips_one)
+    fused = stencil(over_a_range)
+    assert_same(fused(field(12, 20), None), over_a_range(field(12, 20), None), ulps=0)
+    (trial,) = fused.report(wait=False).trials[1:]
+    assert trial.status == "wrong" and "iterations of its loop differ" in trial.reason
+
+
+def test_a_recorded_loop_is_tuned_ahead_and_then_required(rigged, monkeypatch):
+    from autofuse._cli.app import main
+
+    args = field(12, 20), field(60)
+    monkeypatch.setenv("AUTOFUSE_MODE", "record")
+    autofuse(with_swapped_fields_and_traces, candidates=["stencil"])(*args)
+    monkeypatch.delenv("AUTOFUSE_MODE")
+    with pytest.raises(SystemExit, match="0"):
+        main(["tune"])
+    monkeypatch.setenv("AUTOFUSE_MODE", "require")
+    fused = autofuse(with_swapped_fields_and_traces, candidates=["stencil"])
+    assert_same(fused(*args), with_swapped_fields_and_traces(*args), ulps=0)
+    assert (fused.report().winner, fused.report().source) == ("stencil", "cache")
 
 
 def test_loops_over_layers_and_components_are_still_unrolled(fuse):

@@ -82,6 +82,10 @@ class _Part(NamedTuple):
     code: KernelCode
 
     @property
+    def arguments(self) -> list[Field | int]:
+        return [*self.code.buffers, *self.code.scalars]
+
+    @property
     def blocks(self) -> int:
         return self.kernel.workers or self.kernel.block_count
 
@@ -136,15 +140,17 @@ def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
     parts.sort(key=lambda part: part.kernel.nest.kernel.points)  # or the small would start last
     kinds: dict[Field | int, str] = {}
     for part in parts:
-        taken = [*part.code.buffers, *part.code.scalars]
-        kinds.update(zip(taken, (kind for kind, _ in part.symbols.parameters()), strict=True))
+        kinds.update(
+            zip(part.arguments, (kind for kind, _ in part.symbols.parameters()), strict=True)
+        )
     buffers = [each for each in kinds if isinstance(each, Field)]
     numbers = [each for each in kinds if isinstance(each, int)]
-    names = {each: f"x{n}" for n, each in enumerate([*buffers, *numbers], 1)}
+    ordered: list[Field | int] = [*buffers, *numbers]
+    names = {each: f"x{n}" for n, each in enumerate(ordered, 1)}
 
     threads, start, lines, functions = max(part.kernel.threads for part in parts), 0, [], []
     for n, part in enumerate(parts):
-        given = [names[each] for each in (*part.code.buffers, *part.code.scalars)]
+        given = [names[each] for each in part.arguments]
         worker = f"blockIdx.x - {start}" if start else "blockIdx.x"
         call = [f"{NAME}_{n}({', '.join(['backwards', worker, *given])});"]
         fewer = part.kernel.threads

@@ -200,8 +200,8 @@ class _RowSplitter:
 
     def _column(self, column: int) -> If:
         domain = Domain([*self._box[:-1], (column, column)])
-        body = [Let(self._i, column), self._compute(self._body(domain), domain, jumps=True)]
-        return If([f"first <= {column}", f"{column} <= last"], body)
+        compute = self._compute(self._body(domain), domain, jumps=True)
+        return If([f"first <= {column}", f"{column} <= last"], [Let(self._i, column), compute])
 
 
 def _is_too_general(general: Sequence[Assignment], special: Sequence[Assignment]) -> bool:

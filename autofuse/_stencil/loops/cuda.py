@@ -64,7 +64,11 @@ def accumulate(kernel: LoopKernel) -> LoopKernel:
     kernel.layouts.partial_counts.update(dict.fromkeys(fields, workers))
     if turns > 1 and nest.tiles:  # the next block fills the same tiles
         loop = dataclasses.replace(loop, body=[*loop.body, Barrier()])
-    body = [*(Reduce("declare", f) for f in fields), loop, *(Reduce("store", f) for f in fields)]
+    body: list[Statement] = [
+        *(Reduce("declare", f) for f in fields),
+        loop,
+        *(Reduce("store", f) for f in fields),
+    ]
     threads = max(kernel.threads, THREADS) if kernel.block_count == 1 else kernel.threads
     return dataclasses.replace(kernel, body=body, workers=workers, threads=threads)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -36,10 +37,27 @@ def position(op: Operation, index: Ref, point: Point, extent: int, may_wrap: boo
         raise NotLowered("its index is a mask, or is empty")
     with op.over(spec.shape):
         each = cast(op.read(index, op.point), torch.int64)
+    value, (lowest, highest) = cast(op.broadcast(index, point), torch.int64), _range_of(each)
+    if lowest >= 0 and highest < extent:
+        return value
     is_bad = apply("or", apply("lt", each, -extent * may_wrap), apply("ge", each, extent))
     op.check((index, extent, may_wrap), spec, is_bad)
-    value = cast(op.broadcast(index, point), torch.int64)
     return where(apply("lt", value, 0), value + extent, value) if may_wrap else value
+
+
+def _range_of(integer: Expr) -> tuple[float, float]:
+    """As far as `% n` or `clamp` shows it."""
+    if integer.op == "load" and integer.detail[0].body is not None:
+        return _range_of(integer.detail[0].body)
+    if integer.op == "constant":
+        return integer.detail, integer.detail
+    if integer.op == "remainder" and (divisor := integer.args[1].detail) > 0:
+        return 0, divisor - 1
+    if integer.op in ("min", "max") and integer.args[1].op == "constant":
+        extreme, bound = min if integer.op == "min" else max, integer.args[1].detail
+        lowest, highest = _range_of(integer.args[0])
+        return extreme(lowest, bound), extreme(highest, bound)
+    return -math.inf, math.inf
 
 
 def _static(index: Index) -> Expr:

@@ -57,7 +57,7 @@ class Kernel:
 
     @property
     def scatters(self) -> bool:
-        """If so, it does nothing else."""
+        """If so, it stores nothing else."""
         return any(store.field.scatters_into for store in self.stores)
 
     def fits(self, extents: Sequence[int]) -> bool:

@@ -144,7 +144,9 @@ class _Planner:
         level = self.read_at.get(field, -1)
         demands = self.demands.pop(field, {})
         if target := field.scatters_into:
-            self._store(field, max(self.read_at.get(target, -1) + 1, self.needed.get(target, 0)))
+            level_after = self.read_at.get(target, -1)
+            is_joining = self._host(field, level_after) is not None
+            self._store(field, max(level_after + (not is_joining), self.needed.get(target, 0)))
         elif field.is_check:
             self._store(field, self._level_of_check(field))
         elif level >= 0 and (field.is_stored or field in self.read_anywhere):
@@ -208,11 +210,19 @@ class _Planner:
 
     def _host(self, field: Field, level: int) -> Kernel | None:
         extents = self.stores(field)[0].extents
-        for kernel in () if field.scatters_into else reversed(self.kernels[level]):
-            has_room = not kernel.scatters and self.loops[kernel][0].size < _LARGEST_HOST
+        for kernel in reversed(self.kernels[level]):
+            has_room = self.loops[kernel][0].size < _LARGEST_HOST
+            if field.scatters_into or kernel.scatters:
+                has_room &= self._add_together(field, kernel.stores[0].field)
             if kernel.fits(extents) and has_room:
                 return kernel
         return None
+
+    def _add_together(self, first: Field, second: Field) -> bool:
+        """A GPU adds in no fixed order anyway, so two scatters onto one field can share a loop."""
+        assert first.body is not None and second.body is not None
+        is_alike = first.body.op == second.body.op and first.body.detail == second.body.detail
+        return self.schedule.target == "cuda" and is_alike and first.body.detail[1]
 
     def _launch_cost(self, field: Field, level: int) -> float:
         return 0.0 if self._host(field, level) else self.machine.launch

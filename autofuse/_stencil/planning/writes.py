@@ -105,11 +105,11 @@ class _Hazards:
             if may_raise or any(s.field is plan.program.condition for s in nest.kernel.stores):
                 self._last_failure = max(self._last_failure, position)
             for phase, assignments in nest.meaning.items():
-                roots = [root for assignment in assignments for root in assignment.roots]
-                for field, point in loads(roots):
+                values = [root for assignment in assignments for root in assignment.roots]
+                for field, point in loads(values):
                     self._loads[field].append((position, phase, point))
                 scatters = (each.target for each in assignments if each.target.op == "scatter")
-                self._used_anywhere |= dict.fromkeys(read_anywhere([*roots, *scatters]), position)
+                self._used_anywhere |= dict.fromkeys(read_anywhere([*values, *scatters]), position)
 
     def is_done_with(self, earlier: Write, field: Field) -> bool:
         """Whether an earlier write has landed, and been read, before `field` is stored over it."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from autofuse import _torch
-from autofuse._graph.graph import Graph
+from autofuse._graph.graph import Graph, Node
 from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, addresses, upstream, viewed
 from autofuse._graph.memory import byte_span
 from autofuse._stencil.runtime import cpu, cuda_graphs
@@ -110,9 +110,10 @@ class NativeLoop:
         if stops and self._loop.condition is not None:
             flags = run.flags[:launched].cpu().numpy() if launched else ()
             done = launched if np.all(flags) else int(np.argmin(flags))
-        is_failure = done == launched < count
-        error = IndexError("an index is out of range") if is_failure else None
-        return run.finish(done)._replace(error=error) if done else Finished(0, error=error)
+        finished = run.finish(done) if done else Finished(0)
+        if done == launched < count:
+            return finished._replace(error=IndexError("an index is out of range"))
+        return finished
 
 
 class _Run:
@@ -183,7 +184,11 @@ class _Run:
                 self._inputs[position].detach().copy_(values)
         if owner._graph.writes:
             changed = {n for first in owner._graph.written_inputs for n in upstream(loop, first)[0]}
-            _torch.version_bumper()([self._inputs[n] for n in changed])
+            lists = (
+                rows for n, rows in self._sliced.items() if n in changed and type(rows) is list
+            )
+            others = [row for rows in lists for row in rows[1:count]]
+            _torch.version_bumper()([*(self._inputs[n] for n in changed), *others])
         return Finished(count, inputs, outputs, self._rows)
 
     def _named(self, name: str, iteration: int) -> torch.Tensor:
@@ -200,7 +205,7 @@ class _Run:
     def _input(self, position: int, iteration: int) -> Any:
         """As eager would have it: the user's own tensor, an earlier output, or a view of either."""
         loop = self._owner._loop
-        sources, views = {each.input: each for each in loop.carried}, []
+        sources, views = {each.input: each for each in loop.carried}, list[Node]()
         ring, output = upstream(loop, position)
         if output is None and ring[-1] in sources and sources[ring[-1]].source == position:
             iteration %= len(ring)  # they only change places

@@ -1,0 +1,107 @@
+"""`u[mask] = 2 * v[mask]`, whose middle has a shape that depends on data, as one `where`.
+
+`v[mask]` stands for the whole of `v` with its mask. Arithmetic is done on every element, and the
+mask is applied where the result is stored. Any other use runs the indexing in Python.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from autofuse._capture import library
+from autofuse._capture.purify import View
+from autofuse._capture.recorder import Recorder
+from autofuse._capture.refusal import Split
+from autofuse._capture.state import State
+from autofuse._capture.tensors import Tensors
+from autofuse._capture.values import StandIn, Tensor, leaves, peek
+from autofuse._graph.graph import Ref
+
+DEPENDS_ON_DATA = "the shape that `index` returns depends on the data"
+_ARITHMETIC = library.words("add mul sub truediv iadd imul isub itruediv")
+
+
+class Selection(StandIn):
+    def __init__(self, state: State, whole: Tensor, mask: Any, born: int) -> None:
+        super().__init__(state)
+        self.whole, self.mask, self.born = whole, mask, born
+        state.has_selections = True
+
+    def refuse(self) -> Split:
+        return Split(DEPENDS_ON_DATA, at=self.born, shape_varies=True)
+
+
+def refuse_selections(values: Any) -> None:
+    if selections := [each for each in leaves(values) if isinstance(each, Selection)]:
+        raise min(selections, key=lambda each: each.born).refuse()
+
+
+def _identity(tensors: Tensors, mask: Tensor) -> tuple[Any, ...]:
+    """Equal for masks that are computed alike from the same values, as if written twice."""
+    view: View = Recorder.view(tensors.example(mask))
+    node = tensors.recorder.producer(view.buffer.value)
+
+    def formula(argument: Any) -> Any:
+        return argument.index if isinstance(argument, Ref) else repr(argument)
+
+    if node is None or view.chain:
+        return view.buffer.value, view.chain
+    return node.op, *map(formula, node.args), repr(node.kwargs), node.spec
+
+
+def select(state: State, tensors: Tensors, tensor: Tensor, key: Any) -> Selection | None:
+    """`tensor[key]`, if the key is a mask of the tensor's own shape."""
+    if not isinstance(key, Tensor):
+        return None
+    values, mask = tensors.example(tensor), tensors.example(key)
+    is_plain = values.is_floating_point() and not values.requires_grad and values.ndim
+    if not is_plain or (mask.dtype, mask.shape, mask.device) != (
+        torch.bool,
+        values.shape,
+        values.device,
+    ):
+        return None
+    copy = tensors.call(torch.clone, (tensor,), {})
+    return Selection(state, copy, _identity(tensors, key), state.clock)
+
+
+def combine(state: State, tensors: Tensors, function: Any, left: Any, right: Any) -> Selection:
+    selections = [each for each in (left, right) if isinstance(each, Selection)]
+    first = min(selections, key=lambda each: each.born)
+
+    def whole(operand: Any) -> Any:
+        if isinstance(operand, Selection) and operand.mask == first.mask:
+            return operand.whole
+        is_single = isinstance(operand, Tensor) and not tensors.example(operand).ndim
+        if is_single or type(peek(operand)) in (int, float):
+            return operand
+        raise first.refuse()
+
+    name = function.__name__.strip("_")
+    if name not in _ARITHMETIC or (name[0] == "i" and not isinstance(left, Selection)):
+        raise first.refuse()
+    result = state.call(function, whole(left), whole(right))
+    if tensors.example(result).requires_grad:
+        raise first.refuse()
+    if name[0] == "i":
+        left.born = first.born
+        return left
+    return Selection(state, result, first.mask, first.born)
+
+
+def store(tensors: Tensors, tensor: Tensor, key: Any, value: Selection) -> None:
+    """`tensor[key] = value`."""
+    target, source = tensors.example(tensor), tensors.example(value.whole)
+    is_alike = (target.shape, target.dtype, target.device) == (
+        source.shape,
+        source.dtype,
+        source.device,
+    )
+    if not (isinstance(key, Tensor) and is_alike and _identity(tensors, key) == value.mask):
+        raise value.refuse()
+    if target.requires_grad:
+        raise value.refuse()
+    merged = tensors.call(torch.where, (key, value.whole, tensor), {})
+    tensors.call(torch.Tensor.copy_, (tensor, merged), {}, "copy_")
