@@ -14,6 +14,7 @@ from autofuse._graph.operators import base_name
 MAX_ALIKE = 16
 #: Any loop is unrolled until it has come to this many operators, instructions or steps.
 MAX_UNROLLED = (2048, 200_000, 8192)
+_TAKE_NUMBERS = ("add", "sub", "rsub", "mul", "div", "fill", "constant", "scalar_tensor")
 
 
 class Progress(NamedTuple):
@@ -60,23 +61,24 @@ def _reads_neighbours(node: Node) -> bool:
 
 
 def _outline(nodes: Sequence[Node]) -> list[Any]:
-    """Without what a time loop changes: floats, and its place in a table.
+    """Without what a time loop changes: numbers in arithmetic, and its place in a table.
 
     A solver that walks a column also takes a slice each time, but reads no neighbours in it.
     """
     sizes = [node.spec.numel if isinstance(node.spec, TensorSpec) else 0 for node in nodes]
     largest = max(sizes, default=0) if not any(map(_reads_neighbours, nodes)) else math.inf
 
-    def masked(argument: Any) -> Any:
-        if isinstance(argument, tuple):
-            return tuple(map(masked, argument))
-        return None if isinstance(argument, (Ref, float, complex)) else argument
+    def is_free(node: Node, size: int) -> bool:
+        name = base_name(node.op).rstrip("_")
+        return name in _TAKE_NUMBERS or (name == "select" and 4 * size < largest)
 
     return [
-        (
-            node.op,
-            node.spec,
-            (node.op == "aten.select.int" and 4 * size < largest) or masked(node.args),
-        )
+        (node.op, node.spec, is_free(node, size) or _masked(node.args))
         for node, size in zip(nodes, sizes, strict=True)
     ]
+
+
+def _masked(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_masked, argument))
+    return None if isinstance(argument, (Ref, float, complex)) else argument

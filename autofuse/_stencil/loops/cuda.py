@@ -25,8 +25,8 @@ from autofuse._stencil.planning.costs import LARGE_BODY, operation_count
 from autofuse._stencil.planning.nest import Assignment, Nest
 from autofuse._stencil.planning.threads import THREADS, WARP, share_out
 
-#: Every block that reads a total adds up this many partial results, at the most.
-_MOST_WORKERS = 1024
+#: About as many as a large GPU runs at once. Each that reads a total adds up this many parts.
+_MOST_WORKERS = 512
 
 
 def cut_into_blocks(kernel: LoopKernel) -> LoopKernel:

@@ -14,7 +14,7 @@ from autofuse._stencil.index import FAR, Point, Test, fixed, replaced
 from autofuse._stencil.lowering.contraction import SHORT, offsets, sum_of, sum_of_products, term_of
 from autofuse._stencil.lowering.operation import Operation, lowers
 
-#: One pass over a long axis combines this many terms.
+#: One pass over a long axis combines up to this many terms.
 _RADIX = 16
 
 #: A term of a reduction, at a point of its operand.
@@ -46,8 +46,10 @@ def _terms(op: Operation, combine: str, each: Callable[[Expr], Expr] = lambda x:
     term: _Term = operand
     if _count(op) > SHORT and op.field().body is None and not op.is_in_loop:
         raise NotLowered("nothing is computed before it, so there is nothing to fuse it with")
-    while math.prod(shape[dim] for dim in dims) > SHORT:
-        shape, term = _shortened(op, combine, shape, max(dims, key=shape.__getitem__), term)
+    while (count := math.prod(shape[dim] for dim in dims)) > SHORT:
+        longest = max(dims, key=shape.__getitem__)
+        length = -(-shape[longest] // min(-(-count // SHORT), _RADIX))
+        shape, term = _shortened(op, combine, shape, longest, length, term)
     is_kept = len(op.shape) == len(shape)
     others = [index for dim, index in enumerate(op.point) if not (is_kept and dim in dims)]
     terms = []
@@ -72,10 +74,9 @@ def _total(op: Operation, combine: str, like: Ref, term: _Term) -> Expr:
 
 
 def _shortened(
-    op: Operation, combine: str, shape: Sequence[int], dim: int, term: _Term
+    op: Operation, combine: str, shape: Sequence[int], dim: int, length: int, term: _Term
 ) -> tuple[tuple[int, ...], _Term]:
     """One level of a tree along an axis. Its terms lie far apart, so neighbours stay neighbours."""
-    length = -(-shape[dim] // _RADIX)
     shorter = (*shape[:dim], length, *shape[dim + 1 :])
     parts = []
     with op.over(shorter):
