@@ -365,12 +365,12 @@ def test_a_recorded_loop_is_tuned_ahead_and_then_required(rigged, monkeypatch):
 
     args = field(12, 20), field(60)
     monkeypatch.setenv("AUTOFUSE_MODE", "record")
-    autofuse(with_swapped_fields_and_traces, candidates=["stencil"])(*args)
+    autofuse(with_swapped_fields_and_traces, candidates=["stencil"], tolerance=0)(*args)
     monkeypatch.delenv("AUTOFUSE_MODE")
     with pytest.raises(SystemExit, match="0"):
         main(["tune"])
     monkeypatch.setenv("AUTOFUSE_MODE", "require")
-    fused = autofuse(with_swapped_fields_and_traces, candidates=["stencil"])
+    fused = autofuse(with_swapped_fields_and_traces, candidates=["stencil"], tolerance=0)
     assert_same(fused(*args), with_swapped_fields_and_traces(*args), ulps=0)
     assert (fused.report().winner, fused.report().source) == ("stencil", "cache")
 
