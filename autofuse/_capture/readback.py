@@ -35,9 +35,9 @@ _IF_FINITE = {"truediv": "div"} | {name: name for name in LIBRARY_FUNCTIONS}
 def read(state: State, tensors: Tensors, tensor: Tensor, kind: Any = None) -> Any:
     """`tensor.item()`, or `float` or `bool` of it."""
     example = tensors.example(tensor) if state.hints.is_iteration else None
-    if example is None or example.numel() != 1 or example.is_complex() or kind is int:
+    if example is None or example.numel() != 1 or example.is_complex():
         raise Split(READS_A_VALUE)
-    value = (kind or (lambda number: number))(example.item())
+    value = kind(example.item()) if kind else example.item()
     if type(value) is int and abs(value) > 2**53:
         raise Split(READS_A_VALUE)
     wanted = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(value)]

@@ -29,6 +29,7 @@ from autofuse._graph.loops import upstream
 UNSETTLED = "the next iteration starts from values of other types, shapes or layouts"
 _READS = ("item", "attribute", "field", "slot", "length", "contains", "base_value")
 _FRAME = {"function": 0, "variables": 2, "stack": 3}
+_MAKES = {"output": torch.Tensor, "view": torch.Tensor, "tuple": tuple, "list": list, "dict": dict}
 #: What a read finds, if that cannot be told; and if it is what it found before.
 _UNKNOWN, _SAME = object(), object()
 
@@ -162,8 +163,7 @@ class Recurrence:
             return self._value(made.args[0])
         if made.op == "attribute":
             return dict if made.args[1] == "__dict__" else None
-        kinds = {"output": torch.Tensor, "view": torch.Tensor, "tuple": tuple, "list": list}
-        return (kinds | {"dict": dict}).get(made.op)
+        return _MAKES.get(made.op)
 
     def _found_by(self, ref: Ref, step: Step, args: list[Any]) -> Any:
         """What the step gives for these operands, once the effects have happened."""
