@@ -32,7 +32,7 @@ class CudaGraph:
         self._check(job)
         artifact = next(iter(self.inner.build(job)))
         details = artifact.details
-        if "replaced" in details.get("host", ()):
+        if details.get("host", {}).get("runs_natively"):
             raise Unavailable("the stencil fuser already runs this loop as CUDA graphs")
         if "kernels" in details:
             _require_launches(details["kernels"] + len(details["aten_calls"]))

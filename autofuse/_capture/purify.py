@@ -11,6 +11,7 @@ import torch
 
 from autofuse._capture.refusal import Refusal
 from autofuse._graph.graph import CONSTANT, Node, Ref, TensorSpec, Write
+from autofuse._graph.memory import contiguous
 from autofuse._graph.operators import base_name, is_view, named_arguments
 
 RESHAPE = "aten.reshape.default"
@@ -189,12 +190,7 @@ def _spec(node: Node) -> TensorSpec:
 
 
 def _dense(spec: TensorSpec, **changes: Any) -> TensorSpec:
-    spec = dataclasses.replace(spec, **changes)
-    stride, step = [], 1
-    for size in reversed(spec.shape):
-        stride.append(step)
-        step *= max(size, 1)
-    return dataclasses.replace(spec, stride=tuple(reversed(stride)))
+    return contiguous(dataclasses.replace(spec, **changes))
 
 
 def _view_key(step: Node, parent: Ref) -> tuple[Any, ...]:

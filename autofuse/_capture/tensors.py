@@ -123,11 +123,14 @@ class Tensors:
         taken.used_at = taken.used_at or 0
 
     def require(self, test: Tensor, outcome: bool) -> None:
-        holds = test if outcome else self.call(torch.logical_not, (test,), {})
-        if self.condition is None:
-            self.condition = self.call(torch.clone, (holds,), {})
-        else:
-            self.condition = self.call(torch.logical_and, (self.condition, holds), {})
+        holds = self.example(self.call(torch.clone if outcome else torch.logical_not, (test,), {}))
+        with torch.inference_mode(False), self._mode:
+            self._add_condition(holds)
+
+    def _add_condition(self, holds: torch.Tensor) -> None:
+        """Operators must be being recorded."""
+        both = holds if self.condition is None else holds & self.example(self.condition)
+        self.condition = Tensor(self._state, example=both)
 
     def member(self, name: str) -> Any:
         """Of the class Tensor, guarded against being replaced. None if it has no such member."""
@@ -378,13 +381,7 @@ class Tensors:
         if symbol.tensor is not None:
             number = self.example(symbol.tensor)
             if dtype not in (torch.float64, torch.complex128):  # some operators raise on overflow
-                overflows = number.abs() > torch.finfo(dtype).max
-                holds = (
-                    ~overflows
-                    if self.condition is None
-                    else ~overflows & self.example(self.condition)
-                )
-                self.condition = Tensor(self._state, example=holds)
+                self._add_condition(~(number.abs() > torch.finfo(dtype).max))
             return number.to(device, dtype)
         self.lifted |= symbol.labels
         if dtype.is_complex:

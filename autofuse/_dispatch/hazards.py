@@ -26,11 +26,11 @@ class Hazards:
     written: frozenset[int] = frozenset()
 
     @staticmethod
-    def of(graph: Graph, tensor_count: int) -> Hazards:
+    def of(graph: Graph, tensor_count: int, written: frozenset[int]) -> Hazards:
         specs = {
             i: spec for i, spec in enumerate(graph.inputs[:tensor_count]) if spec and spec.numel
         }
-        return Hazards(specs, frozenset(graph.written_inputs))
+        return Hazards(specs, written)
 
     @property
     def are_possible(self) -> bool:

@@ -29,6 +29,7 @@ from autofuse._graph.analysis import checks_values
 from autofuse._graph.graph import TensorSpec
 from autofuse._graph.operators import LIBRARY_FUNCTIONS, base_name, is_mutating
 from autofuse._graph.replay import replay, replay_tape
+from autofuse._graph.slices import with_contiguous_inputs
 from autofuse._options import Options, strict
 from autofuse._report import Report, fallback
 
@@ -175,6 +176,8 @@ class Preparer:
                 from autofuse._dispatch.gradients import compile_with_gradients
 
                 compiled = compile_with_gradients(self._name, request, differentiable, self._graphs)
+            elif trace.is_iteration:
+                compiled = self._compile_loop(request, given)
             else:
                 compiled = self._graphs.compile(request)
         except Refusal as refusal:
@@ -183,6 +186,21 @@ class Preparer:
             request.check()
             return _replaying(compiled, request, bool(differentiable))
         return compiled
+
+    def _compile_loop(self, request: Request, given: Sequence[Any]) -> Compiled:
+        from autofuse._dispatch import packing
+
+        if not (positions := packing.worth_packing(graph := request.graph(), given)):
+            return self._graphs.compile(request)
+        body = with_contiguous_inputs(graph, positions)
+        with _torch.tuning_state():
+            inputs = [
+                each.clone(memory_format=torch.contiguous_format) if n in positions else each
+                for n, each in enumerate(request.inputs)
+            ]
+        compiled = self._graphs.compile(request.for_graph(body, inputs))
+        runner: Any = compiled.runner and packing.PackedLoop(body, compiled.runner, positions)
+        return compiled._replace(runner=runner, graph=graph)
 
     def explain(self, error: Exception, outcome: str = "runs eagerly") -> str:
         if isinstance(error, Refusal):

@@ -26,13 +26,13 @@ from autofuse import _torch
 from autofuse._capture import iterators
 from autofuse._capture.program import MISS, Emitter
 from autofuse._capture.recurrence import Recurrence
-from autofuse._dispatch import interrupts
-from autofuse._dispatch.hazards import Hazards
+from autofuse._dispatch import interrupts, packing
 from autofuse._dispatch.segment import Segment
 from autofuse._graph import loops
 from autofuse._graph.graph import Ref
-from autofuse._graph.loops import Finished, Slices
+from autofuse._graph.loops import Finished
 from autofuse._graph.memory import byte_span, may_overlap
+from autofuse._graph.slices import Slices, addresses
 from autofuse._graph.source import Source, tuple_of
 
 #: Ctrl-C and tuning wait for the end of a chunk, and on a GPU for the one before it too.
@@ -52,6 +52,7 @@ class RolledLoop(Segment):
             graph = self.compiled.graph
             self._recurrence = Recurrence(self.trace, values, graph)
             self._repeat = loops.repeater(graph, self.compiled.runner)
+            self._packed = getattr(self.compiled.runner, "packed", ())
             self._values, self._device = values, self.trace.device()
             largest = max(guard.spec.numel for guard in self.trace.tensors)
             guess = self.trace.operators * (5e-6 + largest * 1e-9)
@@ -74,11 +75,6 @@ class RolledLoop(Segment):
         loop = self._recurrence.loop
         rings = (loops.upstream(loop, position)[0] for position in self.trace.written)
         return frozenset(itertools.chain(*rings))
-
-    def _hazards(self, tensor_count: int) -> Hazards:
-        self._specs = super()._hazards(tensor_count).specs
-        self._overwritten = self._written()
-        return Hazards(self._specs, self._overwritten)
 
     def _emit_run(self, source: Source, emitter: Emitter, inputs: list[str], owner: Any) -> None:
         assert self.compiled is not None
@@ -237,12 +233,12 @@ class RolledLoop(Segment):
     def usable(self, count: int, inputs: Sequence[Any], sliced: dict[int, Any]) -> int:
         """The iterations before the first with a bad index, or a write that overlaps a slice."""
         count = min([count, *map(len, sliced.values())])
-        specs, written = self._specs, self._overwritten
+        specs, written = self._hazards.specs, self._hazards.written
+        count = packing.independent_count(self._packed, written, count, inputs, sliced)
         if not written or specs.keys().isdisjoint(sliced):
             return count
         starts = {
-            n: loops.addresses(sliced[n])[:count] if n in sliced else inputs[n].data_ptr()
-            for n in specs
+            n: addresses(sliced[n])[:count] if n in sliced else inputs[n].data_ptr() for n in specs
         }
         for a, b in itertools.combinations(specs, 2):
             if (a in sliced or b in sliced) and (a in written or b in written):

@@ -83,7 +83,8 @@ class Segment:
         inputs = list(map(emitter.text, trace.inputs))
         if self.compiled and not self.is_eager:
             graph = self.compiled.graph
-            hazards = self._hazards(sum(torch.is_tensor(values[r.index]) for r in trace.inputs))
+            count = sum(torch.is_tensor(values[ref.index]) for ref in trace.inputs)
+            self._hazards = hazards = Hazards.of(graph, count, self._written())
             if hazards.are_possible:
                 source.lines.append(f"if {hazards.condition(source, inputs)}: return {miss}")
             if graph.device == "cuda" and any("convolution" in node.op for node in graph.nodes):
@@ -113,9 +114,8 @@ class Segment:
         """Those that need a variable, beside the inputs and the result."""
         return []
 
-    def _hazards(self, tensor_count: int) -> Hazards:
-        assert self.compiled is not None
-        return Hazards.of(self.compiled.graph, tensor_count)
+    def _written(self) -> frozenset[int]:
+        return frozenset(self.trace.written)
 
     def _emit_run(self, source: Source, emitter: Emitter, inputs: list[str], owner: Any) -> None:
         trace, compiled, outputs = self.trace, self.compiled, []

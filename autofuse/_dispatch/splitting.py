@@ -28,6 +28,7 @@ _MOST_LOST_SECONDS, _MOST_SAVED_SECONDS = 1e-3, 0.1
 #: They then run eagerly for this many calls, and the next time for 8 times as many.
 FIRST_BACK_OFF = 512
 _MAX_NOTES = 12
+_GOES_ON, _STOPPED = "goes on", "stopped"
 
 
 class SplitCall:
@@ -99,28 +100,30 @@ class SplitCall:
         place = ("loop", *((each.code, each.position) for each in interpreter.frames))
         site = self._sites.get(place) or self._sites.setdefault(place, Site(is_loop=True))
         while not _torch.is_capturing():
-            served = self._serve_loop(
-                site, frame.stack[-2] if frame.code.is_for_loop(start) else None
-            )
-            if not served:
-                return
-            segment, (done, has_stopped, filled) = served
-            self.counts[segment] += done
-            self.filled.update(map(id, filled))
-            if has_stopped:
+            iterator = frame.stack[-2] if frame.code.is_for_loop(start) else None
+            served = next(filter(None, map(self._try_loop, site.segments)), None)
+            if served is None and (segment := self._new_loop(site, iterator)):
+                served = self._try_loop(segment)
+                site.misses *= not (served and segment in site.segments)
+            elif served:
+                site.misses = 0
+            if served is not _GOES_ON:
                 return
 
-    def _serve_loop(self, site: Site, iterator: Any) -> tuple[Segment, Any] | None:
-        interpreter = self.interpreter
-        frames = interpreter.frames
-        for segment in site.segments:
-            served = segment.serve(frames, None, interpreter)
-            if served is segment:  # iterations like this one stay in Python
-                self.counts[segment] += 1
-                return None
-            if served is not MISS and served[0]:
-                site.misses = 0
-                return segment, served
+    def _try_loop(self, segment: Segment) -> str | None:
+        """None if it does not hold for the next iteration."""
+        served = segment.serve(self.interpreter.frames, None, self.interpreter)
+        if served is segment:  # iterations like this one stay in Python
+            self.counts[segment] += 1
+            return _STOPPED
+        if served is MISS or not served[0]:
+            return None
+        done, has_stopped, filled = served
+        self.counts[segment] += done
+        self.filled.update(map(id, filled))
+        return _STOPPED if has_stopped else _GOES_ON
+
+    def _new_loop(self, site: Site, iterator: Any) -> Segment | None:
         if (
             iterator is not None
             and (iterators.remaining(iterator, MAX_ALIKE + 1) or 0) <= MAX_ALIKE
@@ -130,14 +133,7 @@ class SplitCall:
         # Which way the data will go takes a trace to tell, so that is tried ever more rarely.
         if any(s.trace.has_condition for s in site.segments) and site.misses < 4:
             return None
-        if site.misses.bit_count() > 1 or not (prepared := self._prepared(site)):
-            return None
-        served = prepared.serve(frames, None, interpreter)
-        if served is prepared:
-            self.counts[prepared] += 1
-        if prepared in site.segments and (served is prepared or (served is not MISS and served[0])):
-            site.misses = 0
-        return None if served is prepared or served is MISS else (prepared, served)
+        return self._prepared(site) if site.misses.bit_count() == 1 else None
 
     def _prepared(self, site: Site) -> Segment | None:
         start = time.perf_counter()

@@ -52,6 +52,13 @@ class Request:
     duel: Callable[..., Any] = lambda runner, rough=False: None
     is_whole_call: bool = False
 
+    def for_graph(self, graph: Graph, inputs: Sequence[Any], **changes: Any) -> Request:
+        """For a Graph that is derived from its own."""
+        digest = hashlib.sha256(json.dumps(codec.encode_graph(graph)).encode()).hexdigest()
+        return dataclasses.replace(
+            self, digest=digest, graph=lambda: graph, inputs=inputs, **changes
+        )
+
     def job(self, options: Options) -> Job:
         return Job(self.graph(), self.inputs, self.device, options.lossy, options.tolerance == 0)
 

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 
 from autofuse._graph.graph import Graph, Loop, Node
@@ -14,42 +13,6 @@ from autofuse._graph.operators import evaluate
 
 #: The most iterations of one run.
 MAX_COUNT = 4096
-
-
-class Slices(Sequence[torch.Tensor]):
-    """`base[key]` for a key whose integers change, without making each view."""
-
-    def __init__(self, base: torch.Tensor, key: Sequence[Any], moving: Mapping[int, Any]) -> None:
-        """`moving` has, for some places in the key, the integer of each iteration."""
-        self._base, self._key, self._moving = base, key, moving
-        taken = [part is not None and part is not ... for part in key]
-        skipped = base.ndim - sum(taken)
-        offsets: Any = 0
-        is_valid: Any = True
-        for place, integers in moving.items():
-            axis = sum(taken[:place]) + skipped * any(part is ... for part in key[:place])
-            index, extent = np.array(integers, dtype=np.int64), base.shape[axis]
-            is_valid = is_valid & (index >= -extent) & (index < extent)
-            offsets = offsets + index % extent * (base.stride(axis) * base.element_size())
-        #: Its items end before the first index that is out of range.
-        self._length = len(is_valid) if is_valid.all() else int(is_valid.argmin())
-        self.addresses = offsets + (self[0].data_ptr() - offsets[0])
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, iteration: Any) -> Any:
-        moving = self._moving
-        parts = (moving[n][iteration] if n in moving else part for n, part in enumerate(self._key))
-        return self._base[tuple(parts)]
-
-
-def addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
-    if isinstance(tensors, Slices):
-        return tensors.addresses
-    return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
-
-
 #: For sliced inputs, by position, the value in each iteration. One that is missing never changes.
 Sliced = Mapping[int, Sequence[Any]]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +21,12 @@ _MAX_OVERLAP_WORK = 100_000
 
 def byte_span(spec: TensorSpec) -> int:
     return spec.span * _torch.itemsize(spec.dtype)
+
+
+def contiguous(spec: TensorSpec) -> TensorSpec:
+    sizes = [max(size, 1) for size in spec.shape]
+    strides = (math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    return dataclasses.replace(spec, stride=tuple(strides))
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -321,6 +321,39 @@ def test_a_new_step_count_needs_no_trace_and_no_build(monkeypatch, function, len
         assert_same(fused(field(12, 20), length(steps)), expected, ulps=0)
 
 
+def test_tables_with_time_as_their_last_axis_need_no_build_for_a_new_count(monkeypatch, device):
+    def shot(u, wavelets):
+        traces = u.new_zeros(2, 20, wavelets.shape[1])
+        for n in range(wavelets.shape[1]):
+            u = heat(u)
+            u[3:6, 4] += wavelets[:, n]
+            traces[..., n] += u[1:3]
+        return traces
+
+    fused = autofuse(shot)
+    for steps in 100, 37, 1000:
+        args = field(12, 20, device=device), field(3, steps, device=device)
+        assert_same(fused(*args), shot(*args), ulps=0)
+        assert any(note.startswith(COMPILED) for note in fused.report(wait=False).notes)
+        monkeypatch.setattr(first_kernel, "first_kernel", None)
+
+
+def refilling_columns(ring, other):
+    for n in range(50):
+        ring[:, (n + 1) % 7] += other[:, n % 7].roll(1) * 0.5
+
+
+def marching_along_columns(ring, other):
+    for n in range(50):
+        ring[:, (n + 1) % 7] += ring[:, n % 7].roll(1) * 0.5
+
+
+@pytest.mark.parametrize("function", [refilling_columns, marching_along_columns])
+def test_columns_that_come_round_again_or_feed_the_next_step(stencil, iterations, capsys, function):
+    check_loop(stencil(function), (field(5, 7), field(5, 7, seed=1)), capsys, "stencil")
+    assert sum(iterations) > 40
+
+
 def test_a_loop_that_cannot_be_rolled_says_why(fuse):
     def noisy(u, log):
         for n in range(40):

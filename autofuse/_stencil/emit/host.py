@@ -65,7 +65,7 @@ class _Host:
         actions += self._before[len(described)]
         actions += [["write", *copy] for copy in copies]
         plan = {"tables": self._tables, "actions": actions, "outputs": outputs}
-        return plan | {"replaced": replaced} if self._program.runs_natively else plan
+        return plan | {"runs_natively": self._program.runs_natively, "replaced": replaced}
 
     def _variable(self, value: int) -> str:
         field = None if value in self._called else self._program.tensors.get(value)

@@ -15,8 +15,9 @@ import torch
 
 from autofuse import _torch
 from autofuse._graph.graph import Graph, Node
-from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, addresses, upstream, viewed
+from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, upstream, viewed
 from autofuse._graph.memory import byte_span
+from autofuse._graph.slices import addresses
 from autofuse._stencil.runtime import cpu, cuda_graphs
 from autofuse._stencil.runtime.rotation import Place, rotation
 

@@ -19,7 +19,7 @@ def load(
     graph: Graph, device: torch.device, payload: bytes, plan: dict[str, Any]
 ) -> Callable[..., Sequence[torch.Tensor]]:
     tables = {name: _table(graph, device, value) for name, value in plan["tables"].items()}
-    if "replaced" in plan:
+    if plan.get("runs_natively"):
         from autofuse._stencil.runtime.loop import NativeLoop
 
         if device.type == "cuda" and device.index is None:

@@ -1,0 +1,115 @@
+"""The tensors that a loop's iterations each have one of, such as `wavelet[n]`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec
+from autofuse._graph.memory import contiguous
+from autofuse._graph.operators import evaluate, is_mutating, is_view
+
+
+class Slices(Sequence[torch.Tensor]):
+    """`base[key]` for a key whose integers change, without making each view."""
+
+    def __init__(self, base: torch.Tensor, key: Sequence[Any], moving: Mapping[int, Any]) -> None:
+        """`moving` has, for some places in the key, the integer of each iteration."""
+        self.base, self._key, self._moving = base, key, moving
+        taken = [part is not None and part is not ... for part in key]
+        skipped = base.ndim - sum(taken)
+        #: For each of those places: the base's axis, and the integers counted from its start.
+        self._indices: dict[int, tuple[int, np.ndarray]] = {}
+        is_valid: Any = True
+        for place, integers in moving.items():
+            axis = sum(taken[:place]) + skipped * any(part is ... for part in key[:place])
+            index, extent = np.array(integers, dtype=np.int64), base.shape[axis]
+            is_valid = is_valid & (index >= -extent) & (index < extent)
+            self._indices[place] = axis, index % extent
+        #: Its items end before the first index that is out of range.
+        self._length = len(is_valid) if is_valid.all() else int(is_valid.argmin())
+
+    @staticmethod
+    def of_rows(block: torch.Tensor, rows: Any) -> Slices:
+        return Slices(block, (0,), {0: rows})
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, iteration: Any) -> Any:
+        moving = self._moving
+        parts = (moving[n][iteration] if n in moving else part for n, part in enumerate(self._key))
+        return self.base[tuple(parts)]
+
+    @functools.cached_property
+    def addresses(self) -> np.ndarray:
+        base = self.base
+        offsets: Any = sum(index * base.stride(axis) for axis, index in self._indices.values())
+        return (offsets - offsets[0]) * base.element_size() + self[0].data_ptr()
+
+    def as_one_index(self, first: int, stop: int) -> tuple[torch.Tensor, Any]:
+        """A view of the base, and the key that gives these iterations' slices as its rows."""
+        axes, indices = zip(*self._indices.values(), strict=True)
+        others = [part for place, part in enumerate(self._key) if place not in self._moving]
+        view = self.base.movedim(axes, tuple(range(len(axes))))
+        view = view[(*[slice(None)] * len(axes), *others)]
+        if len(indices) == 1 and (np.diff(rows := indices[0][first:stop]) == 1).all():
+            return view, slice(int(rows[0]), int(rows[-1]) + 1)
+        return view, tuple(torch.as_tensor(i[first:stop], device=view.device) for i in indices)
+
+
+def addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
+    if isinstance(tensors, Slices):
+        return tensors.addresses
+    return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
+
+
+def packed(slices: Sequence[torch.Tensor], first: int, stop: int) -> torch.Tensor:
+    """A copy of these iterations' slices, as the rows of one contiguous tensor."""
+    if not isinstance(slices, Slices):
+        return torch.stack(list(slices[first:stop])).contiguous()
+    view, key = slices.as_one_index(first, stop)
+    return view[key].clone(memory_format=torch.contiguous_format)
+
+
+def unpack(slices: Sequence[torch.Tensor], first: int, rows: torch.Tensor) -> None:
+    """Writes the rows back. No two of their slices may be the same."""
+    if isinstance(slices, Slices):
+        view, key = slices.as_one_index(first, first + len(rows))
+        view[key] = rows
+    else:
+        for target, row in zip(slices[first:], rows, strict=False):
+            target.copy_(row)
+
+
+def with_contiguous_inputs(graph: Graph, positions: Collection[int]) -> Graph:
+    """The same Graph, whatever the strides of those inputs were."""
+    inputs = tuple(contiguous(s) if s and n in positions else s for n, s in enumerate(graph.inputs))
+
+    def restrided(nodes: Sequence[Node]) -> tuple[Node, ...]:
+        shadows = {n: _shadow(spec) for n in positions if (spec := inputs[n])}
+        result = []
+        for index, node in enumerate(nodes, len(inputs)):
+            first = node.args[0] if node.args else None
+            if type(first) is Ref and first.index in shadows:
+                if is_view(node.op):
+                    shadows[index] = evaluate(node, shadows, torch.device("meta"))  # type: ignore[arg-type]
+                elif is_mutating(node.op) and isinstance(node.spec, TensorSpec):
+                    shadows[index] = shadows[first.index]
+            if index in shadows:
+                spec = dataclasses.replace(node.spec, stride=shadows[index].stride())  # type: ignore[type-var]
+                node = dataclasses.replace(node, spec=spec)
+            result.append(node)
+        return tuple(result)
+
+    tape = Tape(restrided(graph.tape.nodes), graph.tape.outputs)
+    return dataclasses.replace(graph, inputs=inputs, nodes=restrided(graph.nodes), tape=tape)
+
+
+def _shadow(spec: TensorSpec) -> torch.Tensor:
+    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device="meta")
