@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import textwrap
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from autofuse._paths import OURS
 
 _LONGEST_SUMMARY = 300
+
+
+class UsersError(Exception):
+    """Carries an error that eager would raise too, and for which the call is not run again."""
+
+
+@contextlib.contextmanager
+def raising_as_is() -> Iterator[None]:
+    """Round the user's hooks, and round writes that autograd may forbid."""
+    try:
+        yield
+    except Exception as error:
+        raise UsersError from error
 
 
 class Fatal(RuntimeError):

@@ -17,6 +17,7 @@ Status = Literal["ok", "wrong", "failed", "unavailable", "skipped"]
 Origin = Literal["tuned", "cache", "fallback"]
 
 NOT_YET = "its turn has not come yet"
+NOT_RUN = "it has not run yet"
 _COLUMNS = ("candidate", "status", "time", "speed-up", "of limit", "deviation", "note")
 _NUMERIC_COLUMNS = _COLUMNS[2:6]
 _WIDTH = 110

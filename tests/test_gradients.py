@@ -7,7 +7,7 @@ from helpers import assert_same, field
 from torch.utils.checkpoint import checkpoint
 
 from autofuse import autofuse
-from autofuse._capture import stages
+from autofuse._gradients import stages
 from bench.memory import peak_bytes
 from kernels import GALLERY
 

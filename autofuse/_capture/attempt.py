@@ -138,6 +138,8 @@ class Attempt(Calls):
         self._loops: dict[Frame, dict[int, Unrolling]] = {}
         #: Whether it begins or pauses in a function with a loop, and the labels of its length.
         self.is_near_loop, self.counts = False, frozenset[str]()
+        #: The labels of the tensors that will need gradients in a loop's next iteration.
+        self.differentiable: set[str] = set()
         self._main = _Interpreter(self, [])
         self._interpreters = [self._main]
         self._instructions = 0
@@ -329,7 +331,7 @@ class Attempt(Calls):
             return None if is_for_loop else Split(LOOP, at=self.clock, runs_instruction=False)
         unrolling = loops.setdefault(start, Unrolling(self._progress()))
         left = iterators.remaining(frame.stack[-1], MAX_UNROLLED[0]) if is_for_loop else None
-        may_roll = not (self.tensors.recorder.is_differentiable or self.hints.takes_all_arguments)
+        may_roll = not self.hints.takes_all_arguments
         if unrolling.is_too_long(self._progress(), self.tensors.recorder.tape, left, may_roll):
             return Split(LOOP, at=unrolling.start.clock, runs_instruction=False)
         return None

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from autofuse import _torch
 from autofuse._capture import library, objects, operators, primitives, values
@@ -30,6 +31,9 @@ from autofuse._capture.values import (
 )
 
 HANDLERS: dict[int, Callable[..., Any]] = {}
+_CHECKPOINT_OPTIONS = {*inspect.signature(checkpoint).parameters, "preserve_rng_state"} - {
+    *("function", "args", "kwargs")
+}
 
 
 def _handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -233,6 +237,16 @@ def _raise(t: Calls, error: Any = NULL, cause: Any = None) -> None:
     if not isinstance(error, BaseException):
         raise Split("it raises an exception of its own")
     raise Raised(error)
+
+
+@_handles(checkpoint)
+def _checkpoint(t: Calls, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A compiled loop has checkpoints of its own. Elsewhere torch's makes the call."""
+    options = {name: kwargs.pop(name) for name in list(kwargs) if name in _CHECKPOINT_OPTIONS}
+    is_plain = options.keys() <= {"use_reentrant", "preserve_rng_state"}
+    if not (t.hints.is_iteration and is_plain and options.get("use_reentrant") is False):
+        raise Split("it calls `checkpoint`")
+    return t.call(function, *args, **kwargs)
 
 
 @_handles(primitives.import_module)

@@ -101,15 +101,26 @@ class IterationAttempt(Attempt):
     def _rolled(self, trace: Trace) -> Trace:
         if not trace.graph_text or not trace.tensors:
             raise Refusal("it computes nothing from tensors")
-        if self.tensors.recorder.is_differentiable:
-            raise Refusal("it needs gradients")
+        if self.tensors.recorder.is_differentiable and self.tensors.has_asked_for_gradients:
+            raise Refusal("it reads `requires_grad`")
         if trace.draws or effects.has_draws(trace.graph):
             raise Refusal("it draws random numbers")
         if self.tensors.grad_enabled != torch.is_grad_enabled():
             raise Refusal("it switches gradients on or off")
         recurrence = Recurrence(trace, self.program.values, trace.graph)
         self.advanced.update(k for k, ref in self.changing.items() if ref in recurrence.carried)
+        self._note_new_gradients(recurrence)
         graph = dataclasses.replace(trace.graph, loop=recurrence.loop)
         rolled = dataclasses.replace(trace, graph_text=json.dumps(codec.encode_graph(graph)))
         vars(rolled)["graph"] = graph
         return rolled
+
+    def _note_new_gradients(self, recurrence: Recurrence) -> None:
+        """A field starts as zeros, and needs gradients only once a coefficient has reached it."""
+        inputs = self.tensors.inputs.values()
+        examples: dict[Any, Any] = {ref: example for example, ref in self.outputs.tensors}
+        examples |= {each.ref: each.stand_in.example for each in inputs}
+        for each in inputs if torch.is_grad_enabled() else ():
+            following = examples.get(recurrence.following.get(each.ref), examples[each.ref])
+            if following.requires_grad or examples[each.ref].requires_grad:
+                self.differentiable.update([each.stand_in.label] * (not each.is_differentiable))

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.checkpoint
 
 from autofuse import _torch
 from autofuse._capture import primitives
@@ -67,6 +68,7 @@ _SPECIAL = {
         import_module load_cell load_global make_function raise_exception with_part""",
     torch: "Tensor is_grad_enabled",
     torch.nn: "Parameter",
+    torch.utils.checkpoint: "checkpoint",
     torch._C: "_log_api_usage_once _set_grad_enabled _has_torch_function _has_torch_function_unary"
     " _has_torch_function_variadic",
     types: "CellType MethodType SimpleNamespace",
@@ -225,6 +227,8 @@ def unsupported(tensor: torch.Tensor) -> str | None:
         return f"on the device {tensor.device.type}"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "a sparse, nested or quantised tensor"
+    if _torch.are_transforms_active():
+        tensor = _torch.first_sample(tensor)
     if not _torch.has_storage(tensor) or _torch.is_zero_tensor(tensor):
         return "a tensor without memory of its own"
     if tensor.is_conj() or tensor.is_neg():

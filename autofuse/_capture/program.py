@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from autofuse import _torch
 from autofuse._capture import bytecode, iterators, library
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.primitives import INFIX
@@ -120,7 +121,7 @@ def _addresses(value: Any) -> tuple[int, int]:
     if type(value) is np.ndarray:
         start, size, strides = value.__array_interface__["data"][0], value.itemsize, value.strides
     else:
-        start, size = value.data_ptr(), value.element_size()
+        start, size = _torch.first_sample(value).data_ptr(), value.element_size()
         strides = [step * size for step in value.stride()]
     reach = [(count - 1) * step for count, step in zip(value.shape, strides, strict=True)]
     return start + sum(r for r in reach if r < 0), start + sum(r for r in reach if r > 0) + size
@@ -285,9 +286,17 @@ class Emitter:
         else:
             self._source.lines.append(f"{self._texts[ref]} = {self._expression(step)}")
 
-    def emit_effects(self, outputs: Sequence[str], only: dict[Ref, Step] | None = None) -> None:
+    def emit_effects(
+        self,
+        outputs: Sequence[str],
+        only: dict[Ref, Step] | None = None,
+        given: dict[Ref, str] | None = None,
+    ) -> None:
+        """`given` has an expression for each step that is not to be computed."""
         for ref, step in (only or self._steps).items():
-            if step.op == "output":
+            if given and ref in given:
+                self._texts[ref] = given[ref]
+            elif step.op == "output":
                 self._texts[ref] = outputs[step.args[0]]
             elif step.op == "set_item":
                 self._source.lines.append(self._expression(step))

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autofuse import _torch
 from autofuse._capture.primitives import COMPARISONS
 from autofuse._capture.refusal import Split
 from autofuse._capture.state import State
@@ -34,13 +35,15 @@ _IF_FINITE = {"truediv": "div"} | {name: name for name in LIBRARY_FUNCTIONS}
 
 def read(state: State, tensors: Tensors, tensor: Tensor, kind: Any = None) -> Any:
     """`tensor.item()`, or `float` or `bool` of it."""
-    example = tensors.example(tensor) if state.hints.is_iteration else None
+    may_read = state.hints.is_iteration and not _torch.are_transforms_active()
+    example = tensors.example(tensor) if may_read else None
     if example is None or example.numel() != 1 or example.is_complex():
         raise Split(READS_A_VALUE)
     value = kind(example.item()) if kind else example.item()
     if type(value) is int and abs(value) > 2**53:
         raise Split(READS_A_VALUE)
     wanted = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(value)]
+    tensor = tensors.call(torch.detach, (tensor,), {}) if example.requires_grad else tensor
     number = tensors.call(
         torch.Tensor.to, (tensors.call(torch.reshape, (tensor, ()), {}), wanted), {}
     )

@@ -21,12 +21,11 @@ from typing import Any
 import torch
 
 from autofuse._capture.program import ARGS, ROOTS, Step, is_constant, same_constant
-from autofuse._capture.refusal import Refusal
+from autofuse._capture.refusal import UNSETTLED, Refusal
 from autofuse._capture.trace import Trace
 from autofuse._graph.graph import Carry, Graph, Loop, Node, Ref, TensorSpec
 from autofuse._graph.loops import upstream
 
-UNSETTLED = "the next iteration starts from values of other types, shapes or layouts"
 _READS = ("item", "attribute", "field", "slot", "length", "contains", "base_value")
 _FRAME = {"function": 0, "variables": 2, "stack": 3}
 _MAKES = {"output": torch.Tensor, "view": torch.Tensor, "tuple": tuple, "list": list, "dict": dict}
@@ -41,7 +40,7 @@ class Recurrence:
         self._trace, self._values, self._graph = trace, values, graph
         self.steps = {Ref(index): step for index, step in enumerate(trace.steps, len(ROOTS))}
         #: For each read that finds something else next time, the operand that holds that now.
-        self._next: dict[Ref, Any] = {ARGS: trace.result}
+        self.following: dict[Ref, Any] = {ARGS: trace.result}
         #: Those of them that are numbers or the like.
         self.carried: dict[Ref, Any] = {}
         #: The steps that follow from those or from the iterator, guards included, in order.
@@ -66,7 +65,7 @@ class Recurrence:
         self.used = self._changing_operands(effects.values())
         self.loop = self._loop()
 
-    def _plain(self, arg: Any) -> Any:
+    def plain(self, arg: Any) -> Any:
         """A guard gives the value that it checks."""
         while (
             type(arg) is Ref and (step := self.steps.get(arg)) and step.op in ("same", "constant")
@@ -75,9 +74,9 @@ class Recurrence:
         return arg
 
     def _key(self, step: Step) -> tuple[Any, ...]:
-        return step.op, *(a if type(a) is Ref else repr(a) for a in map(self._plain, step.args))
+        return step.op, *(a if type(a) is Ref else repr(a) for a in map(self.plain, step.args))
 
-    def _made(self, arg: Any) -> Step | None:
+    def made(self, arg: Any) -> Step | None:
         step = self.steps.get(arg) if type(arg) is Ref else None
         return step if step and step.is_effect else None
 
@@ -85,7 +84,7 @@ class Recurrence:
         return self._values[arg.index] if type(arg) is Ref else arg
 
     def _object(self, ref: Ref) -> Any:
-        made = self._made(ref)
+        made = self.made(ref)
         if made and made.op == "attribute":
             return made.args
         return ref if made else id(self._value(ref))
@@ -99,7 +98,7 @@ class Recurrence:
                 return False
             self._methods[self._object(owner)].append(("__setitem__", value))
             return True
-        method = self._made(step.args[0]) if step.op == "call" else None
+        method = self.made(step.args[0]) if step.op == "call" else None
         if not method or method.op != "attribute":
             return False
         self._methods[self._object(method.args[0])].append((method.args[1], step.args[-1]))
@@ -107,20 +106,20 @@ class Recurrence:
 
     def _changes(self, arg: Any) -> bool:
         return type(arg) is Ref and (
-            arg in self._next or arg in self.computed or arg in self._unknown
+            arg in self.following or arg in self.computed or arg in self._unknown
         )
 
     def _follow(self, ref: Ref, step: Step) -> None:
-        args = list(map(self._plain, step.args))
+        args = list(map(self.plain, step.args))
         refs = [arg for arg in args if type(arg) is Ref]
         is_guard = step.op in ("same", "type", "constant")
         is_computed = any(arg in self.computed or arg in self.carried for arg in refs)
         if step.op == "data" or not self._unknown.isdisjoint(refs):
             found: Any = _UNKNOWN
-        elif step.op == "type" and args[0] in self._next:
-            found = _SAME if self._type(self._next[args[0]]) is self._value(ref) else _UNKNOWN
+        elif step.op == "type" and args[0] in self.following:
+            found = _SAME if self._type(self.following[args[0]]) is self._value(ref) else _UNKNOWN
         elif step.op == "upcoming" or is_computed:
-            is_moved = any(arg in self._next and arg not in self.carried for arg in refs)
+            is_moved = any(arg in self.following and arg not in self.carried for arg in refs)
             objects = (self._object(arg) for arg in refs)
             is_written = any(each in self._stores or each in self._methods for each in objects)
             if is_moved or is_written or not (is_guard or _is_data(self._value(ref))):
@@ -129,37 +128,39 @@ class Recurrence:
                 self.computed[ref] = step
                 return
         else:
-            found = self._found_by(ref, step, [self._following(arg) for arg in args])
+            found = self._found_by(ref, step, [self._in_next(arg) for arg in args])
         if found is _UNKNOWN:
             if is_guard:
                 raise Refusal(self._why_not(args[0]))
             self._unknown.add(ref)
-        elif found is not _SAME and (found := self._plain(found)) != ref:
+        elif found is not _SAME and (found := self.plain(found)) != ref:
             self._note_change(ref, found)
 
-    def _following(self, arg: Any) -> Any:
-        return self._next.get(arg, arg) if type(arg) is Ref else arg
+    def _in_next(self, arg: Any) -> Any:
+        return self.following.get(arg, arg) if type(arg) is Ref else arg
 
     def _note_change(self, ref: Ref, found: Any) -> None:
         value = self._value(ref)
-        is_fixed = type(found) is not Ref or (found in self._guarded and not self._made(found))
+        is_fixed = type(found) is not Ref or (found in self._guarded and not self.made(found))
         if ref in self._guarded and is_fixed:
             if not same_constant(self._value(found), value):
                 raise Refusal(UNSETTLED)
             return
-        self._next[ref] = found
-        if is_constant(value) and not self._made(found) and is_constant(self._value(found)):
+        self.following[ref] = found
+        if is_constant(value) and not self.made(found) and is_constant(self._value(found)):
             self.carried[ref] = found
 
     def _why_not(self, ref: Ref) -> str:
         if self.steps.get(ref, Step("", ())).op == "data":
             return "it needs a number from a tensor in Python"
-        return UNSETTLED if ref in self._next else "it reads Python objects that change as it goes"
+        return (
+            UNSETTLED if ref in self.following else "it reads Python objects that change as it goes"
+        )
 
     def _type(self, arg: Any) -> Any:
-        if not (made := self._made(arg)):
+        if not (made := self.made(arg)):
             return type(self._value(arg))
-        if made.op in ("new", "new_tuple", "number", "call") and not self._made(made.args[0]):
+        if made.op in ("new", "new_tuple", "number", "call") and not self.made(made.args[0]):
             return self._value(made.args[0])
         if made.op == "attribute":
             return dict if made.args[1] == "__dict__" else None
@@ -167,8 +168,8 @@ class Recurrence:
 
     def _found_by(self, ref: Ref, step: Step, args: list[Any]) -> Any:
         """What the step gives for these operands, once the effects have happened."""
-        op, made = step.op, self._made(args[0]) if args else None
-        is_moved = args != list(map(self._plain, step.args))
+        op, made = step.op, self.made(args[0]) if args else None
+        is_moved = args != list(map(self.plain, step.args))
         if op == "number_tensor" and made:
             return made.args[1] if made.op == "number" else _UNKNOWN
         if op in ("is", "count_distinct") and is_moved:
@@ -176,7 +177,7 @@ class Recurrence:
             now = len({id(self._value(arg)) for arg in step.args})
             return _SAME if count == now else _UNKNOWN
         if op == "call" and len(args) == 2 and self._value(args[0]) is tuple:
-            op, args, made = "contents", args[1:], self._made(args[1])
+            op, args, made = "contents", args[1:], self.made(args[1])
         if op in (*_READS, "contents") and type(args[0]) is Ref:
             if any(type(arg) is Ref for arg in args[1:]):
                 owner = self._object(args[0])
@@ -189,7 +190,7 @@ class Recurrence:
         if op in ("same", "constant") and not made and type(args[0]) is Ref:
             is_fixed = not self._changes(args[0]) and self._value(args[0]) is self._value(ref)
             return _SAME if is_fixed else _UNKNOWN
-        moved = Step(step.op, tuple(map(self._following, map(self._plain, step.args))))
+        moved = Step(step.op, tuple(map(self._in_next, map(self.plain, step.args))))
         return self._known.get(self._key(moved), _UNKNOWN)
 
     def _after_effects(
@@ -202,7 +203,7 @@ class Recurrence:
             return (
                 whole
                 if op == "contents"
-                else self._after_effects(ref, op, self._made(whole), whole, key)
+                else self._after_effects(ref, op, self.made(whole), whole, key)
             )
         if methods:
             is_last = op == "item" and key == -1 and methods[-1][0] == "append"
@@ -239,7 +240,7 @@ class Recurrence:
         """These effects, those that make their operands, and those that fill what is made."""
         needed = set(refs)
         while True:
-            made = {a for ref in needed for a in self.steps[ref].args if self._made(a)}
+            made = {a for ref in needed for a in self.steps[ref].args if self.made(a)}
             for ref, step in self.steps.items():
                 if step.is_effect and step.op in ("set_item", "set_slot", "attribute"):
                     made.update([ref] if type(step.args[0]) is Ref and step.args[0] in made else [])
@@ -248,7 +249,7 @@ class Recurrence:
             needed |= made
 
     def _changing_operands(self, effects: Iterable[Step]) -> list[Ref]:
-        operands = (arg for step in effects for arg in map(self._plain, step.args))
+        operands = (arg for step in effects for arg in map(self.plain, step.args))
         return list(dict.fromkeys(arg for arg in operands if self._changes(arg)))
 
     def used_by_repeated(self) -> list[Ref]:
@@ -256,7 +257,7 @@ class Recurrence:
 
     def _loop(self) -> Loop:
         trace, graph = self._trace, self._graph
-        inputs = {self._plain(ref): position for position, ref in enumerate(trace.inputs)}
+        inputs = {self.plain(ref): position for position, ref in enumerate(trace.inputs)}
         self.positions = inputs
         numbers = {*self.carried, *self.computed}
         guarded = [guard.ref for guard in trace.tensors if self._changes(guard.ref)]
@@ -268,11 +269,11 @@ class Recurrence:
         for ref in (ref for ref in self.carried.values() if self._changes(ref)):
             if ref not in numbers:
                 raise Refusal(UNSETTLED)
-        moved = [ref for ref in inputs if ref in self._next and ref not in numbers]
-        following = [self._next.get(ref, ref) for ref in inputs if graph.inputs[inputs[ref]]]
+        moved = [ref for ref in inputs if ref in self.following and ref not in numbers]
+        following = [self.following.get(ref, ref) for ref in inputs if graph.inputs[inputs[ref]]]
         if len(set(following)) < len(following):
             raise Refusal(UNSETTLED)  # two of its tensors would be one
-        carried = tuple(self._carry(ref, self._next[ref]) for ref in moved)
+        carried = tuple(self._carry(ref, self.following[ref]) for ref in moved)
         loop = Loop(
             carried,
             sliced=tuple(position for ref, position in inputs.items() if ref in numbers),
@@ -296,8 +297,8 @@ class Recurrence:
 
     def _carry(self, ref: Ref, source: Any) -> Carry:
         graph, position, views = self._graph, self.positions[ref], list[Node]()
-        while (made := self._made(source)) and made.op == "view":
-            source, views = self._plain(made.args[0]), [made.args[1], *views]
+        while (made := self.made(source)) and made.op == "view":
+            source, views = self.plain(made.args[0]), [made.args[1], *views]
         if made and made.op == "output":
             carry = Carry(position, made.args[0], True, tuple(views))
             spec: Any = graph.spec(graph.outputs[carry.source])

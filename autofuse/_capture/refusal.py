@@ -6,6 +6,7 @@ import linecache
 from typing import Any, NamedTuple
 
 LOOP = "the loop runs in Python, round the graphs of its body"
+UNSETTLED = "the next iteration starts from values of other types, shapes or layouts"
 
 
 class Location(NamedTuple):

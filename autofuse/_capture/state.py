@@ -48,6 +48,8 @@ class Hints:
     is_iteration: bool = False
     #: The numbers that such a loop computes from its tensors, each with the device.
     from_data: frozenset[tuple[str, str]] = frozenset()
+    #: The tensors that need no gradients in this iteration, and will in later ones.
+    differentiable: frozenset[str] = frozenset()
     #: These set how long a loop runs. Python makes the tensors whose size they give.
     counts: frozenset[str] = frozenset()
     #: Whether every number is a symbol, so as to learn which ones the Graph needs.

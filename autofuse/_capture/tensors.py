@@ -29,7 +29,7 @@ from autofuse._capture.state import State, is_tuple
 from autofuse._capture.values import Array, Object, Symbol, Tensor, leaves, mapped, real
 from autofuse._errors import summarise
 from autofuse._graph import effects
-from autofuse._graph.analysis import checks_values
+from autofuse._graph.analysis import checks_values, is_inexact
 from autofuse._graph.graph import Node, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, may_overlap
 from autofuse._graph.operators import is_view
@@ -45,6 +45,7 @@ _FACTORIES = library.words("arange empty linspace new_empty new_zeros ones zeros
 class Input:
     stand_in: Tensor
     ref: Ref
+    is_differentiable: bool
     #: When an operator first computed on it, and first wrote to it.
     used_at: int | None = None
     written_at: int | None = None
@@ -78,6 +79,7 @@ class Tensors:
         #: Results that must be computed even if nothing reads them, since computing may raise.
         self.checked: list[Buffer] = []
         self.operators = 0
+        self.has_asked_for_gradients = False
         #: In a loop's body: whether all branches on data so far go as they were traced.
         self.condition: Tensor | None = None
         #: The labels of the numbers that are run-time scalars.
@@ -103,18 +105,20 @@ class Tensors:
             assert tensor.ref is not None
             original = real(tensor)
             with _torch.tuning_state():
-                (copy,) = copy_inputs([original])
+                (copy,) = copy_inputs([_torch.first_sample(original)])
                 if self._perturbs and copy.is_floating_point():
                     copy.as_strided((TensorSpec.of(copy).span,), (1,)).mul_(1.0625).add_(0.03125)
-            tensor.example = copy.requires_grad_(original.requires_grad)
-            is_differentiable = original.requires_grad and torch.is_grad_enabled()
-            self.inputs[self.recorder.add_input(copy, is_differentiable)] = Input(
-                tensor, tensor.ref
-            )
-            if is_differentiable and _torch.saves_through_hooks():
-                raise Split(
-                    "it is called under checkpointing, or other hooks on saved tensors", at=0
+            needs = _torch.needs_gradient(original)
+            needs |= tensor.label in self._state.hints.differentiable and is_inexact(copy.dtype)
+            is_differentiable = needs and torch.is_grad_enabled()
+            with _torch.without_transforms():
+                copy = (
+                    _torch.with_history(copy) if is_differentiable else copy.requires_grad_(needs)
                 )
+            buffer = self.recorder.add_input(copy, is_differentiable)
+            tensor.example, self.inputs[buffer] = copy, Input(tensor, tensor.ref, is_differentiable)
+            if is_differentiable and _torch.saves_through_hooks():
+                raise Split("it is under hooks on saved tensors, which needs torch 2.8", at=0)
         return tensor.example
 
     def take_in(self, tensor: Tensor) -> None:
@@ -304,13 +308,22 @@ class Tensors:
             raise Split(f"it calls `{name}` under autocast")
         if "attention" in name or name in library.WHOLE_LAYERS:
             self._state.program.check("attention_kernels")
+        if name == "requires_grad":
+            self.has_asked_for_gradients = True
+            if _torch.are_transforms_active():
+                raise Split("it reads `requires_grad` under a transform")
         if name == "repeat_interleave" and args:
             function = repeat_interleave
         self._computed_on.clear()
         self._state.is_midway = True
         try:
             # Inference mode would hide the decompositions that every other call goes through.
-            with torch.inference_mode(False), torch.set_grad_enabled(self.grad_enabled), self._mode:
+            with (
+                _torch.without_transforms(),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(self.grad_enabled),
+                self._mode,
+            ):
                 result = call_with_symbols(function, args, kwargs, self._lift)
         except Exception as error:
             if not self._refusal:
@@ -373,6 +386,8 @@ class Tensors:
     def _note_write(self, written: Input) -> None:
         if real(written.stand_in).is_inference() and not self._is_inference:
             raise Refusal("it writes to an inference tensor outside inference mode")
+        if written.is_differentiable and _torch.is_leaf_or_its_view(real(written.stand_in)):
+            raise Refusal("it writes to a leaf that needs gradients")
         if written.written_at is None:
             written.written_at = self._state.clock
 
@@ -430,6 +445,7 @@ class Tensors:
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    first, second = _torch.first_sample(first), _torch.first_sample(second)
     if not (first.numel() and second.numel() and shares_memory(first, second)):
         return False
     distance = second.data_ptr() - first.data_ptr()

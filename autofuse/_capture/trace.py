@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autofuse import _torch
 from autofuse._capture import bytecode, library, program
 from autofuse._capture.program import Step
 from autofuse._capture.refusal import Location
@@ -33,7 +34,7 @@ class TensorGuard(NamedTuple):
     @staticmethod
     def of(ref: Ref, label: str, tensor: torch.Tensor) -> TensorGuard:
         spec = TensorSpec.of(tensor)
-        return TensorGuard(ref, label, spec, tensor.requires_grad, tensor.is_inference())
+        return TensorGuard(ref, label, spec, _torch.needs_gradient(tensor), tensor.is_inference())
 
 
 class Pause(NamedTuple):
@@ -149,7 +150,7 @@ class Trace:
     def graph_inputs(self, values: Sequence[Any]) -> list[Any]:
         """For tuning: without gradients, and with draws from a generator of their own."""
         given = (values[ref.index] for ref in self.inputs)
-        detached = (each.detach() if isinstance(each, torch.Tensor) else each for each in given)
+        detached = (_torch.first_sample(x).detach() if torch.is_tensor(x) else x for x in given)
         return [*detached, *self.private_draws()]
 
     def private_draws(self) -> list[torch.Tensor]:

@@ -37,6 +37,7 @@ class _Lessons(NamedTuple):
     lifted: Set[str] = frozenset()
     counts: frozenset[str] = frozenset()
     is_near_loop: bool = False
+    differentiable: Set[str] = frozenset()
 
 
 def trace_with(
@@ -54,6 +55,7 @@ def trace_with(
                 attempt.tensors.lifted,
                 attempt.counts,
                 attempt.is_near_loop,
+                attempt.differentiable,
             )
         except Split as split:
             if not split.at:  # there is no place to pause
@@ -91,7 +93,11 @@ def trace(
             for label, value in new.pinned.items()
             if len(values.get(label, set()) | {value}) > MAX_PINNED_VALUES
         }
-        wider = dataclasses.replace(hints, from_data=hints.from_data | lessons.from_data)
+        wider = dataclasses.replace(
+            hints,
+            from_data=hints.from_data | lessons.from_data,
+            differentiable=hints.differentiable | lessons.differentiable,
+        )
         if lessons.is_near_loop and not has_probed:
             wider, has_probed = _for_any_count(roots, wider, stop), True
         if (

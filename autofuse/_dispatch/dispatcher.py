@@ -11,11 +11,12 @@ import torch
 from autofuse import _torch
 from autofuse._capture.program import MISS
 from autofuse._dispatch.graphs import OUT_OF_BUDGET
+from autofuse._dispatch.memory_budget import is_out_of_memory
 from autofuse._dispatch.preparing import Preparer
 from autofuse._dispatch.segment import Segment, mode_variable, timing_now
 from autofuse._dispatch.site import MAX_SEGMENTS, Site
 from autofuse._dispatch.splitting import Account, SplitCall, problem_of
-from autofuse._errors import WarnOnce, summarise
+from autofuse._errors import Fatal, UsersError, WarnOnce, summarise
 from autofuse._graph import effects
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
@@ -32,9 +33,20 @@ _lock = _torch.ForkSafeLock()
 
 
 class Dispatcher:
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        self._function, self._options = function, options
-        self._name = getattr(function, "__name__", type(function).__name__)
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        name: str | None = None,
+        is_repeatable: bool = False,
+    ) -> None:
+        """A repeatable one serves a call the same way whenever it comes, and so saves the same
+        tensors for the backward pass. Checkpointing runs a call twice, and counts on that.
+        """
+        self._function, self._options, self.is_repeatable = function, options, is_repeatable
+        self._name = name or getattr(function, "__name__", type(function).__name__)
+        self._under_hooks: Dispatcher | None = None
+        self._callees: Dispatcher | None = None
         self._warnings = WarnOnce()
         #: A Report, or the Segment, SplitCall or Account that served, which can give one.
         self.latest: Any = fallback("it has not been called yet", self._name)
@@ -52,7 +64,12 @@ class Dispatcher:
         #: Segments that were not raced for lack of budget. The next call tries them again.
         self._postponed: list[tuple[Site, Segment]] = []
         self._preparer = Preparer(
-            self._function, self._name, self._options, self._warnings, self._note_result
+            self._function,
+            self._name,
+            self._options,
+            self._warnings,
+            self._note_result,
+            self.is_repeatable,
         )
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -62,19 +79,42 @@ class Dispatcher:
                 return result
         return self.serve_anew(args, kwargs)
 
+    def _has_hooks(self) -> bool:
+        return not self.is_repeatable and torch.is_grad_enabled() and _torch.saves_through_hooks()
+
+    def _call_under_hooks(self, args: Any, kwargs: Any) -> Any:
+        self.latest = self._under_hooks = self._under_hooks or Dispatcher(
+            self._function, self._options, self._name, is_repeatable=True
+        )
+        return self._under_hooks.call(args, kwargs)
+
+    def for_callees(self) -> Dispatcher:
+        """One that fuses whichever function is its first argument."""
+        self._callees = self._callees or Dispatcher(_call, self._options, self._name)
+        return self._callees
+
+    def call_with(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(args, kwargs)
+
+    def served(self) -> Any:
+        return self.latest.served() if isinstance(self.latest, Dispatcher) else self.latest
+
     def report(self, wait: bool) -> Report:
-        latest = self.latest
+        latest = self.served()
         if wait and not isinstance(latest, Report) and mode() == "tune":
             self._finish_races([latest] if isinstance(latest, Segment) else latest.segments())
         if isinstance(latest, Report):
             return latest
-        return latest.report if isinstance(latest, Segment) else latest.describe(self._name)
+        if not isinstance(latest, Segment):
+            return latest.describe(self._name)
+        latest.follow_passes()
+        return latest.report
 
     def _finish_races(self, segments: Sequence[Segment]) -> None:
         """They share the budget. The costliest goes first, and leaves a little for each other."""
         races = list({race: None for segment in segments for race in segment.races})
         races.sort(key=lambda race: -race.winner.seconds()[0])
-        if not races or _obstacle():
+        if not races or _obstacle() or _torch.are_transforms_active():
             return
         with _lock.current:
             left = self._options.budget
@@ -99,7 +139,7 @@ class Dispatcher:
 
     def retire(self, segment: Segment) -> bool:
         """False while it must go on serving, as when a CUDA graph is being captured."""
-        if _obstacle():
+        if _obstacle() or self.is_repeatable:
             return False
         with _lock.current:
             for site in (self._start, *self._pauses.values()):
@@ -112,6 +152,8 @@ class Dispatcher:
         return self._function(*args, **kwargs)
 
     def serve_anew(self, args: Any, kwargs: Any) -> Any:
+        if self._has_hooks():
+            return self._call_under_hooks(args, kwargs)
         start, segment = time.perf_counter(), None
         if not (reason := _obstacle()):
             with _lock.current:
@@ -143,12 +185,16 @@ class Dispatcher:
             site.failure = self._preparer.explain(error)
             site.errors += MAX_SEGMENTS // 4
             return None, site.failure
-        if segment.compiled and segment.compiled.report.reason == OUT_OF_BUDGET:
+        if (
+            segment.compiled
+            and segment.compiled.report.reason == OUT_OF_BUDGET
+            and not self.is_repeatable
+        ):
             self._postponed.append((site, segment))
         self._install()
         return segment, ""
 
-    def _prepare_resumed(self, site: Site, call: SplitCall) -> Segment | None:
+    def prepare_resumed(self, site: Site, call: SplitCall) -> Segment | None:
         if _obstacle():
             return None
         with _lock.current:
@@ -179,6 +225,8 @@ class Dispatcher:
     def _run_split(
         self, args: Any, kwargs: Any, first: Sequence[Segment] = (), spent: float = 0.0
     ) -> Any:
+        if self._has_hooks():
+            return self._call_under_hooks(args, kwargs)
         account = self._accounts.get(problem := problem_of(args))
         if account is None:
             if len(self._accounts) >= _MAX_ACCOUNTS:
@@ -191,13 +239,14 @@ class Dispatcher:
                 if race.calls_left <= 0:
                     race.check_in()
             return self.run_eagerly(account, args, kwargs)
-        call = SplitCall(self._pauses, self._prepare_resumed)
+        call = SplitCall(self._pauses, self)
         call.first_seconds = spent
         try:
             return call.run(first or self._first_parts, args, kwargs)
         finally:
             if call.counts:
                 self.latest = call
+            if call.counts and not self.is_repeatable:
                 account.settle(call, self._name)
             while self._postponed:
                 site, segment = self._postponed.pop()
@@ -209,14 +258,14 @@ class Dispatcher:
         """A runner raised. It has changed nothing, so Python can do the same work again."""
         assert segment.compiled is not None
         is_part = segment.is_part
-        if segment.compiled.writes_early:
+        if isinstance(error, UsersError) and error.__cause__:
+            raise error.__cause__ from error.__cause__.__cause__
+        if segment.compiled.writes_early or isinstance(error, Fatal):
             raise error
         report = fallback(
             f"{segment.report.winner} raised {summarise(error)}", segment.report._call
         )
-        if not isinstance(error, torch.cuda.OutOfMemoryError) and not _eager_raises(
-            segment, inputs
-        ):
+        if not is_out_of_memory(error) and not _eager_raises(segment, inputs):
             if strict():
                 raise error
             self._warnings.warn("raised", str(report))
@@ -238,9 +287,13 @@ class Dispatcher:
                 self._install()
 
 
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 def _obstacle() -> str:
     """Why no trace can be taken now, if so."""
-    if transform := _torch.active_transform():
+    if transform := _torch.active_transform(allows_vmap_and_grad=True):
         return f"it is called under {transform}"
     if _torch.is_capturing():
         return "its first call is inside a CUDA graph capture; call it once before that"
@@ -254,7 +307,8 @@ def _eager_raises(segment: Segment, inputs: Sequence[Any]) -> bool:
     graph, device = segment.compiled.graph, segment.trace.device()
     try:
         with _torch.tuning_state(), effects.generators_kept(graph, device):
-            replay_tape(graph, device)(*copy_inputs(inputs), *segment.trace.private_draws())
+            plain = [_torch.first_sample(x) if torch.is_tensor(x) else x for x in inputs]
+            replay_tape(graph, device)(*copy_inputs(plain), *segment.trace.private_draws())
     except Exception:
         return True
     return False

@@ -6,29 +6,28 @@ import contextlib
 import dataclasses
 import functools
 import graphlib
-import hashlib
-import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from autofuse import _torch
 from autofuse._backends.protocol import Job, Runner
-from autofuse._capture import adjoint, history
 from autofuse._capture.refusal import Refusal
-from autofuse._capture.saving import values_to_save
-from autofuse._dispatch import signature
-from autofuse._dispatch.graphs import Graphs
-from autofuse._dispatch.passes import Backward, Pass
+from autofuse._dispatch.graphs import races_at_once
+from autofuse._dispatch.passes import Backward, Pass, Passes
 from autofuse._dispatch.winners import Compiled, Request
-from autofuse._graph import codec, effects
+from autofuse._errors import UsersError, summarise
+from autofuse._gradients import adjoint, history
+from autofuse._gradients.saving import values_to_save
+from autofuse._graph import effects
+from autofuse._graph.builder import with_writes_as_outputs
 from autofuse._graph.cuts import Part, behind, part_of
 from autofuse._graph.graph import Graph, Ref, TensorSpec
-from autofuse._graph.memory import copy_inputs
-from autofuse._graph.operators import place
+from autofuse._graph.memory import copy_inputs, dense_like, restrided
 from autofuse._graph.replay import replay_tape
 from autofuse._graph.rewrite import with_all_results, with_inputs
+from autofuse._graph.slices import with_input_specs
 from autofuse._graph.source import Source, tuple_of
 from autofuse._options import mode
 from autofuse._report import Report, combined, fallback
@@ -45,23 +44,25 @@ class Differentiable:
     A call's values are its inputs, its outputs, and then what else the forward pass saves.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        differentiable: Sequence[int],
-        compile: Callable[[str, Graph, Sequence[Any]], Compiled],
-    ) -> None:
+    def __init__(self, job: Job, differentiable: Sequence[int], passes: Passes) -> None:
+        graph, self._passes = job.graph, passes
+        #: The inputs that autograd has to see written, by the output that has the new value.
+        self._written_back: dict[int, int] = {}
+        if graph.writes and adjoint.writes_history(graph, job.inputs, differentiable, job.device):
+            written = sorted(set(graph.written_inputs) - effects.unversioned_inputs(graph))
+            self._written_back = dict(enumerate(written, len(graph.outputs)))
+            specs = {n: dense_like(graph.spec(Ref(n))) for n in written}
+            graph = with_writes_as_outputs(with_input_specs(graph, specs), written)
+            with _torch.tuning_state():
+                inputs = [x.clone() if n in written else x for n, x in enumerate(job.inputs)]
+            job = Job(graph, inputs, job.device)
         graph = with_all_results(job.graph)
-        if not set(differentiable).isdisjoint(graph.written_inputs):
-            raise Refusal("it writes to an argument that needs gradients")
         self.graph, self.device = graph, job.device
-        self.differentiable, self._compile = differentiable, compile
+        self.differentiable = differentiable
         #: The Graph's name for each input and output.
         self.ends = [*map(Ref, range(len(graph.inputs))), *graph.outputs]
         with _torch.plain_operators():
             eager = adjoint.observe_eager(graph, job.inputs, differentiable, job.device)
-        if eager.writes_history:
-            raise Refusal("it writes a value that needs gradients to an argument")
         # Outputs that depend on different inputs must stay apart in autograd's graph: a backward
         # pass from one would otherwise free what the other's history has saved.
         reaches = eager.reaches
@@ -87,12 +88,12 @@ class Differentiable:
             raise Refusal("a fused backward pass would keep more memory than eager's")
         own = [ref for ref in saved if ref not in eager.saved_as_is]
         forward = _forward_part(graph, own)
-        self._forward = self.new_pass("forward", forward)
+        self._forward = self._passes.new("forward", forward)
         specs = [*graph.inputs, *map(forward.graph.spec, forward.graph.outputs)]
         places = {ref: self.ends.index(ref) for ref in saved if ref not in own}
         places |= {ref: position for position, ref in enumerate(own, len(self.ends))}
         for group in self._groups:
-            group.plan(places, specs, may_overwrite=len(self._groups) == 1)
+            group.plan(self._passes, places, specs, may_overwrite=len(self._groups) == 1)
 
     def _race(self, job: Job) -> None:
         count, shares = len(self.graph.outputs), [(self._forward, 1.0)]
@@ -105,48 +106,60 @@ class Differentiable:
                 values = [*job.inputs, *self._forward.replay(copy_inputs(job.inputs))]
             for group in self._groups:
                 group.check(values)
-        with torch.no_grad(), _torch.without_autocast():
-            values = [*job.inputs, *self._forward.call(copy_inputs(job.inputs))]
+            self._forward.prepare(self._forward.taken(job.inputs))
             for group in self._groups:
                 shares += group.tune(values)
-        self._shares = [(each.compiled, share) for each, share in shares]
-        self.races = tuple(race for compiled, _ in self._shares for race in compiled.races)
+        self._shares = shares
 
-    def report(self, call: str, is_current: bool) -> Report:
-        """A fallback, unless the passes save time. They are judged as they serve, or as they stand.
+    def report(self, call: str) -> Report:
+        """A fallback, unless the passes save time.
 
-        From the races' figures and not a new timing, so that every run decides alike.
+        From the races' figures and not a new timing, so that every run decides alike. A pass that
+        is not built yet is taken to gain what the forward pass does, for each operator.
         """
-        fused, eager, reports = FUNCTION_SECONDS * len(self._groups), 0.0, []
-        for compiled, share in self._shares:
-            reports.append(report := compiled.current_report() if is_current else compiled.report)
-            if report.source == "fallback":
+        fused, eager, forward = FUNCTION_SECONDS * len(self._groups), 0.0, self._forward
+        for each, share in self._shares:
+            timed = each if each.compiled else forward
+            if (report := timed.report()).source == "fallback":
                 return fallback(report.reason or "", call)
             seconds = {trial.name: trial.seconds or 0.0 for trial in report.trials}
-            fused += seconds[report.winner]
-            eager += seconds["eager"] * share
+            scale = len(each.graph.nodes) / max(len(timed.graph.nodes), 1)
+            fused += seconds[report.winner] * scale
+            eager += seconds["eager"] * scale * share
+        reports = [each for each in self._passes.reports() if each.trials]
         if fused < eager:
             return combined(reports, call)
         reason = "with gradients, eager is faster than the fused passes together"
         finished = all(report.finished for report in reports)
         return dataclasses.replace(fallback(reason, call), finished=finished)
 
-    def new_pass(self, role: str, part: Part) -> Pass:
-        return Pass(part, self.device, functools.partial(self._compile, role))
-
     def runner(self) -> Runner:
         source, inputs = Source(), [f"x{index}" for index in range(len(self.graph.inputs))]
-        unversioned = effects.unversioned_inputs(self.graph)
+        # The old values, with their place in autograd's graph, outlive the write.
+        olds = {n: source.assign(f"{inputs[n]}.clone()") for n in self._written_back.values()}
+        given = [olds.get(index, name) for index, name in enumerate(inputs)]
+        unversioned, start = effects.unversioned_inputs(self.graph), len(source.lines)
         plain = [
             name if spec is None else f"{name}.data" if index in unversioned else f"{name}.detach()"
-            for index, (name, spec) in enumerate(zip(inputs, self.graph.inputs, strict=True))
+            for index, (name, spec) in enumerate(zip(given, self.graph.inputs, strict=True))
         ]
-        values = [*inputs, *self._forward.emit(source, plain)]
+        values = [*given, *self._forward.emit(source, plain)]
         modes = f"{source.name(torch.no_grad)}(), {source.name(_torch.without_autocast)}()"
-        source.indent_from(0, f"with {modes}:")
-        for group in self._groups:
-            group.emit_attaching(source, values)
-        source.lines.append(f"return {tuple_of(values[len(inputs) : len(self.ends)])}")
+        source.indent_from(start, f"with {modes}:")
+
+        # Later groups hang on the tensor that was written, as in eager.
+        sources, waiting, start = list(values), dict(self._written_back), len(source.lines)
+        for group in (*self._groups, None):
+            if group:
+                group.emit_attaching(source, values, sources)
+            for output in [n for n in waiting if not group or n in group.outputs]:
+                target = sources[len(inputs) + output] = inputs[waiting.pop(output)]
+                source.lines.append(f"{target}.copy_({values[len(inputs) + output]})")
+        source.lines.append(f"return {tuple_of(values[len(inputs) : len(self.ends) - len(olds)])}")
+        source.indent_from(start, "try:")
+        source.lines.append(
+            f"except Exception as error: raise {source.name(UsersError)} from error"
+        )
         return source.function(", ".join(inputs))
 
 
@@ -177,12 +190,16 @@ class _Group:
         self.adjoint = self._traced(inputs, self._random_tangents())
 
     def plan(
-        self, places: dict[Ref, int], specs: Sequence[TensorSpec | None], may_overwrite: bool
+        self,
+        passes: Passes,
+        places: dict[Ref, int],
+        specs: Sequence[TensorSpec | None],
+        may_overwrite: bool,
     ) -> None:
         """`places` says where each saved value is among the call's values, which have `specs`."""
         owner, graph = self._owner, self._owner.graph
         saved = [ref for ref in behind(graph, self.adjoint.reads(), places) if ref in places]
-        self._places = [places[ref] for ref in saved]
+        self._passes, self._places = passes, [places[ref] for ref in saved]
         #: What a backward pass is given, before the tangents.
         self._given = {ref: specs[places[ref]] for ref in saved}
         self._given |= dict.fromkeys(map(Ref, self._scalars))
@@ -200,34 +217,37 @@ class _Group:
 
     def _backward(self, traced: adjoint.Adjoint, may_overwrite: bool) -> Backward:
         own = [i for i, place in enumerate(self._places) if place >= len(self._owner.ends)]
-        new_pass = functools.partial(self._owner.new_pass, "backward")
+        new_pass = functools.partial(self._passes.new, "backward")
         return Backward(
             traced.backward(self._given), new_pass, len(self._given), own, may_overwrite
         )
 
-    def emit_attaching(self, source: Source, values: Sequence[str]) -> None:
-        def some(places: Iterable[int]) -> str:
-            return tuple_of(values[place] for place in places)
+    def emit_attaching(self, source: Source, values: Sequence[str], sources: Sequence[str]) -> None:
+        """`sources` are the call's values as gradients flow into them."""
+
+        def some(names: Sequence[str], places: Iterable[int]) -> str:
+            return tuple_of(names[place] for place in places)
 
         count = len(self._owner.graph.inputs)
         outputs = range(count, len(self._owner.ends))
-        kept = [values[place] + ".detach()" * (place in outputs) for place in self._places]
-        if self._linked:
-            kept.append(f"*{source.name(self._links.to)}{some(self._linked)}")
-        results = some(count + position for position in self.outputs)
-        arguments = f"({source.name(self)}, {tuple_of(kept)}, {some(self._scalars)}, {results})"
+        kept = tuple_of(values[place] + ".detach()" * (place in outputs) for place in self._places)
+        links = (
+            f"{source.name(self._links.to)}{some(sources, self._linked)}" if self._linked else "()"
+        )
+        results = some(values, (count + position for position in self.outputs))
+        arguments = (
+            f"{source.name(self)}, {kept}, {links}, {some(values, self._scalars)}, {results}"
+        )
         attach = source.name(_torch.bare_apply(_Attach))
-        source.lines.append(f"{results} = {attach}({arguments}, *{some(self.sources)})")
+        source.lines.append(f"{results} = {attach}(({arguments}), *{some(sources, self.sources)})")
+
+    def laid_out(self, kept: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """A hook may give a saved tensor back with other strides."""
+        specs: Any = self._given.values()
+        return [restrided(tensor, spec.stride) for tensor, spec in zip(kept, specs, strict=False)]
 
     def _random_tangents(self) -> list[torch.Tensor]:
-        tangents = []
-        for seed, spec in enumerate(self._specs):
-            device = place(spec.device, self._owner.device)
-            empty = torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device)
-            tangents.append(
-                empty.uniform_(-1, 1, generator=torch.Generator(device).manual_seed(seed))
-            )
-        return tangents
+        return adjoint.random_like(self._specs, self._owner.device)
 
     def _present(self, tangents: Sequence[torch.Tensor | None]) -> dict[int, torch.Tensor]:
         return {o: t for o, t in zip(self.outputs, tangents, strict=True) if t is not None}
@@ -251,7 +271,12 @@ class _Group:
             inputs = adjoint.leaves(values[:count], owner.differentiable)
             with effects.generators_kept(owner.graph, owner.device):
                 ends = [*inputs, *replay_tape(owner.graph, owner.device)(*inputs)]
-            expected = adjoint.gradients(ends, count, tangents, self.sources)
+            try:
+                expected = adjoint.gradients(ends, count, tangents, self.sources)
+            except RuntimeError as error:
+                raise Refusal(f"eager's backward pass would raise {summarise(error)}") from None
+            if any(each is None for each in expected):
+                raise Refusal("autograd gives None for one of its gradients")
         with _torch.tuning_state():
             actual = self._whole.replay(*offered)
             verifier = Verifier(
@@ -265,29 +290,30 @@ class _Group:
 
     def tune(self, values: Sequence[Any]) -> list[tuple[Pass, float]]:
         """The passes, each with the share of its work that eager does too."""
-        self._whole.run(*self._offered(values))
+        # A recording or a sweep may never come to a backward pass. Otherwise, that builds it.
+        self._whole.prepare(self._offered(values), mode() == "record" or races_at_once.get())
         share = self.adjoint.new_work(self._given)
         return [(each, share) for each in self._whole.passes]
 
     def backward(
         self,
-        kept: Sequence[torch.Tensor],
-        scalars: Sequence[float],
+        given: Sequence[Any],
+        links: Sequence[torch.Tensor],
         tangents: Sequence[torch.Tensor | None],
         present: Sequence[torch.Tensor],
     ) -> Sequence[torch.Tensor | None]:
         """An output without a tangent is left out. A tangent of zeros could turn inf into NaN."""
         if not present:
             return [None] * len(self.sources)
-        given, is_whole = (*kept[: len(self._places)], *scalars), len(present) == len(tangents)
+        is_whole = len(present) == len(tangents)
         is_ordinary = not (torch.is_grad_enabled() or _torch.active_transform())
-        if is_ordinary and all(map(_is_plain, present)):
+        if is_ordinary and all(map(_torch.is_plain, present)):
             if is_whole:
                 return self._whole.run(*given, *present)
             # A pass from only some outputs is first met here, so no recording holds it.
             if mode() == "tune" and (partial := self._partial(given, tangents)):
                 return partial.run(*given, *present)
-        return self._by_autograd(given, kept[len(self._places) :], tangents)
+        return self._by_autograd(given, links, tangents)
 
     def _partial(
         self, given: Sequence[Any], tangents: Sequence[torch.Tensor | None]
@@ -333,8 +359,8 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, call: tuple[Any, ...], *_: Any) -> tuple[torch.Tensor, ...]:
-        context.group, kept, context.scalars, results = call
-        context.left_over = None
+        context.group, kept, context.links, context.scalars, results = call
+        context.left_over, context.has_hooks = None, _torch.saves_through_hooks()
         context.save_for_backward(*kept)
         context.set_materialize_grads(False)
         return results
@@ -343,55 +369,37 @@ class _Attach(torch.autograd.Function):
     @_torch.hide_from_dynamo
     def backward(context: Any, *tangents: torch.Tensor | None) -> tuple[Any, ...]:
         kept = context.left_over or context.saved_tensors
+        if context.has_hooks:
+            kept = context.group.laid_out(kept)
         present = [tangent for tangent in tangents if tangent is not None]
         # Eager may allow a later pass from the other outputs, after this one has freed its own.
         context.left_over = kept if len(present) < len(tangents) else None
-        return (None, *context.group.backward(kept, context.scalars, tangents, present))
+        return (
+            None,
+            *context.group.backward((*kept, *context.scalars), context.links, tangents, present),
+        )
 
 
 def compile_with_gradients(
-    name: str, request: Request, differentiable: Sequence[int], graphs: Graphs
+    request: Request, differentiable: Sequence[int], passes: Passes
 ) -> Compiled:
     request.check()
     job = Job(request.graph(), request.inputs, request.device)
-    compile = functools.partial(_compile_pass, name, request.budget / 2, job.device, graphs)
     try:
         with (
             torch.autograd.set_detect_anomaly(False),  # our tangents are made up
             effects.generators_kept(job.graph, job.device),
         ):
-            passes = Differentiable(job, differentiable, compile)
+            call = Differentiable(job, differentiable, passes)
     except Wrong as error:
         raise Refusal(f"its trace does not reproduce it: {error}") from None
-    report = passes.report(request.call, is_current=False)
+    report = call.report(request.call)
     return Compiled(
-        None if report.source == "fallback" else passes.runner(),
+        None if report.source == "fallback" else call.runner(),
         report,
         job.graph,
         manages_modes=True,
         races=passes.races,
-        redescribe=functools.partial(passes.report, request.call, is_current=True),
+        redescribe=functools.partial(call.report, request.call),
+        has_passes=True,
     )
-
-
-def _compile_pass(
-    name: str,
-    budget: float,
-    device: torch.device,
-    graphs: Graphs,
-    role: str,
-    graph: Graph,
-    inputs: Sequence[Any],
-) -> Compiled:
-    call = signature.describe_call(f"{name}.{role}", inputs)
-    digest = hashlib.sha256(json.dumps(codec.encode_graph(graph)).encode()).hexdigest()
-    request = Request(call, digest, lambda: graph, inputs, device, budget, role)
-    try:
-        with _torch.safe_after_fork():
-            return graphs.compile(request)
-    except Refusal as refusal:
-        return Compiled(None, fallback(str(refusal), call), graph)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and _torch.has_storage(tensor)

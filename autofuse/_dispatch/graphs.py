@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import dataclasses
 import time
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -44,6 +47,8 @@ class Graphs:
         self._code, self._options, self._warnings = code, options, warnings
         self._on_result = on_result
         self._known: dict[str, Compiled] = {}
+        #: By the shapes of the call's tensors, so that each can see how often the others run.
+        self.backward_passes: dict[Any, Any] = collections.defaultdict(weakref.WeakSet)
         self._started, self._building_seconds = time.monotonic(), 0.0
 
     def _lookup(self, request: Request) -> tuple[str, Lookup]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import Graph, TensorSpec
 from autofuse._graph.memory import byte_span, may_overlap
 from autofuse._graph.source import Source, tuple_of
@@ -42,6 +43,8 @@ class Hazards:
 
     def condition(self, source: Source, tensors: list[str]) -> str:
         """An expression that is true if they do overlap. Addresses alone usually settle it."""
+        if _torch.are_transforms_active():
+            return f"{source.name(self.occur_in)}({tuple_of(tensors)})"
         address = {index: source.assign(f"{tensors[index]}.data_ptr()") for index in self.specs}
         if len(address) > _MOST_TESTED_IN_PAIRS:
             # A solver's tensors stay where they are, or take turns in a few places.
@@ -58,7 +61,9 @@ class Hazards:
         return " or ".join(tests) or "False"
 
     def occur_in(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return self._occur_at(tuple(tensors[index].data_ptr() for index in self.specs))
+        return self._occur_at(
+            tuple(_torch.first_sample(tensors[index]).data_ptr() for index in self.specs)
+        )
 
     @functools.cached_property
     def _spans(self) -> list[int]:

@@ -26,6 +26,10 @@ def hold() -> Callable[..., Any] | None:
         return None
 
 
+def is_pending() -> bool:
+    return bool(_pending)
+
+
 def release(handler: Callable[..., Any] | None) -> None:
     if handler:
         try:

@@ -53,7 +53,7 @@ def is_aliased(
 
 
 def _storage_range(tensor: torch.Tensor) -> range:
-    storage = _torch.storage_of(tensor)
+    storage = _torch.storage_of(_torch.first_sample(tensor))
     return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
 

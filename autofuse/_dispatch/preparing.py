@@ -26,12 +26,13 @@ from autofuse._dispatch.site import ERRORS_BEFORE_A_SPLIT, MAX_GRAPHS_FOR_ONE_SI
 from autofuse._dispatch.winners import Compiled, Request
 from autofuse._errors import Fatal, WarnOnce, summarise
 from autofuse._graph.analysis import checks_values
-from autofuse._graph.graph import TensorSpec
+from autofuse._graph.graph import Ref, TensorSpec
+from autofuse._graph.memory import contiguous
 from autofuse._graph.operators import LIBRARY_FUNCTIONS, base_name, is_mutating
 from autofuse._graph.replay import replay, replay_tape
-from autofuse._graph.slices import with_contiguous_inputs
+from autofuse._graph.slices import with_input_specs
 from autofuse._options import Options, strict
-from autofuse._report import Report, fallback
+from autofuse._report import NOT_RUN, Report, fallback
 
 #: In a split call, a smaller graph is replayed without a race, unless its tensors are large.
 FEWEST_OPERATORS = 4
@@ -48,7 +49,9 @@ class Preparer:
         options: Options,
         warnings: WarnOnce,
         on_result: Callable[[Any], None],
+        is_repeatable: bool,
     ) -> None:
+        self._is_repeatable = is_repeatable
         self._name, self._options, self._warnings = name, options, warnings
         self._code = signature.code_digest(function)
         self._graphs = Graphs(self._code, options, warnings, on_result)
@@ -58,7 +61,7 @@ class Preparer:
     ) -> Segment:
         """One that serves this call. It is added to the site, unless it suits this call alone."""
         key, is_resumed = signature.trace_key(self._code, roots, site.is_loop), roots[0] is None
-        with _torch.safe_after_fork():
+        with _torch.safe_after_fork(), _torch.without_saved_tensor_hooks():
             while True:
                 with contextlib.suppress(Outdated):
                     trace, values, compiled = self._trace_and_compile(
@@ -72,7 +75,7 @@ class Preparer:
         segment.generate(values, owner, pins_functions=not site.has_served(trace))
         if not trace.is_by_chance and (not trace.is_error or site.errors >= ERRORS_BEFORE_A_SPLIT):
             site.recent(key).extend([trace] * (is_new and not trace.is_error))
-            site.add(segment)
+            site.add(segment, comes_last=self._is_repeatable)
         return segment
 
     def _trace_and_compile(
@@ -123,7 +126,7 @@ class Preparer:
     ) -> tuple[Trace, Sequence[Any]] | None:
         """Of those that hold for this call the most specific, unless only another has a winner."""
         ordered = sorted(traces, key=lambda trace: len(trace.symbols))
-        linked = [(t, v) for t in ordered if (v := t.link(roots)) and not _has_overlap(t, v)]
+        linked = [(t, v) for t in ordered if (v := t.link(roots)) and not _has_bad_write(t, v)]
         is_resumed = roots[0] is None
         ready = (
             p
@@ -164,35 +167,56 @@ class Preparer:
         self, trace: Trace, values: Sequence[Any], request: Request, is_resumed: bool
     ) -> Compiled:
         given = [values[ref.index] for ref in trace.inputs]
-        needs = [i for i, each in enumerate(given) if getattr(each, "requires_grad", False)]
-        differentiable = needs if torch.is_grad_enabled() else []
+        needs = [n for n, x in enumerate(given) if torch.is_tensor(x) and _torch.needs_gradient(x)]
+        differentiable, is_transformed = (
+            needs * torch.is_grad_enabled(),
+            _torch.are_transforms_active(),
+        )
         is_part = is_resumed or bool(trace.pause)
         largest = max((guard.spec.numel for guard in trace.tensors), default=0)
+        if trace.is_iteration and (differentiable or is_transformed):
+            if trace.has_condition and self._is_repeatable:
+                raise Refusal("it branches on data under checkpointing")
+            return self._compile_scan(trace, values, request, differentiable)
         try:
             fewest = 1 if trace.is_iteration else 2 if largest >= LARGE_TENSOR else FEWEST_OPERATORS
             if is_part and trace.operators < fewest:
                 raise Refusal(TOO_SMALL)
-            if differentiable:
+            if is_transformed:
+                compiled = self._compile_scan(trace, values, request, differentiable)
+            elif differentiable:
                 from autofuse._dispatch.gradients import compile_with_gradients
 
-                compiled = compile_with_gradients(self._name, request, differentiable, self._graphs)
+                compiled = compile_with_gradients(request, differentiable, self._passes(request))
             elif trace.is_iteration:
                 compiled = self._compile_loop(request, given)
             else:
                 compiled = self._graphs.compile(request)
         except Refusal as refusal:
             compiled = Compiled(None, fallback(str(refusal), request.call), trace.graph)
-        if compiled.runner is None and is_part:
+        if compiled.runner is None and is_part and not is_transformed:
             request.check()
             return _replaying(compiled, request, bool(differentiable))
         return compiled
+
+    def _passes(self, request: Request) -> Any:
+        from autofuse._dispatch.passes import Passes
+
+        return Passes(self._name, request, self._graphs, self.explain)
+
+    def _compile_scan(
+        self, trace: Trace, values: Sequence[Any], request: Request, differentiable: Sequence[int]
+    ) -> Compiled:
+        from autofuse._dispatch.loop_gradients import compile_as_scan
+
+        return compile_as_scan(trace, values, request, differentiable, self._passes(request))
 
     def _compile_loop(self, request: Request, given: Sequence[Any]) -> Compiled:
         from autofuse._dispatch import packing
 
         if not (positions := packing.worth_packing(graph := request.graph(), given)):
             return self._graphs.compile(request)
-        body = with_contiguous_inputs(graph, positions)
+        body = with_input_specs(graph, {n: contiguous(graph.spec(Ref(n))) for n in positions})
         with _torch.tuning_state():
             inputs = [
                 each.clone(memory_format=torch.contiguous_format) if n in positions else each
@@ -253,11 +277,11 @@ def _describe(
             report = dataclasses.replace(report, reason=located(report.reason, 0))
     if trace.is_iteration and trace.refusal:
         return report, [f"{IN_PYTHON}: {report.reason}"]
-    if trace.refusal or (report.reason and report.reason != TOO_SMALL):
+    if trace.refusal or (report.reason and report.reason not in (TOO_SMALL, NOT_RUN)):
         reason = report.reason if trace.refusal else located(str(report.reason), 0)
         notes.append(f"a graph runs eagerly: {reason}")
     if trace.is_iteration:
-        notes.append(located("the loop is compiled", 0))
+        notes += [located("the loop is compiled", 0), *report.notes]
     elif trace.pause and not trace.refusal:
         notes.append(located(trace.pause.reason, -1))
     return report, notes
@@ -271,8 +295,13 @@ def _calls_math_on_data(trace: Trace) -> bool:
     return any(base_name(node.op) in LIBRARY_FUNCTIONS for node in scalars)
 
 
-def _has_overlap(trace: Trace, values: Sequence[Any]) -> bool:
+def _has_bad_write(trace: Trace, values: Sequence[Any]) -> bool:
+    """To a tensor that overlaps another, or that autograd protects."""
     tensors = [each for ref in trace.inputs if isinstance(each := values[ref.index], torch.Tensor)]
+    if torch.is_grad_enabled() and any(
+        _torch.is_leaf_or_its_view(tensors[n]) for n in trace.written
+    ):
+        return True
     specs = {i: TensorSpec.of(each) for i, each in enumerate(tensors) if each.numel()}
     return Hazards(specs, frozenset(trace.written)).occur_in(tensors)
 

@@ -15,7 +15,6 @@ import collections
 import functools
 import itertools
 import math
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -27,6 +26,7 @@ from autofuse._capture import iterators
 from autofuse._capture.program import MISS, Emitter
 from autofuse._capture.recurrence import Recurrence
 from autofuse._dispatch import interrupts, packing
+from autofuse._dispatch.chunks import Chunks, estimated_seconds
 from autofuse._dispatch.segment import Segment
 from autofuse._graph import loops
 from autofuse._graph.graph import Ref
@@ -35,14 +35,15 @@ from autofuse._graph.memory import byte_span, may_overlap
 from autofuse._graph.slices import Slices, addresses
 from autofuse._graph.source import Source, tuple_of
 
-#: Ctrl-C and tuning wait for the end of a chunk, and on a GPU for the one before it too.
-CHUNK_SECONDS = 0.15
+#: With gradients, this many iterations can be one node of autograd's graph.
+_LONGEST_SCAN = 1 << 16
 _BASIC = (int, np.int64, np.int32)
 
 
 class RolledLoop(Segment):
     """`serve(frames, None, interpreter)` gives the iterations done, whether the loop has to go
-    another way next, and the lists that grew. It gives MISS if a guard fails.
+    another way next, the lists that grew, and how many iterations Python must run first. It gives
+    MISS if a guard fails.
     """
 
     split_seconds = 0.0
@@ -51,15 +52,16 @@ class RolledLoop(Segment):
         if self.compiled and self.compiled.runner and not self.is_eager:
             graph = self.compiled.graph
             self._recurrence = Recurrence(self.trace, values, graph)
-            self._repeat = loops.repeater(graph, self.compiled.runner)
-            self._packed = getattr(self.compiled.runner, "packed", ())
-            self._values, self._device = values, self.trace.device()
+            runner: Any = self.compiled.runner
+            self._scanned: Any = runner if self.is_scan else None
+            self._packed, self._values = getattr(runner, "packed", ()), values
             largest = max(guard.spec.numel for guard in self.trace.tensors)
-            guess = self.trace.operators * (5e-6 + largest * 1e-9)
-            self._seconds = self.compiled.report._seconds or guess
+            seconds = self.compiled.report._seconds or estimated_seconds(
+                self.trace.operators, largest
+            )
+            self._chunks = Chunks(loops.repeater(graph, runner), seconds, self.trace.device())
             #: For a loop that stops by itself: the iterations of this run, and the next chunk's.
             self._so_far, self._expected = 0, 16
-            self._busy_until = 0.0
         try:
             super().generate(values, owner, pins_functions)
         finally:
@@ -87,6 +89,10 @@ class RolledLoop(Segment):
         lines.append(f"sliced = {{{', '.join(sliced)}}}")
         lines.append(f"count = {me}.usable(count, inputs, sliced)")
         lines.append(f"if not count: return {source.name(MISS)}")
+        lines.append("tail = 0")
+        if self._scanned and any(self._scanned.tails):
+            lines.append(f"count -= (tail := {me}.tail(count, {self._iterator(emitter)}))")
+            lines.append("if not count: return 0, True, (), tail")
         lines.append(f"handler = {source.name(interrupts.hold)}()")
         start = len(lines)
         lines.append(f"finished = {me}.run(count, inputs, sliced)")
@@ -100,7 +106,11 @@ class RolledLoop(Segment):
         lines.append(f"finally: {source.name(interrupts.release)}(handler)")
         recover = f"{source.name(owner.recover)}({me}, finished.error, inputs, args, None)"
         lines.append(f"if finished.error and not done: {recover}")
-        lines.append(f"return done, done < limit, {tuple_of(grown)}")
+        if self._scanned:
+            lines.append(
+                f"if done < count: tail = {self._scanned.tails[False]} * (not finished.error)"
+            )
+        lines.append(f"return done, done + tail < limit, {tuple_of(grown)}, tail")
 
     def _input(self, position: int) -> Ref:
         return next(ref for ref, own in self._recurrence.positions.items() if own == position)
@@ -120,7 +130,7 @@ class RolledLoop(Segment):
         moving = {n: part for n, part in enumerate(parts) if type(part) is Ref and part in changing}
         users = (each for each in recurrence.computed.values() if ref in filter(_is_ref, each.args))
         is_simple = (
-            type(self._values[step.args[0].index]) is torch.Tensor
+            type(self._values[step.args[0].index]) in (torch.Tensor, torch.nn.Parameter)
             and all(type(self._values[part.index]) in _BASIC for part in moving.values())
             and all(each.op == "type" or each.args[1:] == ("shape",) for each in users)
         )
@@ -178,6 +188,13 @@ class RolledLoop(Segment):
             )
         return records
 
+    def _is_traced(self, ref: Ref) -> bool:
+        """Whether the effect gives an output, or a view of what changes between iterations."""
+        recurrence = self._recurrence
+        while (step := recurrence.made(ref)) and step.op == "view":
+            ref = recurrence.plain(step.args[0])
+        return step.op == "output" if step else ref in recurrence.following
+
     def _emit_effects(self, source: Source, emitter: Emitter, records: dict[Ref, str]) -> list[str]:
         """It returns the lists that are appended to."""
         assert self.compiled is not None
@@ -193,30 +210,38 @@ class RolledLoop(Segment):
                 )
                 lines.append(f"{emitter.text(ref)} = {value}")
 
+        # By the step that gives it, each tensor that is kept from every iteration.
+        keys = {ref: step.args[0] for ref, step in repeated.items() if step.op == "output"}
+        if self._scanned:
+            keys = self._scanned.rows
+            repeated = {r: s for r, s in repeated.items() if r in keys or not self._is_traced(r)}
+        numbers = {step.args[1] for step in repeated.values() if step.op == "number"}
+        rows = {
+            ref: source.assign(
+                f"{source.name(_on_host) * (ref in numbers)}(finished.stacked[{key}])"
+            )
+            for ref, key in keys.items()
+        }
         if repeated:
-            numbers = {step.args[1] for step in repeated.values() if step.op == "number"}
-            rows = {}
-            for ref, step in repeated.items():
-                if step.op == "output":
-                    stacked = f"finished.stacked[{step.args[0]}]"
-                    rows[step.args[0]] = source.assign(
-                        f"{source.name(_on_host)}({stacked})" if ref in numbers else stacked
-                    )
-            header, used = "for iteration in range(done - 1):", recurrence.used_by_repeated()
+            header = "for iteration in range(done - 1):"
+            used = [
+                ref for ref in recurrence.used_by_repeated() if ref in records or not self._scanned
+            ]
             if any(ref not in records for ref in used):
                 inputs_of_each = source.name(functools.partial(loops.inputs_of_each, graph))
                 each = f"{inputs_of_each}(inputs, sliced, finished)"
                 header = f"for iteration, given in zip(range(done - 1), {each}):"
             start = len(lines)
             restore(used, "iteration", "given")
-            emitter.emit_effects(
-                [f"{rows.get(n)}[iteration]" for n in range(len(graph.outputs))], repeated
-            )
+            lines += [
+                f"{emitter.text(r)} = {rows[r]}[iteration]" for r in rows if r not in repeated
+            ]
+            emitter.emit_effects([], repeated, {r: f"{row}[iteration]" for r, row in rows.items()})
             source.indent_from(start, header)
         restore(recurrence.used, "done - 1", "finished.inputs")
-        emitter.emit_effects(
-            [source.assign(f"finished.outputs[{n}]") for n in range(len(graph.outputs))]
-        )
+        outputs = [source.assign(f"finished.outputs[{n}]") for n in range(len(graph.outputs))]
+        views = (r for r in rows if r in repeated and repeated[r].op == "view")
+        emitter.emit_effects(outputs, None, {ref: f"{rows[ref]}[done - 1]" for ref in views})
         lines.append(f"interpreter.frames = {emitter.text(self.trace.result)}")
         if iterator := self._iterator(emitter):
             lines.append(f"{source.name(_advance)}({iterator}, done)")
@@ -227,7 +252,7 @@ class RolledLoop(Segment):
     # The generated function calls these.
 
     def limit(self) -> int:
-        most = min(max(int(CHUNK_SECONDS / self._seconds), 1), loops.MAX_COUNT)
+        most = _LONGEST_SCAN if self._scanned else self._chunks.longest()
         return most if self._recurrence.loop.condition is None else min(most, self._expected)
 
     def usable(self, count: int, inputs: Sequence[Any], sliced: dict[int, Any]) -> int:
@@ -238,7 +263,10 @@ class RolledLoop(Segment):
         if not written or specs.keys().isdisjoint(sliced):
             return count
         starts = {
-            n: addresses(sliced[n])[:count] if n in sliced else inputs[n].data_ptr() for n in specs
+            n: addresses(sliced[n])[:count]
+            if n in sliced
+            else _torch.first_sample(inputs[n]).data_ptr()
+            for n in specs
         }
         for a, b in itertools.combinations(specs, 2):
             if (a in sliced or b in sliced) and (a in written or b in written):
@@ -249,24 +277,24 @@ class RolledLoop(Segment):
                         count = min(count, int((distances == distance).argmax()))
         return count
 
+    def tail(self, count: int, iterator: Any) -> int:
+        """The iterations that Python runs after a chunk with gradients."""
+        has_ended = iterator is not None and iterators.remaining(iterator, count + 1) == count
+        return min(self._scanned.tails[has_ended], count)
+
     def run(self, count: int, inputs: Sequence[Any], sliced: dict[int, Any]) -> Finished:
-        start = time.monotonic()
-        if self._busy_until > start + CHUNK_SECONDS / 2:  # or a GPU's queue would grow without end
-            torch.cuda.current_stream(self._device).synchronize()
-            self._busy_until = start = time.monotonic()
-        finished = self._repeat(count, inputs, sliced)
-        done, seconds = finished.done, time.monotonic() - start
-        if self._device.type == "cuda" and self._recurrence.loop.condition is None:
-            self._busy_until = max(self._busy_until, start) + done * self._seconds
-        if seconds > 2 * CHUNK_SECONDS:  # as on subnormal numbers, or on a busy machine
-            self._seconds = seconds / count
+        if self._scanned:
+            finished = self._scanned.repeat(count, inputs, sliced, self._scanned.tails[False])
+        else:
+            finished = self._chunks.run(count, inputs, sliced, self.trace.has_condition)
+            for race in self.races:
+                race.calls_left -= finished.done - 1
+        done = finished.done
         self._so_far += done
         if done < count:
             self._so_far, self._expected = 0, 8 * math.ceil((1.1 * self._so_far + 2) / 8)
-        elif count == self._expected:
+        elif self._expected // 2 < count <= self._expected:
             self._expected *= 2
-        for race in self.races:
-            race.calls_left -= done - 1
         return finished
 
 

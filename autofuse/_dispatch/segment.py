@@ -60,9 +60,18 @@ class Segment:
         self.report, self.notes = describe(compiled and compiled.report)
         self.seconds_saved = compiled.report._seconds_saved if compiled else 0.0
 
+    @property
+    def is_scan(self) -> bool:
+        """Whether it bounds the memory of a loop's gradient, or runs under a transform."""
+        return hasattr(self.compiled and self.compiled.runner, "scan")
+
+    def follow_passes(self) -> None:
+        if self.compiled and self.compiled.has_passes and not self.is_eager:
+            self.follow_races()
+
     def follow_races(self) -> None:
         """Describe what will serve the next call, now that the user has asked for that."""
-        if self.compiled and self.races:
+        if self.compiled and (self.races or self.compiled.has_passes) and not self.trace.refusal:
             self.compiled = self.compiled._replace(report=self.compiled.current_report())
             self.report, self.notes = self._describe(self.compiled.report)
             self.seconds_saved = self.compiled.report._seconds_saved
@@ -87,6 +96,9 @@ class Segment:
             self._hazards = hazards = Hazards.of(graph, count, self._written())
             if hazards.are_possible:
                 source.lines.append(f"if {hazards.condition(source, inputs)}: return {miss}")
+            for position in sorted(hazards.written) if self.compiled.has_passes else ():
+                forbidden = f"{source.name(_torch.is_leaf_or_its_view)}({inputs[position]})"
+                source.lines.append(f"if {forbidden} and {torch.is_grad_enabled()}: return {miss}")
             if graph.device == "cuda" and any("convolution" in node.op for node in graph.nodes):
                 now = f"{source.name(settings.of_cudnn)}() != {source.name(settings.of_cudnn())}"
                 source.lines.append(f"if {now}: return {miss}")
@@ -98,7 +110,8 @@ class Segment:
                 f"{source.name(self)}.is_stale and {source.name(owner.retire)}({source.name(self)})"
             )
             source.lines.append(f"if {is_retired}: return {renewed}")
-        for race in map(source.name, self.races):
+        counts_itself = self.compiled and self.compiled.has_passes and not self.is_eager
+        for race in map(source.name, () if counts_itself else self.races):
             source.lines += [
                 f"{race}.calls_left -= 1",
                 f"if {race}.calls_left <= 0: {race}.check_in()",

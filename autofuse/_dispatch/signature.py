@@ -42,7 +42,11 @@ def conditions(source: Source, tensors: Sequence[torch.Tensor], texts: Sequence[
         found += [unchanged(_torch.default_tensor_device)]
     if device_of(tensors).type == "cuda" and torch.cuda.device_count() > 1:
         found.append(unchanged(_torch.current_device_getter()))
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if _torch.are_transforms_active():
+        needs = f"[*map({source.name(_torch.needs_gradient)}, [{', '.join(texts)}])]"
+        found.append(f"{needs} == {source.name([*map(_torch.needs_gradient, tensors)])}")
+        found.append(f"not {source.name(_torch.active_transform)}(True)")
+    if torch.is_grad_enabled() and any(map(_torch.needs_gradient, tensors)):
         found.append(unchanged(_torch.saves_through_hooks))
     return found
 
@@ -76,6 +80,7 @@ def trace_key(code: str, roots: Sequence[Any], is_loop: bool) -> keys.Key:
         "place": [*place, "iteration"] if is_loop else place,
         "grad": torch.is_grad_enabled(),
         "hooks": _torch.saves_through_hooks(),
+        "transformed": _torch.are_transforms_active(),
         "inference": torch.is_inference_mode_enabled(),
         "default_device": list(map(str, _torch.default_devices())),
         **_modes(),

@@ -72,7 +72,10 @@ class Site:
         graphs = {each.graph_digest for each in (*similar, trace) if each.graph_text}
         return len(graphs) > MAX_GRAPHS_FOR_ONE_SIGNATURE
 
-    def add(self, segment: Segment) -> None:
+    def add(self, segment: Segment, comes_last: bool) -> None:
+        if comes_last:
+            self.segments += (segment,)
+            return
         new = segment.trace
         kept = [old for old in self.segments if not _is_superseded(old.trace, new)]
         self.segments = tuple(sorted([segment, *kept], key=_rank))

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import time
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from autofuse import _torch
 from autofuse._capture import iterators
-from autofuse._capture.interpreter import Interpreter
+from autofuse._capture.interpreter import Frame, Interpreter
 from autofuse._capture.program import MISS
-from autofuse._capture.refusal import LOOP
+from autofuse._capture.refusal import LOOP, UNSETTLED
 from autofuse._capture.unrolling import MAX_ALIKE
 from autofuse._dispatch.segment import Segment
 from autofuse._dispatch.site import Site
@@ -28,14 +30,35 @@ _MOST_LOST_SECONDS, _MOST_SAVED_SECONDS = 1e-3, 0.1
 #: They then run eagerly for this many calls, and the next time for 8 times as many.
 FIRST_BACK_OFF = 512
 _MAX_NOTES = 12
+#: The iterations that a loop is given to settle into one layout and one set of types.
+_SETTLING = 2
 _GOES_ON, _STOPPED = "goes on", "stopped"
 
 
+class _FusingInterpreter(Interpreter):
+    """The function that `checkpoint` is given is fused too."""
+
+    owner: Any
+    #: What has served those calls.
+    nested: list[Any]
+
+    def enter(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
+        if function is not checkpoint or not args:
+            return super().enter(frame, function, args, kwargs)
+        inner = self.owner.for_callees()
+        fused = functools.partial(inner.call_with, args[0])
+        super().enter(frame, function, [fused, *args[1:]], kwargs)
+        self.nested.append(inner.served())
+        return None
+
+
 class SplitCall:
-    def __init__(self, sites: dict[Hashable, Site], prepare: Callable[..., Segment | None]) -> None:
-        """`prepare(site, call)` gives a segment for the call's frames, if there can be one."""
-        self._sites, self._prepare = sites, prepare
-        self.interpreter = Interpreter()
+    def __init__(self, sites: dict[Hashable, Site], owner: Any) -> None:
+        """The owner is the Dispatcher."""
+        self._sites, self._owner = sites, owner
+        self.interpreter = _FusingInterpreter()
+        self.interpreter.owner, self.interpreter.nested = owner, []
+        self._unsettled = 0
         #: How often each segment ran, or for a loop how many iterations.
         self.counts: collections.Counter[Segment] = collections.Counter()
         #: Its time without tracing and tuning, that time, and the same for its first segment.
@@ -66,6 +89,10 @@ class SplitCall:
                         raise error  # Python 3.10 would else drop the lines that were added
                     segment = None
         finally:
+            for each in interpreter.nested:
+                self.counts.update(
+                    [each] if isinstance(each, Segment) else getattr(each, "counts", ())
+                )
             self.seconds = time.perf_counter() - start - self.preparing_seconds
 
     def _finish(self, segment: Segment | None) -> None:
@@ -80,6 +107,8 @@ class SplitCall:
                     self._run_to_next_turn()
                 elif pause and pause.runs_instruction:
                     self._run_loop()
+                    if not interpreter.frames:
+                        return
                     if pause.shape_varies or self.varying:
                         self._step_and_mark(pause.shape_varies)
                     else:
@@ -89,6 +118,8 @@ class SplitCall:
             if not frames:
                 return
             self._run_loop()
+            if not interpreter.frames:
+                return
             if (segment := self._serve(interpreter.frames)) is None:
                 self._run_to_next_turn()
 
@@ -101,6 +132,8 @@ class SplitCall:
         site = self._sites.get(place) or self._sites.setdefault(place, Site(is_loop=True))
         while not _torch.is_capturing():
             iterator = frame.stack[-2] if frame.code.is_for_loop(start) else None
+            if self._owner.is_repeatable and _is_nearly_over(iterator):
+                return
             served = next(filter(None, map(self._try_loop, site.segments)), None)
             if served is None and (segment := self._new_loop(site, iterator)):
                 served = self._try_loop(segment)
@@ -113,22 +146,37 @@ class SplitCall:
     def _try_loop(self, segment: Segment) -> str | None:
         """None if it does not hold for the next iteration."""
         served = segment.serve(self.interpreter.frames, None, self.interpreter)
+        if served is segment and segment.trace.refusal == UNSETTLED and self._unsettled < _SETTLING:
+            self._unsettled += 1  # as after `u = old = zeros`, which is not worth a build
+            return _GOES_ON if self._run_iterations(1) else _STOPPED
         if served is segment:  # iterations like this one stay in Python
             self.counts[segment] += 1
             return _STOPPED
-        if served is MISS or not served[0]:
+        if served is MISS or not (served[0] or served[3]):
             return None
-        done, has_stopped, filled = served
+        done, has_stopped, filled, tail = served
         self.counts[segment] += done
         self.filled.update(map(id, filled))
-        return _STOPPED if has_stopped else _GOES_ON
+        self._unsettled = 0
+        return _GOES_ON if self._run_iterations(tail) and not has_stopped else _STOPPED
+
+    def _run_iterations(self, count: int) -> bool:
+        """In plain Python. False if they leave the loop."""
+        frames = self.interpreter.frames
+        frame, begin = frames[-1], frames[-1].position
+        start = frame.code.iteration_starts[begin]
+        while count:
+            self.interpreter.step()
+            if frame not in frames[-1:] or not start <= frame.position <= frame.code.loops[start]:
+                return False
+            count -= frame.position == begin
+        return True
 
     def _new_loop(self, site: Site, iterator: Any) -> Segment | None:
-        if (
-            iterator is not None
-            and (iterators.remaining(iterator, MAX_ALIKE + 1) or 0) <= MAX_ALIKE
-        ):
+        if _is_nearly_over(iterator):
             return None
+        if self._owner.is_repeatable:
+            return self._prepared(site)
         site.misses += 1
         # Which way the data will go takes a trace to tell, so that is tried ever more rarely.
         if any(s.trace.has_condition for s in site.segments) and site.misses < 4:
@@ -138,7 +186,7 @@ class SplitCall:
     def _prepared(self, site: Site) -> Segment | None:
         start = time.perf_counter()
         try:
-            return self._prepare(site, self)
+            return self._owner.prepare_resumed(site, self)
         finally:
             self.preparing_seconds += time.perf_counter() - start
 
@@ -182,6 +230,8 @@ class SplitCall:
 
     def describe(self, call: str) -> Report:
         counts = self.counts
+        for segment in counts:
+            segment.follow_passes()
         reports = {
             each: each.compiled.report for each in counts if each.compiled and not each.is_eager
         }
@@ -207,6 +257,12 @@ class SplitCall:
         ours = max(self.seconds, sum(r._seconds * counts[each] for each, r in reports.items()))
         times = (ours, max(ours + self.seconds_saved(), ours / 100))
         return combined(raced, call)._of_split_call(fused, total, times, notes)
+
+
+def _is_nearly_over(iterator: Any) -> bool:
+    if iterator is None:
+        return False
+    return (iterators.remaining(iterator, MAX_ALIKE + 1) or 0) <= MAX_ALIKE
 
 
 def _tensors_among(values: Sequence[Any]) -> list[torch.Tensor]:
@@ -243,6 +299,8 @@ class Account:
         self.balance_seconds, self.report, self.calls_left = 0.0, None, 0
 
     def settle(self, call: SplitCall, name: str) -> None:
+        if any(segment.is_scan for segment in call.counts):
+            return
         self.balance_seconds = min(self.balance_seconds + call.seconds_saved(), _MOST_SAVED_SECONDS)
         # A recording saves nothing yet, and must go on seeing calls.
         if self.balance_seconds < -_MOST_LOST_SECONDS and mode() != "record":

@@ -73,8 +73,11 @@ class Compiled(NamedTuple):
     #: Whether it may have written to an input by the time that it runs out of memory.
     writes_early: bool = False
     #: The PendingRaces that its calls earn time for, and its report as they now stand.
-    races: tuple[Any, ...] = ()
+    races: Sequence[Any] = ()
     redescribe: Callable[[], Report] | None = None
+    #: Whether the runner builds its own Graphs as it goes. It then counts their calls itself, and
+    #: its races and its report change.
+    has_passes: bool = False
 
     def current_report(self) -> Report:
         return self.redescribe() if self.redescribe else self.report

@@ -6,9 +6,8 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from autofuse._graph.graph import CONSTANT, Graph, Node, Ref, Tape, TensorSpec, Write
+from autofuse._graph.memory import dense_like
 from autofuse._graph.operators import is_view
 from autofuse._graph.rewrite import renumbered
 
@@ -92,7 +91,7 @@ def part_of(
     for ref in wanted:
         node = nodes.get(ref)
         if node is None or ref in results or node.op == CONSTANT or is_view(node.op):
-            copy = Node("aten.clone.default", (ref,), {}, _dense_like(spec(ref)))
+            copy = Node("aten.clone.default", (ref,), {}, dense_like(spec(ref)))
             nodes[ref := Ref(len(graph.inputs) + len(graph.nodes) + len(results))] = copy
         results.append(ref)
 
@@ -105,11 +104,6 @@ def part_of(
     )
     unrun = Graph(tuple(map(spec, inputs)), pure, ends, landing, Tape((), ()))
     return Part(dataclasses.replace(unrun, tape=_tape(unrun)), takes)
-
-
-def _dense_like(spec: TensorSpec) -> TensorSpec:
-    shadow = torch.empty_strided(spec.shape, spec.stride, device="meta")
-    return dataclasses.replace(spec, stride=torch.empty_like(shadow).stride())
 
 
 def _tape(graph: Graph) -> Tape:

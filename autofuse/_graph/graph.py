@@ -114,6 +114,8 @@ class Loop:
     kept_inputs: tuple[int, ...]
     #: A 0-d bool output. An iteration in which it is false has no effect, and ends the loop.
     condition: int | None
+    #: The stacked outputs that no user sees, so that all their steps may share one allocation.
+    history: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,28 @@ def inputs_of_each(
         first = carry(graph.loop, given, [row and row[iteration] for row in rows])
 
 
+class Origin(NamedTuple):
+    """An output or an input of some iteration, and the views that are taken of it."""
+
+    position: int
+    is_output: bool
+    iteration: int
+    views: Sequence[Node]
+
+
+def origin(loop: Loop, position: int, iteration: int) -> Origin:
+    """Where an input of that iteration came from: an earlier output, or an input of the run."""
+    sources, views = {each.input: each for each in loop.carried}, list[Node]()
+    ring, output = upstream(loop, position)
+    if output is None and ring[-1] in sources and sources[ring[-1]].source == position:
+        iteration %= len(ring)  # they only change places
+    while iteration and (each := sources.get(position)):
+        views, position, iteration = [*each.views, *views], each.source, iteration - 1
+        if each.is_output:
+            return Origin(position, True, iteration, views)
+    return Origin(position, False, iteration, views)
+
+
 def upstream(loop: Loop, position: int) -> tuple[list[int], int | None]:
     """The inputs through which values reach this one, itself first, and their output."""
     sources, found = {each.input: each for each in loop.carried}, [position]

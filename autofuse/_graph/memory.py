@@ -29,6 +29,12 @@ def contiguous(spec: TensorSpec) -> TensorSpec:
     return dataclasses.replace(spec, stride=tuple(strides))
 
 
+def dense_like(spec: TensorSpec) -> TensorSpec:
+    """The layout of a clone."""
+    shadow = torch.empty_strided(spec.shape, spec.stride, device="meta")
+    return dataclasses.replace(spec, stride=torch.empty_like(shadow).stride())
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return _torch.id_of_storage(_torch.storage_of(tensor))
 

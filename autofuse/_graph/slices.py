@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from autofuse import _torch
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec
-from autofuse._graph.memory import contiguous
 from autofuse._graph.operators import evaluate, is_mutating, is_view
 
 
@@ -50,7 +50,9 @@ class Slices(Sequence[torch.Tensor]):
     def addresses(self) -> np.ndarray:
         base = self.base
         offsets: Any = sum(index * base.stride(axis) for axis, index in self._indices.values())
-        return (offsets - offsets[0]) * base.element_size() + self[0].data_ptr()
+        return (offsets - offsets[0]) * base.element_size() + _torch.first_sample(
+            self[0]
+        ).data_ptr()
 
     def as_one_index(self, first: int, stop: int) -> tuple[torch.Tensor, Any]:
         """A view of the base, and the key that gives these iterations' slices as its rows."""
@@ -63,10 +65,31 @@ class Slices(Sequence[torch.Tensor]):
         return view, tuple(torch.as_tensor(i[first:stop], device=view.device) for i in indices)
 
 
+class Reordered(Sequence[torch.Tensor]):
+    """Some of the tensors of `first` and then `rest`, in any order."""
+
+    def __init__(
+        self, first: Sequence[torch.Tensor], rest: Sequence[torch.Tensor], order: np.ndarray
+    ) -> None:
+        self._first, self._rest, self._order = first, rest, order
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, iteration: Any) -> Any:
+        index, count = int(self._order[iteration]), len(self._first)
+        return self._first[index] if index < count else self._rest[index - count]
+
+    @property
+    def addresses(self) -> np.ndarray:
+        return np.concatenate([addresses(self._first), addresses(self._rest)])[self._order]
+
+
 def addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
-    if isinstance(tensors, Slices):
+    if isinstance(tensors, (Slices, Reordered)):
         return tensors.addresses
-    return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
+    plain = map(_torch.first_sample, tensors) if _torch.are_transforms_active() else tensors
+    return np.fromiter(map(torch.Tensor.data_ptr, plain), np.int64, len(tensors))
 
 
 def packed(slices: Sequence[torch.Tensor], first: int, stop: int) -> torch.Tensor:
@@ -87,12 +110,12 @@ def unpack(slices: Sequence[torch.Tensor], first: int, rows: torch.Tensor) -> No
             target.copy_(row)
 
 
-def with_contiguous_inputs(graph: Graph, positions: Collection[int]) -> Graph:
+def with_input_specs(graph: Graph, specs: Mapping[int, TensorSpec]) -> Graph:
     """The same Graph, whatever the strides of those inputs were."""
-    inputs = tuple(contiguous(s) if s and n in positions else s for n, s in enumerate(graph.inputs))
+    inputs = tuple(specs.get(position, spec) for position, spec in enumerate(graph.inputs))
 
     def restrided(nodes: Sequence[Node]) -> tuple[Node, ...]:
-        shadows = {n: _shadow(spec) for n in positions if (spec := inputs[n])}
+        shadows = {n: _shadow(spec) for n, spec in specs.items() if spec != graph.inputs[n]}
         result = []
         for index, node in enumerate(nodes, len(inputs)):
             first = node.args[0] if node.args else None

@@ -13,18 +13,28 @@ from autofuse._torch.arithmetic import (
     scales_first,
 )
 from autofuse._torch.autograd import (
+    CAN_LIFT_HOOKS,
     backward_on_this_thread,
     bare_apply,
     gradient_edge,
     graph_is_kept,
+    is_leaf_or_its_view,
     saves_through_hooks,
     version_bumper,
+    with_history,
+    without_saved_tensor_hooks,
 )
 from autofuse._torch.dynamo import (
     hide_from_dynamo,
     is_dynamo_compiling,
 )
 from autofuse._torch.forking import ForkSafeLock, forks, safe_after_fork
+from autofuse._torch.functorch import (
+    are_transforms_active,
+    first_sample,
+    needs_gradient,
+    without_transforms,
+)
 from autofuse._torch.guards import global_state_guard, tensor_guard
 from autofuse._torch.launching import (
     allocator,
@@ -52,6 +62,7 @@ from autofuse._torch.operators import has_tag, schema, written_parameters
 from autofuse._torch.tensors import (
     has_storage,
     id_of_storage,
+    is_plain,
     is_zero_tensor,
     itemsize,
     load_tensors,
@@ -62,9 +73,11 @@ from autofuse._torch.tensors import (
 )
 
 __all__ = [
+    "CAN_LIFT_HOOKS",
     "ForkSafeLock",
     "active_transform",
     "allocator",
+    "are_transforms_active",
     "autocast_dtypes",
     "backward_on_this_thread",
     "bare_apply",
@@ -76,6 +89,7 @@ __all__ = [
     "default_devices",
     "default_tensor_device",
     "dispatch_mode",
+    "first_sample",
     "forks",
     "forward_ad",
     "function_mode_count",
@@ -90,12 +104,15 @@ __all__ = [
     "inverts_divisors_in_double",
     "is_capturing",
     "is_dynamo_compiling",
+    "is_leaf_or_its_view",
+    "is_plain",
     "is_zero_tensor",
     "itemsize",
     "lerps_negative_weights_from_start",
     "load_tensors",
     "mishandles_huge_complex",
     "nbytes",
+    "needs_gradient",
     "openmp",
     "openmp_places",
     "passes_bools_as_integers",
@@ -112,7 +129,10 @@ __all__ = [
     "tensor_guard",
     "tuning_state",
     "version_bumper",
+    "with_history",
     "without_autocast",
     "without_function_modes",
+    "without_saved_tensor_hooks",
+    "without_transforms",
     "written_parameters",
 ]

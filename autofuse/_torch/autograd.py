@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 _autograd: Any = torch._C._autograd
-_SHOWS_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")
+CAN_LIFT_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")
 #: Whether the backward pass that is running may be followed by another. None if torch cannot say.
 graph_is_kept: Callable[[], bool] | None = getattr(
     _autograd, "_get_current_graph_task_keep_graph", None
@@ -19,7 +19,7 @@ graph_is_kept: Callable[[], bool] | None = getattr(
 
 def saves_through_hooks() -> bool:
     """As under checkpointing, which needs every run of a function to save the same tensors."""
-    if _SHOWS_HOOKS:
+    if CAN_LIFT_HOOKS:
         return _autograd._top_saved_tensors_default_hooks(True) is not None
     if not _autograd._saved_tensors_hooks_is_enabled():
         return False
@@ -30,6 +30,40 @@ def saves_through_hooks() -> bool:
     finally:
         _autograd._saved_tensors_hooks_enable()
     return False
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """The user's are lifted, if torch can put them back, and so is torch.func's ban on others."""
+    with contextlib.ExitStack() as restore:
+        if (ban := _autograd._saved_tensors_hooks_get_disabled_error_message()) is not None:
+            _autograd._saved_tensors_hooks_enable()
+            restore.callback(_autograd._saved_tensors_hooks_disable, ban)
+        while CAN_LIFT_HOOKS and (hooks := _autograd._top_saved_tensors_default_hooks(True)):
+            _autograd._pop_saved_tensors_default_hooks()
+            restore.callback(_autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+class _Computed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, box: list[torch.Tensor], _: torch.Tensor) -> torch.Tensor:
+        return box[0]
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def with_history(tensor: torch.Tensor) -> torch.Tensor:
+    """It now needs gradients, and unlike a leaf it may be changed in place."""
+    with torch.enable_grad():
+        return bare_apply(_Computed)([tensor], torch.empty(0, device="cpu", requires_grad=True))
+
+
+def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
+    """Autograd lets nothing write to those, if they need gradients."""
+    return tensor.requires_grad and (tensor if tensor._base is None else tensor._base).is_leaf
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -10,6 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from autofuse._torch.functorch import (
+    are_transforms_active,
+    is_under_vmap_or_grad,
+    without_transforms,
+)
+
 Result = TypeVar("Result")
 
 try:
@@ -36,11 +42,11 @@ def default_devices() -> list[Any]:
     return [*of_type, *(getattr(mode, "device", None) for mode in function_modes())]
 
 
-def active_transform() -> str | None:
+def active_transform(allows_vmap_and_grad: bool = False) -> str | None:
     """What is watching or changing torch's operators on this thread, if anything."""
     if _tracing_state() is not None:
         return "torch.jit.trace"
-    if _C._are_functorch_transforms_active():
+    if are_transforms_active() and not (allows_vmap_and_grad and is_under_vmap_or_grad()):
         return "a torch.func transform"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation"
@@ -106,7 +112,7 @@ def plain_operators() -> Iterator[None]:
 @contextlib.contextmanager
 def tuning_state() -> Iterator[None]:
     """The state in which Graphs are built, loaded and checked, whatever the caller's is."""
-    with plain_operators(), torch.inference_mode(False), torch.no_grad():
+    with without_transforms(), plain_operators(), torch.inference_mode(False), torch.no_grad():
         yield
 
 

@@ -31,6 +31,11 @@ def storage_holders(storage_id: int) -> int:
     return torch._C._storage_Use_Count(storage_id)
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """False for a subclass, and for a batch of gradients."""
+    return type(tensor) is torch.Tensor and has_storage(tensor)
+
+
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Autograd's stand-in for zeros, which has no memory."""
     return tensor._is_zerotensor()

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from autofuse import _torch
-from autofuse._graph.graph import Graph, Node
-from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, upstream, viewed
+from autofuse._graph.graph import Graph
+from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, origin, upstream, viewed
 from autofuse._graph.memory import byte_span
-from autofuse._graph.slices import addresses
+from autofuse._graph.slices import Slices, addresses
 from autofuse._stencil.runtime import cpu, cuda_graphs
 from autofuse._stencil.runtime.rotation import Place, rotation
 
@@ -160,7 +160,7 @@ class _Run:
     def _stack(self, position: int, count: int) -> np.ndarray:
         graph = self._owner._graph
         spec = graph.spec(graph.outputs[position])
-        if byte_span(spec) > _SMALL_BYTES:
+        if byte_span(spec) > _SMALL_BYTES and position not in self._owner._loop.history:
             rows = [self._allocate(spec.shape, spec.stride, spec.dtype) for _ in range(count)]
             self._rows[position] = rows
             return addresses(rows)
@@ -170,7 +170,10 @@ class _Run:
 
     def finish(self, count: int) -> Finished:
         owner, loop = self._owner, self._owner._loop
-        self._rows = {position: _first_rows(rows, count) for position, rows in self._rows.items()}
+        self._rows = {
+            n: Slices.of_rows(rows, np.arange(count)) if n in loop.history else _first(rows, count)
+            for n, rows in self._rows.items()
+        }
         inputs = [
             self._input(position, count - 1) if position in loop.kept_inputs else None
             for position in range(len(self._inputs))
@@ -205,22 +208,14 @@ class _Run:
 
     def _input(self, position: int, iteration: int) -> Any:
         """As eager would have it: the user's own tensor, an earlier output, or a view of either."""
-        loop = self._owner._loop
-        sources, views = {each.input: each for each in loop.carried}, list[Node]()
-        ring, output = upstream(loop, position)
-        if output is None and ring[-1] in sources and sources[ring[-1]].source == position:
-            iteration %= len(ring)  # they only change places
-        while iteration and (each := sources.get(position)):
-            views, position, iteration = [*each.views, *views], each.source, iteration - 1
-            if each.is_output:
-                return viewed(self._output(position, iteration), views)
-        is_sliced = position in self._sliced
-        return viewed(
-            self._sliced[position][iteration] if is_sliced else self._inputs[position], views
-        )
+        position, is_output, iteration, views = origin(self._owner._loop, position, iteration)
+        if is_output:
+            return viewed(self._output(position, iteration), views)
+        rows = self._sliced.get(position)
+        return viewed(rows[iteration] if rows else self._inputs[position], views)
 
 
-def _first_rows(rows: Any, count: int) -> Sequence[torch.Tensor]:
+def _first(rows: Any, count: int) -> Sequence[torch.Tensor]:
     """Those of one block become tensors that each have a version counter of their own."""
     if isinstance(rows, list):
         return rows[:count]

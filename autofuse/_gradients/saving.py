@@ -20,13 +20,20 @@ _LIBRARY_WORDS = words(
 )
 
 
-def values_to_save(graph: Graph, needed: Collection[Ref], as_is: Collection[Ref]) -> list[Ref]:
+def values_to_save(
+    graph: Graph,
+    needed: Collection[Ref],
+    as_is: Collection[Ref],
+    among: Collection[Ref] | None = None,
+) -> list[Ref]:
     """Those that give the `needed` ones for the fewest bytes moved.
 
     The `as_is` tensors exist anyway and need only be read. Any other is written first.
+    Values that are not `among` these can be had for nothing.
     """
     sources = {Ref(index) for index, spec in enumerate(graph.inputs) if spec}
     sources |= {ref for ref, node in graph.numbered_nodes() if _runs_once(node)}
+    sources = sources if among is None else sources.intersection(among)
 
     def cost(ref: Ref) -> int | None:
         node = producer(graph, ref)

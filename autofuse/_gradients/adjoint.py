@@ -13,6 +13,7 @@ import torch
 from autofuse import _torch
 from autofuse._capture.recorder import Recorder
 from autofuse._capture.refusal import Refusal
+from autofuse._gradients.simplify import simplified
 from autofuse._graph.cuts import Part, behind, part_of
 from autofuse._graph.graph import CONSTANT, SCALAR, Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, storage_id
@@ -29,8 +30,6 @@ class EagerAutograd:
     #: The inputs and outputs that it saves. Changing one before the backward pass is an error.
     saved_as_is: set[Ref]
     saved_bytes: int
-    #: Whether some input that is written has a gradient, before or afterwards.
-    writes_history: bool
 
 
 @dataclass(frozen=True)
@@ -61,15 +60,25 @@ class Adjoint:
         """The backward pass. It is offered these values of the forward, and then the tangents."""
         layouts = {self.forward[ref]: spec for ref, spec in given.items() if spec}
         offered = [*(self.forward[ref] for ref in given), *self.tangents]
-        return part_of(self.graph, offered, self.gradients, layouts=layouts)
+        return simplified(part_of(self.graph, offered, self.gradients, layouts=layouts))
 
 
 def leaves(inputs: Sequence[Any], differentiable: Collection[int]) -> list[Any]:
     with _torch.tuning_state():
-        copies = copy_inputs(inputs)
+        copies = copy_inputs([x.detach() if torch.is_tensor(x) else x for x in inputs])
     for index in differentiable:
         copies[index].requires_grad_()
     return copies
+
+
+def random_like(specs: Sequence[TensorSpec], device: torch.device) -> list[torch.Tensor]:
+    """Made-up tangents, the same in every run."""
+    tangents = []
+    for seed, spec in enumerate(specs):
+        where = place(spec.device, device)
+        empty = torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=where)
+        tangents.append(empty.uniform_(-1, 1, generator=torch.Generator(where).manual_seed(seed)))
+    return tangents
 
 
 def differentiably(node: Node, values: Sequence[Any], device: torch.device) -> Any:
@@ -81,6 +90,17 @@ def differentiably(node: Node, values: Sequence[Any], device: torch.device) -> A
     on_parts = replace(node, args=(Ref(0), Ref(1), *node.args[2:]))
     parts = [whole.real, piece.real], [whole.imag, piece.imag]
     return torch.complex(*(evaluate(on_parts, part, device) for part in parts))
+
+
+def writes_history(
+    graph: Graph, inputs: Sequence[Any], differentiable: Collection[int], device: torch.device
+) -> bool:
+    """Whether some input that is written needs a gradient, before or afterwards."""
+    if not set(differentiable).isdisjoint(graph.written_inputs):
+        return True
+    with _torch.plain_operators():
+        replay_tape(graph, device)(*(copies := leaves(inputs, differentiable)))
+    return any(copies[index].requires_grad for index in graph.written_inputs)
 
 
 def observe_eager(
@@ -102,18 +122,17 @@ def observe_eager(
         if isinstance(value, torch.Tensor) and value.requires_grad
     }
     return EagerAutograd(
-        reaches=[_nearest(output.grad_fn, sources) for output in outputs],
+        reaches=[nearest(output.grad_fn, sources) for output in outputs],
         saved_as_is={
             ref
             for ref, storage in zip(refs, storages, strict=True)
             if storage in saved and storages.count(storage) == 1
         }.difference(map(Ref, graph.written_inputs)),
         saved_bytes=sum(_torch.storage_of(tensor).nbytes() for tensor in saved.values()),
-        writes_history=any(copies[index].requires_grad for index in graph.written_inputs),
     )
 
 
-def _nearest(start: Any, sources: dict[tuple[Any, int], int]) -> tuple[int, ...]:
+def nearest(start: Any, sources: dict[tuple[Any, int], int]) -> tuple[int, ...]:
     """The sources that a gradient reaches from this node without passing another."""
     found, seen = set(), {None}
     pending = [start]
@@ -163,6 +182,23 @@ def _blocked(position: int, incoming: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*incoming[:position], None, *incoming[position + 1 :])
 
 
+def recording_of(
+    graph: Graph, inputs: Sequence[Any], others: Sequence[torch.Tensor], device: torch.device
+) -> tuple[Recorder, dict[Ref, torch.Tensor]]:
+    """A Recorder for running the Graph again, and the tensors that hold its run-time scalars."""
+    recorder = Recorder([*filter(torch.is_tensor, inputs), *others])
+    scalars = [index for index, spec in enumerate(graph.inputs) if spec is None]
+    for position in range(len(scalars)):
+        recorder.declare_scalar(position)
+    lifted = {
+        ref: recorder.scalar(scalars.index(i), inputs[i], graph.spec(ref).dtype, on)
+        for ref, node in graph.numbered_nodes()
+        if node.op == SCALAR
+        for i, on in [(node.args[0].index, place(graph.spec(ref).device, device))]
+    }
+    return recorder, lifted
+
+
 def trace_backward(
     graph: Graph,
     inputs: Sequence[Any],
@@ -175,20 +211,13 @@ def trace_backward(
     values = leaves([*inputs, *tangents.values()], differentiable)
     values, seeds = values[: len(inputs)], values[len(inputs) :]
     tensors = [index for index, spec in enumerate(graph.inputs) if spec]
-    recorder = Recorder([*(values[index] for index in tensors), *seeds])
     scalars = [index for index, spec in enumerate(graph.inputs) if spec is None]
-    for position in range(len(scalars)):
-        recorder.declare_scalar(position)
-    lifted = {
-        ref: recorder.scalar(scalars.index(i), values[i], graph.spec(ref).dtype, on)
-        for ref, node in graph.numbered_nodes()
-        if node.op == SCALAR
-        for i, on in [(node.args[0].index, place(graph.spec(ref).device, device))]
-    }
+    recorder, lifted = recording_of(graph, values, seeds, device)
     dying = last_uses(graph.nodes, len(inputs), graph.outputs)
     buffers = {}
     with (
         _torch.plain_operators(),
+        _torch.without_saved_tensor_hooks(),
         torch.enable_grad(),
         _torch.backward_on_this_thread(),
         _torch.dispatch_mode(recorder.run),

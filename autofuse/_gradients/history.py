@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._capture.adjoint import differentiably
+from autofuse._gradients.adjoint import differentiably
 from autofuse._graph import effects
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.operators import place

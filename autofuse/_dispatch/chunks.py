@@ -1,0 +1,42 @@
+"""Cuts a long loop into chunks, between which Ctrl-C and tuning have their turn."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autofuse._graph.loops import MAX_COUNT, Finished, Repeat, Sliced
+
+#: On a GPU, Ctrl-C also waits for the chunk before.
+CHUNK_SECONDS = 0.15
+
+
+class Chunks:
+    def __init__(self, repeat: Repeat, seconds: float, device: torch.device) -> None:
+        """`seconds` is an estimate for one iteration."""
+        self._repeat, self.seconds, self._device = repeat, seconds, device
+        self._busy_until = 0.0
+
+    def longest(self) -> int:
+        return min(max(int(CHUNK_SECONDS / self.seconds), 1), MAX_COUNT)
+
+    def run(self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool) -> Finished:
+        start = time.monotonic()
+        if self._busy_until > start + CHUNK_SECONDS / 2:  # or a GPU's queue would grow without end
+            torch.cuda.current_stream(self._device).synchronize()
+            self._busy_until = start = time.monotonic()
+        finished = self._repeat(count, inputs, sliced, stops)
+        seconds = time.monotonic() - start
+        if self._device.type == "cuda" and not stops:
+            self._busy_until = max(self._busy_until, start) + finished.done * self.seconds
+        if seconds > 2 * CHUNK_SECONDS:  # as on subnormal numbers, or on a busy machine
+            self.seconds = seconds / count
+        return finished
+
+
+def estimated_seconds(operators: int, largest: int) -> float:
+    """For an iteration that nothing has timed, from the elements of its largest tensor."""
+    return max(operators, 1) * (5e-6 + largest * 1e-9)

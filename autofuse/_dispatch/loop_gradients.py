@@ -1,0 +1,291 @@
+"""Runs a loop as a Scan, where it needs gradients or is under a transform, and carries out its
+writes with operators that autograd follows.
+
+Autograd sees a run as one node, and so cannot give the gradient of one of its results by another.
+So a loop that shows its state at every step stays in Python. If it shows several results at its
+end, its last iterations run in Python.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._capture import exposure
+from autofuse._capture.recurrence import Recurrence
+from autofuse._capture.refusal import Refusal
+from autofuse._capture.trace import Trace
+from autofuse._dispatch import interrupts, packing
+from autofuse._dispatch.passes import Passes
+from autofuse._dispatch.scans import FusedScan, Scanned
+from autofuse._dispatch.winners import Compiled, Request
+from autofuse._errors import raising_as_is, summarise
+from autofuse._gradients import adjoint
+from autofuse._gradients.dependence import members
+from autofuse._gradients.scan import Scan, Value, scan_of
+from autofuse._graph import effects, slices
+from autofuse._graph.analysis import is_inexact, largest
+from autofuse._graph.builder import Builder
+from autofuse._graph.cuts import behind
+from autofuse._graph.graph import Graph, Loop, Ref
+from autofuse._graph.loops import Finished, Sliced, origin, upstream
+from autofuse._graph.replay import replay_tape
+from autofuse._report import NOT_RUN, Report, combined, fallback
+
+KEEPS_ITS_STATE = (
+    "it needs gradients, and keeps a tensor from each step that later steps use. "
+    "It is compiled if the list is a local one that goes only to `torch.stack`"
+)
+
+
+class ScannedLoop:
+    def __init__(
+        self,
+        graph: Graph,
+        rows: Mapping[Ref, Value],
+        fuse: Callable[[Scan], Callable[..., Scanned]],
+    ) -> None:
+        """`rows` has the trace's steps whose value is kept from every iteration."""
+        assert graph.loop is not None
+        self._loop, self._written = graph.loop, graph.written_inputs
+        values = list(dict.fromkeys(rows.values()))
+        self.scan, self.values = scan_of(graph, values)
+        self._run, self._output_count = fuse(self.scan), len(graph.outputs)
+        #: For each of those steps, its key in `Finished.stacked`.
+        self.rows = {ref: self.scan.rows[values.index(value)] for ref, value in rows.items()}
+        #: The inputs that it takes copies of, as a PackedLoop does.
+        self.packed = [n for n in self._loop.sliced if graph.inputs[n]]
+        #: The iterations to leave to Python: if the loop goes on afterwards, and if it has ended.
+        self.tails = 0, 0
+        chains = {n: upstream(self._loop, n) for n in self.scan.state}
+        self._changed = [n for n, (way, _) in chains.items() if set(way) & set(self._written)]
+        #: Until then, the caller's own tensors pass through inputs that are written.
+        self._head = max(
+            (len(chains[n][0]) for n in self._changed if chains[n][1] is not None), default=0
+        )
+
+    def repeat(self, count: int, inputs: Sequence[Any], sliced: Sliced, tail: int = 0) -> Finished:
+        """If it stops before `count`, it leaves out the last `tail` iterations before that."""
+        try:
+            finished, writes = self._computed(count, inputs, sliced)
+            if (
+                finished.done < count
+                and tail
+                and not finished.error
+                and not interrupts.is_pending()
+            ):
+                count = max(finished.done - tail, 0)
+                del finished, writes
+                finished, writes = self._computed(count, inputs, sliced)
+            with raising_as_is():
+                for write in writes.values():
+                    write()
+        except Exception as error:
+            return Finished(0, error=error)
+        return finished
+
+    def _computed(
+        self, count: int, inputs: Sequence[Any], sliced: Sliced
+    ) -> tuple[Finished, dict[Any, Callable[[], Any]]]:
+        """With the writes that are still to be done."""
+        scan, loop, done, error = self.scan, self._loop, 0, None
+        rows: dict[int, list[torch.Tensor]] = {output: [] for output in scan.rows}
+        given, known, writes = list(inputs), dict[Value, Any](), dict[Any, Callable[[], Any]]()
+        while done < count:
+            length = 1 if done < self._head else count - done
+            for position, values in sliced.items():
+                is_tensor = position in self.packed
+                stop = done + length
+                given[position] = (
+                    slices.packed(values, done, stop) if is_tensor else values[done:stop]
+                )
+            steps, outputs, error = self._run(length, given)
+            if not steps:
+                break
+            done += steps
+            for output, value in enumerate(outputs):
+                if output in rows:
+                    rows[output] += value
+                known[self.values[output]] = value[-1] if output in rows else value
+            for position in self._changed:
+                if (own := self._own(position, done - 1)) is not None:
+                    writes[own] = _copier(inputs[own], known[Value(position, False)])
+            given = scan.advanced(given, outputs)
+            if steps < length:
+                break
+        if not done:
+            return Finished(0, error=error), {}
+        for output in scan.rows:
+            position, is_output, views = self.values[output]
+            if not is_output and not views and position in sliced:
+                writes[position] = _unpacker(sliced[position], rows[output])
+        kept = {n: known[Value(n, False)] for n in loop.kept_inputs}
+        kept |= {n: inputs[own] for n in kept if (own := self._own(n, done - 1)) is not None}
+        last_inputs = [kept.get(position) for position in range(len(inputs))]
+        last_outputs = [known.get(Value(n, True)) for n in range(self._output_count)]
+        return Finished(done, last_inputs, last_outputs, rows, error), writes
+
+    def _own(self, position: int, iteration: int) -> int | None:
+        """Which of the caller's tensors an input is in that iteration, if any."""
+        source = origin(self._loop, position, iteration)
+        return None if source.is_output or source.views else source.position
+
+    def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        """As a Runner, for a Graph that runs once."""
+        finished = self.repeat(1, inputs, {})
+        if finished.error:
+            raise finished.error
+        return finished.outputs
+
+
+def _copier(target: torch.Tensor, value: torch.Tensor) -> Callable[[], Any]:
+    return lambda: target.copy_(value)
+
+
+def _unpacker(targets: Sequence[torch.Tensor], rows: list[torch.Tensor]) -> Callable[[], Any]:
+    return lambda: slices.unpack(targets, 0, torch.stack(rows))
+
+
+def compile_as_scan(
+    trace: Trace, values: Sequence[Any], request: Request, needing: Sequence[int], passes: Passes
+) -> Compiled:
+    """For an iteration that needs gradients, and for any Graph under a transform."""
+    request.check()
+    graph, fused = request.graph(), list[FusedScan]()
+    if trace.draws or effects.has_draws(graph) or effects.unversioned_inputs(graph):
+        raise Refusal("it draws random numbers or keeps running statistics under a transform")
+
+    def fuse(scan: Scan, first: Sequence[Any], needing: Sequence[int]) -> FusedScan:
+        with _torch.without_saved_tensor_hooks(), torch.autograd.set_detect_anomaly(False):
+            fused.append(FusedScan(scan, first, needing, passes))
+        return fused[-1]
+
+    def outermost(scan: Scan) -> Callable[..., Scanned]:
+        if not _torch.are_transforms_active():
+            return fuse(scan, request.inputs, needing)
+        from autofuse._dispatch.transforms import TransformedScan
+
+        with _torch.without_transforms():
+            fuse(scan, request.inputs, needing)  # to see where gradients may flow
+        return TransformedScan(scan, fuse, request.device)
+
+    if graph.loop:
+        recurrence = Recurrence(trace, values, graph)
+        runner = ScannedLoop(graph, rows := _rows_of(recurrence), outermost)
+    else:
+        once = Loop((), (), (), tuple(range(len(graph.outputs))), (), None)
+        runner = ScannedLoop(dataclasses.replace(graph, loop=once), {}, outermost)
+    with _torch.without_transforms(), _torch.without_saved_tensor_hooks():
+        _check_gradients(graph, runner, fused[0], request)
+    if graph.loop:
+        _limit_exposure(runner, fused[0], graph, recurrence, rows, values)
+
+    def report() -> Report:
+        raced = [each for each in passes.reports() if each.trials]
+        if not raced:
+            return next(iter(passes.reports()), fallback(NOT_RUN, request.call))
+        notes = dict.fromkeys(each.note for each in fused if each.note and graph.loop)
+        return dataclasses.replace(combined(raced, request.call), notes=tuple(notes))
+
+    return Compiled(runner, report(), graph, races=passes.races, redescribe=report, has_passes=True)
+
+
+def _value_of(recurrence: Recurrence, ref: Any) -> Value | None:
+    """None for all but a tensor that the body computes or passes on."""
+    ref, views = recurrence.plain(ref), ()
+    while (step := recurrence.made(ref)) and step.op == "view":
+        ref, views = recurrence.plain(step.args[0]), (step.args[1], *views)
+    if step and step.op == "output":
+        return Value(step.args[0], True, views)
+    position = recurrence.positions.get(ref) if type(ref) is Ref else None
+    is_carried = any(each.input == position for each in recurrence.loop.carried)
+    return Value(position, False, views) if position is not None and is_carried else None
+
+
+def _rows_of(recurrence: Recurrence) -> dict[Ref, Value]:
+    steps = (step for step in recurrence.repeated.values() if step.op != "view")
+    operands = (recurrence.plain(arg) for step in steps for arg in step.args if type(arg) is Ref)
+    return {ref: value for ref in operands if (value := _value_of(recurrence, ref))}
+
+
+def _limit_exposure(
+    runner: ScannedLoop,
+    fused: FusedScan,
+    graph: Graph,
+    recurrence: Recurrence,
+    rows: Mapping[Ref, Value],
+    values: Sequence[Any],
+) -> None:
+    loop, frame, dependence = recurrence.loop, values[1][-1], fused.dependence
+    ways = {each.input: upstream(loop, each.input)[0] for each in loop.carried}
+    written = {n for position in graph.written_inputs for n in ways.get(position, [position])}
+    if any(way[-1] in loop.sliced for way in ways.values()):
+        raise Refusal("it needs gradients, and keeps a slice for the next iteration")
+    if any(not value.is_output and value.position in written for value in rows.values()):
+        raise Refusal("it keeps a tensor that it goes on to change in place")
+    tensors = {n: [values[ref.index]] for ref, n in recurrence.positions.items() if graph.inputs[n]}
+    if any(packing.is_aliased(n, tensors, written) for n in runner.packed):
+        raise Refusal("it needs gradients, and reads slices of a tensor that it also writes to")
+    if dependence.has_separate_parts():
+        raise Refusal("it needs gradients, and its results fall into parts that share no input")
+
+    needing = {runner.values[output] for output in members(dependence.outputs)}
+    if not exposure.are_only_joined(recurrence, frame) and any(
+        not value.is_output or (value in needing and _is_used_again(graph, value))
+        for value in rows.values()
+    ):
+        raise Refusal(KEEPS_ITS_STATE)
+
+    def tail(has_ended: bool) -> int:
+        kept = exposure.kept_operands(recurrence, frame, has_ended)
+        shown = {v._replace(views=()) for ref in kept if (v := _value_of(recurrence, ref))}
+        shown |= {Value(n, False) for n in graph.written_inputs if n not in loop.sliced}
+        others = sum(runner.values[output] in needing for output in runner.scan.rows)
+        is_exact = not shown & needing or len(shown & needing) + others == 1
+        return 0 if is_exact else max(map(len, ways.values()), default=1)
+
+    runner.tails = tail(has_ended=False), tail(has_ended=True)
+
+
+def _is_used_again(graph: Graph, value: Value) -> bool:
+    assert graph.loop is not None
+    if value.views:
+        return False
+    own = graph.outputs[value.position]
+    others = behind(graph, (ref for ref in graph.results if ref != own), ())
+    is_carried = any(c.is_output and c.source == value.position for c in graph.loop.carried)
+    return is_carried or Builder(graph.inputs, graph.nodes).original(own) in others
+
+
+def _check_gradients(graph: Graph, runner: ScannedLoop, fused: FusedScan, request: Request) -> None:
+    """Compare the gradient of one step with autograd's on eager's own operators."""
+    if not (step := fused.step):
+        return
+    with torch.enable_grad(), _torch.plain_operators(), _torch.backward_on_this_thread():
+        leaves = adjoint.leaves(request.inputs, members(fused.dependence.inputs))
+        inputs = [x.clone() if n in graph.written_inputs else x for n, x in enumerate(leaves)]
+        outputs = replay_tape(graph, request.device)(*inputs)
+        ends = [value.among(inputs, outputs) for value in runner.values]
+        try:
+            expected = adjoint.gradients([*leaves, *ends], len(leaves), step.tangents, step.inputs)
+        except RuntimeError as error:
+            raise Refusal(f"eager's backward pass would raise {summarise(error)}") from None
+        has_more = any(end.requires_grad and n not in step.outputs for n, end in enumerate(ends))
+    with _torch.tuning_state():
+        actual = step.replay(request.inputs, request.device)
+        if has_more or not all(map(_agree, actual, expected)):
+            raise Refusal("its traced gradient is not eager's")
+
+
+def _agree(actual: torch.Tensor, expected: torch.Tensor | None) -> bool:
+    """The same operators give both, and only sums have another order."""
+    if expected is None or not is_inexact(expected.dtype):
+        return False
+    limit = torch.finfo(expected.dtype).eps ** 0.5 * largest(
+        torch.view_as_real(expected.resolve_conj()) if expected.is_complex() else expected
+    )
+    return bool(torch.isclose(actual, expected, rtol=0, atol=limit, equal_nan=True).all())

@@ -1,0 +1,1 @@
+"""From a Graph or a loop to the Graphs of its gradient. Nothing here builds or times them."""

@@ -1,0 +1,83 @@
+"""Where gradients flow in a Scan. Sets of inputs and of outputs are bit masks."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._gradients import adjoint
+from autofuse._gradients.scan import Scan
+from autofuse._graph.analysis import is_inexact
+
+
+def mask_of(positions: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, (1 << position for position in positions), 0)
+
+
+def members(mask: int) -> list[int]:
+    return [position for position in range(mask.bit_length()) if mask >> position & 1]
+
+
+class Dependence:
+    def __init__(
+        self, scan: Scan, inputs: Sequence[Any], needing: Collection[int], device: torch.device
+    ) -> None:
+        """`needing` are the inputs that need gradients at the first step."""
+        self._scan, self._first = scan, mask_of(needing)
+        specs = enumerate(scan.body.inputs)
+        inexact = [
+            n for n, s in specs if s and n in (*needing, *scan.state) and is_inexact(s.dtype)
+        ]
+        with torch.enable_grad(), _torch.plain_operators():
+            leaves = adjoint.leaves(inputs, inexact)
+            edges = {_torch.gradient_edge(leaves[n]): n for n in inexact}
+            outputs = scan.step(leaves, device)
+        reads = [mask_of(adjoint.nearest(each.grad_fn, edges)) for each in outputs]
+        #: The inputs that need gradients at any step.
+        self.inputs, self._reads = self._first, reads
+        while (wider := self.inputs | self._as_inputs(self._affected(self.inputs))) != self.inputs:
+            self.inputs = wider
+        self._reads = [mask & self.inputs for mask in reads]
+        self.outputs = self._affected(self.inputs)
+        self.reached = functools.cache(self._reached)
+
+    def _affected(self, inputs: int) -> int:
+        return mask_of(output for output, read in enumerate(self._reads) if read & inputs)
+
+    def _as_inputs(self, outputs: int) -> int:
+        return mask_of(n for output, n in enumerate(self._scan.state) if outputs >> output & 1)
+
+    def _reached(self, outputs: int) -> tuple[int, int]:
+        """The inputs that gradients reach from these outputs, and the step before's outputs."""
+        inputs = functools.reduce(operator.or_, (self._reads[n] for n in members(outputs)), 0)
+        state = (output for output, n in enumerate(self._scan.state) if inputs >> n & 1)
+        return inputs, mask_of(state) & self.outputs
+
+    def closure(self, outputs: int) -> int:
+        """The outputs that have a gradient at some step, if these do at the last."""
+        while (wider := outputs | self.reached(outputs)[1]) != outputs:
+            outputs = wider
+        return outputs
+
+    def outputs_by_step(self, count: int) -> list[int]:
+        """Those that need gradients. The list ends at the step from which all are alike."""
+        masks, inputs, fixed = [], self._first, self._first & ~mask_of(self._scan.state)
+        while len(masks) < count:
+            masks.append(self._affected(inputs))
+            inputs, before = fixed | self._as_inputs(masks[-1]), inputs
+            if inputs == before:
+                break
+        return masks
+
+    def has_separate_parts(self) -> bool:
+        """Whether some two outputs share no input, so that each may get its own backward pass."""
+        sources = {self.reached(self.closure(1 << n))[0] for n in members(self.outputs)}
+        joined = sources.pop() if sources else 0
+        while met := {each for each in sources if each & joined}:
+            joined, sources = functools.reduce(operator.or_, met, joined), sources - met
+        return bool(sources)

@@ -1,0 +1,120 @@
+"""Adds nodes to a Graph, for the passes that derive one Graph from another."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autofuse._graph.cuts import Part, part_of
+from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec, map_refs
+from autofuse._graph.memory import contiguous, dense_like
+
+CLONE = "aten.clone.default"
+
+
+class Builder:
+    """Equal nodes are added once, so it is not for operators that draw random numbers."""
+
+    def __init__(self, inputs: Sequence[TensorSpec | None], nodes: Sequence[Node] = ()) -> None:
+        self.inputs, self.nodes = tuple(inputs), list(nodes)
+        self._known = {repr(n): Ref(index) for index, n in enumerate(nodes, len(self.inputs))}
+
+    def producer(self, ref: Ref) -> Node | None:
+        position = ref.index - len(self.inputs)
+        return self.nodes[position] if position >= 0 else None
+
+    def spec(self, ref: Ref) -> Any:
+        node = self.producer(ref)
+        return node.spec if node else self.inputs[ref.index]
+
+    def append(self, node: Node) -> Ref:
+        self.nodes.append(node)
+        return Ref(len(self.inputs) + len(self.nodes) - 1)
+
+    def add(self, op: str, args: tuple[Any, ...], spec: Any, **kwargs: Any) -> Ref:
+        key = repr(node := Node(op, args, kwargs, spec))
+        if key not in self._known:
+            self._known[key] = self.append(node)
+        return self._known[key]
+
+    def placeholder(self, spec: TensorSpec) -> Ref:
+        """A value that `part` is to be offered."""
+        return self.append(Node("placeholder", (), {}, spec))
+
+    def zeros(self, spec: TensorSpec) -> Ref:
+        options = {"dtype": spec.dtype, "device": torch.device(spec.device)}
+        return self.add("aten.full.default", (spec.shape, 0), spec, **options)
+
+    def reshaped(self, ref: Ref, shape: Sequence[int]) -> Ref:
+        spec = contiguous(dataclasses.replace(self.spec(ref), shape=tuple(shape)))
+        return self.add("aten.reshape.default", (ref, spec.shape), spec)
+
+    def viewed(self, ref: Ref, views: Sequence[Node]) -> Ref:
+        for view in views:
+            if view.op in ("aten.view.default", "aten._unsafe_view.default"):
+                ref = self.reshaped(ref, view.spec.shape)  # type: ignore[union-attr]
+            else:
+                ref = self.add(view.op, (ref, *view.args[1:]), view.spec, **view.kwargs)
+        return ref
+
+    def laid_out(self, ref: Ref, spec: TensorSpec) -> Ref:
+        return ref if self.spec(ref) == spec else self.add(CLONE, (ref,), spec)
+
+    def original(self, ref: Ref) -> Ref:
+        """What the value is a copy of."""
+        while (node := self.producer(ref)) and node.op == CLONE:
+            ref = node.args[0]
+        return ref
+
+    def after_writes(self, graph: Graph, position: int) -> Ref:
+        """The value of one of its inputs, once the Graph has run."""
+        value = Ref(position)
+        for write in (each for each in graph.writes if each.input == position):
+            value = self._overwritten(value, write.region, self.original(write.value))
+        return value
+
+    def _overwritten(self, whole: Ref, region: Sequence[Any], part: Ref, axis: int = 0) -> Ref:
+        spec = self.spec(whole)
+        if axis == len(region):
+            return part
+        if region[axis] == (0, spec.shape[axis], 1):
+            return self._overwritten(whole, region, part, axis + 1)
+        bounds = (axis, *region[axis])
+        shape = (*spec.shape[:axis], len(range(*region[axis])), *spec.shape[axis + 1 :])
+        inner = contiguous(dataclasses.replace(spec, shape=shape))
+        within = self.add("aten.slice.Tensor", (whole, *bounds), inner)
+        within = self._overwritten(within, region, part, axis + 1)
+        return self.add("aten.slice_scatter.default", (whole, within, *bounds), contiguous(spec))
+
+    def part(
+        self, offered: Sequence[Ref | None], outputs: Sequence[Ref], kept: Sequence[Ref] = ()
+    ) -> Part:
+        whole = Graph(self.inputs, tuple(self.nodes), (), (), Tape((), ()))
+        return part_of(whole, offered, outputs, kept=kept)
+
+
+def with_writes_as_outputs(graph: Graph, positions: Sequence[int]) -> Graph:
+    """It leaves those inputs alone, and gives their new values after its other outputs."""
+    builder, count = Builder(graph.inputs, graph.nodes), len(graph.inputs)
+    specs = [dense_like(graph.spec(Ref(position))) for position in positions]
+    values = [
+        builder.append(Node(CLONE, (builder.after_writes(graph, position),), {}, spec))
+        for position, spec in zip(positions, specs, strict=True)
+    ]
+    copies = {Ref(position): Ref(count + n) for n, position in enumerate(positions)}
+
+    def on_tape(ref: Ref) -> Ref:
+        return copies.get(ref, ref) if ref.index < count else Ref(ref.index + len(positions))
+
+    tape = [Node(CLONE, (ref,), {}, spec) for ref, spec in zip(copies, specs, strict=True)]
+    tape += [Node(n.op, *map_refs((n.args, n.kwargs), on_tape), n.spec) for n in graph.tape.nodes]  # type: ignore[call-arg]
+    return Graph(
+        graph.inputs,
+        tuple(builder.nodes),
+        (*graph.outputs, *values),
+        tuple(write for write in graph.writes if write.input not in positions),
+        Tape(tuple(tape), (*map(on_tape, graph.tape.outputs), *copies.values())),
+    )

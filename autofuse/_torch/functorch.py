@@ -1,0 +1,58 @@
+"""torch.func's transforms, and the wrapped tensors that a function sees under them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_functorch: Any = torch._C._functorch
+_CAN_LIFT = hasattr(_functorch, "pop_dynamic_layer_stack") and hasattr(torch, "func")
+are_transforms_active = torch._C._are_functorch_transforms_active
+
+
+def is_under_vmap_or_grad() -> bool:
+    """And under no other transform."""
+    if not (_CAN_LIFT and are_transforms_active()):
+        return False
+    kinds = _functorch.TransformType.Vmap, _functorch.TransformType.Grad
+    return all(each.key() in kinds for each in _functorch.get_interpreter_stack())
+
+
+@contextlib.contextmanager
+def without_transforms() -> Iterator[None]:
+    lifted = []
+    try:
+        while _CAN_LIFT and are_transforms_active():
+            lifted.append(_functorch.pop_dynamic_layer_stack())
+        yield
+    finally:
+        while lifted:
+            _functorch.push_dynamic_layer_stack(lifted.pop())
+
+
+def _is_wrapped(tensor: torch.Tensor) -> bool:
+    return _functorch.is_batchedtensor(tensor) or _functorch.is_gradtrackingtensor(tensor)
+
+
+def needs_gradient(tensor: torch.Tensor) -> bool:
+    """At any level. A batched tensor itself always says no."""
+    while not tensor.requires_grad and _is_wrapped(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def first_sample(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor with a wrapped one's shape and strides, on its memory."""
+    if not _is_wrapped(tensor):
+        return tensor
+    axes = []
+    while _is_wrapped(tensor):
+        axes += [_functorch.maybe_get_bdim(tensor)] * _functorch.is_batchedtensor(tensor)
+        tensor = _functorch.get_unwrapped(tensor)
+    with without_transforms():
+        for axis in reversed(axes):
+            tensor = tensor.select(axis, 0)
+    return tensor
