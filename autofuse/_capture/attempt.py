@@ -24,7 +24,7 @@ from autofuse._capture.outputs import Outputs, Unread
 from autofuse._capture.packages import is_tensor_code, package_of
 from autofuse._capture.program import ARGS, FUNCTION, KWARGS, is_constant
 from autofuse._capture.recorder import Recorder
-from autofuse._capture.refusal import LOOP, Raised, Refusal, Split
+from autofuse._capture.refusal import KEEPS_A_VIEW, LOOP, Raised, Refusal, Split
 from autofuse._capture.state import Hints, is_tuple
 from autofuse._capture.tensors import Tensors
 from autofuse._capture.trace import Pause, TensorGuard, Trace, gpu_of
@@ -452,6 +452,8 @@ class Attempt(Calls):
         changed = outputs.write_back()
         if self.hints.is_iteration:  # those may have added inputs
             tensors.check_overlap()
+        elif tensors.operators and outputs.views_computed_from():
+            raise Refusal(KEEPS_A_VIEW)
         if tensors.grad_enabled != torch.is_grad_enabled():
             switch = self.operand(torch._C._set_grad_enabled)
             self.program.add_effect("call", switch, tensors.grad_enabled)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from autofuse._capture import iterators
+from autofuse._capture import exposure, iterators
 from autofuse._capture.attempt import Attempt
 from autofuse._capture.containers import List
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.program import ROOTS
 from autofuse._capture.recurrence import Recurrence
-from autofuse._capture.refusal import LOOP, Refusal, Split
+from autofuse._capture.refusal import KEEPS_A_VIEW, LOOP, Refusal, Split
 from autofuse._capture.state import Hints
 from autofuse._capture.trace import Pause, Trace
 from autofuse._capture.values import Tensor, real
@@ -110,6 +110,9 @@ class IterationAttempt(Attempt):
         recurrence = Recurrence(trace, self.program.values, trace.graph)
         self.advanced.update(k for k, ref in self.changing.items() if ref in recurrence.carried)
         self._note_new_gradients(recurrence)
+        keeps_a_view = not recurrence.repeated.keys().isdisjoint(self.outputs.views_computed_from())
+        if keeps_a_view and not exposure.are_only_joined(recurrence, self._main.frames[-1]):
+            raise Refusal(KEEPS_A_VIEW)
         graph = dataclasses.replace(trace.graph, loop=recurrence.loop)
         rolled = dataclasses.replace(trace, graph_text=json.dumps(codec.encode_graph(graph)))
         vars(rolled)["graph"] = graph

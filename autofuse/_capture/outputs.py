@@ -67,6 +67,22 @@ class Outputs:
             state.program.check("count_distinct", *refs)
         return [owner.ref for owner in changed]
 
+    def views_computed_from(self) -> list[Ref]:
+        """The views that it leaves behind, and through which another result's gradient flows.
+
+        A view is taken after the Graph has run, so autograd could not give the gradient by it.
+        """
+        inputs = (each.stand_in.example for each in self._state.tensors.inputs.values())
+        results = [*(example for example, _ in self.tensors), *inputs]
+        views = [(x, ref) for x, ref in self.tensors if x.grad_fn and Recorder.view(x).chain]
+        computed = (x.grad_fn for x in results if views and x is not None and x.grad_fn)
+        waiting, seen = [node for each in computed for node, _ in each.next_functions], set()
+        while waiting:
+            if (node := waiting.pop()) and node not in seen:
+                seen.add(node)
+                waiting += [following for following, _ in node.next_functions]
+        return [ref for example, ref in views if example.grad_fn in seen]
+
     def frames(self, frames: Sequence[Frame]) -> list[Ref]:
         """A variable that is never read again is left out, or the graph would have to store it."""
         state, dead = self._state, []

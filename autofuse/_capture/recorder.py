@@ -74,10 +74,13 @@ class Recorder:
     def add_input(self, tensor: torch.Tensor, is_differentiable: bool = False) -> Buffer:
         self.is_differentiable |= is_differentiable
         if is_differentiable:
-            self._pure.keep_detach()
+            self.keep_detach()
         self._devices.add(tensor.device)
         self._arguments.append(self._input(tensor, len(self._arguments)))
         return self._arguments[-1][1]
+
+    def keep_detach(self) -> None:
+        self._pure.keep_detach()
 
     @staticmethod
     def view(tensor: torch.Tensor) -> View:

@@ -113,7 +113,8 @@ class Recurrence:
         args = list(map(self.plain, step.args))
         refs = [arg for arg in args if type(arg) is Ref]
         is_guard = step.op in ("same", "type", "constant")
-        is_computed = any(arg in self.computed or arg in self.carried for arg in refs)
+        varying = (arg for arg in refs if arg in self.computed or arg in self.carried)
+        is_computed = any(self.steps[arg].op != "type" for arg in varying)  # its guard fixes it
         if step.op == "data" or not self._unknown.isdisjoint(refs):
             found: Any = _UNKNOWN
         elif step.op == "type" and args[0] in self.following:

@@ -6,6 +6,9 @@ import linecache
 from typing import Any, NamedTuple
 
 LOOP = "the loop runs in Python, round the graphs of its body"
+KEEPS_A_VIEW = (
+    "it needs gradients, and keeps both a view and something computed from that. Keep a `.clone()`"
+)
 UNSETTLED = "the next iteration starts from values of other types, shapes or layouts"
 
 

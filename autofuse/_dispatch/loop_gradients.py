@@ -63,71 +63,48 @@ class ScannedLoop:
         self.tails = 0, 0
         chains = {n: upstream(self._loop, n) for n in self.scan.state}
         self._changed = [n for n, (way, _) in chains.items() if set(way) & set(self._written)]
-        #: Until then, the caller's own tensors pass through inputs that are written.
-        self._head = max(
-            (len(chains[n][0]) for n in self._changed if chains[n][1] is not None), default=0
-        )
+        #: And those to leave to it first. In them, tensors that the caller may hold are written
+        #: and then dropped.
+        passing = (chains[n][0] for n in self._changed if chains[n][1] is not None)
+        self.head = max(map(len, passing), default=0)
 
     def repeat(self, count: int, inputs: Sequence[Any], sliced: Sliced, tail: int = 0) -> Finished:
         """If it stops before `count`, it leaves out the last `tail` iterations before that."""
         try:
-            finished, writes = self._computed(count, inputs, sliced)
-            if (
-                finished.done < count
-                and tail
-                and not finished.error
-                and not interrupts.is_pending()
-            ):
-                count = max(finished.done - tail, 0)
-                del finished, writes
-                finished, writes = self._computed(count, inputs, sliced)
+            scanned = self._scanned(count, inputs, sliced)
+            if tail and scanned.done < count and not (scanned.error or interrupts.is_pending()):
+                count, scanned = scanned.done - tail, Scanned(0)
+                scanned = self._scanned(count, inputs, sliced) if count > 0 else scanned
+            if not scanned.done:
+                return Finished(0, error=scanned.error)
             with raising_as_is():
-                for write in writes.values():
-                    write()
+                return self._written_back(scanned, inputs, sliced)
         except Exception as error:
             return Finished(0, error=error)
-        return finished
 
-    def _computed(
-        self, count: int, inputs: Sequence[Any], sliced: Sliced
-    ) -> tuple[Finished, dict[Any, Callable[[], Any]]]:
-        """With the writes that are still to be done."""
-        scan, loop, done, error = self.scan, self._loop, 0, None
-        rows: dict[int, list[torch.Tensor]] = {output: [] for output in scan.rows}
-        given, known, writes = list(inputs), dict[Value, Any](), dict[Any, Callable[[], Any]]()
-        while done < count:
-            length = 1 if done < self._head else count - done
-            for position, values in sliced.items():
-                is_tensor = position in self.packed
-                stop = done + length
-                given[position] = (
-                    slices.packed(values, done, stop) if is_tensor else values[done:stop]
-                )
-            steps, outputs, error = self._run(length, given)
-            if not steps:
-                break
-            done += steps
-            for output, value in enumerate(outputs):
-                if output in rows:
-                    rows[output] += value
-                known[self.values[output]] = value[-1] if output in rows else value
-            for position in self._changed:
-                if (own := self._own(position, done - 1)) is not None:
-                    writes[own] = _copier(inputs[own], known[Value(position, False)])
-            given = scan.advanced(given, outputs)
-            if steps < length:
-                break
-        if not done:
-            return Finished(0, error=error), {}
-        for output in scan.rows:
-            position, is_output, views = self.values[output]
-            if not is_output and not views and position in sliced:
-                writes[position] = _unpacker(sliced[position], rows[output])
-        kept = {n: known[Value(n, False)] for n in loop.kept_inputs}
-        kept |= {n: inputs[own] for n in kept if (own := self._own(n, done - 1)) is not None}
-        last_inputs = [kept.get(position) for position in range(len(inputs))]
-        last_outputs = [known.get(Value(n, True)) for n in range(self._output_count)]
-        return Finished(done, last_inputs, last_outputs, rows, error), writes
+    def _scanned(self, count: int, inputs: Sequence[Any], sliced: Sliced) -> Scanned:
+        given = list(inputs)
+        for position, rows in sliced.items():
+            given[position] = slices.packed(rows, 0, count) if position in self.packed else rows
+        return self._run(count, given)
+
+    def _written_back(self, scanned: Scanned, inputs: Sequence[Any], sliced: Sliced) -> Finished:
+        done, outputs, error = scanned
+        rows = {output: outputs[output] for output in self.scan.rows}
+        last = {self.values[output]: values[-1] for output, values in rows.items()}
+        last |= {self.values[n]: value for n, value in enumerate(outputs) if n not in rows}
+        for output, values in rows.items():
+            if (value := self.values[output]).position in sliced and not value.is_output:
+                slices.unpack(sliced[value.position], 0, torch.stack(values))
+        for position in self._changed:
+            if (own := self._own(position, done - 1)) is not None:
+                inputs[own].copy_(last[Value(position, False)])
+        kept: list[Any] = [None] * len(inputs)
+        for position in self._loop.kept_inputs:
+            own = self._own(position, done - 1)
+            kept[position] = last[Value(position, False)] if own is None else inputs[own]
+        results = [last.get(Value(n, True)) for n in range(self._output_count)]
+        return Finished(done, kept, results, rows, error)
 
     def _own(self, position: int, iteration: int) -> int | None:
         """Which of the caller's tensors an input is in that iteration, if any."""
@@ -140,14 +117,6 @@ class ScannedLoop:
         if finished.error:
             raise finished.error
         return finished.outputs
-
-
-def _copier(target: torch.Tensor, value: torch.Tensor) -> Callable[[], Any]:
-    return lambda: target.copy_(value)
-
-
-def _unpacker(targets: Sequence[torch.Tensor], rows: list[torch.Tensor]) -> Callable[[], Any]:
-    return lambda: slices.unpack(targets, 0, torch.stack(rows))
 
 
 def compile_as_scan(
@@ -170,8 +139,8 @@ def compile_as_scan(
         from autofuse._dispatch.transforms import TransformedScan
 
         with _torch.without_transforms():
-            fuse(scan, request.inputs, needing)  # to see where gradients may flow
-        return TransformedScan(scan, fuse, request.device)
+            dependence = fuse(scan, request.inputs, needing).dependence
+        return TransformedScan(scan, dependence, fuse, request.device)
 
     if graph.loop:
         recurrence = Recurrence(trace, values, graph)
@@ -230,8 +199,10 @@ def _limit_exposure(
     tensors = {n: [values[ref.index]] for ref, n in recurrence.positions.items() if graph.inputs[n]}
     if any(packing.is_aliased(n, tensors, written) for n in runner.packed):
         raise Refusal("it needs gradients, and reads slices of a tensor that it also writes to")
-    if dependence.has_separate_parts():
-        raise Refusal("it needs gradients, and its results fall into parts that share no input")
+    if runner.head and loop.condition is not None:
+        raise Refusal(
+            "it needs gradients, branches on data, and writes to a field that it replaces"
+        )
 
     needing = {runner.values[output] for output in members(dependence.outputs)}
     if not exposure.are_only_joined(recurrence, frame) and any(
@@ -282,10 +253,10 @@ def _check_gradients(graph: Graph, runner: ScannedLoop, fused: FusedScan, reques
 
 
 def _agree(actual: torch.Tensor, expected: torch.Tensor | None) -> bool:
-    """The same operators give both, and only sums have another order."""
+    """It looks for a path that is missing. Kernels are checked far more closely, against this."""
     if expected is None or not is_inexact(expected.dtype):
         return False
-    limit = torch.finfo(expected.dtype).eps ** 0.5 * largest(
+    limit = torch.finfo(expected.dtype).eps ** (1 / 3) * largest(
         torch.view_as_real(expected.resolve_conj()) if expected.is_complex() else expected
     )
     return bool(torch.isclose(actual, expected, rtol=0, atol=limit, equal_nan=True).all())

@@ -90,6 +90,11 @@ class RolledLoop(Segment):
         lines.append(f"count = {me}.usable(count, inputs, sliced)")
         lines.append(f"if not count: return {source.name(MISS)}")
         lines.append("tail = 0")
+        if self._scanned and (head := self._scanned.head):
+            lines.append(f"if interpreter.warmed_up is not {me}:")
+            lines.append(f"    interpreter.warmed_up = {me} if count > {head} else None")
+            lines.append(f"    return 0, count <= {head}, (), min(count, {head})")
+            lines.append("interpreter.warmed_up = None")
         if self._scanned and any(self._scanned.tails):
             lines.append(f"count -= (tail := {me}.tail(count, {self._iterator(emitter)}))")
             lines.append("if not count: return 0, True, (), tail")

@@ -14,7 +14,7 @@ from autofuse._dispatch import interrupts
 from autofuse._dispatch.passes import Passes
 from autofuse._dispatch.sweeps import Gradients, Stretch, Sweep, Sweeps, store_rows
 from autofuse._errors import raising_as_is
-from autofuse._gradients.dependence import Dependence, mask_of, members
+from autofuse._gradients.dependence import Dependence, mask_of, members, needing_gradients
 from autofuse._gradients.scan import Scan
 from autofuse._gradients.scan_loops import StepGradient
 from autofuse._graph.memory import restrided
@@ -55,19 +55,45 @@ class FusedScan:
             sweep = self.sweeps.forward(count, plain, not has_hooks, stops_now)
             if not (done := sweep.done):
                 return Scanned(0, error=sweep.error)
-            singles = [*range(len(scan.state)), *scan.lasts]
-            results = [
-                sweep.outputs[n].clone() if self.sweeps.is_shared(n) else sweep.outputs[n]
-                for n in singles
-            ]
-        results += [row for output in scan.rows for row in sweep.outputs[output]]
-        if self.step:
+            outputs = [sweep.outputs[n] for n in range(scan.lasts.stop)]
+            for n in filter(self.sweeps.is_shared, (*range(len(scan.state)), *scan.lasts)):
+                outputs[n] = outputs[n].clone()
+        groups = self.dependence.groups(needing := needing_gradients(inputs))
+        steps = self.dependence.outputs_by_step(needing, done)
+        for sources, group in groups.items():
             self._describe(sweep)
-            stretches = None if has_hooks else sweep.stretches
+            stretches = None if has_hooks else list(sweep.stretches)
+            given = (x if sources >> n & 1 else plain[n] for n, x in enumerate(inputs))
+            results, constant = self._flattened(outputs, group, steps)
             with raising_as_is():
-                results = _torch.bare_apply(_Node)((self, done, stretches, results), *inputs)
-        outputs = self._by_output(results, done)
-        return Scanned(done, [outputs[n] for n in range(scan.lasts.stop)], sweep.error)
+                call = self, group, done, stretches, results, constant
+                attached = _torch.bare_apply(_Node)(call, *given)
+            for output, value in self.by_output(attached, group, done).items():
+                outputs[output] = value
+        return Scanned(done, outputs, sweep.error)
+
+    def _flattened(
+        self, outputs: Sequence[Any], group: Sequence[int], steps: Sequence[int]
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """A group's tensors, and those that need no gradient, as before a source reaches them."""
+        results, constant = [], []
+        for output in group:
+            is_row = output in self._scan.rows
+            results += (values := outputs[output] if is_row else [outputs[output]])
+            masks = steps if is_row else steps[-1:]
+            constant += [
+                x for x, mask in zip(values, masks, strict=False) if not mask >> output & 1
+            ]
+            constant += () if masks[-1] >> output & 1 else values[len(masks) :]
+        return results, constant
+
+    def by_output(self, flat: Sequence[Any], group: Sequence[int], count: int) -> dict[int, Any]:
+        found, start = {}, 0
+        for output in group:
+            is_row = output in self._scan.rows
+            found[output] = flat[start : start + count] if is_row else flat[start]
+            start += count if is_row else 1
+        return found
 
     def _taken(self, position: int, value: Any) -> Any:
         """A backward pass gets copies, since eager would let the user change many of them."""
@@ -77,12 +103,6 @@ class FusedScan:
             return value.contiguous()  # it is a copy already
         laid_out = restrided(value, spec.stride)
         return value.clone() if self.step and laid_out is value else laid_out
-
-    def _by_output(self, flat: Sequence[Any], count: int) -> dict[int, Any]:
-        scan = self._scan
-        found = dict(zip((*range(len(scan.state)), *scan.lasts), flat, strict=False))
-        starts = range(len(found), len(flat), count)
-        return found | {n: flat[at : at + count] for n, at in zip(scan.rows, starts, strict=True)}
 
     def _describe(self, sweep: Sweep) -> None:
         steps = f"the gradient of {sweep.done:,} steps holds {amount(sweep.held_bytes, 'B')}"
@@ -95,27 +115,16 @@ class FusedScan:
                 "The backward pass computes the steps again"
             )
 
-    def without_gradients(self, results: Sequence[torch.Tensor], count: int) -> list[torch.Tensor]:
-        """Those that need none in eager, as before a source has reached them."""
-        masks, found = self.dependence.outputs_by_step(count), []
-        for output, value in self._by_output(results, count).items():
-            if output not in self._scan.rows:
-                found += [value] * (not masks[-1] >> output & 1)
-                continue
-            found += [
-                row for row, mask in zip(value, masks, strict=False) if not mask >> output & 1
-            ]
-            found += () if masks[-1] >> output & 1 else value[len(masks) :]
-        return found
-
     def backward(
-        self, whole: Stretch, stretches: list[Stretch] | None, tangents: Sequence[Any]
+        self, whole: Stretch, stretches: list[Stretch] | None, incoming: dict[int, Any]
     ) -> list[torch.Tensor | None]:
-        incoming = self._by_output(tangents, whole.count)
+        """`incoming` has the tangents of some outputs, as Gradients has them."""
         outputs, reached, is_regular = self._follow(incoming, whole.count)
-        gradients, present = Gradients(dict(incoming), whole.count), _first_present(tangents)
-        if present is None:
+        if not outputs:
             return [None] * len(whole.inputs)
+        each = (incoming[n] if n in self._scan.rows else [incoming[n]] for n in incoming)
+        present = next(x for values in each for x in values if x is not None)
+        gradients = Gradients(dict(incoming), whole.count)
         if torch.is_grad_enabled() or _torch.active_transform() or not _torch.is_plain(present):
             self._by_autograd(gradients, whole)
             return [gradients.found.get(n) for n in range(len(whole.inputs))]
@@ -142,7 +151,7 @@ class FusedScan:
         """
         scan, dependence = self._scan, self.dependence
         rows, always = [0] * count, 0
-        for output in scan.rows:
+        for output in (n for n in incoming if n in scan.rows):
             present = [row is not None for row in incoming[output]]
             if all(present):
                 always |= 1 << output
@@ -181,7 +190,7 @@ class FusedScan:
         """Eager's own backward pass, which can be differentiated again."""
         scan, create_graph = self._scan, torch.is_grad_enabled()
         steps, wanted = range(stretch.first, stretch.first + stretch.count), self.dependence.inputs
-        starts = list(stretch.inputs)
+        starts, incoming = list(stretch.inputs), gradients.incoming
         with torch.enable_grad(), _torch.without_autocast(), _torch.without_saved_tensor_hooks():
             for n in members(wanted):
                 value = (
@@ -196,13 +205,13 @@ class FusedScan:
             for offset, step in enumerate(steps):
                 given = [rows[n][offset] if n in rows else each for n, each in enumerate(inputs)]
                 outputs = scan.step(given, self._device)
-                pairs += [(outputs[n], gradients.incoming[n][step]) for n in scan.rows]
+                pairs += [(outputs[n], incoming[n][step]) for n in scan.rows if n in incoming]
                 inputs = scan.advanced(inputs, outputs)
             singles = [
                 *range(len(scan.state)),
                 *(scan.lasts if steps.stop == gradients.count else ()),
             ]
-            pairs += [(outputs[n], gradients.incoming[n]) for n in singles]
+            pairs += [(outputs[n], incoming.get(n)) for n in singles]
             pairs = [(end, seed) for end, seed in pairs if seed is not None and end.requires_grad]
             found: Any = [None] * len(members(wanted))
             if pairs:
@@ -221,10 +230,6 @@ class FusedScan:
                 gradients.found[position] = value if total is None else total + value
 
 
-def _first_present(tangents: Sequence[Any]) -> torch.Tensor | None:
-    return next((each for each in tangents if each is not None), None)
-
-
 def _has_nan(tensors: Collection[torch.Tensor]) -> bool:
     """With one wait for each device."""
     sums: dict[torch.device, Any] = {}
@@ -238,11 +243,11 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, call: tuple[Any, ...], *inputs: Any) -> tuple[torch.Tensor, ...]:
-        context.scan, context.count, context.stretches, results = call
+        context.scan, context.group, context.count, context.stretches, results, constant = call
         context.others = [each.stride() if torch.is_tensor(each) else each for each in inputs]
         context.save_for_backward(*filter(torch.is_tensor, inputs))
         context.set_materialize_grads(False)
-        context.mark_non_differentiable(*context.scan.without_gradients(results, context.count))
+        context.mark_non_differentiable(*constant)
         return tuple(results)
 
     @staticmethod
@@ -255,6 +260,7 @@ class _Node(torch.autograd.Function):
             stretches = list(stretches)
         else:  # a further backward pass computes the steps again
             context.stretches = None
-        found = context.scan.backward(Stretch(0, context.count, inputs), stretches, tangents)
+        incoming = context.scan.by_output(tangents, context.group, context.count)
+        found = context.scan.backward(Stretch(0, context.count, inputs), stretches, incoming)
         needed = zip(found, context.needs_input_grad[1:], strict=True)
         return (None, *(gradient if is_needed else None for gradient, is_needed in needed))

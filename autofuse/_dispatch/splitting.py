@@ -41,6 +41,8 @@ class _FusingInterpreter(Interpreter):
     owner: Any
     #: What has served those calls.
     nested: list[Any]
+    #: The loop whose first iterations Python has just run for it.
+    warmed_up: Segment | None = None
 
     def enter(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
         if function is not checkpoint or not args:
@@ -132,7 +134,11 @@ class SplitCall:
         site = self._sites.get(place) or self._sites.setdefault(place, Site(is_loop=True))
         while not _torch.is_capturing():
             iterator = frame.stack[-2] if frame.code.is_for_loop(start) else None
-            if self._owner.is_repeatable and _is_nearly_over(iterator):
+            if (
+                self._owner.is_repeatable
+                and not interpreter.warmed_up
+                and _is_nearly_over(iterator)
+            ):
                 return
             served = next(filter(None, map(self._try_loop, site.segments)), None)
             if served is None and (segment := self._new_loop(site, iterator)):
@@ -141,6 +147,7 @@ class SplitCall:
             elif served:
                 site.misses = 0
             if served is not _GOES_ON:
+                interpreter.warmed_up = None
                 return
 
     def _try_loop(self, segment: Segment) -> str | None:

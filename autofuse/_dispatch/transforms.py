@@ -15,6 +15,7 @@ import torch
 from autofuse import _torch
 from autofuse._dispatch.scans import FusedScan, Scanned
 from autofuse._gradients import batching
+from autofuse._gradients.dependence import Dependence, needing_gradients
 from autofuse._gradients.scan import Scan
 from autofuse._graph.analysis import is_inexact
 from autofuse._graph.graph import Ref
@@ -202,13 +203,25 @@ def _inputs_of(context: Any) -> list[Any]:
 class TransformedScan:
     """Takes the place of a FusedScan, on wrapped tensors."""
 
-    def __init__(self, scan: Scan, fuse: Fuse, device: torch.device) -> None:
-        self._forms = _Forms(scan, fuse, device)
+    def __init__(
+        self, scan: Scan, dependence: Dependence, fuse: Fuse, device: torch.device
+    ) -> None:
+        self._forms, self._dependence = _Forms(scan, fuse, device), dependence
 
     def __call__(self, count: int, inputs: Sequence[Any]) -> Scanned:
-        # They are saved, and the caller may go on to change one that it has computed.
-        given = [x.clone() if getattr(x, "grad_fn", None) else x for x in inputs]
-        outputs = list(_Run(self._forms, count)(*given))
+        run, needing = _Run(self._forms, count), needing_gradients(inputs)
+        if needing:  # they are saved, and the caller may go on to change them
+            inputs = [
+                x.clone() if torch.is_tensor(x) and not _torch.is_leaf_or_its_view(x) else x
+                for x in inputs
+            ]
+        outputs: list[Any] = []
+        for sources, group in (self._dependence.groups(needing) or {0: []}).items():
+            others = needing & ~sources
+            results = run(*(x.detach() if others >> n & 1 else x for n, x in enumerate(inputs)))
+            outputs = outputs or [each.detach() if needing else each for each in results]
+            for output in group:
+                outputs[output] = results[output]
         for output in self._forms.scan.rows:
             outputs[output] = _rows_of(outputs[output])
         return Scanned(count, outputs)

@@ -13,6 +13,7 @@ import torch
 from autofuse import _torch
 from autofuse._capture.recorder import Recorder
 from autofuse._capture.refusal import Refusal
+from autofuse._gradients.decompositions import DECOMPOSITIONS
 from autofuse._gradients.simplify import simplified
 from autofuse._graph.cuts import Part, behind, part_of
 from autofuse._graph.graph import CONSTANT, SCALAR, Graph, Node, Ref, TensorSpec
@@ -215,12 +216,25 @@ def trace_backward(
     recorder, lifted = recording_of(graph, values, seeds, device)
     dying = last_uses(graph.nodes, len(inputs), graph.outputs)
     buffers = {}
+
+    def decomposing(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        rule = None if kwargs else DECOMPOSITIONS.get(base_name(str(operator)))
+        with _torch.dispatch_mode(in_primitives) if rule else contextlib.nullcontext():
+            result = rule and rule(*args)
+        return recorder.run(operator, args, kwargs) if result is None else result
+
+    def in_primitives(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Within a mode's handler, torch does not take `pad` or `reshape` apart by itself."""
+        with _torch.dispatch_mode(in_primitives):
+            result = operator.decompose(*args, **kwargs)
+        return recorder.run(operator, args, kwargs) if result is NotImplemented else result
+
     with (
         _torch.plain_operators(),
         _torch.without_saved_tensor_hooks(),
         torch.enable_grad(),
         _torch.backward_on_this_thread(),
-        _torch.dispatch_mode(recorder.run),
+        _torch.dispatch_mode(decomposing),
     ):
         for (ref, node), dead in zip(graph.numbered_nodes(), dying, strict=True):
             values.append(lifted[ref] if ref in lifted else differentiably(node, values, device))

@@ -28,7 +28,7 @@ class Dependence:
         self, scan: Scan, inputs: Sequence[Any], needing: Collection[int], device: torch.device
     ) -> None:
         """`needing` are the inputs that need gradients at the first step."""
-        self._scan, self._first = scan, mask_of(needing)
+        self._scan = scan
         specs = enumerate(scan.body.inputs)
         inexact = [
             n for n, s in specs if s and n in (*needing, *scan.state) and is_inexact(s.dtype)
@@ -39,12 +39,12 @@ class Dependence:
             outputs = scan.step(leaves, device)
         reads = [mask_of(adjoint.nearest(each.grad_fn, edges)) for each in outputs]
         #: The inputs that need gradients at any step.
-        self.inputs, self._reads = self._first, reads
+        self.inputs, self._reads = mask_of(needing), reads
         while (wider := self.inputs | self._as_inputs(self._affected(self.inputs))) != self.inputs:
             self.inputs = wider
         self._reads = [mask & self.inputs for mask in reads]
         self.outputs = self._affected(self.inputs)
-        self.reached = functools.cache(self._reached)
+        self.reached, self.groups = functools.cache(self._reached), functools.cache(self._groups)
 
     def _affected(self, inputs: int) -> int:
         return mask_of(output for output, read in enumerate(self._reads) if read & inputs)
@@ -64,9 +64,9 @@ class Dependence:
             outputs = wider
         return outputs
 
-    def outputs_by_step(self, count: int) -> list[int]:
-        """Those that need gradients. The list ends at the step from which all are alike."""
-        masks, inputs, fixed = [], self._first, self._first & ~mask_of(self._scan.state)
+    def outputs_by_step(self, inputs: int, count: int) -> list[int]:
+        """Those that need gradients if these inputs do. It ends where all later steps are alike."""
+        masks, fixed = [], inputs & ~mask_of(self._scan.state)
         while len(masks) < count:
             masks.append(self._affected(inputs))
             inputs, before = fixed | self._as_inputs(masks[-1]), inputs
@@ -74,10 +74,19 @@ class Dependence:
                 break
         return masks
 
-    def has_separate_parts(self) -> bool:
-        """Whether some two outputs share no input, so that each may get its own backward pass."""
-        sources = {self.reached(self.closure(1 << n))[0] for n in members(self.outputs)}
-        joined = sources.pop() if sources else 0
-        while met := {each for each in sources if each & joined}:
-            joined, sources = functools.reduce(operator.or_, met, joined), sources - met
-        return bool(sources)
+    def _groups(self, needing: int) -> dict[int, list[int]]:
+        """The outputs, by which of these inputs their gradients can reach.
+
+        Each group needs its own node. Autograd would else visit, and free, the history of inputs
+        that a backward pass has no gradient for.
+        """
+        groups: dict[int, list[int]] = {}
+        for output in members(self.outputs):
+            if sources := self.reached(self.closure(1 << output))[0] & needing:
+                groups.setdefault(sources, []).append(output)
+        return groups
+
+
+def needing_gradients(inputs: Sequence[Any]) -> int:
+    needs = (torch.is_tensor(each) and _torch.needs_gradient(each) for each in inputs)
+    return mask_of(n for n, has in enumerate(needs) if has) * torch.is_grad_enabled()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,7 @@ class Node:
     op: str
     #: Refs, Python numbers, None, strings, torch enumerations, and tuples of these.
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: dict[str, Any] = field(hash=False)
     #: A tuple where the operator has several results. Shape and dtype are binding. The strides
     #: of an intermediate are a hint, since no operator in a Graph can observe them.
     #: In a tuple, None stands for a result that is not a tensor, and that no node reads.
