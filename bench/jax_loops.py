@@ -47,15 +47,20 @@ def wave(u: Array, previous: Array, c2: Array, steps: int) -> Call:
     return partial(jax.jit(run), u, previous, c2)
 
 
+def _shot(c2: Array, wavelet: Array, rows: Array, columns: Array) -> Array:
+    def step(fields: Any, amplitude: Array) -> Any:
+        u = _wave(fields[0], fields[1], c2).at[20, 30].add(amplitude)
+        return (u, fields[0]), u[rows, columns]
+
+    return lax.scan(step, (jnp.zeros_like(c2),) * 2, wavelet)[1]
+
+
 def seismic(*arguments: Array) -> Call:
-    def run(c2: Array, wavelet: Array, rows: Array, columns: Array) -> Array:
-        def step(fields: Any, amplitude: Array) -> Any:
-            u = _wave(fields[0], fields[1], c2).at[20, 30].add(amplitude)
-            return (u, fields[0]), u[rows, columns]
+    return partial(jax.jit(_shot), *arguments)
 
-        return lax.scan(step, (jnp.zeros_like(c2),) * 2, wavelet)[1]
 
-    return partial(jax.jit(run), *arguments)
+def seismic_gradient(*arguments: Array) -> Call:
+    return partial(jax.jit(jax.grad(lambda *given: (_shot(*given) ** 2).sum())), *arguments)
 
 
 def conjugate_gradients(b: Array, iterations: int, tolerance: float) -> Call:

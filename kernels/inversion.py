@@ -1,5 +1,6 @@
-"""Full-waveform inversion: recovers a wave speed from recordings, with autograd as the adjoint."""
+"""Full-waveform inversion: recovers a wave speed from recordings, and draws it."""
 
+import argparse
 import math
 import sys
 from collections.abc import Callable
@@ -11,41 +12,27 @@ from torch import Tensor
 if not __package__:  # run as a file
     sys.path[0] += "/.."
 
+from autofuse import autofuse
 from kernels.case import Device
 from kernels.grid import angles
 
-Step = Callable[..., Tensor]
-
-
-def damped_wave_step(
-    p: Tensor,
-    p_old: Tensor,
-    speed: Tensor,
-    sponge: Tensor | None,
-    force: Tensor,
-    dt: float,
-    dx: float,
-) -> Tensor:
-    """The next pressure under p_tt + 2 s p_t = c² ∇²p + f. Without a sponge s, the walls echo."""
-    q = F.pad(p, (1, 1, 1, 1))
-    laplacian = (q[2:, 1:-1] + q[:-2, 1:-1] + q[1:-1, 2:] + q[1:-1, :-2] - 4 * p) / dx**2
-    p_new = 2 * p - p_old + dt**2 * (speed**2 * laplacian + force)
-    if sponge is not None:
-        p_new = (p_new + dt * sponge * p_old) / (1 + dt * sponge)
-    return p_new
+SOURCES, RECEIVERS = 6, 48
 
 
 class Survey:
-    """A shot on one side of the unit square, and a line of receivers on the other."""
+    """Sources and receivers on a ring in the unit square, with a sponge round it."""
 
-    def __init__(self, n: int = 128, device: Device = "cpu") -> None:
+    def __init__(self, n: int = 96, device: Device = "cpu") -> None:
         x, y = (angle / (2 * math.pi) for angle in angles(n, 2, device))
-        self.dx, self.dt = 1 / n, 0.4 / n
-        self.steps, self.frequency = 3 * n, n / 12
-        self.receivers = 3 * n // 4
-        self.true_speed = 1 + 0.1 * torch.exp(-((x - 0.5) ** 2 + (y - 0.55) ** 2) / 0.02)
-        self.shot = torch.exp(-((x - 0.25) ** 2 + (y - 0.5) ** 2) * n**2 / 2) * n**2
-        depth = torch.maximum((x - 0.5).abs(), (y - 0.5).abs()) - 0.35
+        self.dx, self.dt, self.steps, self.frequency = 1 / n, 0.4 / n, 3 * n, n / 14
+
+        def spot(centre: tuple[float, float], radius: float) -> Tensor:
+            return torch.exp(-((x - centre[0]) ** 2 + (y - centre[1]) ** 2) / radius**2)
+
+        self.true_speed = 1 + 0.1 * spot((0.42, 0.57), 0.1) - 0.08 * spot((0.6, 0.4), 0.07)
+        self.sources = torch.stack([spot(place, 1.5 / n) for place in _ring(SOURCES)]) * n**2
+        self.rows, self.columns = (torch.tensor(_ring(RECEIVERS), device=device) * n).long().T
+        depth = torch.maximum((x - 0.5).abs(), (y - 0.5).abs()) - 0.36
         self.sponge: Tensor | None = 2000 * depth.clamp(min=0) ** 2
 
     def wavelet(self, t: float) -> float:
@@ -53,45 +40,80 @@ class Survey:
         phase = (math.pi * (self.frequency * t - 1)) ** 2
         return (1 - 2 * phase) * math.exp(-phase)
 
-    def record(self, speed: Tensor, step: Step = damped_wave_step) -> Tensor:
-        """The pressure at the receivers, a row for each time step."""
-        p = p_old = torch.zeros_like(speed)
-        traces = []
-        for count in range(self.steps):
-            force = self.wavelet(count * self.dt) * self.shot
-            p, p_old = step(p, p_old, speed, self.sponge, force, self.dt, self.dx), p
-            traces.append(p[self.receivers])
-        return torch.stack(traces)
 
-    def misfit(self, speed: Tensor, observed: Tensor, step: Step = damped_wave_step) -> Tensor:
-        return (self.record(speed, step) - observed).square().sum() / observed.square().sum()
+def _ring(count: int) -> list[tuple[float, float]]:
+    turns = [2 * math.pi * k / count for k in range(count)]
+    return [(0.5 + 0.33 * math.cos(angle), 0.5 + 0.33 * math.sin(angle)) for angle in turns]
+
+
+@autofuse
+def shots(survey: Survey, speed: Tensor) -> Tensor:
+    """The pressure by time, source and receiver, under p_tt + 2 s p_t = c² ∇²p + f."""
+    dt, dx, sponge = survey.dt, survey.dx, survey.sponge
+    p = p_old = torch.zeros_like(survey.sources)
+    traces = []
+    for step in range(survey.steps):
+        q = F.pad(p, (1, 1, 1, 1))
+        around = q[:, 2:, 1:-1] + q[:, :-2, 1:-1] + q[:, 1:-1, 2:] + q[:, 1:-1, :-2]
+        force = survey.wavelet(step * dt) * survey.sources
+        p_new = 2 * p - p_old + dt**2 * (speed**2 * (around - 4 * p) / dx**2 + force)
+        if sponge is not None:
+            p_new = (p_new + dt * sponge * p_old) / (1 + dt * sponge)
+        p, p_old = p_new, p
+        traces.append(p[:, survey.rows, survey.columns])
+    return torch.stack(traces)
+
+
+def misfit(traces: Tensor, observed: Tensor) -> Tensor:
+    return (traces - observed).square().sum() / observed.square().sum()
 
 
 def invert(
-    survey: Survey, iterations: int, step: Step = damped_wave_step
+    survey: Survey, iterations: int, record: Callable[[Survey, Tensor], Tensor] = shots
 ) -> tuple[Tensor, list[float]]:
     """The speed found from a uniform guess, and the misfit before each iteration."""
-    observed = survey.record(survey.true_speed, step)
+    observed = record(survey, survey.true_speed)
     speed = torch.ones_like(survey.true_speed, requires_grad=True)
-    optimiser = torch.optim.Adam([speed], lr=0.003)
+    optimiser = torch.optim.Adam([speed], lr=0.005, eps=0.3 * survey.dx**2)
     misfits = []
     for _ in range(iterations):
         optimiser.zero_grad()
-        misfit = survey.misfit(speed, observed, step)
-        misfit.backward()
+        loss = misfit(record(survey, speed), observed)
+        loss.backward()
         optimiser.step()
-        misfits.append(misfit.item())
+        misfits.append(loss.item())
     return speed.detach(), misfits
 
 
-def main(iterations: int = 15) -> None:
-    from autofuse import autofuse
+def draw(survey: Survey, speed: Tensor, misfits: list[float], path: str) -> None:
+    from matplotlib.figure import Figure
 
-    step = autofuse(damped_wave_step)
-    survey = Survey(device="cuda" if torch.cuda.is_available() else "cpu")
-    _, misfits = invert(survey, iterations, step)
-    print(step.report())
-    print(f"the misfit went from {misfits[0]:.2e} to {misfits[-1]:.2e} in {iterations} iterations")
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    *maps, curve = figure.subplots(1, 3)
+    for axes, field, title in zip(maps, (survey.true_speed, speed), ("true", "found"), strict=True):
+        image = axes.imshow(field.cpu(), cmap="RdBu_r", vmin=0.9, vmax=1.1)
+        axes.plot(survey.columns.cpu(), survey.rows.cpu(), "k.", markersize=3)
+        axes.set(title=f"{title} speed", xticks=[], yticks=[])
+    figure.colorbar(image, ax=maps)
+    curve.semilogy(misfits)
+    curve.set(title="misfit", xlabel="iteration")
+    figure.savefig(path, dpi=80)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-n", type=int, default=96, help="points along each axis (default: 96)")
+    parser.add_argument("--iterations", type=int, default=60)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--out", default="inversion.png", help="(default: inversion.png)")
+    options = parser.parse_args()
+
+    survey = Survey(options.n, options.device)
+    speed, misfits = invert(survey, options.iterations)
+    print(shots.report(wait=False))
+    print(f"the misfit went from {misfits[0]:.2e} to {misfits[-1]:.2e}")
+    draw(survey, speed, misfits, options.out)
+    print(f"drew {options.out}")
 
 
 if __name__ == "__main__":

@@ -347,18 +347,25 @@ def test_stirred_dye_drifts_spreads_and_decays_at_the_analytic_rates():
 
 
 def test_the_adjoint_gradient_is_the_slope_of_the_misfit():
-    survey = inversion.Survey(16)
-    observed = survey.record(survey.true_speed)
+    survey, shots = inversion.Survey(16), inversion.shots.__wrapped__
+    observed = shots(survey, survey.true_speed)
+
+    def misfit(speed):
+        return inversion.misfit(shots(survey, speed), observed)
+
     guess = torch.ones_like(survey.true_speed, requires_grad=True)
-    (gradient,) = torch.autograd.grad(survey.misfit(guess, observed), guess)
+    (gradient,) = torch.autograd.grad(misfit(guess), guess)
     nudge = 1e-5 * (survey.true_speed - 1)
-    rise = survey.misfit(guess + nudge, observed) - survey.misfit(guess - nudge, observed)
+    rise = misfit(guess + nudge) - misfit(guess - nudge)
     assert rise < 0
     assert (gradient * nudge).sum().item() == pytest.approx(rise.item() / 2, rel=1e-6)
 
 
-def test_inversion_fits_the_recordings_and_finds_the_anomaly():
+def test_inversion_fits_the_recordings_and_finds_the_anomaly(tmp_path):
     survey = inversion.Survey(24)
     speed, misfits = inversion.invert(survey, 15)
     assert misfits[-1] < 0.2 * misfits[0]
     assert speed[survey.true_speed > 1.05].mean() > 1.015
+    assert any("the loop is compiled" in note for note in inversion.shots.report(wait=False).notes)
+    inversion.draw(survey, speed, misfits, tmp_path / "speed.png")
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")

@@ -106,19 +106,20 @@ def test_the_stirred_dye_follows_its_eager_twin(fuse, device):
 
 
 def test_the_inversion_has_eager_s_recordings_and_gradients(fuse, device):
-    survey, step = inversion.Survey(12, device), fuse(inversion.damped_wave_step)
-    survey.steps = STEPS
-    observed = survey.record(survey.true_speed)
+    survey, eager = inversion.Survey(12, device), inversion.shots.__wrapped__
+    survey.steps, fused = STEPS, fuse(eager)
+    observed = eager(survey, survey.true_speed)
 
     def adjoint(function):
         speed = torch.ones_like(survey.true_speed, requires_grad=True)
-        traces = survey.record(speed, function)
+        traces = function(survey, speed)
         return traces, *torch.autograd.grad((traces - observed).square().sum(), speed)
 
-    for changes in [{}, {"dt": survey.dt / 2}, {"shot": survey.shot.flip(0)}, {"sponge": None}]:
+    flipped = survey.sources.flip(1)
+    for changes in [{}, {"dt": survey.dt / 2}, {"sources": flipped}, {"sponge": None}]:
         vars(survey).update(changes)
-        assert_same(adjoint(step), adjoint(inversion.damped_wave_step), ulps=1024)
-        assert {graph.winner for graph in step.report().graphs} == {"pure"}, step.report()
+        assert_same(adjoint(fused), adjoint(eager), ulps=1024)
+        assert {graph.winner for graph in fused.report().graphs} == {"pure"}, fused.report()
 
 
 @pytest.mark.torch_has("set_default_device")

@@ -57,8 +57,10 @@ class Purifier:
         self._input_specs: dict[Ref, TensorSpec] = {}
         self._views: dict[tuple[Any, ...], Ref] = {}
 
-    def keep_detach(self) -> None:
-        """`detach` changes no value, but a Graph that will be differentiated must keep it."""
+    def keep_dependences(self) -> None:
+        """For a Graph that will be differentiated. It keeps `detach`, and a part of a tensor that
+        has just been written is read from the whole, and not from the value that was written.
+        """
         self._aliases = ("alias",)
 
     def input(self, ref: Ref, spec: TensorSpec, position: int | None) -> View:
@@ -136,7 +138,8 @@ class Purifier:
             if depth > 0:
                 step = view.chain[depth - 1]
                 child, value = value, self._put_back(step, values[depth - 1], value)
-                self._views[_view_key(step, value)] = child
+                if "detach" in self._aliases:
+                    self._views[_view_key(step, value)] = child
         view.buffer.value = value
 
     def _put_back(self, step: Node, parent: Ref, child: Ref) -> Ref:

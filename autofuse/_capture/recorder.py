@@ -74,13 +74,13 @@ class Recorder:
     def add_input(self, tensor: torch.Tensor, is_differentiable: bool = False) -> Buffer:
         self.is_differentiable |= is_differentiable
         if is_differentiable:
-            self.keep_detach()
+            self.keep_dependences()
         self._devices.add(tensor.device)
         self._arguments.append(self._input(tensor, len(self._arguments)))
         return self._arguments[-1][1]
 
-    def keep_detach(self) -> None:
-        self._pure.keep_detach()
+    def keep_dependences(self) -> None:
+        self._pure.keep_dependences()
 
     @staticmethod
     def view(tensor: torch.Tensor) -> View:
@@ -302,7 +302,7 @@ class Recorder:
             zeros, part = self._pure.full(spec, 0), self._pure.read(self.view(args[0]))
             scatter = op.replace("_backward", "_scatter")
             return self._pure.add(scatter, (zeros, part, *args[2:]), spec)
-        if op == SCALAR:
+        if op == SCALAR or (name == "_to_copy" and not torch.is_tensor(args[0])):  # from vmap
             return self._pure.full(spec, args[0])
         if op == "aten.bernoulli.p":
             return self._mask(TensorSpec.of(args[0]), args[1])

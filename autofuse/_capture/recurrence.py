@@ -152,11 +152,12 @@ class Recurrence:
             self.carried[ref] = found
 
     def _why_not(self, ref: Ref) -> str:
-        if self.steps.get(ref, Step("", ())).op == "data":
+        op = self.steps.get(ref, Step("", ())).op
+        if op == "data":
             return "it needs a number from a tensor in Python"
-        return (
-            UNSETTLED if ref in self.following else "it reads Python objects that change as it goes"
-        )
+        if op == "is" or ref in self.following:
+            return UNSETTLED
+        return "it reads Python objects that change as it goes"
 
     def _type(self, arg: Any) -> Any:
         if not (made := self.made(arg)):

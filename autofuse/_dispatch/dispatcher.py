@@ -240,11 +240,16 @@ class Dispatcher:
                     race.check_in()
             return self.run_eagerly(account, args, kwargs)
         call = SplitCall(self._pauses, self)
-        call.first_seconds = spent
+        call.first_seconds, graphs = spent, self._preparer.graphs
+        built_before = graphs.loop_building_seconds
+        is_cut_short = self.is_repeatable  # a checkpoint stops once it has what it needs
         try:
-            return call.run(first or self._first_parts, args, kwargs)
+            result = call.run(first or self._first_parts, args, kwargs)
+            is_cut_short = False
+            return result
         finally:
-            if call.counts:
+            call.seconds -= graphs.loop_building_seconds - built_before
+            if call.counts and not is_cut_short:
                 self.latest = call
             if call.counts and not self.is_repeatable:
                 account.settle(call, self._name)

@@ -21,13 +21,11 @@ from autofuse._errors import UsersError, summarise
 from autofuse._gradients import adjoint, history
 from autofuse._gradients.saving import values_to_save
 from autofuse._graph import effects
-from autofuse._graph.builder import with_writes_as_outputs
 from autofuse._graph.cuts import Part, behind, part_of
 from autofuse._graph.graph import Graph, Ref, TensorSpec
-from autofuse._graph.memory import copy_inputs, dense_like, restrided
+from autofuse._graph.memory import copy_inputs, restrided
 from autofuse._graph.replay import replay_tape
 from autofuse._graph.rewrite import with_all_results, with_inputs
-from autofuse._graph.slices import with_input_specs
 from autofuse._graph.source import Source, tuple_of
 from autofuse._options import mode
 from autofuse._report import Report, combined, fallback
@@ -51,10 +49,9 @@ class Differentiable:
         if graph.writes and adjoint.writes_history(graph, job.inputs, differentiable, job.device):
             written = sorted(set(graph.written_inputs) - effects.unversioned_inputs(graph))
             self._written_back = dict(enumerate(written, len(graph.outputs)))
-            specs = {n: dense_like(graph.spec(Ref(n))) for n in written}
-            graph = with_writes_as_outputs(with_input_specs(graph, specs), written)
             with _torch.tuning_state():
                 inputs = [x.clone() if n in written else x for n, x in enumerate(job.inputs)]
+            graph = adjoint.with_writes_as_outputs(graph, written, inputs, job.device)
             job = Job(graph, inputs, job.device)
         graph = with_all_results(job.graph)
         self.graph, self.device = graph, job.device

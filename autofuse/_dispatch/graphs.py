@@ -49,6 +49,8 @@ class Graphs:
         self._known: dict[str, Compiled] = {}
         #: By the shapes of the call's tensors, so that each can see how often the others run.
         self.backward_passes: dict[Any, Any] = collections.defaultdict(weakref.WeakSet)
+        #: Spent on the passes of loops, which are built while a call runs.
+        self.loop_building_seconds = 0.0
         self._started, self._building_seconds = time.monotonic(), 0.0
 
     def _lookup(self, request: Request) -> tuple[str, Lookup]:

@@ -5,6 +5,7 @@ The code around them is generated, since a GPU often takes less time for a pass 
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -57,12 +58,14 @@ class Passes:
     def compile(self, owner: Pass, inputs: Sequence[Any], may_build: bool) -> Compiled | None:
         call = signature.describe_call(f"{self._name}.{owner.role}", inputs)
         request = self._request.for_graph(owner.graph, inputs, call=call, role=owner.role)
+        start = time.perf_counter()
         try:
             with _torch.safe_after_fork(), _torch.without_transforms(), torch.no_grad():
                 find: Any = self._graphs.compile if may_build else self._graphs.cached
                 compiled = _torch.quietly(find, request)
         except Exception as error:
             compiled = Compiled(None, fallback(self._explain(error), call), owner.graph)
+        self._graphs.loop_building_seconds += (time.perf_counter() - start) * bool(owner.graph.loop)
         if compiled:
             self.built += [owner] * (owner not in self.built)
             self.races += [race for race in compiled.races if race not in self.races]

@@ -54,7 +54,7 @@ class Preparer:
         self._is_repeatable = is_repeatable
         self._name, self._options, self._warnings = name, options, warnings
         self._code = signature.code_digest(function)
-        self._graphs = Graphs(self._code, options, warnings, on_result)
+        self.graphs = Graphs(self._code, options, warnings, on_result)
 
     def segment(
         self, site: Site, roots: Sequence[Any], owner: Any, varying: Collection[int], may_race: bool
@@ -131,7 +131,7 @@ class Preparer:
         ready = (
             p
             for p in linked
-            if len(linked) > 1 and self._graphs.cached(self._request(*p, is_resumed))
+            if len(linked) > 1 and self.graphs.cached(self._request(*p, is_resumed))
         )
         return next(ready, linked[0] if linked else None)
 
@@ -191,7 +191,7 @@ class Preparer:
             elif trace.is_iteration:
                 compiled = self._compile_loop(request, given)
             else:
-                compiled = self._graphs.compile(request)
+                compiled = self.graphs.compile(request)
         except Refusal as refusal:
             compiled = Compiled(None, fallback(str(refusal), request.call), trace.graph)
         if compiled.runner is None and is_part and not is_transformed:
@@ -202,7 +202,7 @@ class Preparer:
     def _passes(self, request: Request) -> Any:
         from autofuse._dispatch.passes import Passes
 
-        return Passes(self._name, request, self._graphs, self.explain)
+        return Passes(self._name, request, self.graphs, self.explain)
 
     def _compile_scan(
         self, trace: Trace, values: Sequence[Any], request: Request, differentiable: Sequence[int]
@@ -215,14 +215,14 @@ class Preparer:
         from autofuse._dispatch import packing
 
         if not (positions := packing.worth_packing(graph := request.graph(), given)):
-            return self._graphs.compile(request)
+            return self.graphs.compile(request)
         body = with_input_specs(graph, {n: contiguous(graph.spec(Ref(n))) for n in positions})
         with _torch.tuning_state():
             inputs = [
                 each.clone(memory_format=torch.contiguous_format) if n in positions else each
                 for n, each in enumerate(request.inputs)
             ]
-        compiled = self._graphs.compile(request.for_graph(body, inputs))
+        compiled = self.graphs.compile(request.for_graph(body, inputs))
         runner: Any = compiled.runner and packing.PackedLoop(body, compiled.runner, positions)
         return compiled._replace(runner=runner, graph=graph)
 

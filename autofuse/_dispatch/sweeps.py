@@ -19,6 +19,7 @@ from autofuse._dispatch import memory_budget
 from autofuse._dispatch.passes import Pass, Passes
 from autofuse._gradients.scan import Scan
 from autofuse._gradients.scan_loops import BackwardLoop, ForwardLoop, StepGradient
+from autofuse._graph import history_memory
 from autofuse._graph.cuts import Part
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import byte_span, restrided
@@ -160,20 +161,23 @@ class Sweeps:
         self, stretches: list[Stretch], reverse: Callable[[Stretch], None], needs_history: bool
     ) -> int:
         """It empties the list, last stretch first. It returns the steps that it computed again."""
-        again = 0
-        while stretches:
-            stretch = stretches.pop()
-            if needs_history and stretch.history is None:
-                spacing = self._spacing(stretch.count, memory_budget.to_borrow(self._device))
-                parts = self._recomputed(stretch, spacing)
-            elif not needs_history and stretch.count > _EAGER_STEPS:
-                parts = self._recomputed(stretch, max(math.isqrt(stretch.count), _EAGER_STEPS))
-            else:
-                reverse(stretch)
-                continue
-            again += stretch.count
-            stretches += parts
-            del parts
+        again, given = 0, set(map(id, stretches))
+        with history_memory.reusing() as spare:
+            while stretches:
+                stretch, is_own = stretches[-1], id(stretches.pop()) not in given
+                given.discard(id(stretch))
+                if needs_history and stretch.history is None:
+                    budget = memory_budget.to_borrow(self._device)
+                    spacing = self._spacing(stretch.count, budget)
+                elif not needs_history and stretch.count > _EAGER_STEPS:
+                    spacing = max(math.isqrt(stretch.count), _EAGER_STEPS)
+                else:
+                    reverse(stretch)
+                    history = (stretch.history or {}).values() if is_own else ()
+                    spare += [rows.base for rows in history if isinstance(rows, Slices)]
+                    continue
+                again += stretch.count
+                stretches += self._recomputed(stretch, spacing)
         return again
 
     def _recomputed(self, stretch: Stretch, spacing: int | None) -> list[Stretch]:

@@ -42,7 +42,9 @@ class Operation(abc.ABC):
         """Its form for a batch, the inputs for that, and which of its outputs have the batch."""
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
-        return _Apply.apply(self, *inputs) if _torch.are_transforms_active() else self.run(*inputs)
+        if _torch.are_transforms_active():
+            return _Apply.apply(self, *inputs)
+        return self.run(*map(_torch.outside_transforms, inputs))
 
     def _expanded(
         self, inputs: Sequence[Any], has_batch: Sequence[bool], wanted: Sequence[bool], size: int
@@ -151,7 +153,11 @@ class _Gradient(Operation):
 class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(operation: Operation, *inputs: Any) -> Any:
-        return tuple(operation.run(*inputs))
+        results, taken = [], set(map(id, inputs))
+        for each in operation.run(*inputs):  # a gradient may be a tangent, or another gradient
+            results.append(each.clone() if id(each) in taken else each)
+            taken.add(id(each))
+        return tuple(results)
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Any) -> None:

@@ -104,6 +104,22 @@ def writes_history(
     return any(copies[index].requires_grad for index in graph.written_inputs)
 
 
+def with_writes_as_outputs(
+    graph: Graph, positions: Sequence[int], inputs: Sequence[Any], device: torch.device
+) -> Graph:
+    """It leaves those inputs alone, and gives their new values after its other outputs."""
+    tape, values = replace(graph, nodes=graph.tape.nodes), leaves(inputs, ())
+    recorder, lifted = recording_of(tape, values, (), device)
+    recorder.keep_dependences()
+    with _torch.tuning_state(), _torch.dispatch_mode(recorder.run):
+        for position in positions:
+            values[position] = values[position].clone()
+        for ref, node in tape.numbered_nodes():
+            values.append(lifted[ref] if ref in lifted else evaluate(node, values, device))
+    results = (values[index] for index in (*(ref.index for ref in graph.tape.outputs), *positions))
+    return recorder.finish([recorder.view(each).buffer for each in results])
+
+
 def observe_eager(
     graph: Graph, inputs: Sequence[Any], differentiable: Collection[int], device: torch.device
 ) -> EagerAutograd:

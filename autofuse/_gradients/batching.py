@@ -34,7 +34,7 @@ def batched_scan(
     """Those values have the batch as their first axis. `inputs` are contiguous, for one step."""
     body, known = scan.body, [torch.clone(x) if torch.is_tensor(x) else x for x in inputs]
     recorder, lifted = recording_of(body, known, (), device)
-    recorder.keep_detach()
+    recorder.keep_dependences()
     with _torch.tuning_state(), _torch.dispatch_mode(recorder.run):
         for ref, node in body.numbered_nodes():
             if ref in lifted:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from autofuse._graph.cuts import Part, part_of
-from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec, map_refs
-from autofuse._graph.memory import contiguous, dense_like
+from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec
+from autofuse._graph.memory import contiguous
 
 CLONE = "aten.clone.default"
 
@@ -94,27 +94,3 @@ class Builder:
     ) -> Part:
         whole = Graph(self.inputs, tuple(self.nodes), (), (), Tape((), ()))
         return part_of(whole, offered, outputs, kept=kept)
-
-
-def with_writes_as_outputs(graph: Graph, positions: Sequence[int]) -> Graph:
-    """It leaves those inputs alone, and gives their new values after its other outputs."""
-    builder, count = Builder(graph.inputs, graph.nodes), len(graph.inputs)
-    specs = [dense_like(graph.spec(Ref(position))) for position in positions]
-    values = [
-        builder.append(Node(CLONE, (builder.after_writes(graph, position),), {}, spec))
-        for position, spec in zip(positions, specs, strict=True)
-    ]
-    copies = {Ref(position): Ref(count + n) for n, position in enumerate(positions)}
-
-    def on_tape(ref: Ref) -> Ref:
-        return copies.get(ref, ref) if ref.index < count else Ref(ref.index + len(positions))
-
-    tape = [Node(CLONE, (ref,), {}, spec) for ref, spec in zip(copies, specs, strict=True)]
-    tape += [Node(n.op, *map_refs((n.args, n.kwargs), on_tape), n.spec) for n in graph.tape.nodes]  # type: ignore[call-arg]
-    return Graph(
-        graph.inputs,
-        tuple(builder.nodes),
-        (*graph.outputs, *values),
-        tuple(write for write in graph.writes if write.input not in positions),
-        Tape(tuple(tape), (*map(on_tape, graph.tape.outputs), *copies.values())),
-    )

@@ -33,6 +33,7 @@ from autofuse._torch.functorch import (
     are_transforms_active,
     first_sample,
     needs_gradient,
+    outside_transforms,
     without_transforms,
 )
 from autofuse._torch.guards import global_state_guard, tensor_guard
@@ -115,6 +116,7 @@ __all__ = [
     "needs_gradient",
     "openmp",
     "openmp_places",
+    "outside_transforms",
     "passes_bools_as_integers",
     "plain_operators",
     "quietly",

@@ -37,6 +37,11 @@ def _is_wrapped(tensor: torch.Tensor) -> bool:
     return _functorch.is_batchedtensor(tensor) or _functorch.is_gradtrackingtensor(tensor)
 
 
+def outside_transforms(value: Any) -> Any:
+    """What a tensor wraps, if its transform has ended, as for the function that `vjp` gives."""
+    return _functorch.unwrap_if_dead(value) if torch.is_tensor(value) else value
+
+
 def needs_gradient(tensor: torch.Tensor) -> bool:
     """At any level. A batched tensor itself always says no."""
     while not tensor.requires_grad and _is_wrapped(tensor):

@@ -15,6 +15,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._graph.graph import Graph
+from autofuse._graph.history_memory import new_block
 from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, origin, upstream, viewed
 from autofuse._graph.memory import byte_span
 from autofuse._graph.slices import Slices, addresses
@@ -164,7 +165,10 @@ class _Run:
             rows = [self._allocate(spec.shape, spec.stride, spec.dtype) for _ in range(count)]
             self._rows[position] = rows
             return addresses(rows)
-        block = self._allocate((count, *spec.shape), (spec.span, *spec.stride), spec.dtype)
+        if position in self._owner._loop.history:
+            block = new_block(count, spec, self._owner._device)
+        else:
+            block = self._allocate((count, *spec.shape), (spec.span, *spec.stride), spec.dtype)
         self._rows[position] = block
         return block.data_ptr() + byte_span(spec) * np.arange(count)
 

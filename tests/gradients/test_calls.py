@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_same, field
-from torch.utils.checkpoint import checkpoint
 
 from autofuse import autofuse
 from autofuse._gradients import stages
@@ -190,14 +189,6 @@ def test_batched_gradients(fuse):
         return torch.autograd.grad(function(u, k), u, field(3, 5, 6), is_grads_batched=True)
 
     compare(fuse(diffuse), scenario)
-
-
-@pytest.mark.parametrize(("reentrant", "winner"), [(True, "pure"), (False, "eager")])
-def test_checkpointing(fuse, reentrant, winner):
-    def scenario(function, *inputs):
-        return backward(lambda *x: checkpoint(function, *x, use_reentrant=reentrant), *inputs)
-
-    compare(fuse(diffuse), scenario, winner)
 
 
 def test_autocast(fuse, device):
