@@ -29,8 +29,11 @@ def kept_operands(recurrence: Recurrence, frame: Frame, has_ended: bool) -> set[
     }
 
 
-def are_only_joined(recurrence: Recurrence, frame: Frame) -> bool:
-    """Whether all that the loop collects is in local lists that go nowhere but to `torch.stack`."""
+def are_only_joined(recurrence: Recurrence, frame: Frame, allows_last: bool = True) -> bool:
+    """Whether all that the loop collects is in local lists that go nowhere but to `torch.stack`.
+
+    With `allows_last`, the code may also look at the last item of such a list.
+    """
     steps = recurrence.steps
     own = next(step.args[2] for step in reversed(steps.values()) if step.op == "frame")
     variables = [recurrence.plain(arg) for arg in steps[own].args]
@@ -38,12 +41,12 @@ def are_only_joined(recurrence: Recurrence, frame: Frame) -> bool:
         if step.op == "attribute" or (step.op == "set_item" and type(step.args[1]) is Ref):
             owner = recurrence.plain(step.args[0])
             holders = [index for index, each in enumerate(variables) if each == owner]
-            if not holders or not all(_is_only_joined(frame.code, index) for index in holders):
+            if not holders or not all(_is_only_joined(frame.code, n, allows_last) for n in holders):
                 return False
     return True
 
 
-def _is_only_joined(code: Code, variable: int) -> bool:
+def _is_only_joined(code: Code, variable: int, allows_last: bool) -> bool:
     if variable < len(inspect.getargs(code.original).args):
         return False
     instructions = [each for each in code.instructions if each[:2] != ("const", NULL)]
@@ -55,7 +58,7 @@ def _is_only_joined(code: Code, variable: int) -> bool:
     for position, (op, argument, line, _) in enumerate(instructions):
         if op == "load" and argument == variable:
             is_passed = text_at(position - 2) in ("stack", "cat", "len")
-            if not (is_passed or text_at(position + 1) in ("append", -1)):
+            if not (is_passed or text_at(position + 1) in ("append", *[-1] * allows_last)):
                 return False
         elif op == "store" and argument == variable:
             before = reversed(instructions[:position])

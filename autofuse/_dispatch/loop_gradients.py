@@ -22,6 +22,7 @@ from autofuse._capture.trace import Trace
 from autofuse._dispatch import interrupts, packing
 from autofuse._dispatch.passes import Passes
 from autofuse._dispatch.scans import FusedScan, Scanned
+from autofuse._dispatch.stacking import Rows
 from autofuse._dispatch.winners import Compiled, Request
 from autofuse._errors import raising_as_is, summarise
 from autofuse._gradients import adjoint
@@ -47,13 +48,14 @@ class ScannedLoop:
         self,
         graph: Graph,
         rows: Mapping[Ref, Value],
+        are_stacked: bool,
         fuse: Callable[[Scan], Callable[..., Scanned]],
     ) -> None:
         """`rows` has the trace's steps whose value is kept from every iteration."""
         assert graph.loop is not None
         self._loop, self._written = graph.loop, graph.written_inputs
         values = list(dict.fromkeys(rows.values()))
-        self.scan, self.values = scan_of(graph, values)
+        self.scan, self.values = scan_of(graph, values, are_stacked)
         self._run, self._output_count = fuse(self.scan), len(graph.outputs)
         #: For each of those steps, its key in `Finished.stacked`.
         self.rows = {ref: self.scan.rows[values.index(value)] for ref, value in rows.items()}
@@ -90,12 +92,12 @@ class ScannedLoop:
 
     def _written_back(self, scanned: Scanned, inputs: Sequence[Any], sliced: Sliced) -> Finished:
         done, outputs, error = scanned
-        rows = {output: outputs[output] for output in self.scan.rows}
+        blocks, kept_rows = self.scan.blocks, sorted(set(self.rows.values()))
+        rows = {n: Rows.of(outputs[n]) if n in blocks else outputs[n] for n in kept_rows}
         last = {self.values[output]: values[-1] for output, values in rows.items()}
-        last |= {self.values[n]: value for n, value in enumerate(outputs) if n not in rows}
-        for output, values in rows.items():
-            if (value := self.values[output]).position in sliced and not value.is_output:
-                slices.unpack(sliced[value.position], 0, torch.stack(values))
+        last |= {self.values[n]: x for n, x in enumerate(outputs) if n not in self.scan.rows}
+        for output in self.scan.rows[len(rows) :]:
+            slices.unpack(sliced[self.values[output].position], 0, outputs[output])
         for position in self._changed:
             if (own := self._own(position, done - 1)) is not None:
                 inputs[own].copy_(last[Value(position, False)])
@@ -144,10 +146,11 @@ def compile_as_scan(
 
     if graph.loop:
         recurrence = Recurrence(trace, values, graph)
-        runner = ScannedLoop(graph, rows := _rows_of(recurrence), outermost)
+        are_stacked = exposure.are_only_joined(recurrence, values[1][-1], allows_last=False)
+        runner = ScannedLoop(graph, rows := _rows_of(recurrence), are_stacked, outermost)
     else:
         once = Loop((), (), (), tuple(range(len(graph.outputs))), (), None)
-        runner = ScannedLoop(dataclasses.replace(graph, loop=once), {}, outermost)
+        runner = ScannedLoop(dataclasses.replace(graph, loop=once), {}, False, outermost)
     with _torch.without_transforms(), _torch.without_saved_tensor_hooks():
         _check_gradients(graph, runner, fused[0], request)
     if graph.loop:

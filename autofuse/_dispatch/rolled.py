@@ -219,6 +219,7 @@ class RolledLoop(Segment):
         keys = {ref: step.args[0] for ref, step in repeated.items() if step.op == "output"}
         if self._scanned:
             keys = self._scanned.rows
+            lines.append("interpreter.rows += finished.stacked.values()")
             repeated = {r: s for r, s in repeated.items() if r in keys or not self._is_traced(r)}
         numbers = {step.args[1] for step in repeated.values() if step.op == "number"}
         rows = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from autofuse._units import amount
 
 class Scanned(NamedTuple):
     done: int
-    #: By the body's output: its value in the last step, or for a row a sequence of all steps'.
+    #: By the body's output: its value in the last step, or a list or a block of all steps'.
     outputs: Sequence[Any] = ()
     #: What the next step raised.
     error: Exception | None = None
@@ -35,6 +36,7 @@ class FusedScan:
     ) -> None:
         """`first` are the inputs of one step, and `needing` those that need gradients."""
         self._scan, self._device = scan, passes.device
+        self._lists = set(scan.rows) - scan.blocks
         self.dependence = dependence = Dependence(scan, first, needing, self._device)
         #: Tells how the latest run used memory.
         self.note = ""
@@ -58,6 +60,8 @@ class FusedScan:
             outputs = [sweep.outputs[n] for n in range(scan.lasts.stop)]
             for n in filter(self.sweeps.is_shared, (*range(len(scan.state)), *scan.lasts)):
                 outputs[n] = outputs[n].clone()
+            for n in scan.blocks:
+                outputs[n] = outputs[n][0].data if len(outputs[n]) == 1 else torch.cat(outputs[n])
         groups = self.dependence.groups(needing := needing_gradients(inputs))
         steps = self.dependence.outputs_by_step(needing, done)
         for sources, group in groups.items():
@@ -78,9 +82,11 @@ class FusedScan:
         """A group's tensors, and those that need no gradient, as before a source reaches them."""
         results, constant = [], []
         for output in group:
-            is_row = output in self._scan.rows
+            is_row = output in self._lists
             results += (values := outputs[output] if is_row else [outputs[output]])
             masks = steps if is_row else steps[-1:]
+            if output in self._scan.blocks:
+                masks = [functools.reduce(operator.or_, steps)]
             constant += [
                 x for x, mask in zip(values, masks, strict=False) if not mask >> output & 1
             ]
@@ -90,7 +96,7 @@ class FusedScan:
     def by_output(self, flat: Sequence[Any], group: Sequence[int], count: int) -> dict[int, Any]:
         found, start = {}, 0
         for output in group:
-            is_row = output in self._scan.rows
+            is_row = output in self._lists
             found[output] = flat[start : start + count] if is_row else flat[start]
             start += count if is_row else 1
         return found
@@ -109,9 +115,10 @@ class FusedScan:
         if sweep.stretches[0].history is not None:
             self.note = f"{steps}, and computes nothing twice"
         else:
+            count = len(sweep.stretches)
             whole = amount(sweep.done * self.sweeps.step_bytes, "B")
             self.note = (
-                f"{steps} in {len(sweep.stretches)} checkpoints, in place of a history of {whole}. "
+                f"{steps} in {count} checkpoint{'s' * (count > 1)}, in place of a history of {whole}. "
                 "The backward pass computes the steps again"
             )
 
@@ -122,7 +129,7 @@ class FusedScan:
         outputs, reached, is_regular = self._follow(incoming, whole.count)
         if not outputs:
             return [None] * len(whole.inputs)
-        each = (incoming[n] if n in self._scan.rows else [incoming[n]] for n in incoming)
+        each = (incoming[n] if n in self._lists else [incoming[n]] for n in incoming)
         present = next(x for values in each for x in values if x is not None)
         gradients = Gradients(dict(incoming), whole.count)
         if torch.is_grad_enabled() or _torch.active_transform() or not _torch.is_plain(present):
@@ -152,7 +159,8 @@ class FusedScan:
         scan, dependence = self._scan, self.dependence
         rows, always = [0] * count, 0
         for output in (n for n in incoming if n in scan.rows):
-            present = [row is not None for row in incoming[output]]
+            given = incoming[output] if output in self._lists else [incoming[output]]
+            present = [row is not None for row in given]
             if all(present):
                 always |= 1 << output
             elif any(present):
@@ -205,7 +213,11 @@ class FusedScan:
             for offset, step in enumerate(steps):
                 given = [rows[n][offset] if n in rows else each for n, each in enumerate(inputs)]
                 outputs = scan.step(given, self._device)
-                pairs += [(outputs[n], incoming[n][step]) for n in scan.rows if n in incoming]
+                pairs += [
+                    (outputs[n], incoming[n][step])
+                    for n in scan.rows
+                    if incoming.get(n) is not None
+                ]
                 inputs = scan.advanced(inputs, outputs)
             singles = [
                 *range(len(scan.state)),

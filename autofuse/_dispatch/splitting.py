@@ -20,6 +20,7 @@ from autofuse._capture.interpreter import Frame, Interpreter
 from autofuse._capture.program import MISS
 from autofuse._capture.refusal import LOOP, UNSETTLED
 from autofuse._capture.unrolling import MAX_ALIKE
+from autofuse._dispatch import stacking
 from autofuse._dispatch.segment import Segment
 from autofuse._dispatch.site import Site
 from autofuse._options import mode
@@ -36,15 +37,22 @@ _GOES_ON, _STOPPED = "goes on", "stopped"
 
 
 class _FusingInterpreter(Interpreter):
-    """The function that `checkpoint` is given is fused too."""
+    """It fuses the function that `checkpoint` is given, and stacks a loop's rows all at once."""
 
-    owner: Any
-    #: What has served those calls.
-    nested: list[Any]
-    #: The loop whose first iterations Python has just run for it.
-    warmed_up: Segment | None = None
+    def __init__(self, owner: Any) -> None:
+        super().__init__()
+        self.owner = owner
+        #: What has served those functions, and the rows that loops with gradients have given.
+        self.nested: list[Any] = []
+        self.rows: list[Any] = []
+        #: The loop whose first iterations Python has just run for it.
+        self.warmed_up: Segment | None = None
 
     def enter(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
+        is_stack = function is torch.stack and 0 < len(args) <= 2 - len(kwargs)
+        if is_stack and self.rows and kwargs.keys() <= {"dim"}:
+            whole = stacking.stacked(self.rows, *args, **kwargs)
+            function = function if whole is None else lambda *_, **__: whole
         if function is not checkpoint or not args:
             return super().enter(frame, function, args, kwargs)
         inner = self.owner.for_callees()
@@ -58,8 +66,7 @@ class SplitCall:
     def __init__(self, sites: dict[Hashable, Site], owner: Any) -> None:
         """The owner is the Dispatcher."""
         self._sites, self._owner = sites, owner
-        self.interpreter = _FusingInterpreter()
-        self.interpreter.owner, self.interpreter.nested = owner, []
+        self.interpreter = _FusingInterpreter(owner)
         self._unsettled = 0
         #: How often each segment ran, or for a loop how many iterations.
         self.counts: collections.Counter[Segment] = collections.Counter()
@@ -95,6 +102,7 @@ class SplitCall:
                 self.counts.update(
                     [each] if isinstance(each, Segment) else getattr(each, "counts", ())
                 )
+            interpreter.rows.clear()
             self.seconds = time.perf_counter() - start - self.preparing_seconds
 
     def _finish(self, segment: Segment | None) -> None:

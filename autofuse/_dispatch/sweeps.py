@@ -23,7 +23,7 @@ from autofuse._graph import history_memory
 from autofuse._graph.cuts import Part
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import byte_span, restrided
-from autofuse._graph.slices import Reordered, Slices, packed
+from autofuse._graph.slices import Reordered, Slices
 
 #: ATen's operators under autograd hold several times as much for a step, so they take few at once.
 _EAGER_STEPS = 16
@@ -44,7 +44,8 @@ class Sweep:
     """What a forward sweep has given."""
 
     done: int = 0
-    #: By the body's output: its value in the last step, or for a row in every step.
+    #: By the body's output: its value in the last step, or for a row in every step, or for
+    #: a block in every chunk.
     outputs: dict[int, Any] = field(default_factory=dict)
     stretches: list[Stretch] = field(default_factory=list)
     error: Exception | None = None
@@ -56,7 +57,7 @@ class Gradients:
     """A backward sweep changes it as it goes."""
 
     #: By the body's output: the state's gradient after the stretch at hand, and the last step's
-    #: others. A row has a list, with None where no gradient comes.
+    #: others. A row has a block, or a list with None where no gradient comes.
     incoming: dict[int, Any]
     #: The steps of the whole run.
     count: int
@@ -100,7 +101,8 @@ class Sweeps:
         spacing = self._spacing(count, budget) if may_keep or not self.saved else count
         sweep = self._advance(Stretch(0, count, inputs), spacing, stops_now)
         while memory_budget.is_out_of_memory(sweep.error) and (spacing or 0) < count:
-            budget, sweep = min(budget // 2, sweep.held_bytes // 2), Sweep()
+            tried = sweep.held_bytes if spacing else count * self.step_bytes
+            budget, sweep = min(budget, tried) // 2, Sweep()
             spacing = self._spacing(count, budget) or count
             sweep = self._advance(Stretch(0, count, inputs), spacing, stops_now)
         return sweep
@@ -138,6 +140,8 @@ class Sweeps:
                 if output not in scan.rows:
                     values = finished.outputs if is_output else finished.inputs
                     sweep.outputs[output] = values[place]
+                elif is_first and output in scan.blocks:
+                    sweep.outputs[output].append(_as_block(finished.stacked[place]))
                 elif is_first:
                     sweep.outputs[output] += finished.stacked[place]
             inputs = scan.advanced(inputs, [sweep.outputs[n] for n in range(len(scan.state))])
@@ -195,6 +199,10 @@ class Sweeps:
         return _Reverser(self._scan, loop, self._new_pass("backward", loop.graph), self, step)
 
 
+def _as_block(rows: Sequence[torch.Tensor]) -> torch.Tensor:
+    return rows.base[: len(rows)] if isinstance(rows, Slices) else torch.stack(list(rows))
+
+
 def _rows(values: Any, steps: np.ndarray) -> Sequence[Any]:
     return Slices.of_rows(values, steps) if torch.is_tensor(values) else [values[n] for n in steps]
 
@@ -223,7 +231,7 @@ class _Reverser:
             raise finished.error
         for output, position in enumerate(loop.gives):
             if position in scan.sliced:
-                rows = packed(finished.stacked[output], 0, stretch.count).flip(0)
+                rows = _as_block(finished.stacked[output]).flip(0)
                 store_rows(gradients, position, stretch, rows)
                 continue
             gradients.found[position] = finished.outputs[output]
@@ -262,6 +270,8 @@ class _Reverser:
             last = [or_zeros(gradients.incoming.get(key))] * (stop == gradients.count)
             return Reordered(last, [or_zeros(None)], np.minimum(backwards[::-1], len(last)))
         rows = gradients.incoming[key][stretch.first : stop]
+        if key in scan.blocks:
+            return Slices.of_rows(rows.resolve_conj().resolve_neg().contiguous(), backwards)
         with contextlib.suppress(TypeError):  # some are None
             if all(map(torch.Tensor.is_contiguous, rows)) and not rows[0].is_complex():
                 return Reordered([], rows, backwards)

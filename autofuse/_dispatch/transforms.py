@@ -7,6 +7,7 @@ gradient. Each of those is an operation again, and the last one runs on plain te
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,8 +66,6 @@ class _Forms:
 
 
 class _Run(Operation):
-    """Each of its rows is one tensor, whose first axis is the step."""
-
     def __init__(self, forms: _Forms, count: int) -> None:
         self._forms, self._count, scan = forms, count, forms.scan
         self.input_axes = [int(n in scan.sliced) for n in range(len(scan.body.inputs))]
@@ -80,7 +79,7 @@ class _Run(Operation):
         scanned = forms.fused[needing](self._count, inputs, may_be_cut=False)
         if scanned.error:
             raise scanned.error
-        return tuple(torch.stack(x) if n in scan.rows else x for n, x in enumerate(scanned.outputs))
+        return tuple(scanned.outputs)
 
     def batched(
         self, inputs: Sequence[Any], has_batch: Sequence[bool], size: int
@@ -212,7 +211,8 @@ class TransformedScan:
     def __init__(
         self, scan: Scan, dependence: Dependence, fuse: Fuse, device: torch.device
     ) -> None:
-        self._forms, self._dependence = _Forms(scan, fuse, device), dependence
+        self._lists, self._dependence = set(scan.rows) - scan.blocks, dependence
+        self._forms = _Forms(dataclasses.replace(scan, blocks=frozenset(scan.rows)), fuse, device)
 
     def __call__(self, count: int, inputs: Sequence[Any]) -> Scanned:
         run, needing = _Run(self._forms, count), needing_gradients(inputs)
@@ -228,7 +228,7 @@ class TransformedScan:
             outputs = outputs or [each.detach() if needing else each for each in results]
             for output in group:
                 outputs[output] = results[output]
-        for output in self._forms.scan.rows:
+        for output in self._lists:
             outputs[output] = _rows_of(outputs[output])
         return Scanned(count, outputs)
 

@@ -46,6 +46,8 @@ class Scan:
     #: The positions of the outputs that are kept from every step, and from the last.
     rows: range
     lasts: range
+    #: The rows whose gradients can only come for all steps at once. A run gives each as one tensor.
+    blocks: frozenset[int]
 
     @property
     def condition(self) -> int | None:
@@ -72,13 +74,14 @@ class Scan:
         return [each[step] if n in self.sliced else each for n, each in enumerate(inputs)]
 
 
-def scan_of(graph: Graph, rows: Sequence[Value]) -> tuple[Scan, list[Value]]:
+def scan_of(graph: Graph, rows: Sequence[Value], are_stacked: bool) -> tuple[Scan, list[Value]]:
     """With what each output stands for. After the given rows come the slices that it writes to."""
     loop, written = graph.loop, graph.written_inputs
     assert loop is not None
     state = {n: Value(n, False) for n in written if n not in loop.sliced}
     state |= {each.input: Value(*each[1:]) for each in loop.carried}
     state = dict(sorted(state.items()))
+    first_block = len(state) + len(rows) * (not are_stacked)
     rows = [*rows, *(Value(n, False) for n in written if n in loop.sliced)]
     changed = [n for n in state if not set(upstream(loop, n)[0]).isdisjoint(written)]
     kept = [Value(n, False) for n in (*loop.kept_inputs, *changed)]
@@ -106,5 +109,6 @@ def scan_of(graph: Graph, rows: Sequence[Value]) -> tuple[Scan, list[Value]]:
         tuple(sorted(loop.sliced)),
         range(len(state), stops[0]),
         range(*stops),
+        frozenset(range(first_block, stops[0])),
     )
     return scan, values

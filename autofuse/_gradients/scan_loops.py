@@ -65,7 +65,8 @@ class ForwardLoop:
                 outputs.append(ref)
             found[ref] = output, firsts
         history = tuple(sorted({output for output, _ in found.values()}))
-        loop = dataclasses.replace(loop, stacked=(*loop.stacked, *history), history=history)
+        blocks = (*history, *(self.places[n][1] for n in sorted(scan.blocks)))
+        loop = dataclasses.replace(loop, stacked=(*loop.stacked, *history), history=blocks)
         inputs = [Ref(n) for n in range(len(body.inputs))]
         graph = Builder(body.inputs, body.nodes).part(inputs, outputs, inputs).graph
         self.graph = dataclasses.replace(graph, loop=loop)

@@ -10,18 +10,18 @@ So the gradient of `u[20, 30] += q` leaves `g` as it is, and that of `u[i]` adds
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import Any
 
 import torch
 
 from autofuse._graph.builder import Builder
 from autofuse._graph.cuts import Part
-from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, map_refs
-from autofuse._graph.memory import contiguous
-from autofuse._graph.operators import base_name, named_arguments
+from autofuse._graph.graph import Graph, Node, Ref, map_refs
+from autofuse._graph.operators import UNCHECKED_PUT, base_name, named_arguments
 
-_ADD, _INDEX_PUT = "aten.add.Tensor", "aten.index_put.default"
+_ADD, _PUT = "aten.add.Tensor", "aten.index_put.default"
+#: The forward pass has checked the indices. A GPU may add these terms in any order.
+_UNCHECKED_PUT = UNCHECKED_PUT if hasattr(torch.ops.aten, base_name(UNCHECKED_PUT)) else _PUT
 _WRITES = {"slice_scatter": "slice", "select_scatter": "select"}
 
 
@@ -52,7 +52,13 @@ class _Simplifier(Builder):
             return self._written(node)
         if node.op == _ADD and (found := self._sum(node)):
             return found
-        if name in ("_index_put_impl", "index_put", "index_add", "scatter_add"):
+        if name in (
+            "_index_put_impl",
+            "_unsafe_index_put",
+            "index_put",
+            "index_add",
+            "scatter_add",
+        ):
             return self._scattered(node)
         return self.add(node.op, node.args, node.spec, **node.kwargs)
 
@@ -106,38 +112,12 @@ class _Simplifier(Builder):
 
     def _scattered(self, node: Node) -> Ref:
         arguments = named_arguments(node)
-        if "accumulate" in arguments:
-            names = "self", "indices", "values", "accumulate"
-            node = Node(_INDEX_PUT, tuple(arguments[name] for name in names), {}, node.spec)
         adds = arguments.get("accumulate", True)
-        result = adds and node.op == _INDEX_PUT and self._as_index_add(node)
-        result = result or self.add(node.op, node.args, node.spec, **node.kwargs)
+        if "accumulate" in arguments:
+            args = tuple(arguments[name] for name in ("self", "indices", "values", "accumulate"))
+            are_integers = all(self.spec(i).dtype == torch.int64 for i in args[1] if i)
+            node = Node(_UNCHECKED_PUT if adds and are_integers else _PUT, args, {}, node.spec)
+        result = self.add(node.op, node.args, node.spec, **node.kwargs)
         if adds and self._is_zero(node.args[0]):
             self._onto_zeros[result] = node
         return result
-
-    def _as_index_add(self, node: Node) -> Ref | None:
-        """A GPU sorts the indices of `index_put`, which no kernel of ours can take over."""
-        target, indices, values, _ = node.args
-        spec, dims = self.spec(target), [n for n, each in enumerate(indices) if each is not None]
-        specs = [self.spec(indices[dim]) for dim in dims]
-        are_plain = all(s.dtype == torch.int64 and s.device == spec.device for s in specs)
-        if spec.device != "cuda" or not are_plain or dims[-1] - dims[0] >= len(dims):
-            return None
-        indexed = tuple(torch.broadcast_shapes(*(each.shape for each in specs)))
-        before, after = spec.shape[: dims[0]], spec.shape[dims[-1] + 1 :]
-        if self.spec(values).shape != (*before, *indexed, *after) or math.prod(indexed) <= 8:
-            return None
-        integers = contiguous(TensorSpec(indexed, (), torch.int64, spec.device))
-        flat = self.zeros(integers)
-        for dim, own in zip(dims, specs, strict=True):
-            index = self.add("aten.remainder.Scalar", (indices[dim], spec.shape[dim]), own)
-            flat = self.add("aten.mul.Tensor", (flat, spec.shape[dim]), integers)
-            flat = self.add(_ADD, (flat, index), integers)
-        extent, count = math.prod(spec.shape[dim] for dim in dims), math.prod(indexed)
-        # The forward pass has checked them, and this shows a kernel that they are in range.
-        flat = self.add("aten.remainder.Scalar", (flat, extent), integers)
-        target = self.reshaped(target, (*before, extent, *after))
-        rest = self.reshaped(flat, (count,)), self.reshaped(values, (*before, count, *after))
-        added = self.add("aten.index_add.default", (target, dims[0], *rest), self.spec(target))
-        return self.reshaped(added, spec.shape)

@@ -12,6 +12,7 @@ import torch
 from autofuse import _torch
 from autofuse._graph.graph import CONSTANT, GETITEM, Node, Ref, TensorSpec, map_refs, refs_in
 
+UNCHECKED_PUT = "aten._unsafe_index_put.default"
 CONVOLUTIONS = ("convolution", "convolution_backward")
 #: Libraries sum their products in any order, and may round the factors to TF32.
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", *CONVOLUTIONS)

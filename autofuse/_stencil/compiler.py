@@ -62,6 +62,7 @@ def translate(
     steps = [step if isinstance(step, Call) else Nest(step, plan.levels) for step in plan.steps]
     landing = land_writes(plan, steps)
     layouts = Layouts(plan, landing.in_place)
+    steps = [step for step in steps if step not in landing.idle]
 
     def scheduled(nest: Nest) -> LoopKernel:
         watch("expand", kernel := LoopKernel.of(nest, layouts, schedule))

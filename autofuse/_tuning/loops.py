@@ -13,6 +13,7 @@ from autofuse._graph.analysis import checked_inputs, is_inexact
 from autofuse._graph.graph import Graph
 from autofuse._graph.loops import Repeat, carry, repeat_in_python
 from autofuse._graph.memory import copy_inputs, device_of
+from autofuse._graph.operators import UNCHECKED_PUT
 from autofuse._graph.replay import replay_tape
 from autofuse._tuning.validity import are_surely_valid
 
@@ -43,7 +44,9 @@ def difference_when_repeated(graph: Graph, runner: Runner, inputs: Sequence[Any]
     count = safe_count(graph, inputs, own.depth)
     one_by_one = functools.partial(repeat_in_python, graph, runner)
     # Only a GPU's atomic additions change their order.
-    is_atomic = graph.device == "cuda" and any("_add." in node.op for node in graph.nodes)
+    is_atomic = graph.device == "cuda" and any(
+        "_add." in n.op or n.op == UNCHECKED_PUT for n in graph.nodes
+    )
     for stops in (False, True)[: 1 + (graph.loop.condition is not None)]:
         ours, theirs = (_results(graph, f, count, inputs, stops) for f in (own.repeat, one_by_one))
         if len(ours) != len(theirs):

@@ -6,8 +6,6 @@ import torch.nn.functional as F
 from helpers import assert_same, field
 from shots import gradients, served_by
 
-ROWS = torch.tensor([0, 5, -1, 3, 3, 2, -6, 4, 3, 1])
-
 
 def padded(u, w):
     pads = (F.pad(u * u, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular"))
@@ -24,7 +22,7 @@ def pooled(u, w):
 
 
 def indexed(u, w):
-    v, rows = u[0, 0] * 1, ROWS.to(u.device)
+    v, rows = u[0, 0] * 1, (torch.arange(10, device=u.device) * 5 + w[0, 0, 0, 1].long()) % 11 - 5
     v[2, 3] += w[0, 0, 0, 0]
     v[1:-1, ::2] = (v[2:, ::2] * 2).sin()
     return v[rows, rows].sum() * v.index_add(0, rows.abs() % 6, v[rows].cos())

@@ -100,7 +100,7 @@ def test_many_short_calls_share_one_budget_and_give_it_back(fuse, monkeypatch):
 
 def test_running_out_of_memory_loses_nothing(stencil, monkeypatch, compiled_backward, device):
     def scarce(count, *others):
-        if count > 12 and others[0].shape:
+        if count > 12 and len(others[0].shape) == 2:
             raise torch.cuda.OutOfMemoryError
         return new_block(count, *others)
 

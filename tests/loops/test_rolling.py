@@ -72,6 +72,13 @@ def with_swapped_buffers(u, wavelet):
     return u, new
 
 
+def with_many_sources(u, wavelet):
+    places = torch.arange(10, device=u.device)
+    for n in range(50):
+        u = heat(u.index_add(0, places, wavelet[n] * wavelet[:20].expand(10, -1)))
+    return u
+
+
 def over_an_array(u, wavelet):
     for t in np.linspace(0, 1, 50):
         u = heat(u) + np.sin(t)
@@ -163,6 +170,7 @@ LOOPS = [
     *(over_a_range, with_swapped_fields_and_traces, written_by_index, through_a_history),
     *(with_swapped_buffers, on_a_clock, with_snapshots, until_converged, with_a_break),
     *(over_an_array, with_steps_from_the_data, nested, in_new_objects, under_a_progress_bar),
+    with_many_sources,
 ]
 
 
@@ -417,15 +425,3 @@ def test_loops_over_layers_and_components_are_still_unrolled(fuse):
     fused, model = fuse(layers), types.SimpleNamespace(weights=[field(8) for _ in range(20)])
     assert_same(fused(field(19, 8), model), layers(field(19, 8), model))
     assert len(fused.report().graphs) == 1 and len(fused.report().notes) == 1
-
-
-def test_a_loop_with_gradients_runs_round_its_fused_body(fuse):
-    def loss(u):
-        for _ in range(200):
-            u = heat(u)
-        return u.square().sum()
-
-    u = field(12, 20).requires_grad_()
-    fused = fuse(loss)
-    assert_same(torch.autograd.grad(fused(u), u), torch.autograd.grad(loss(u), u))
-    assert any("it needs gradients" in note for note in fused.report().notes)

@@ -47,6 +47,11 @@ def point_sources(u, rows, columns, once):
     return w
 
 
+def flattened(u, rows, columns, once):
+    flat = (u * 2).view(-1).index_add(0, rows.abs() * 50 + columns.abs(), u[rows, columns])
+    return flat.view(u.shape).roll(1, 0) + u
+
+
 def arguments(device):
     once = torch.randperm(40, generator=torch.Generator().manual_seed(0))[:12].to(device)
     rows, columns = indices(300, -39, 40, device), indices(300, -49, 50, device, seed=1)
@@ -54,7 +59,7 @@ def arguments(device):
 
 
 @pytest.mark.usefixtures("small_machines")
-@pytest.mark.parametrize("function", [gathers, scatters, point_sources])
+@pytest.mark.parametrize("function", [gathers, scatters, point_sources, flattened])
 def test_repeated_and_negative_indices_give_eagers_values(device, function):
     check(function, *arguments(device), ulps=0, schedules=SCHEDULES[device][:1])
 

@@ -65,7 +65,13 @@ class _Host:
         actions += self._before[len(described)]
         actions += [["write", *copy] for copy in copies]
         plan = {"tables": self._tables, "actions": actions, "outputs": outputs}
-        return plan | {"runs_natively": self._program.runs_natively, "replaced": replaced}
+        launches = (step[0] for step in self._steps if not isinstance(step, Call))
+        changed = {field.value for code in launches for field in code.written if field.body is None}
+        return plan | {
+            "runs_natively": self._program.runs_natively,
+            "replaced": replaced,
+            "overwritten": sorted(changed - {write.input for write in self._program.writes}),
+        }
 
     def _variable(self, value: int) -> str:
         field = None if value in self._called else self._program.tensors.get(value)

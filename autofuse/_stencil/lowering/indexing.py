@@ -94,7 +94,7 @@ def _index_select(op: Operation) -> Expr:
     return op.read("self", replaced(op.point, dim, source))
 
 
-@lowers("index_put.default")
+@lowers("index_put.default", "_unsafe_index_put.default")
 def _index_put(op: Operation) -> Expr:
     dims, first = indexed_dims(op["indices"])
     if op["accumulate"] and arithmetic_dtype(op.dtype) != op.dtype:

@@ -175,6 +175,8 @@ def _unflattened(op: Operation, load: Expr) -> Expr:
     field, point = load.detail
     if field.body is None or not any(len(index.terms) > 1 for index in point):
         return load
+    if field.body.op == "copy":  # which a scatter goes on to change
+        return load
     moved = Evaluator(op.domain).value(field.body, point)
 
     def divisions(body: Expr) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from autofuse._graph.graph import Ref
-from autofuse._graph.operators import named_arguments
+from autofuse._graph.operators import UNCHECKED_PUT, base_name, named_arguments
 from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import (
     Expr,
@@ -26,6 +26,7 @@ from autofuse._stencil.lowering.operation import Operation, lowers
 
 #: Up to this many targets are found by a test each, within the kernel that computes the field.
 _MOST_TESTED = 8
+_UNCHECKED = base_name(UNCHECKED_PUT)
 #: What a GPU can add to with one instruction.
 _ADDED = (torch.float32, torch.float64, torch.int32, torch.int64)
 
@@ -40,8 +41,9 @@ def position(op: Operation, index: Ref, point: Point, extent: int, may_wrap: boo
     value, (lowest, highest) = cast(op.broadcast(index, point), torch.int64), _range_of(each)
     if lowest >= 0 and highest < extent:
         return value
-    is_bad = apply("or", apply("lt", each, -extent * may_wrap), apply("ge", each, extent))
-    op.check((index, extent, may_wrap), spec, is_bad)
+    if op.name != _UNCHECKED:
+        is_bad = apply("or", apply("lt", each, -extent * may_wrap), apply("ge", each, extent))
+        op.check((index, extent, may_wrap), spec, is_bad)
     return where(apply("lt", value, 0), value + extent, value) if may_wrap else value
 
 
@@ -113,7 +115,9 @@ def _scattered(
         raise NotLowered(f"it accumulates in {op.dtype}")
     if op.device == "cuda" and torch.are_deterministic_algorithms_enabled():
         raise NotLowered("deterministic algorithms are switched on")
-    op.is_approximate |= adds and op.dtype.is_floating_point and len(shape) > 1
+    op.is_approximate |= (
+        adds and op.dtype.is_floating_point and (len(shape) > 1 or op.name == _UNCHECKED)
+    )
     target = op.earlier_target()
     if target is None:
         copy = Expr("copy", op.dtype, (op.read("self", op.point),))
@@ -154,7 +158,8 @@ def put_advanced(op: Operation) -> Expr:
     indexed = torch.broadcast_shapes(*(op.spec(op["indices"][dim]).shape for dim in dims))
     if len(indexed) <= 1 and 0 < indexed.numel() <= _MOST_TESTED:
         return _put_by_tests(op, indexed)
-    if op["accumulate"] and op.dtype.is_floating_point and op.device == "cuda":
+    is_ordered = op["accumulate"] and op.dtype.is_floating_point and op.name != _UNCHECKED
+    if is_ordered and op.device == "cuda":
         raise NotLowered("eager adds these in a fixed order, unlike those of `index_add_`")
     others = [extent for dim, extent in enumerate(op.shape) if dim not in dims]
     shape = (*others[:first], *indexed, *others[first:])

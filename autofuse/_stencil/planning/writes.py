@@ -13,7 +13,11 @@ from autofuse._stencil.evaluate import reachable
 from autofuse._stencil.expression import Field, loads, read_anywhere
 from autofuse._stencil.index import FAR, Index, Point, axes
 from autofuse._stencil.lowering.program import Call
-from autofuse._stencil.planning.carrying import is_worth_overwriting, possible_overwrites
+from autofuse._stencil.planning.carrying import (
+    is_worth_overwriting,
+    possible_overwrites,
+    scatters_in_place,
+)
 from autofuse._stencil.planning.kernel import Kernel, Plan
 from autofuse._stencil.planning.nest import Assignment, Nest
 from autofuse._stencil.planning.stores import stores_of
@@ -27,11 +31,13 @@ class Landing:
     in_place: dict[Field, Write]
     #: Kernels that run last, and copy the other written values in.
     copies: list[Nest]
+    #: Kernels that would only copy an input onto itself.
+    idle: list[Nest]
 
 
 def land_writes(plan: Plan, steps: Sequence[Step]) -> Landing:
     program = plan.program
-    landing = Landing({}, [])
+    landing = Landing({}, [], [])
     hazards = _Hazards(plan, steps)
     copies: list[Kernel] = []
     #: For each input, its writes so far, each with its copy's place in the order, if it has one.
@@ -56,12 +62,15 @@ def land_writes(plan: Plan, steps: Sequence[Step]) -> Landing:
             copies.append(Kernel(-1, stores[0].extents))
         copies[position].add(stores)
         earlier[write.input].append((write, position))
-    for field, write in (
-        possible_overwrites(program) if is_worth_overwriting(program, plan.target) else ()
-    ):
+    scattered = [pair for pair in scatters_in_place(program) if pair[0] in plan.levels]
+    overwrites = possible_overwrites(program) if is_worth_overwriting(program, plan.target) else ()
+    for field, write in (*scattered, *overwrites):
         is_free = all(other.input != write.input for other in landing.in_place.values())
         if is_free and field not in landing.in_place and hazards.allow(write, field):
             landing.in_place[field] = write
+    unchanged = landing.in_place.keys() & dict(scattered)
+    nests = (step for step in steps if isinstance(step, Nest))
+    landing.idle = [n for n in nests if unchanged.issuperset(s.field for s in n.kernel.stores)]
     landing.copies = [Nest(kernel, plan.levels) for kernel in copies]
     return landing
 

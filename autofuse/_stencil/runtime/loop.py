@@ -54,9 +54,8 @@ class NativeLoop:
             name: (tuple(shape), tuple(stride), getattr(torch, dtype))
             for _, name, shape, stride, dtype in (a for a in plan["actions"] if a[0] == "allocate")
         }
-        # An output that takes an input's place must not take the place of the user's own tensor.
-        overwritten = (int(name[1:]) for name in self._outputs if name not in self._specs)
-        self._copied = {n for position in overwritten for n in upstream(self._loop, position)[0]}
+        # A value that takes an input's place must not take the place of the user's own tensor.
+        self._copied = {n for each in plan["overwritten"] for n in upstream(self._loop, each)[0]}
         self._by_value = {value for *_, scalars in launches for value in scalars}
         self._lay_out(launches)
         starts = np.cumsum([0, *(len(b) + len(s) + 2 for _, _, b, s in launches)]).tolist()
