@@ -393,7 +393,9 @@ def test_gradients_and_split_calls_get_first_kernels_and_finish_together():
 
     for function, u in (split, field(64)), (heat, field(64).requires_grad_()):
         fused = autofuse(function, candidates=["stencil", "jit"])
-        fused(u)
+        result = fused(u)
+        if u.requires_grad:
+            result.sum().backward()
         assert not fused.report(wait=False).finished
         graphs = fused.report().graphs
         assert len(graphs) == 2 and all(

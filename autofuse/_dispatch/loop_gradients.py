@@ -168,7 +168,8 @@ def compile_as_scan(
 
 def _value_of(recurrence: Recurrence, ref: Any) -> Value | None:
     """None for all but a tensor that the body computes or passes on."""
-    ref, views = recurrence.plain(ref), ()
+    views: tuple[Any, ...] = ()
+    ref = recurrence.plain(ref)
     while (step := recurrence.made(ref)) and step.op == "view":
         ref, views = recurrence.plain(step.args[0]), (step.args[1], *views)
     if step and step.op == "output":

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
+from autofuse._backends.protocol import Runner
 from autofuse._dispatch import signature
 from autofuse._dispatch.chunks import Chunks, estimated_seconds
 from autofuse._dispatch.graphs import Graphs
@@ -86,7 +87,8 @@ class Pass:
         self.graph = without_detach(part.graph)
         self._replay = replay_with_strides(self.graph, passes.device)
         self.compiled: Compiled | None = None
-        self.runs, self._runner, self._race = 0, self._replay, None
+        self._runner: Runner = self._replay
+        self.runs, self._race = 0, None
 
     def prepare(self, inputs: Sequence[Any], may_build: bool = True) -> None:
         if compiled := self._passes.compile(self, inputs, may_build):

@@ -39,7 +39,7 @@ class FusedScan:
         self._lists = set(scan.rows) - scan.blocks
         self.dependence = dependence = Dependence(scan, first, needing, self._device)
         #: Tells how the latest run used memory.
-        self.note = ""
+        self.note = self._held = ""
         self.step = None
         if dependence.outputs:
             self.step = StepGradient(scan, dependence, dependence.outputs, first, self._device)
@@ -80,7 +80,8 @@ class FusedScan:
         self, outputs: Sequence[Any], group: Sequence[int], steps: Sequence[int]
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """A group's tensors, and those that need no gradient, as before a source reaches them."""
-        results, constant = [], []
+        results: list[torch.Tensor] = []
+        constant: list[torch.Tensor] = []
         for output in group:
             is_row = output in self._lists
             results += (values := outputs[output] if is_row else [outputs[output]])
@@ -111,16 +112,15 @@ class FusedScan:
         return value.clone() if self.step and laid_out is value else laid_out
 
     def _describe(self, sweep: Sweep) -> None:
-        steps = f"the gradient of {sweep.done:,} steps holds {amount(sweep.held_bytes, 'B')}"
+        self._held = f"the gradient of {sweep.done:,} steps holds {amount(sweep.held_bytes, 'B')}"
         if sweep.stretches[0].history is not None:
-            self.note = f"{steps}, and computes nothing twice"
+            self.note = f"{self._held}, and computes nothing twice"
         else:
             count = len(sweep.stretches)
             whole = amount(sweep.done * self.sweeps.step_bytes, "B")
-            self.note = (
-                f"{steps} in {count} checkpoint{'s' * (count > 1)}, in place of a history of {whole}. "
-                "The backward pass computes the steps again"
-            )
+            self._held += f" in {count} checkpoint{'s' * (count > 1)}"
+            self._held += f", in place of a history of {whole}"
+            self.note = f"{self._held}. The backward pass computes the steps again"
 
     def backward(
         self, whole: Stretch, stretches: list[Stretch] | None, incoming: dict[int, Any]
@@ -150,7 +150,8 @@ class FusedScan:
     def _sweep(self, stretches: list[Stretch], reverse: Any, needs_history: bool) -> None:
         count = sum(each.count for each in stretches)
         if (again := self.sweeps.backward(stretches, reverse, needs_history)) > count:
-            self.note = f"{self.note.removesuffix(' again')} {again / count:.1f} times more"
+            times = f"{again / count:.1f} times more"
+            self.note = f"{self._held}. The backward pass computes the steps {times}"
 
     def _follow(self, incoming: dict[int, Any], count: int) -> tuple[int, int, bool]:
         """The outputs that gradients come from, the inputs that they reach, and whether every step
@@ -189,7 +190,7 @@ class FusedScan:
                 if outputs != self.dependence.outputs:
                     first = scan.at_step(whole.inputs, 0)
                     step = StepGradient(scan, self.dependence, outputs, first, self._device)
-                self._reversers[outputs] = step and self.sweeps.reverser(step)
+                self._reversers[outputs] = self.sweeps.reverser(step) if step else None
             except Refusal:
                 self._reversers[outputs] = None
         return self._reversers[outputs]

@@ -66,7 +66,8 @@ class Dependence:
 
     def outputs_by_step(self, inputs: int, count: int) -> list[int]:
         """Those that need gradients if these inputs do. It ends where all later steps are alike."""
-        masks, fixed = [], inputs & ~mask_of(self._scan.state)
+        masks: list[int] = []
+        fixed = inputs & ~mask_of(self._scan.state)
         while len(masks) < count:
             masks.append(self._affected(inputs))
             inputs, before = fixed | self._as_inputs(masks[-1]), inputs

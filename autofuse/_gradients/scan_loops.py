@@ -147,7 +147,8 @@ class BackwardLoop:
 
         #: For each output, the body's input whose gradient it is.
         self.gives: list[int] = []
-        outputs, carried = [], {}
+        outputs: list[Ref] = []
+        carried: dict[tuple[str, Any], int] = {}
         for position, spec in enumerate(body.inputs):
             own = scan.state.index(position) if position in scan.state else None
             if spec is None or (position not in gradients and own not in step.outputs):

@@ -4,6 +4,7 @@ import collections
 import os
 import signal
 import types
+import weakref
 
 import pytest
 import torch
@@ -100,11 +101,14 @@ def test_many_short_calls_share_one_budget_and_give_it_back(fuse, monkeypatch):
 
 def test_running_out_of_memory_loses_nothing(stencil, monkeypatch, compiled_backward, device):
     def scarce(count, *others):
-        if count > 12 and len(others[0].shape) == 2:
+        if len(others[0].shape) != 2:
+            return new_block(count, *others)
+        if count + sum(map(len, alive.values())) > 12:
             raise torch.cuda.OutOfMemoryError
-        return new_block(count, *others)
+        alive[id(block)] = (block := new_block(count, *others))
+        return block
 
-    fused, new_block = stencil(shot), native.new_block
+    fused, new_block, alive = stencil(shot), native.new_block, weakref.WeakValueDictionary()
     gradients(fused, *(inputs := leaves(device)))
     fused.report()
     monkeypatch.setattr(native, "new_block", scarce)

@@ -47,18 +47,21 @@ def scatters_in_place(program: Program) -> Iterator[tuple[Field, Write]]:
     """Each copy that a scatter changes, where the input that it copies might be changed instead."""
     graph = program.graph
     for field in program.items if program.runs_natively else ():
-        if isinstance(field, Field) and field.body and field.body.op == "copy":
-            source, point = field.body.args[0].detail if field.body.args[0].op == "load" else (0, 0)
-            is_input = source and program.sources.get(source.value) is source
-            if (
-                not is_input
-                or source.value >= len(graph.inputs)
-                or not _is_dying(graph, source.value)
-            ):
-                continue
-            if source.is_read_whole(point, field.shape) and source.stride == field.stride:
-                region = tuple((0, extent, 1) for extent in field.shape)
-                yield field, Write(source.value, region, Ref(field.value))
+        if not (isinstance(field, Field) and field.body and field.body.op == "copy"):
+            continue
+        if (copied := field.body.args[0]).op != "load":
+            continue
+        source, point = copied.detail
+        if (
+            source.value in program.sources
+            and program.sources[source.value] is source
+            and source.value < len(graph.inputs)
+            and _is_dying(graph, source.value)
+            and source.is_read_whole(point, field.shape)
+            and source.stride == field.stride
+        ):
+            region = tuple((0, extent, 1) for extent in field.shape)
+            yield field, Write(source.value, region, Ref(field.value))
 
 
 def _is_dying(graph: Graph, position: int) -> bool:
