@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from autofuse._backends.protocol import SCHEDULE, Artifact, Job, Runner, Unavailable
 from autofuse._errors import MissingTool
 from autofuse._graph import codec
+from autofuse._graph.unrolled import Unrolled
 from autofuse._stencil.runtime import runner
 
 if TYPE_CHECKING:
     from autofuse._stencil.compiler import Translation
     from autofuse._stencil.planning.schedule import Schedule
+
+#: The key of a build's details under which it has a loop of several steps at a time.
+BLOCKED = "blocked"
 
 
 def why_not(device_type: str) -> str | None:
@@ -62,6 +66,9 @@ class StencilBackend:
             "host": translation.host,
             "graph": translation.graph and codec.encode_graph(translation.graph),
         }
+        if translation.blocked:
+            several, host = translation.blocked
+            details[BLOCKED] = {"unrolled": several.encoded(), "host": host}
         return Artifact(payload, details)
 
     def translations(
@@ -69,13 +76,14 @@ class StencilBackend:
     ) -> Iterator[Translation]:
         from autofuse._stencil.compiler import translations
         from autofuse._stencil.lowering.rounding import Rounding
-        from autofuse._stencil.planning.schedule import SCHEDULES
+        from autofuse._stencil.planning.schedule import SCHEDULES, STREAMED
 
         if reason := why_not(job.graph.device):
             raise Unavailable(reason)
-        usual = SCHEDULES[job.graph.device]
-        best = [each for each in usual if each.name == job.best_schedule.partition("-")[0]]
-        ordered = list(dict.fromkeys([*best, *usual]))
+        usual, streamed = SCHEDULES[job.graph.device], STREAMED[job.graph.device]
+        every = [*streamed, *usual] if job.graph.loop else [*usual, *streamed]
+        best = [each for each in every if each.name == job.best_schedule.partition("-")[0]]
+        ordered = list(dict.fromkeys([*best, *every]))
         plain = Rounding.BITWISE if job.bitwise or self.bitwise else Rounding.EAGER
         if not self.contracts:
             yield from translations(job.graph, plain, schedules or ordered)
@@ -93,7 +101,20 @@ class StencilBackend:
     def load(self, job: Job, artifact: Artifact) -> Runner:
         rewritten = artifact.details["graph"]
         graph = codec.decode_graph(rewritten) if rewritten else job.graph
-        return runner.load(graph, job.device, artifact.payload, artifact.details["host"])
+        single: Any = runner.load(graph, job.device, artifact.payload, artifact.details["host"])
+        if not (blocked := artifact.details.get(BLOCKED)):
+            return single
+        from autofuse._stencil.runtime.blocked_loop import BlockedLoop
+
+        several = Unrolled.decoded(blocked["unrolled"])
+        passes: Any = runner.load(several.graph, job.device, artifact.payload, blocked["host"])
+        return BlockedLoop(graph, single, several, passes)
+
+
+def one_step_at_a_time(artifact: Artifact) -> Artifact:
+    """The build without its temporal blocking. That leaves the first schedule's kernels."""
+    details = {name: each for name, each in artifact.details.items() if name != BLOCKED}
+    return Artifact(artifact.payload, details | {SCHEDULE: "tiled"})
 
 
 BACKEND = StencilBackend()

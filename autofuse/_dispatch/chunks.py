@@ -8,20 +8,24 @@ from typing import Any
 
 import torch
 
-from autofuse._graph.loops import MAX_COUNT, Finished, Repeat, Sliced
+from autofuse._backends.protocol import Runner
+from autofuse._graph.graph import Graph
+from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, repeater, steps_a_pass
 
 #: On a GPU, Ctrl-C also waits for the chunk before.
 CHUNK_SECONDS = 0.15
 
 
 class Chunks:
-    def __init__(self, repeat: Repeat, seconds: float, device: torch.device) -> None:
+    def __init__(self, graph: Graph, runner: Runner, seconds: float, device: torch.device) -> None:
         """`seconds` is an estimate for one iteration."""
-        self._repeat, self.seconds, self._device = repeat, seconds, device
+        self._repeat, self._multiple = repeater(graph, runner), steps_a_pass(runner)
+        self.seconds, self._device = seconds, device
         self._busy_until = 0.0
 
     def longest(self) -> int:
-        return min(max(int(CHUNK_SECONDS / self.seconds), 1), MAX_COUNT)
+        passes = min(int(CHUNK_SECONDS / self.seconds), MAX_COUNT) // self._multiple
+        return max(passes, 1) * self._multiple
 
     def run(self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool) -> Finished:
         start = time.monotonic()

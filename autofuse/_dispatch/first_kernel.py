@@ -19,6 +19,7 @@ from autofuse._dispatch import winners
 from autofuse._dispatch.winners import Request, Winner
 from autofuse._errors import summarise
 from autofuse._graph import effects
+from autofuse._graph.loops import steps_a_pass
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
 from autofuse._options import DEFAULT_BUDGET, Options
@@ -41,6 +42,8 @@ def first_kernel(request: Request, options: Options, schedule: str) -> tuple[Win
     with progress.shown():
         progress.announce("building a first kernel")
         trial, artifact, runner, tape_seconds = _checked_build(request, job, options.tolerance)
+        if runner and steps_a_pass(runner) > 1:
+            artifact, runner = _faster_loop(job, artifact, runner)
         winner = _timed(request, job, trial, runner, tape_seconds)
     torch.cuda.empty_cache()  # checking took several copies of the fields
     others = entrants(job.graph, options.candidates)[1:]
@@ -105,6 +108,15 @@ def _start_build(
     if translation.launches and translation.is_in_bounds:
         return pool.submit(backend.compiled, job, translation)
     return None
+
+
+def _faster_loop(job: Job, artifact: Artifact, runner: Runner) -> tuple[Artifact, Runner]:
+    """With temporal blocking or without. One build has the kernels of both."""
+    plain = stencil.one_step_at_a_time(artifact)
+    both: Any = (artifact, runner), (plain, winners.load(STENCIL, job, plain))
+    with _torch.tuning_state():
+        scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
+        return min(both, key=lambda pair: timing.stopwatch_for(job, pair[1], scratch, True).batch())
 
 
 def _timed(

@@ -16,7 +16,7 @@ from autofuse import _torch
 from autofuse._backends.protocol import Runner
 from autofuse._graph import slices
 from autofuse._graph.graph import Graph, TensorSpec
-from autofuse._graph.loops import Finished, Sliced, repeater
+from autofuse._graph.loops import Finished, Sliced, repeater, steps_a_pass
 from autofuse._graph.memory import contiguous, overlaps_itself
 from autofuse._graph.operators import base_name
 
@@ -97,6 +97,7 @@ class PackedLoop:
 
     def __init__(self, graph: Graph, runner: Runner, positions: Sequence[int]) -> None:
         self._repeat, self.packed = repeater(graph, runner), positions
+        self.steps_a_pass = steps_a_pass(runner)
         self._written = [n for n in positions if n in graph.written_inputs]
 
     def repeat(

@@ -20,7 +20,7 @@ from autofuse._dispatch.winners import Compiled, Request
 from autofuse._gradients import stages
 from autofuse._graph.cuts import Part
 from autofuse._graph.graph import TensorSpec
-from autofuse._graph.loops import Finished, Sliced, repeater, with_slices
+from autofuse._graph.loops import Finished, Sliced, with_slices
 from autofuse._graph.memory import restrided
 from autofuse._graph.operators import place
 from autofuse._graph.replay import replay_with_strides
@@ -100,9 +100,7 @@ class Pass:
                 seconds = compiled.report._seconds or estimated_seconds(
                     len(self.graph.nodes), largest
                 )
-                self._chunks = Chunks(
-                    repeater(self.graph, self._runner), seconds, self._passes.device
-                )
+                self._chunks = Chunks(self.graph, self._runner, seconds, self._passes.device)
 
     def _before(self, calls: int, inputs: Sequence[Any]) -> None:
         """A new winner takes over here, so that what the call saves never changes."""

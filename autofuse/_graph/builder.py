@@ -73,20 +73,20 @@ class Builder:
         """The value of one of its inputs, once the Graph has run."""
         value = Ref(position)
         for write in (each for each in graph.writes if each.input == position):
-            value = self._overwritten(value, write.region, self.original(write.value))
+            value = self.overwritten(value, write.region, self.original(write.value))
         return value
 
-    def _overwritten(self, whole: Ref, region: Sequence[Any], part: Ref, axis: int = 0) -> Ref:
+    def overwritten(self, whole: Ref, region: Sequence[Any], part: Ref, axis: int = 0) -> Ref:
         spec = self.spec(whole)
         if axis == len(region):
             return part
         if region[axis] == (0, spec.shape[axis], 1):
-            return self._overwritten(whole, region, part, axis + 1)
+            return self.overwritten(whole, region, part, axis + 1)
         bounds = (axis, *region[axis])
         shape = (*spec.shape[:axis], len(range(*region[axis])), *spec.shape[axis + 1 :])
         inner = contiguous(dataclasses.replace(spec, shape=shape))
         within = self.add("aten.slice.Tensor", (whole, *bounds), inner)
-        within = self._overwritten(within, region, part, axis + 1)
+        within = self.overwritten(within, region, part, axis + 1)
         return self.add("aten.slice_scatter.default", (whole, within, *bounds), contiguous(spec))
 
     def part(

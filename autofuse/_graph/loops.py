@@ -41,6 +41,11 @@ def repeater(graph: Graph, runner: Callable[..., Sequence[torch.Tensor]]) -> Rep
     return getattr(runner, "repeat", None) or functools.partial(repeat_in_python, graph, runner)
 
 
+def steps_a_pass(runner: Callable[..., Sequence[torch.Tensor]]) -> int:
+    """Its loop is fastest for a multiple of this many iterations."""
+    return getattr(runner, "steps_a_pass", 1)
+
+
 def repeat_in_python(
     graph: Graph,
     runner: Callable[..., Sequence[torch.Tensor]],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -10,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from autofuse._graph.graph import CONSTANT, GETITEM, Graph
-from autofuse._stencil import cxx, nvrtc
+from autofuse._graph.unrolled import Unrolled
+from autofuse._stencil import blocking, cxx, nvrtc
 from autofuse._stencil.algebra.variants import variants
 from autofuse._stencil.emit import cpu, cuda
 from autofuse._stencil.emit.host import HostStep, host_plan
@@ -18,9 +20,11 @@ from autofuse._stencil.emit.scalars import LIBRARY
 from autofuse._stencil.emit.symbols import NAME
 from autofuse._stencil.loops import cpu as cpu_passes
 from autofuse._stencil.loops import cuda as cuda_passes
+from autofuse._stencil.loops import cuda_streaming
 from autofuse._stencil.loops.ir import LoopKernel
 from autofuse._stencil.lowering.program import Call, Program, lower
 from autofuse._stencil.lowering.rounding import Rounding
+from autofuse._stencil.planning.kernel import NotStreamed, Plan
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Nest
 from autofuse._stencil.planning.partition import partition
@@ -46,9 +50,12 @@ class Translation:
     #: The Graph that `host` refers to, if it is a rewritten one.
     graph: Graph | None = None
     is_in_bounds: bool = False
+    #: For a loop: several of its steps as one, and the host plan for that.
+    blocked: tuple[Unrolled, dict[str, Any]] | None = None
 
 
 PASSES = {"cpu": cpu_passes.PASSES, "cuda": cuda_passes.PASSES}
+STREAMING_PASSES = PASSES | {"cuda": cuda_streaming.PASSES}
 #: Is shown the result of each pass, with its name.
 Watcher = Callable[[str, Any], None]
 
@@ -57,8 +64,33 @@ def translate(
     program: Program, schedule: Schedule, watch: Watcher = lambda *_: None
 ) -> Translation:
     watch("lower", program)
-    plan = partition(program, schedule)
+    return _emitted(partition(program, schedule), schedule, watch, {})
+
+
+def translate_streamed(
+    graph: Graph, rounding: Rounding, schedule: Schedule, watch: Watcher = lambda *_: None
+) -> Translation:
+    """Or NotStreamed. A loop also gets kernels for a single step, with the first schedule."""
+    several, plan = blocking.deepest(graph, rounding, schedule)
+    name = schedule.name + "-contracted" * (rounding >= Rounding.CONTRACTED)
+    texts: dict[str, int] = {}
+    streamed = _emitted(plan, dataclasses.replace(schedule, name=name), watch, texts)
+    if several is None:
+        return streamed
+    program, first = next(variants(graph, rounding, SCHEDULES[schedule.target]))
+    single = _emitted(partition(program, first), first, lambda *_: None, texts)
+    return dataclasses.replace(
+        single,
+        schedule=streamed.schedule,
+        is_in_bounds=single.is_in_bounds and streamed.is_in_bounds,
+        blocked=(several, streamed.host),
+    )
+
+
+def _emitted(plan: Plan, schedule: Schedule, watch: Watcher, texts: dict[str, int]) -> Translation:
+    """`texts` numbers the distinct kernels, and may hold some already."""
     watch("partition", plan)
+    program = plan.program
     steps = [step if isinstance(step, Call) else Nest(step, plan.levels) for step in plan.steps]
     landing = land_writes(plan, steps)
     layouts = Layouts(plan, landing.in_place)
@@ -66,11 +98,11 @@ def translate(
 
     def scheduled(nest: Nest) -> LoopKernel:
         watch("expand", kernel := LoopKernel.of(nest, layouts, schedule))
-        for each in PASSES[schedule.target]:
+        passes = STREAMING_PASSES if nest.kernel.is_streamed else PASSES
+        for each in passes[schedule.target]:
             watch(each.__name__, kernel := each(kernel))
         return kernel
 
-    texts: dict[str, int] = {}
     host_steps: list[HostStep] = []
     for kind, group in itertools.groupby([*steps, *landing.copies], key=type):
         alike: list[Any] = list(group)
@@ -100,21 +132,38 @@ def translations(
     graph: Graph, rounding: Rounding = Rounding.EAGER, schedules: Sequence[Schedule] | None = None
 ) -> Iterator[Translation]:
     """Those of the schedules that come out differently."""
-    schedules, real = schedules or SCHEDULES[graph.device], rewritten(graph)
-    own_graph = None if real is graph else real
     seen: list[Any] = []
+    schedules = schedules or SCHEDULES[graph.device]
+    for is_streamed, alike in itertools.groupby(schedules, lambda each: bool(each.steps)):
+        for each in (_streamed if is_streamed else _tiled)(graph, rounding, list(alike)):
+            if (outcome := (each.kernels, each.host)) not in seen:
+                seen.append(outcome)
+                yield each
+
+
+def _streamed(
+    graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
+) -> Iterator[Translation]:
+    for schedule in schedules:
+        with contextlib.suppress(NotStreamed):
+            yield translate_streamed(graph, rounding, schedule)
+
+
+def _tiled(
+    graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
+) -> Iterator[Translation]:
+    real = rewritten(graph)
+    own_graph = None if real is graph else real
 
     def renamed(change: str) -> Schedule:
         suffix = "-contracted" * (rounding >= Rounding.CONTRACTED)
         return dataclasses.replace(schedules[0], name=f"{schedules[0].name}-{change}{suffix}")
 
-    for program, schedule in variants(real, rounding, schedules):
+    for number, (program, schedule) in enumerate(variants(real, rounding, schedules)):
         translation = translate(program, schedule)
-        if seen and schedule.lanes > 1 and not _is_mostly_packed(translation):
+        if number and schedule.lanes > 1 and not _is_mostly_packed(translation):
             continue  # It is much like one that has been raced.
-        if (outcome := (translation.kernels, translation.host)) not in seen:
-            seen.append(outcome)
-            yield dataclasses.replace(translation, graph=own_graph)
+        yield dataclasses.replace(translation, graph=own_graph)
     if translation.copies and len(program.writes) + len(program.aten_writes) < len(real.writes):
         # Apart, the largest of the writes may be able to land in place.
         translation = translate(lower(real, rounding, merge_writes=False), renamed("unmerged"))

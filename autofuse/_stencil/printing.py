@@ -76,6 +76,8 @@ def _heading(statement: ir.Statement) -> str:
             targets = ", ".join(_expression(each.target) for each in assignments)
             count = operation_count(each.value for each in assignments)
             return f"compute {targets} in {count} operations, within {domain.box}"
+        case ir.Let(name, Field() as field):
+            return f"{name} = total of {_name(field)}"
         case ir.Let(name, value):
             return f"{name} = {value}"
         case ir.For(counter, first, last, _, step, kind, skips):
@@ -91,7 +93,7 @@ def _heading(statement: ir.Statement) -> str:
             return f"vectors of {lanes} at {list(starts)}: {_heading(compute)}"
         case ir.Reduce(stage, field):
             return f"{stage.replace('_', ' ')}: accumulator of {_name(field)}"
-    return "barrier"
+    return type(statement).__name__.lower()
 
 
 def _name(field: Field) -> str:

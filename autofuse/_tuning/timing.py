@@ -14,7 +14,8 @@ import torch
 from autofuse._backends.protocol import Job, Runner
 from autofuse._collector import collector_paused
 from autofuse._graph.analysis import advanced_indices
-from autofuse._graph.loops import repeater
+from autofuse._graph.loops import repeater, steps_a_pass
+from autofuse._graph.memory import copy_inputs
 from autofuse._tuning.loops import safe_count
 
 #: A challenger must save at least this share of the leader's time.
@@ -138,20 +139,28 @@ def _loop_stopwatch(
 ) -> Stopwatch:
     """Each call runs enough iterations that starting them counts for little, as in a long loop."""
     repeat, counters = repeater(job.graph, runner), advanced_indices(job.graph)
+    assert job.graph.loop is not None
+    # The steps of one pass each need slices of their own to write to.
+    steps, written = steps_a_pass(runner), set(job.graph.written_inputs)
+    rows = {
+        n: [copy_inputs([inputs[n]])[0] for _ in range(steps)] * _MOST_ITERATIONS
+        for n in written.intersection(job.graph.loop.sliced if steps > 1 else ())
+    }
 
     def run(count: int) -> None:
-        if error := repeat(count, inputs, {}, stops=False).error:
+        sliced = {n: each[:count] for n, each in rows.items()}
+        if error := repeat(count, inputs, sliced, stops=False).error:
             raise error
         reset(counters)
 
-    count = 1
+    count = safe_count(job.graph, job.inputs, steps)
     for most_seconds in (_LONGEST_BATCH_SECONDS / 2, _BATCH_SECONDS / 2, _BATCH_SECONDS / 2):
         reset()
-        if count == 1 and once(lambda: run(1)) > _LONGEST_BATCH_SECONDS:
+        if count <= steps and once(functools.partial(run, count)) > _LONGEST_BATCH_SECONDS:
             break
         seconds = once(functools.partial(run, count)) / count
         wanted = min(max(int(most_seconds / seconds), count), 16 * count, _MOST_ITERATIONS)
-        count = safe_count(job.graph, job.inputs, wanted)
+        count = safe_count(job.graph, job.inputs, wanted - wanted % steps or count)
     return Stopwatch(functools.partial(run, count), job.device, reset, rough, count)
 
 

@@ -63,6 +63,7 @@ template <class T> static T __shfl_down_sync(unsigned, T value, int gap) {
   pause(SHUFFLING);
   return value;
 }
+#define __shfl_up_sync(mask, value, gap) __shfl_down_sync(mask, value, -gap)
 static int launch(void (*kernel)(const Argument*), const Argument* a, int blocks, int size) {
   work = kernel, arguments = a, failed = 0;
   for (blockIdx.x = blocks; blockIdx.x--;) {
@@ -80,7 +81,14 @@ static int launch(void (*kernel)(const Argument*), const Argument* a, int blocks
 
 
 def emulate(job, translation):
-    launches = {a[1]: a[2] for a in translation.host["actions"] if a[0] == "launch"}
+    on_cpu = for_cpu(job, translation)
+    return runner.load(job.graph, job.device, compiler.build_for_cpu(on_cpu)[1], on_cpu.host)
+
+
+def for_cpu(job, translation):
+    """The translation as one that a C++ compiler can build."""
+    hosts = [translation.host, *(translation.blocked or ())[1:]]
+    launches = {a[1]: a[2] for host in hosts for a in host["actions"] if a[0] == "launch"}
     texts = [_CUDA, cuda.HELPERS]
     for number, text in enumerate(translation.kernels):
         name = f"kernel{number}"
@@ -100,10 +108,14 @@ def emulate(job, translation):
             f'extern "C" int {name}(const Argument* a) {{',
             f"return launch([](const Argument* a) {{ on_gpu{number}({given}); }}, a, {shape}); }}",
         ]
+    blocked = translation.blocked and (translation.blocked[0], _failing(translation.blocked[1]))
+    return dataclasses.replace(
+        translation, kernels=["\n".join(texts)], host=_failing(translation.host), blocked=blocked
+    )
+
+
+def _failing(host):
     actions = [
-        [*a[:2], {"may_fail": True}, *a[3:]] if a[0] == "launch" else a
-        for a in translation.host["actions"]
+        [*a[:2], {"may_fail": True}, *a[3:]] if a[0] == "launch" else a for a in host["actions"]
     ]
-    on_cpu = dataclasses.replace(translation, kernels=["\n".join(texts)])
-    library = compiler.build_for_cpu(on_cpu)[1]
-    return runner.load(job.graph, job.device, library, translation.host | {"actions": actions})
+    return host | {"actions": actions}

@@ -92,6 +92,7 @@ class _Printer:
     def __init__(self, compute: Compute, symbols: Symbols, accumulate: Accumulate) -> None:
         self._assignments, self._domain = compute.assignments, compute.domain
         self._lanes, self._symbols, self._accumulate = compute.lanes, symbols, accumulate
+        self._only_if = compute.only_if
         roots = [root for assignment in compute.assignments for root in assignment.roots]
         order = postorder(roots)
         self._top, self._arms = _scopes(
@@ -114,6 +115,7 @@ class _Printer:
         guards_of = {}
         for target, value, guards in self._assignments:
             conditions = tuple(part for test in guards for part in symbols.test(test, domain))
+            conditions += tuple(self._only_if.get(target, ()))
             text = self._names[value]
             if target.op == "accumulator":
                 lines.append(self._accumulate(target.detail, text))

@@ -5,18 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autofuse._stencil.emit import scalars
+from autofuse._stencil.emit import rings, scalars
 from autofuse._stencil.emit.body import block, if_else, only_if
 from autofuse._stencil.emit.printer import Printer
 from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, argument
 from autofuse._stencil.expression import Field
-from autofuse._stencil.loops.ir import For, IfAligned, LoopKernel, Reduce, Statement
+from autofuse._stencil.loops.ir import (
+    For,
+    IfAligned,
+    LoopKernel,
+    Publish,
+    Reduce,
+    Rotate,
+    Statement,
+)
 from autofuse._stencil.lowering.program import Program
-from autofuse._stencil.planning.threads import RESIDENT_THREADS, fills_the_gpu
+from autofuse._stencil.planning.threads import fills_the_gpu
 
 _MOST_PARTS = 8
 #: What needs no instruction of a GPU's own, but for a shuffle.
-HELPERS = """
+HELPERS = (
+    """
 template <typename T, int N> struct alignas(N * sizeof(T)) Pack { T at[N]; };
 // The values of SLOTS slots, combined in an order that does not depend on the threads.
 template <Combine C, int SLOTS, int THREADS, class T, class Value> INLINE T fold(Value value_of) {
@@ -44,6 +53,8 @@ template <Combine C, int COUNT, int THREADS, class T> INLINE T total(const T* pa
   });
 }
 """
+    + rings.HELPERS
+)
 PRELUDE = (
     """\
 #define INLINE static __device__ __forceinline__
@@ -120,14 +131,15 @@ def _can_join(part: _Part, group: Sequence[_Part], condition: Field | None) -> b
         for other in group
         for first, second in ((part, other), (other, part))
     )
-    return are_small and is_independent and len(kernels) <= _MOST_PARTS
+    is_streamed = largest.kernel.is_streamed  # it has registers for its own few threads alone
+    return are_small and is_independent and len(kernels) <= _MOST_PARTS and not is_streamed
 
 
 def _part(kernel: LoopKernel) -> _Part:
-    printer = _Printer(kernel)
+    printer = _Printer(kernel, rings.RingSymbols(kernel) if kernel.rings else None)
     symbols, loops = printer.symbols, printer.lines(kernel.body)
     totals = ["const {} {} = {};".format(*printer.total(field)) for field in kernel.nest.totals]
-    tiles = (f"__shared__ {array}" for array in symbols.tile_arrays())
+    tiles = ("__shared__ " * (not kernel.rings) + array for array in symbols.tile_arrays())
     is_small = max(symbols.largest, 2 * max(kernel.nest.kernel.extents)) < 2**31 - 1
     index_type = f"typedef {'int' if is_small else 'long long'} Index;"
     parameters = [("int", "backwards"), ("unsigned", "worker"), *symbols.parameters()]
@@ -171,8 +183,8 @@ def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
         lines = ["const int backwards = a[0].count;", *taken_out, flag, stop, *lines]
     # The boundary's code would otherwise claim registers that the interior has no use for.
     largest = parts[-1].kernel
-    is_held = largest.schedule.few_registers and fills_the_gpu(largest.nest)
-    limits = f"__launch_bounds__({threads}{f', {RESIDENT_THREADS // threads}' * is_held})"
+    resident = (largest.schedule.resident_threads or 0) // threads * fills_the_gpu(largest.nest)
+    limits = f"__launch_bounds__({threads}{f', {resident}' * bool(resident)})"
     entry = block(f'extern "C" __global__ void {limits} {NAME}({signature})', lines)
     return KernelCode(
         "\n".join([*functions, *entry]),
@@ -207,6 +219,11 @@ class _Printer(Printer):
         return ["#pragma unroll 1", *block(header, body)]
 
     def own_statement(self, statement: Statement) -> list[str]:
+        if isinstance(symbols := self.symbols, rings.RingSymbols):
+            if isinstance(statement, Publish):
+                return symbols.publication()
+            if isinstance(statement, Rotate):
+                return symbols.rotation()
         assert isinstance(statement, IfAligned), "a pass has left work without loops"
         body, tests = self.lines(statement.body), self.symbols.alignment_tests()
         return if_else(tests, body, self.lines(statement.otherwise)) if tests else body

@@ -13,8 +13,8 @@ from autofuse._stencil.loops import ir
 
 
 class Printer(abc.ABC):
-    def __init__(self, kernel: ir.LoopKernel) -> None:
-        self.kernel, self.symbols = kernel, Symbols(kernel)
+    def __init__(self, kernel: ir.LoopKernel, symbols: Symbols | None = None) -> None:
+        self.kernel, self.symbols = kernel, symbols or Symbols(kernel)
 
     def lines(self, body: Sequence[ir.Statement]) -> list[str]:
         return [line for statement in body for line in self._statement(statement)]
@@ -23,6 +23,8 @@ class Printer(abc.ABC):
         match statement:
             case ir.Compute():
                 return statements(statement, self.symbols, self.accumulate)
+            case ir.Let(name, Field() as field):
+                return [f"const Index {name} = total{self.symbols.reduction(field)};"]
             case ir.Let(name, value):
                 return [f"const Index {name} = {value};"]
             case ir.For(kind="blocks" | "threads"):
@@ -45,7 +47,7 @@ class Printer(abc.ABC):
             covered = " && ".join([f"{i} >= {start}", f"{i} <= {stop}", *conditions])
             skips.append(f"if ({covered}) {{ {i} = {stop}; continue; }}")
         header = f"for (Index {i} = {loop.first}; {i} <= {loop.last}; {i} += {loop.step})"
-        pragma = ["#pragma unroll 1"] * (loop.kind == "rolled")
+        pragma = [f"#pragma unroll {loop.unroll}"] * bool(loop.unroll)
         return [*pragma, *block(header, [*skips, *self.lines(loop.body)])]
 
     def total(self, field: Field) -> tuple[str, str, str]:

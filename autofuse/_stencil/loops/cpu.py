@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 
 import torch
 
 from autofuse._stencil.index import dot
+from autofuse._stencil.loops import exports
 from autofuse._stencil.loops.cpu_rows import loop_over_rows
 from autofuse._stencil.loops.cpu_vectors import vectorise_rows
 from autofuse._stencil.loops.ir import For, LoopKernel, Pass, Points, Reduce, Statement
@@ -21,6 +23,7 @@ _WORTH_THREADS = 300_000
 _COLUMNS = 8
 #: The terms of a reduction wait in a buffer of one row, which should stay in the first cache.
 _LONGEST_ROW, _LONGEST_REDUCED_ROW = 8192, 2048
+_MOST_REDUNDANCY = 1.3
 
 
 def cut_into_blocks(kernel: LoopKernel) -> LoopKernel:
@@ -54,9 +57,12 @@ def slide_tiles(kernel: LoopKernel) -> LoopKernel:
     lead = max(halo[0][1] - halo[0][0] for halo in kernel.nest.halos.values())
     (each_block,) = kernel.body
     assert isinstance(each_block, For)
-    phases = [each for each in each_block.body if isinstance(each, Points)]
+    phases: list[Statement] = []
+    for points in (each for each in each_block.body if isinstance(each, Points)):
+        phases += [points, *exports.of_slice(kernel, points.phase)]
     walk = For("step", f"b0 - {lead}", f"b0 + {kernel.block[0] - 1}", phases)
-    return dataclasses.replace(kernel, slides=True).in_blocks(kernel.block, [walk])
+    kernel = dataclasses.replace(kernel, slides=True)
+    return kernel.in_blocks(kernel.block, [*exports.window(kernel), walk])
 
 
 def accumulate(kernel: LoopKernel) -> LoopKernel:
@@ -109,7 +115,7 @@ def _block_shape(kernel: LoopKernel, threads: int) -> list[int]:
     nest, extents = kernel.nest, kernel.nest.kernel.extents
     longest = _LONGEST_REDUCED_ROW if nest.kernel.reductions else _LONGEST_ROW
     if nest.tiles:
-        shape = _tiled_block(nest)
+        shape = _tiled_block(nest, kernel.schedule.tile_bytes)
     else:
         # Short enough that the rows and planes around a point stay in the cache.
         shape = [*extents[:-1], min(extents[-1], _COLUMNS if _is_transposing(kernel) else longest)]
@@ -124,15 +130,27 @@ def _block_shape(kernel: LoopKernel, threads: int) -> list[int]:
     return blocks.block_counts(extents, blocks.block_counts(extents, shape))
 
 
-def _tiled_block(nest: Nest) -> list[int]:
-    extents, machine = nest.kernel.extents, MACHINES["cpu"]
-    if len(extents) == 1:
-        most = 4 * machine.block_width
-        return blocks.grown([1], extents, nest.footprint(), most, machine.tile_bytes)
-    rings = [
+def has_room_for_tiles(nest: Nest, most_bytes: int) -> bool:
+    """In a block whose halos add little work."""
+    shape, rings = [1, *_tiled_block(nest, most_bytes)[1:]], _rings(nest)
+    wasted = (blocks.redundancy(shape[1:], halo[1:]) for halo in nest.halos.values())
+    is_lean = statistics.mean(wasted) <= _MOST_REDUNDANCY
+    return is_lean and blocks.tile_bytes(shape, rings) <= most_bytes
+
+
+def _rings(nest: Nest) -> list[tuple[blocks.Halo, int]]:
+    """The footprint of the tiles, when a block slides along axis 0."""
+    return [
         (((1, nest.slices(tile)), *halo[1:]), size)
         for tile, (halo, size) in zip(nest.tiles, nest.footprint(), strict=True)
     ]
+
+
+def _tiled_block(nest: Nest, most_bytes: int) -> list[int]:
+    extents, machine = nest.kernel.extents, MACHINES["cpu"]
+    if len(extents) == 1:
+        return blocks.grown([1], extents, nest.footprint(), 4 * machine.block_width, most_bytes)
     shape = [1] * (len(extents) - 1) + [min(extents[-1], machine.block_width)]
-    shape = blocks.grown(shape, (1, *extents[1:]), rings, machine.block_points, machine.tile_bytes)
+    most_points = math.prod(extents) if nest.kernel.is_streamed else machine.block_points
+    shape = blocks.grown(shape, (1, *extents[1:]), _rings(nest), most_points, most_bytes)
     return [extents[0], *shape[1:]]

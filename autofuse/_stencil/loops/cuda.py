@@ -170,6 +170,6 @@ def _point_by_point(nest: Nest, points: Points) -> list[Statement]:
     reached = _reached(points)
     body: list[Statement] = [Compute(nest.body(points.phase, reached), reached)]
     for n, reach, step in reversed(points.run.walks()):
-        walk = For(f"i{n}", f"top{n}", f"top{n} + {reach}", body, step, kind="rolled")
+        walk = For(f"i{n}", f"top{n}", f"top{n} + {reach}", body, step, unroll=1)
         body = [Let(f"top{n}", f"i{n}"), walk]
     return body

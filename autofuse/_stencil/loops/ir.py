@@ -9,16 +9,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from autofuse._stencil.domain import Domain, Range, bounds
-from autofuse._stencil.expression import Field, dense_strides
+from autofuse._stencil.expression import Expr, Field, dense_strides
 from autofuse._stencil.index import Test, axis
 from autofuse._stencil.planning.blocks import block_counts
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Assignment, Nest
+from autofuse._stencil.planning.rings import Rings
 from autofuse._stencil.planning.runs import Run
 from autofuse._stencil.planning.schedule import Schedule
 
@@ -44,12 +45,15 @@ class Compute:
     jumps: bool = True
     #: The fastest axis is at a multiple of this, so that many neighbours can move as one.
     lanes: int = 1
+    #: For some targets, further conditions without which they are not stored.
+    only_if: Mapping[Expr, Sequence[str]] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Let:
     name: str
-    value: Bound
+    #: A Field stands for the total of that reduction.
+    value: Bound | Field
 
 
 @dataclass(frozen=True)
@@ -61,10 +65,12 @@ class For:
     last: Bound
     body: Sequence[Statement]
     step: Bound = 1
-    #: "blocks" and "threads" are shared out among the target's workers. "rolled" is never unrolled.
-    kind: Literal["serial", "rolled", "blocks", "threads"] = "serial"
+    #: "blocks" and "threads" are shared out among the target's workers.
+    kind: Literal["serial", "blocks", "threads"] = "serial"
     #: Ranges of the counter that are left out, each where its conditions hold.
     skips: Sequence[tuple[Range, Sequence[str]]] = ()
+    #: How many copies of its body a GPU's compiler makes, if that is not left to it.
+    unroll: int | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +116,16 @@ class Barrier:
 
 
 @dataclass(frozen=True)
+class Publish:
+    """Writes to shared memory what other warps will read of this thread's rings."""
+
+
+@dataclass(frozen=True)
+class Rotate:
+    """Makes every slice in the rings one step older."""
+
+
+@dataclass(frozen=True)
 class Reduce:
     """One stage in the life of a reduction's accumulator."""
 
@@ -118,7 +134,9 @@ class Reduce:
 
 
 Statement = (
-    Points | Compute | Let | For | If | IfAligned | VectorLoop | EdgeVectors | Barrier | Reduce
+    (Points | Compute | Let | For | If | Reduce)
+    | (VectorLoop | EdgeVectors)  # on a CPU
+    | (IfAligned | Barrier | Publish | Rotate)  # on a GPU
 )
 
 
@@ -138,6 +156,8 @@ class LoopKernel:
     slides: bool = False
     #: Along each axis, how far the last run may overshoot a tile.
     spare: Sequence[int] = ()
+    #: If set, the tiles are in a GPU's registers.
+    rings: Rings | None = None
 
     @staticmethod
     def of(nest: Nest, layouts: Layouts, schedule: Schedule) -> LoopKernel:

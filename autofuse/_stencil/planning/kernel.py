@@ -16,6 +16,10 @@ from autofuse._stencil.lowering.program import Call, Program
 LONGEST_SHIFT = 12
 
 
+class NotStreamed(Exception):
+    """The fields cannot all be computed by one streamed kernel. The message says why."""
+
+
 class Store(NamedTuple):
     """Computes and writes `field[point]` wherever the loop's axes are below `extents`."""
 
@@ -38,6 +42,16 @@ class Tiling(NamedTuple):
     periodic: frozenset[int]
 
 
+@dataclass
+class Window:
+    """A box: along each axis, from the least of some positions to the greatest of others."""
+
+    lowest: list[set[int | Field]] = dataclasses.field(default_factory=list)
+    highest: list[set[int | Field]] = dataclasses.field(default_factory=list)
+    #: Those that come from data.
+    reductions: list[Field] = dataclasses.field(default_factory=list)
+
+
 @dataclass(eq=False)
 class Kernel:
     #: Kernels run from the highest level down. None reads what another of its level stores.
@@ -46,6 +60,11 @@ class Kernel:
     extents: tuple[int, ...]
     stores: list[Store] = dataclasses.field(default_factory=list)
     tiled: dict[Field, Tiling] = dataclasses.field(default_factory=dict)
+    #: Whether tiles serve every read of a tiled field, so that no stage is ever computed twice.
+    is_streamed: bool = False
+    #: Tiled fields that it stores within the window alone.
+    exports: list[Store] = dataclasses.field(default_factory=list)
+    window: Window = dataclasses.field(default_factory=Window)
 
     @property
     def points(self) -> int:

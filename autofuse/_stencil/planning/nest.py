@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from autofuse import _torch
 from autofuse._stencil.domain import Domain, Range, interior_of, whole
 from autofuse._stencil.evaluate import Evaluator
-from autofuse._stencil.expression import Expr, Field, apply, branch, identity, postorder
-from autofuse._stencil.index import FAR, Point, Test, axes, axis
+from autofuse._stencil.expression import (
+    Expr,
+    Field,
+    apply,
+    branch,
+    identity,
+    postorder,
+    read_anywhere,
+)
+from autofuse._stencil.index import FAR, Index, Point, Test, axes, axis
 from autofuse._stencil.planning import blocks
-from autofuse._stencil.planning.kernel import Kernel, Tile, local_access
+from autofuse._stencil.planning.kernel import Kernel, NotStreamed, Store, Tile, local_access
 
 
 class Assignment(NamedTuple):
@@ -40,14 +48,31 @@ class Nest:
         #: Each phase at any point, with no load kept in bounds. It is for analysis only.
         self.meaning: dict[int, list[Assignment]] = {}
 
+        #: For each phase, the stores of its tiles within the kernel's window.
+        self.exports: dict[int, list[Assignment]] = {}
+        for store in kernel.exports:
+            self._export(store)
+
         # What the later phases read settles the tiles and halos of the earlier ones.
         self._is_settled = False
         for phase in range(1 + max((tiling.phase for tiling in kernel.tiled.values()), default=0)):
             if phase in self.halos:
                 self.meaning[phase] = self.body(phase, Domain(self.box(phase)))
-                if kernel.tiled:
+                if kernel.tiled and not kernel.is_streamed:
                     self.body(phase, interior_of(self.box(phase)))
         self._is_settled = True
+        if kernel.is_streamed and any(field.body for field in read_anywhere(self.expressions)):
+            raise NotStreamed("the grid reads a computed field at positions from data")
+
+    def _export(self, store: Store) -> None:
+        field, point, _ = store
+        phase, periodic = self.kernel.tiled[field]
+        access = local_access(field, point, len(self.own_point))
+        assert access is not None
+        tile = access.tile(field, point, periodic)
+        self.tiles[tile], self.halos[phase] = phase, self.halos[0]
+        value = Expr("tile", field.dtype, detail=(tile, self.own_point))
+        self.exports.setdefault(phase, []).append(Assignment(field.load(point), value, ()))
 
     @property
     def phases(self) -> list[int]:
@@ -61,7 +86,8 @@ class Nest:
     @property
     def totals(self) -> list[Field]:
         """The reductions whose results it reads."""
-        return list(dict.fromkeys(expr.detail for expr in self.expressions if expr.op == "total"))
+        read = (expr.detail for expr in self.expressions if expr.op == "total")
+        return list(dict.fromkeys([*read, *self.kernel.window.reductions]))
 
     def box(self, phase: int) -> list[Range]:
         spans = zip(whole(self.kernel.extents), self.halos[phase], strict=True)
@@ -72,7 +98,8 @@ class Nest:
 
         At step s, each phase computes the slice at s plus the far side of its halo.
         """
-        return self.halos[self.tiles[tile]][0][1] - self._oldest[tile] + 1
+        newest = self.halos[self.tiles[tile]][0][1]
+        return newest - self._oldest.get(tile, newest) + 1
 
     def footprint(self) -> list[tuple[blocks.Halo, int]]:
         return [
@@ -82,6 +109,8 @@ class Nest:
 
     def body(self, phase: int, domain: Domain) -> list[Assignment]:
         """The assignments at one point of a domain. An Interior shrinks to where they are right."""
+        if self.kernel.is_streamed and self._is_settled:
+            return self.moved(self.meaning[phase], domain)
         evaluator = Evaluator(domain, lambda field, point: self._read(field, point, phase, domain))
 
         def computed(field: Field, point: Point) -> Expr:
@@ -109,6 +138,33 @@ class Nest:
             assignments.append(Assignment(Expr("accumulator", field.dtype, detail=field), term, ()))
         return assignments
 
+    def moved(
+        self,
+        assignments: Sequence[Assignment],
+        domain: Domain,
+        points: Sequence[Point] = (),
+        wrap: Callable[[Index, int], Index] | None = None,
+    ) -> list[Assignment]:
+        """A streamed kernel's assignments at each of these points, or else at the loop's own.
+
+        A load that may be out of bounds is clamped, or with `wrap` is brought into them by that.
+        """
+
+        def read(field: Field, point: Point) -> Expr:
+            keep = wrap or (lambda index, extent: domain.clamp(index, 0, extent - 1))
+            return field.load(tuple(map(keep, point, field.shape)))
+
+        evaluator, moved = Evaluator(domain, read), []
+        for point in points or [self.own_point]:
+            for target, value, _ in assignments:
+                place = target.detail[0], domain.move(target.detail[1], point)
+                spans = zip(place[1], place[0].shape, strict=True) if target.op == "load" else ()
+                limits = (Test(Index(i.terms, 0), -i.offset, n - 1 - i.offset) for i, n in spans)
+                guards = tuple(limit for limit in limits if not domain.decide(limit))
+                target = Expr(target.op, target.dtype, detail=place)
+                moved.append(Assignment(target, evaluator.value(value, point), guards))
+        return moved
+
     def _read(self, field: Field, point: Point, phase: int, domain: Domain) -> Expr | None:
         if field.body is not None and self._levels.get(field, -FAR) <= self.kernel.level:
             return self._read_tile(field, point, phase)
@@ -127,6 +183,8 @@ class Nest:
             return None
         access = local_access(field, point, len(self.own_point))
         if access is None or not access.wrapped <= tiling.periodic:
+            if self.kernel.is_streamed:
+                raise NotStreamed("a field is read far from the point that is computed")
             return None
         tile = access.tile(field, point, tiling.periodic)
         needed = blocks.reach(self.halos[phase], access.shifts)

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from autofuse import _torch
@@ -92,8 +93,9 @@ class _TileOption:
     remaining: _Demands
 
 
-def partition(program: Program, schedule: Schedule) -> Plan:
-    return _Planner(program, schedule).plan()
+def partition(program: Program, schedule: Schedule, skipped: Collection[Field] = ()) -> Plan:
+    """The `skipped` fields are left to a kernel that runs before all of these."""
+    return _Planner(program, schedule).plan(skipped)
 
 
 class _Planner:
@@ -123,7 +125,7 @@ class _Planner:
         #: The fields that something reads at positions from data, or whose total it reads.
         self.read_anywhere: set[Field] = set()
 
-    def plan(self) -> Plan:
+    def plan(self, skipped: Collection[Field]) -> Plan:
         # Calls keep their order, and follow the kernels of their level. They may raise, so none
         # shares the last level with a write.
         calls: dict[int, list[Call]] = defaultdict(list)
@@ -133,7 +135,7 @@ class _Planner:
                 level = max(level, self.read_at.get(item.result, -1) + 1 if item.result else 0)
                 calls[level].append(item)
                 self.needed.update(dict.fromkeys(item.operands, level))
-            elif item.numel:
+            elif item.numel and item not in skipped:
                 self._place(item)
         steps: list[Kernel | Call] = []
         for level in sorted({*self.kernels, *calls}, reverse=True):

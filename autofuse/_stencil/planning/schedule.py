@@ -20,8 +20,15 @@ class Schedule:
     lanes: int = 1
     #: CUDA only: the fewest points that a block spans along the fastest axis.
     width: int = 64
-    #: CUDA only: whether to hold a thread to 64 registers, so that more run at once.
-    few_registers: bool = True
+    #: CUDA only: how many threads a multiprocessor must hold at once, which limits their registers.
+    resident_threads: int | None = 1024
+    #: If not 0, one streamed kernel computes all stages of up to this many time steps.
+    steps: int = 0
+    #: CPU only: what the tiles of one block may take up.
+    tile_bytes: int = 256 << 10
+    #: Streamed on CUDA: the warps of a block in 3D, and how many times the blocks fill the GPU.
+    warps: int = 16
+    waves: int = 1
 
 
 #: The best guess comes first.
@@ -38,7 +45,21 @@ SCHEDULES = {
         Schedule("cuda", "paired", tiles=False, recompute=0.25, rows=2, lanes=2),
         Schedule("cuda", "wide", recompute=0.25, rows=8, width=128),
         Schedule(
-            "cuda", "stored", tiles=False, recompute=3.0, rows=2, width=256, few_registers=False
+            "cuda", "stored", tiles=False, recompute=3.0, rows=2, width=256, resident_threads=None
         ),
+    ),
+}
+
+#: For grids that overflow the cache. Each takes as many of its steps at once as fit.
+STREAMED = {
+    "cpu": (
+        Schedule("cpu", "streamed", rows=1, steps=8),
+        Schedule("cpu", "streamed_large", rows=1, steps=8, tile_bytes=1 << 20),
+        Schedule("cpu", "streamed_shallow", rows=1, steps=4),
+    ),
+    "cuda": (
+        Schedule("cuda", "streamed", rows=2, lanes=4, resident_threads=512, steps=8, waves=3),
+        Schedule("cuda", "streamed_large", rows=4, lanes=4, resident_threads=256, steps=8, warps=8),
+        Schedule("cuda", "streamed_shallow", rows=2, lanes=4, resident_threads=512, steps=4),
     ),
 }

@@ -28,7 +28,7 @@ RESIDENT_THREADS = 1024
 #: With more than this in a multiprocessor's tiles, too little is left for its cache.
 _RESIDENT_BYTES = 160 << 10
 #: What every GPU lets a block declare, less what reductions need.
-_SHARED_BYTES = (48 << 10) - 512
+SHARED_BYTES = (48 << 10) - 512
 #: About as many threads as a large GPU runs at once. Below this, each takes one point.
 _ENOUGH_THREADS = 1 << 17
 _ENOUGH_BLOCKS = 512
@@ -37,7 +37,7 @@ _MOST_PER_THREAD = 130
 #: A point that costs more than this is bound by its arithmetic, and not by its loads.
 _MOST_WITH_LANES = 400
 #: The most that one instruction loads or stores.
-_PACK_BYTES = 16
+PACK_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,8 @@ def _lanes(nest: Nest, body: Sequence[Assignment], layouts: Layouts, most: int) 
         return [_reads(assignments), [a.target for a in assignments if a.target.op == "load"]]
 
     sizes = (_torch.itemsize(expr.dtype) for kind in accesses(body) for expr in kind)
-    widest = max(sizes, default=_PACK_BYTES)
-    lanes = min(most, _PACK_BYTES // widest)
+    widest = max(sizes, default=PACK_BYTES)
+    lanes = min(most, PACK_BYTES // widest)
     if nest.kernel.points < _ENOUGH_THREADS * lanes or nest.kernel.extents[-1] < 2 * lanes:
         return 1
     run = Run(len(nest.own_point), 0, 1, lanes=lanes)
@@ -181,13 +181,13 @@ def _tiled_block(nest: Nest, run: Run, spare: Sequence[int]) -> list[int] | None
         for halo, size in nest.footprint()
     ]
     shape, limits = _first_block(nest.kernel.extents, run, WARP)
-    if blocks.tile_bytes(shape, footprint) > _SHARED_BYTES:
+    if blocks.tile_bytes(shape, footprint) > SHARED_BYTES:
         if run.rows > 1 or any(spare):
             return None
         shape[-1] = 1
     share = nest.kernel.points // _ENOUGH_BLOCKS
     most = max(2 * WARP, min(MACHINES["cuda"].block_points, share))
-    return blocks.grown(shape, limits, footprint, most, _SHARED_BYTES)
+    return blocks.grown(shape, limits, footprint, most, SHARED_BYTES)
 
 
 def _keeping_threads_busy(run: Run, shape: Sequence[int]) -> Run:

@@ -1,0 +1,100 @@
+"""Temporal blocking: how many of a loop's steps one pass through memory can take, if that pays."""
+
+from __future__ import annotations
+
+from autofuse._graph.graph import Graph, Ref
+from autofuse._graph.memory import byte_span
+from autofuse._graph.unrolled import Unrolled, can_unroll, unrolled
+from autofuse._stencil.algebra.variants import variants
+from autofuse._stencil.domain import interior_of
+from autofuse._stencil.loops import cpu
+from autofuse._stencil.lowering.program import Program
+from autofuse._stencil.lowering.rounding import Rounding
+from autofuse._stencil.planning.costs import MACHINES
+from autofuse._stencil.planning.kernel import Kernel, NotStreamed, Plan
+from autofuse._stencil.planning.nest import Nest
+from autofuse._stencil.planning.rings import Rings
+from autofuse._stencil.planning.runs import work
+from autofuse._stencil.planning.schedule import Schedule
+from autofuse._stencil.planning.streaming import streamed
+
+#: Fields that take less than this between them stay in the cache from one step to the next.
+LEAST_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
+_DEPTHS = (8, 6, 4, 3, 2)
+#: A step whose arithmetic costs more than this many times its traffic has little to gain.
+_MOST_ARITHMETIC = 2.0
+
+
+def deepest(graph: Graph, rounding: Rounding, schedule: Schedule) -> tuple[Unrolled | None, Plan]:
+    """A plan for several steps, or else for the chain of stencils in one. Or NotStreamed."""
+    specs = [*filter(None, graph.inputs), *map(graph.spec, graph.results)]
+    if sum(map(byte_span, specs)) < LEAST_BYTES[schedule.target]:
+        raise NotStreamed("its fields fit in the cache")
+
+    def lowered(body: Graph) -> Program:
+        return next(variants(body, rounding, [schedule]))[0]
+
+    finals = _final_values(program := lowered(graph))
+    plan = streamed(program, schedule)
+    nest = _nest(plan)
+    stages = len({phase for phase in nest.phases if phase % 2 == 0})
+    traffic = sum(map(byte_span, specs)) * MACHINES[schedule.target].memory_byte
+    if _arithmetic(nest) > _MOST_ARITHMETIC * traffic * stages:
+        raise NotStreamed("arithmetic bounds it")
+    if nest.tiles and not _fits(nest, schedule):
+        raise NotStreamed("its tiles do not fit")
+    if program.runs_natively and can_unroll(graph) and not _keeps_fields(graph, nest):
+        for steps in (each for each in _DEPTHS if each <= schedule.steps):
+            several = unrolled(graph, steps, finals)
+            if _copies_fields(several.graph):
+                continue
+            deep = streamed(lowered(several.graph), schedule)
+            if (deep_nest := _nest(deep)).tiles and _fits(deep_nest, schedule):
+                return several, deep
+    if stages < 2:
+        raise NotStreamed("it has one stage, and takes one step at a time")
+    return None, plan
+
+
+def _nest(plan: Plan) -> Nest:
+    kernel = next(step for step in plan.steps if isinstance(step, Kernel) and step.is_streamed)
+    return Nest(kernel, plan.levels)
+
+
+def _final_values(program: Program) -> dict[int, Ref]:
+    """Of the inputs that a step rewrites, where the Graph has a node for the result."""
+    graph, fields = (
+        program.graph,
+        {n: program.tensors[r.index] for n, r in program.replaced.items()},
+    )
+    count = len(graph.inputs) + len(graph.nodes)
+    return {n: Ref(field.value) for n, field in fields.items() if field.value < count}
+
+
+def _arithmetic(nest: Nest) -> float:
+    each = (work(nest.body(phase, interior_of(nest.box(phase)))) for phase in nest.phases)
+    return nest.kernel.points * sum(each)
+
+
+def _fits(nest: Nest, schedule: Schedule) -> bool:
+    if schedule.target == "cuda":
+        return Rings.of(nest, schedule).fit(nest, schedule)
+    return cpu.has_room_for_tiles(nest, schedule.tile_bytes)
+
+
+def _keeps_fields(graph: Graph, nest: Nest) -> bool:
+    """Whether every step's field has to reach memory anyway."""
+    assert graph.loop is not None
+    kept = [graph.outputs[n] for n in graph.loop.stacked]
+    kept += [Ref(n) for n in graph.loop.sliced if n in graph.written_inputs]
+    return any(2 * graph.spec(ref).numel > nest.kernel.points for ref in kept)
+
+
+def _copies_fields(graph: Graph) -> bool:
+    """Whether buffers that are written in place still change places, and so need copies."""
+    assert graph.loop is not None
+    wholes = (
+        w for w in graph.writes if graph.spec(w.value).shape == graph.spec(Ref(w.input)).shape
+    )
+    fields = {write.input for write in wholes if len(write.region) > 1}
+    return any(each.input in fields for each in graph.loop.carried)

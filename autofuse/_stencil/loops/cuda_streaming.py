@@ -1,0 +1,186 @@
+"""The passes that schedule a streamed kernel for a GPU. `planning/rings.py` has the layout."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from autofuse._stencil.domain import Domain, Interior, Range, interior_of
+from autofuse._stencil.index import Point, Test, axis
+from autofuse._stencil.loops import exports
+from autofuse._stencil.loops.ir import (
+    Barrier,
+    Compute,
+    For,
+    If,
+    IfAligned,
+    Let,
+    LoopKernel,
+    Pass,
+    Points,
+    Publish,
+    Rotate,
+    Statement,
+)
+from autofuse._stencil.planning.blocks import block_counts
+from autofuse._stencil.planning.costs import operation_count
+from autofuse._stencil.planning.nest import Assignment
+from autofuse._stencil.planning.rings import Rings
+from autofuse._stencil.planning.threads import WARP
+
+#: Those of a large GPU.
+_MULTIPROCESSORS = 132
+#: A block takes this many steps at least for each that only fills its rings.
+_LEAST_HEIGHT = 3
+_MOST_UNROLLED = 6
+
+
+def walk_slices(kernel: LoopKernel) -> LoopKernel:
+    """Each block walks along axis 0, and at every step each phase computes one slice.
+
+    points of phase 2      →      for number in blocks:
+    points of phase 0                 i1, i2 = the thread's first point in a slice
+                                      for step:
+                                          publish what other warps read, between barriers
+                                          slice step + 1 of phase 2
+                                          slice step of phase 0
+                                          rotate the rings
+    """
+    nest, schedule = kernel.nest, kernel.schedule
+    rings, extents = Rings.of(nest, schedule), nest.kernel.extents
+    threads, filling = WARP * rings.warps, -rings.halo[0][0]
+    at_once = _MULTIPROCESSORS * max((schedule.resident_threads or 0) // threads, 1)
+    columns = math.prod(block_counts(extents[1:], rings.own))
+    height = -(-extents[0] // max(schedule.waves * at_once // columns, 1))
+    height = min(max(height, _LEAST_HEIGHT * filling), extents[0])
+    # Unrolled by a ring's length, rotating it moves no register.
+    unroll = min(max(rings.lengths.values()), _MOST_UNROLLED)
+    height += -(height + filling) % unroll
+
+    places = (f"threadIdx.x / {WARP} * {rings.rows}", f"threadIdx.x % {WARP} * {rings.lanes}")
+    spans = enumerate(zip(places[3 - len(extents) :], rings.halo[1:], strict=True), 1)
+    counters = [Let(f"i{n}", f"b{n} + (int)({place}) - {-low}") for n, (place, (low, _)) in spans]
+    exchange: list[Statement] = [Barrier(), Publish(), Barrier()] if rings.shared else []
+    step = [Let("i0", f"b0 + step - {filling}"), *exchange, *kernel.body, Rotate()]
+    walk = For("step", 0, height + filling - 1, step, unroll=unroll)
+    kernel = dataclasses.replace(kernel, threads=threads, rings=rings)
+    return kernel.in_blocks([height, *rings.own], [*exports.window(kernel), *counters, walk])
+
+
+def split_off_boundary(kernel: LoopKernel) -> LoopKernel:
+    """Blocks that are clear of the boundary and of the window get code without tests or wraps.
+
+    for step:        →      if not aligned:  for step:  compute, one element at a time
+        slices              elif clear:      for step:  compute, as in the interior
+                            else:            for step:  compute and export, as anywhere
+    """
+    box = _first_points(kernel)
+
+    def rule(walk: Statement) -> list[Statement] | None:
+        if not (isinstance(walk, For) and walk.counter == "step"):
+            return None
+        general = _computing(kernel, walk, Domain(box), is_packed=True)
+        clear = _computing(kernel, walk, interior := interior_of(box), is_packed=True)
+        unaligned = dataclasses.replace(_computing(kernel, walk, Domain(box), False), unroll=1)
+        if _size(general) == _size(clear) or not _is_common(kernel, interior):
+            return [IfAligned([general], [unaligned])]
+        return [IfAligned([If(_is_clear(kernel, interior), [clear], [general])], [unaligned])]
+
+    return kernel.rewritten(rule)
+
+
+PASSES: tuple[Pass, ...] = (walk_slices, split_off_boundary)
+
+
+def _reach(kernel: LoopKernel) -> list[Range]:
+    """The offsets from a block's corner to the first points of its threads, over all steps."""
+    rings = kernel.rings
+    assert rings is not None
+    patch = (rings.rows, rings.lanes)[3 - len(kernel.block) :]
+    spans = zip(rings.halo[1:], rings.covered, patch, strict=True)
+    across = ((low, low + extent - size) for (low, _), extent, size in spans)
+    return [(rings.halo[0][0], kernel.block[0] - 1), *across]
+
+
+def _first_points(kernel: LoopKernel) -> list[Range]:
+    axes = zip(_reach(kernel), kernel.nest.kernel.extents, kernel.block, strict=True)
+    return [(low, (extent - 1) // size * size + high) for (low, high), extent, size in axes]
+
+
+def _is_common(kernel: LoopKernel, interior: Interior) -> bool:
+    """Whether a fair share of the blocks lie within it."""
+    share = 1.0
+    axes = zip(_reach(kernel), interior.box, kernel.nest.kernel.extents, kernel.block, strict=True)
+    for (low, high), (first, last), extent, size in axes:
+        corners = range(0, extent, size)
+        share *= sum(first <= b + low and b + high <= last for b in corners) / len(corners)
+    return share >= 0.2
+
+
+def _is_clear(kernel: LoopKernel, interior: Interior) -> list[str]:
+    reach = _reach(kernel)
+    conditions = [
+        f"b{n} >= {first - low} && b{n} <= {last - high}"
+        for n, ((low, high), (first, last)) in enumerate(zip(reach, interior.box, strict=True))
+    ]
+    for subject, first, last in interior.holes:
+        n = subject.axis
+        assert n is not None
+        conditions.append(f"(b{n} > {last - reach[n][0]} || b{n} < {first - reach[n][1]})")
+    return conditions + [f"!({exports.meets_window(kernel)})"] * bool(kernel.nest.exports)
+
+
+def _size(walk: For) -> int:
+    computes = (inner for each in walk.body if isinstance(each, If) for inner in each.body)
+    return sum(
+        operation_count(each.value for each in compute.assignments)
+        for compute in computes
+        if isinstance(compute, Compute)
+    )
+
+
+def _computing(kernel: LoopKernel, walk: For, domain: Domain, is_packed: bool) -> For:
+    """The walk, with code for each phase's slice in that domain."""
+    nest, rings, body = kernel.nest, kernel.rings, list[Statement]()
+    assert rings is not None
+    lanes = rings.lanes if is_packed else 1
+    for each in walk.body:
+        if not isinstance(each, Points):
+            body.append(each)
+            continue
+        offsets = [(rings.leads[each.phase], *offset) for offset in rings.patch]
+        patch = [tuple(axis(n).shifted(by) for n, by in enumerate(at)) for at in offsets]
+        parts = [(nest.meaning[each.phase], False)]
+        if each.phase in nest.exports and not isinstance(domain, Interior):
+            parts.append((nest.exports[each.phase], True))
+        for assignments, is_export in parts:
+            # Unlike a clamp, a wrap keeps neighbours together, so they still move in packs.
+            moved = nest.moved(assignments, domain, patch, domain.mod)
+            points = [point for point in patch for _ in assignments]
+            only_if = {
+                one.target: _is_own(kernel, point) + exports.is_in_window(point) * is_export
+                for one, point in zip(moved, points, strict=True)
+                if one.target.op == "load"
+            }
+            moved = [_by_packs(one, len(kernel.block) - 1, rings.lanes) for one in moved]
+            body.append(If([], [Compute(moved, domain, False, lanes, only_if)]))
+    return dataclasses.replace(walk, body=body)
+
+
+def _is_own(kernel: LoopKernel, point: Point) -> list[str]:
+    """Whether it is one of the block's own points. Those are whole packs along the fastest axis."""
+    offsets = [*(index.offset for index in point[:-1]), 0]
+    sizes = enumerate(zip(offsets, kernel.block, strict=True))
+    return [f"(unsigned)(i{n} - b{n} + {offset}) < {size}" for n, (offset, size) in sizes]
+
+
+def _by_packs(assignment: Assignment, fastest: int, lanes: int) -> Assignment:
+    """A thread starts at a multiple of `lanes`, so its lanes mostly have the same guards."""
+
+    def rounded(test: Test) -> Test:
+        low, high = test.lowest + -test.lowest % lanes, test.highest - test.highest % lanes
+        return Test(test.subject, low, high) if test.subject.axis == fastest else test
+
+    guards: Sequence[Test] = assignment.guards
+    return assignment._replace(guards=tuple(map(rounded, guards)))

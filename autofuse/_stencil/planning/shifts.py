@@ -1,0 +1,156 @@
+"""Rewrites a field so that it reads other stages only at constant shifts from its own point.
+
+    v[i] = u[1] if i == 0 else u[i]      →      u[i + 1] if i == 0 else u[i]
+    v[i] = u[clamp(i - 1, 0, 9)]         →      u[i] if i == 0 else u[i - 1]
+    v[i] = u[(i - 1) % 10]               →      u[i + 9] if i == 0 else u[i - 1]
+
+Then a tile with a halo can serve every read, at walls and periodic edges too.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Generator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from autofuse._stencil.domain import Domain, Range, interior_of, whole
+from autofuse._stencil.evaluate import Evaluator
+from autofuse._stencil.expression import Expr, Field
+from autofuse._stencil.index import FAR, Index, Point, Test, axes, axis, fixed, replaced
+from autofuse._stencil.planning.kernel import LONGEST_SHIFT, NotStreamed
+
+#: The most components of a field, such as the 27 of a lattice Boltzmann model.
+_MOST_COMPONENTS = 32
+
+
+class Grid(NamedTuple):
+    """The extents that the large fields have, give or take a few cells, in the order of shapes."""
+
+    extents: tuple[int, ...]
+
+    def axes_of(self, field: Field) -> list[int]:
+        """Its axes along the grid. Empty for a field that does not cover the grid."""
+        found: list[int] = []
+        components = 1
+        for number, extent in enumerate(field.shape):
+            wanted = self.extents[len(found)] if len(found) < len(self.extents) else -FAR
+            if abs(extent - wanted) <= max(2, min(2 * LONGEST_SHIFT, wanted // 4)):
+                found.append(number)
+            else:
+                components *= extent
+        return found if len(found) == len(self.extents) and components <= _MOST_COMPONENTS else []
+
+    def extents_of(self, field: Field) -> tuple[int, ...]:
+        return tuple(field.shape[number] for number in self.axes_of(field))
+
+
+def with_constant_shifts(
+    field: Field, grid: Grid, stages: Mapping[Field, Field], near_stages: Collection[Field]
+) -> Expr:
+    """Its body, with all inlined but the stages. A read of a key of `stages` goes to its value.
+
+    `near_stages` has the other fields that read a stage, directly or not.
+    """
+    assert field.body is not None
+    context = _Context(field, grid, stages, near_stages, {}, {})
+    return _InBox.of(context, whole(field.shape)).value(field.body, axes(len(field.shape)))
+
+
+class _Context(NamedTuple):
+    field: Field
+    grid: Grid
+    stages: Mapping[Field, Field]
+    near_stages: Collection[Field]
+    evaluators: dict[tuple[Range, ...], _InBox]
+    unique: dict[Any, Expr]
+
+
+class _InBox(Evaluator):
+    """Evaluates the arms that are taken within one box of the field's points."""
+
+    def __init__(self, context: _Context, box: Sequence[Range]) -> None:
+        super().__init__(Domain(whole(context.field.shape)), self._read_memory)
+        self._context, self._box, self._unique = context, Domain(box), context.unique
+
+    @staticmethod
+    def of(context: _Context, box: Sequence[Range]) -> _InBox:
+        if tuple(box) not in context.evaluators:
+            context.evaluators[tuple(box)] = _InBox(context, box)
+        return context.evaluators[tuple(box)]
+
+    def _within(self, number: int, span: Range) -> _InBox:
+        box = self._box.box
+        return _InBox.of(self._context, [*box[:number], span, *box[number + 1 :]])
+
+    def _read_memory(self, field: Field, point: Point) -> Expr | None:
+        if field in self._context.stages:
+            return self._context.stages[field].load(point)
+        if field.body is None:
+            return field.load(point)
+        if field.is_stored or field.body.op == "copy":
+            raise NotStreamed("the grid reads the result of a reduction or a scatter")
+        return None
+
+    def _evaluate(self, expr: Expr, point: Point) -> Generator[tuple[Expr, Point], Expr, Expr]:
+        if expr.op == "branch":
+            test = self._domain.move_test(expr.detail, point)
+            if (outcome := self._box.decide(test)) is not None:
+                return (yield expr.args[0 if outcome else 1], point)
+            if test.subject.axis is not None:
+                return self._branch(test, expr.args, point)
+        elif expr.op == "load":
+            source, at = expr.detail[0], self._domain.move(expr.detail[1], point)
+            if (found := self._load_by_pieces(source, at)) is not None:
+                return found
+        return (yield from super()._evaluate(expr, point))
+
+    def _branch(self, test: Test, arms: Sequence[Expr], point: Point) -> Expr:
+        number = test.subject.axis
+        assert number is not None
+        first, last = self._box.box[number]
+        low, high = max(first, test.lowest), min(last, test.highest)
+        rest = (high + 1 if low == first else first, low - 1 if high == last else last)
+        inside = self._within(number, (low, high)).value(arms[0], point)
+        return self._choice(test, inside, self._within(number, rest).value(arms[1], point))
+
+    def _choice(self, test: Test, inside: Expr, outside: Expr) -> Expr:
+        if inside is outside:
+            return inside
+        return self._intern("branch", inside.dtype, (inside, outside), test)
+
+    def _load_by_pieces(self, source: Field, at: Point) -> Expr | None:
+        """None if its indices are shifts already, or if it reads no stage."""
+        field, grid, stages, near_stages, *_ = self._context
+        if source not in stages and source not in near_stages:
+            return None
+        for own, theirs in zip(grid.axes_of(field), grid.axes_of(source), strict=False):
+            if at[theirs].axis == own:
+                continue
+            result, identity = None, axes(len(field.shape))
+            for span, shift in reversed(_pieces(at[theirs], own, self._box.box)):
+                load = source.load(replaced(at, theirs, axis(own).shifted(shift)))
+                value = self._within(own, span).value(load, identity)
+                is_before = Test(axis(own), -FAR, span[1])
+                result = value if result is None else self._choice(is_before, value, result)
+            return result
+        return None
+
+
+def _pieces(index: Index, number: int, box: Sequence[Range]) -> list[tuple[Range, int]]:
+    """The stretches of an axis on which the index is that axis plus a constant, in order."""
+    identity, (first, last) = axes(len(box)), box[number]
+    interior = interior_of(box)
+    inner = interior.substitute(index, identity)
+    low, high = interior.box[number] if inner.axis == number else (last + 1, last)
+    if index.axes() - {number} or (low - first) + (last - high) > 2 * LONGEST_SHIFT:
+        raise NotStreamed("a field is read far from the point that is computed")
+
+    def one_by_one(positions: range) -> list[tuple[Range, int]]:
+        def shift(x: int) -> int:
+            return Domain(box).substitute(index, replaced(identity, number, fixed(x))).offset - x
+
+        groups = ((list(xs), each) for each, xs in itertools.groupby(positions, shift))
+        return [((xs[0], xs[-1]), each) for xs, each in groups]
+
+    middle = [((low, high), inner.offset)] * (low <= high)
+    return [*one_by_one(range(first, low)), *middle, *one_by_one(range(high + 1, last + 1))]

@@ -1,0 +1,268 @@
+"""Plans one kernel for a whole chain of stencils, such as several time steps or Runge-Kutta stages.
+
+    a = f(u); b = f(a); c = f(b)      →      kernel: tiles a in phase 4 and b in phase 2, stores c
+    probe = a[5, 7]                                  exports a, within rows 5..5 and columns 7..7
+                                             kernel: stores probe
+
+A *stage* is a field that is needed at several shifts or by several phases. It lives in a tile, and
+reaches memory only in the window from which receivers read. The odd phases load inputs into tiles.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+
+from autofuse._stencil.domain import Domain, bounds, whole
+from autofuse._stencil.evaluate import Evaluator
+from autofuse._stencil.expression import (
+    Expr,
+    Field,
+    dense_strides,
+    loads,
+    postorder,
+    read_anywhere,
+)
+from autofuse._stencil.index import ZERO, Index, axes, axis, fixed
+from autofuse._stencil.lowering.program import Call, Program
+from autofuse._stencil.planning.kernel import (
+    LONGEST_SHIFT,
+    Kernel,
+    NotStreamed,
+    Plan,
+    Store,
+    Tiling,
+    Window,
+)
+from autofuse._stencil.planning.partition import partition
+from autofuse._stencil.planning.schedule import Schedule
+from autofuse._stencil.planning.shifts import Grid, with_constant_shifts
+from autofuse._stencil.planning.stores import stores_of
+from autofuse._stencil.planning.structure import TINY, analyse
+
+#: Higher than that of any other kernel.
+_LEVEL = 1 << 20
+#: A field beside the grid, such as a line of receivers, is this many times smaller at least.
+_THIN = 4
+
+
+def streamed(program: Program, schedule: Schedule) -> Plan:
+    """It rewrites the program's fields, or raises NotStreamed."""
+    if any(isinstance(item, Call) for item in program.items) or program.aten_writes:
+        raise NotStreamed("it calls ATen")
+    chain = _Chain(program)
+    chain.rewrite(tiles_inputs=schedule.target == "cuda")
+    kernel = chain.kernel()
+    in_kernel = {*kernel.tiled, *chain.results}
+    plan = partition(program, schedule, skipped=in_kernel)
+    plan.levels |= dict.fromkeys(in_kernel, _LEVEL)
+    plan.steps.insert(0, kernel)
+    for _, ends in itertools.groupby(kernel.window.reductions, lambda field: field.shape):
+        stores = [store for field in ends for store in stores_of(field)]
+        plan.steps.insert(0, Kernel(_LEVEL + 1, stores[0].extents, stores))
+    plan.levels |= dict.fromkeys(kernel.window.reductions, _LEVEL + 1)
+    return plan
+
+
+class _Chain:
+    def __init__(self, program: Program) -> None:
+        self._program, self._fields = program, program.live_fields()
+        delivered = list(dict.fromkeys(program.tensors.values()))
+        largest = max(delivered, key=lambda field: field.numel, default=None)
+        if largest is None:
+            raise NotStreamed("it has no results")
+        components = analyse(self._fields)[largest].components
+        long = [
+            n for n, extent in enumerate(largest.shape) if extent > TINY and n not in components
+        ]
+        self._grid = grid = Grid(tuple(largest.shape[n] for n in long))
+        if len(long) not in (2, 3) or grid.axes_of(largest) != long:
+            raise NotStreamed("its grid has neither two axes nor three")
+        #: For each of the loop's axes, slowest first, its place among the grid's.
+        self._order = sorted(range(len(long)), key=lambda k: -largest.stride[long[k]])
+        self.results = [field for field in delivered if grid.axes_of(field)]
+
+        gathered = set(read_anywhere(field.body for field in self._fields if field.body))
+        special = {f for f in self._fields if f.is_stored or f.is_reduction or f.scatters_into}
+        special |= {field.scatters_into for field in special if field.scatters_into}
+        #: The small fields that later kernels store.
+        self._thin = [
+            field
+            for field in self._fields
+            if field in special or (field in {*gathered, *delivered} and not grid.axes_of(field))
+        ]
+        if any(_THIN * field.numel > math.prod(grid.extents) for field in self._thin):
+            raise NotStreamed("it reduces, scatters or reshapes the whole grid")
+        self._phases = self._find_stages(gathered)
+
+    def _find_stages(self, gathered: Collection[Field]) -> dict[Field, int]:
+        """From the results back, with the phases that need each field and their shifts."""
+        grid, phases, moves = self._grid, dict[Field, int](), self._moves()
+        readers: dict[Field, set[int]] = defaultdict(set)
+        demands: dict[Field, set[tuple[int, ...]]] = defaultdict(set)
+        origin = (0,) * len(grid.extents)
+        for field in self.results:
+            readers[field], demands[field] = {0}, {(0, *origin)}
+        for field in reversed(self._fields):
+            is_shared = len(demands[field]) > 1 and field not in moves
+            is_exported = field in gathered and field not in self.results
+            if grid.axes_of(field) and (is_shared or is_exported):
+                phases[field] = phase = 2 + max(readers[field], default=0)
+                readers[field], demands[field] = {phase}, {(phase, *origin)}
+            for source, point in field.reads():
+                readers[source] |= readers[field]
+                indices = [point[number] for number in grid.axes_of(source)]
+                if indices and all(index.terms for index in indices):
+                    shift = [_rough_shift(index) for index in indices]
+                    demands[source].update(
+                        (phase, *map(sum, zip(before, shift, strict=True)))
+                        for phase, *before in demands[field]
+                    )
+        return phases
+
+    def _moves(self) -> set[Field]:
+        """Those that only rearrange one other field, as a pad does, and so cost nothing inlined."""
+        origins: dict[Field, Field | None] = {}
+        for field in self._fields:
+            assert field.body is not None
+            sources = {origins.get(source, source) for source, _ in field.reads()} - {None}
+            is_plain = all(e.op in ("load", "branch", "constant") for e in postorder([field.body]))
+            if is_plain and len(sources) <= 1:
+                source = next(iter(sources), None)
+                # Ghost cells are part of the state, which the grid's period then spans.
+                adds_ghosts = source and source.numel < field.numel and self._spans_grid(field)
+                origins |= {} if adds_ghosts else {field: source}
+        return set(origins)
+
+    def _spans_grid(self, field: Field) -> bool:
+        return self._grid.extents_of(field) == self._grid.extents
+
+    def rewrite(self, tiles_inputs: bool) -> None:
+        """Inline all but the stages. A GPU gains from loading its inputs ahead, and only once."""
+        by_phase: dict[int, list[Field]] = defaultdict(list)
+        for field, phase in (dict.fromkeys(self.results, 0) | self._phases).items():
+            by_phase[phase].append(field)
+        stages = {field: field for field in self._phases}
+        bodies: dict[Field, Expr] = {}
+        loaded: set[Field] = set()
+        for phase, fields in sorted(by_phase.items(), reverse=True):
+            bodies |= self._with_shifts(fields, stages)
+            if tiles_inputs:
+                copies = self._copies([bodies[field] for field in fields], loaded)
+                bodies |= self._with_shifts(fields, stages | copies)
+                self._phases |= dict.fromkeys(copies.values(), phase + 1)
+        in_memory = {*self._phases, *self.results, *self._thin}
+
+        def read(field: Field, point: tuple[Index, ...]) -> Expr | None:
+            return field.load(point) if field.body is None or field in in_memory else None
+
+        # One evaluator for a shape makes the receivers of every step the same expression.
+        evaluators = {f.shape: Evaluator(Domain(whole(f.shape)), read) for f in self._thin}
+        for field in self._thin:
+            assert field.body is not None
+            bodies[field] = evaluators[field.shape].value(field.body, axes(len(field.shape)))
+        self._program.rewrite(bodies)
+        self._program.items = list(self._program.live_fields())
+
+    def _with_shifts(
+        self, fields: Sequence[Field], stages: dict[Field, Field]
+    ) -> dict[Field, Expr]:
+        near: set[Field] = set()
+        for field in self._fields:
+            if any(source in stages or source in near for source, _ in field.reads()):
+                near.add(field)
+        return {field: with_constant_shifts(field, self._grid, stages, near) for field in fields}
+
+    def _copies(self, bodies: Sequence[Expr], loaded: set[Field]) -> dict[Field, Field]:
+        """Of the inputs that no earlier phase has brought into the cache, or that have a halo."""
+        shifts: dict[Field, set[tuple[int, ...]]] = defaultdict(set)
+        for source, point in loads(bodies):
+            if source.body is None and (along := self._grid.axes_of(source)):
+                shifts[source].add(tuple(_rough_shift(point[number]) for number in along))
+        wanted = [source for source in shifts if len(shifts[source]) > 1 or source not in loaded]
+        loaded.update(shifts)
+        return {
+            f: Field(f.value, f.shape, f.dtype, f.stride, f.load(axes(len(f.shape))), helper=1)
+            for f in wanted
+        }
+
+    def kernel(self) -> Kernel:
+        kernel = Kernel(_LEVEL, self._stores(self.results[0])[0].extents, is_streamed=True)
+        for field in self.results:
+            kernel.add(self._stores(field))
+        periodic = self._periodic_axes([*self._phases, *self.results])
+        kernel.tiled = {field: Tiling(phase, periodic) for field, phase in self._phases.items()}
+        exported = self._export(kernel.window, len(kernel.extents))
+        kernel.exports = [store for field in exported for store in self._stores(field)]
+        kernel.extents = tuple(
+            map(max, zip(kernel.extents, *(each.extents for each in kernel.exports), strict=True))
+        )
+        return kernel
+
+    def _loop_axes(self, field: Field) -> list[int]:
+        along = self._grid.axes_of(field)
+        return [along[place] for place in self._order]
+
+    def _stores(self, field: Field) -> list[Store]:
+        """One for each component."""
+        along = self._loop_axes(field)
+        choices = (
+            [axis(along.index(n))] if n in along else map(fixed, range(extent))
+            for n, extent in enumerate(field.shape)
+        )
+        extents = tuple(field.shape[number] for number in along)
+        return [Store(field, point, extents) for point in itertools.product(*choices)]
+
+    def _periodic_axes(self, fields: Iterable[Field]) -> frozenset[int]:
+        return frozenset(
+            number
+            for source, point in loads(field.body for field in fields if field.body)
+            if source in self._phases
+            for number, own in enumerate(self._loop_axes(source))
+            if abs(point[own].offset) > min(LONGEST_SHIFT, source.shape[own] // 2)
+        )
+
+    def _export(self, window: Window, rank: int) -> list[Field]:
+        """The stages that thin fields read. The window is widened to hold what they read."""
+        exported: dict[Field, None] = {}
+        ends: dict[tuple[Expr, str], Field] = {}
+        window.lowest = [set() for _ in range(rank)]
+        window.highest = [set() for _ in range(rank)]
+        for field in self._thin:
+            assert field.body is not None
+            for expr in (e for e in postorder([field.body]) if e.op in ("load", "gather")):
+                source, places = expr.detail if expr.op == "load" else (expr.detail, expr.args)
+                if source not in self._phases or source in self.results:
+                    continue
+                exported[source] = None
+                for number, own in enumerate(self._loop_axes(source)):
+                    low, high = _extremes(places[own], field, ends)
+                    window.lowest[number].add(low)
+                    window.highest[number].add(high)
+        window.reductions = sorted(ends.values(), key=lambda field: field.shape)
+        return list(exported)
+
+
+def _extremes(
+    place: Index | Expr, reader: Field, known: dict[tuple[Expr, str], Field]
+) -> Sequence[int | Field]:
+    """The least and the greatest position: as numbers, or as reductions if they come from data."""
+    if isinstance(place, Index) or place.op == "index":
+        return bounds(place if isinstance(place, Index) else place.detail, whole(reader.shape))
+    if any(field.body for field in (*read_anywhere([place]), *dict(loads([place])))):
+        raise NotStreamed("the receivers' positions depend on the grid")
+    shape, stride = reader.shape, dense_strides(reader.shape)
+    for combine in ("min", "max"):
+        body = Expr("reduce", torch.int64, (place,), combine)
+        extreme = Field(reader.value, shape, torch.int64, stride, body, helper=len(known) + 1)
+        known.setdefault((place, combine), extreme)
+    return known[place, "min"], known[place, "max"]
+
+
+def _rough_shift(index: Index) -> int:
+    """As it is away from the boundary, if the index is a shift there."""
+    return (index if index.terms else ZERO).offset + sum(a.operand.offset for a in index.atoms())
