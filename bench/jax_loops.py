@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernels.cavity import INSIDE, Cavity, ddx, ddy, neighbours, tendency
+from kernels.gray_scott import DIFFUSION_U, DIFFUSION_V, FEED, KILL
 from kernels.particle_in_cell import PARTICLES_A_CELL
 
 Array = Any  # the shared helpers are annotated for torch
@@ -19,12 +20,12 @@ Call = Callable[[], Any]
 
 
 def _ring(u: Array, distance: int) -> Array:
-    shifts = [jnp.roll(u, sign * distance, axis) for axis in (0, 1) for sign in (1, -1)]
-    return shifts[0] + shifts[1] + shifts[2] + shifts[3]
+    shifts = [jnp.roll(u, sign * distance, axis) for axis in range(u.ndim) for sign in (1, -1)]
+    return sum(shifts[1:], shifts[0])
 
 
 def _wave(u: Array, previous: Array, c2: Array) -> Array:
-    return 2 * u - previous + c2 * (4 / 3 * _ring(u, 1) - _ring(u, 2) / 12 - 5 * u)
+    return 2 * u - previous + c2 * (4 / 3 * _ring(u, 1) - _ring(u, 2) / 12 - 2.5 * u.ndim * u)
 
 
 def _repeated(step: Callable[[Any], Any], state: Any, steps: int) -> Any:
@@ -45,6 +46,37 @@ def wave(u: Array, previous: Array, c2: Array, steps: int) -> Call:
         ]
 
     return partial(jax.jit(run), u, previous, c2)
+
+
+wave_3d = wave
+
+
+def heat_3d(u: Array, steps: int) -> Call:
+    def run(u: Array) -> Array:
+        return _repeated(lambda u: u + 0.1 * (_ring(u, 1) - 6 * u), u, steps)
+
+    return partial(jax.jit(run), u)
+
+
+def reaction(u: Array, v: Array, dt: float, steps: int) -> Call:
+    def step(fields: Any) -> Any:
+        u, v = fields
+        reacted = u * v * v
+        du = DIFFUSION_U * (_ring(u, 1) - 4 * u) - reacted + FEED * (1 - u)
+        dv = DIFFUSION_V * (_ring(v, 1) - 4 * v) + reacted - (FEED + KILL) * v
+        return u + dt * du, v + dt * dv
+
+    return partial(jax.jit(lambda *fields: _repeated(step, fields, steps)), u, v)
+
+
+def maxwell(ez: Array, hx: Array, hy: Array, steps: int) -> Call:
+    def step(fields: Any) -> Any:
+        ez, hx, hy = fields
+        hx, hy = hx - 0.5 * (ez[:, 1:] - ez[:, :-1]), hy + 0.5 * (ez[1:] - ez[:-1])
+        curl = hy[1:, 1:-1] - hy[:-1, 1:-1] - hx[1:-1, 1:] + hx[1:-1, :-1]
+        return ez + jnp.pad(0.5 * curl, 1), hx, hy
+
+    return partial(jax.jit(lambda *fields: _repeated(step, fields, steps)), ez, hx, hy)
 
 
 def _shot(c2: Array, wavelet: Array, rows: Array, columns: Array) -> Array:

@@ -64,7 +64,7 @@ def _timed(call: Callable[[], Any]) -> tuple[list[Tensor], float]:
     return result, time.perf_counter() - start
 
 
-def _xla(name: str, arguments: Arguments) -> tuple[Loop, list[Tensor]]:
+def xla_twin(name: str, arguments: Arguments) -> tuple[Loop, list[Tensor]]:
     import jax
 
     from bench import jax_loops
@@ -83,7 +83,7 @@ def measure(name: str, n: int, options: argparse.Namespace) -> tuple[list[str], 
     inputs = partial(simulation.make_inputs, n, steps, device)
     simulation.function(*simulation.make_inputs(n, 2, device))
     expected, eager = _timed(partial(simulation.function, *inputs()))
-    xla, theirs = _xla(name, inputs())
+    xla, theirs = xla_twin(name, inputs())
     with empty_cache():
         fused = autofuse(simulation.function, **autofuse_options(options))
         ours, first = _timed(partial(fused, *inputs()))

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 
 from autofuse import autofuse
 from autofuse._backends import stencil
-from autofuse._dispatch import first_kernel, rolled
+from autofuse._dispatch import first_kernel, rolled, splitting
 from autofuse._stencil import blocking, compiler
 from autofuse._stencil.planning.schedule import SCHEDULES, STREAMED
 from autofuse._stencil.runtime.blocked_loop import BlockedLoop
@@ -140,6 +140,7 @@ def blocked_whenever_possible(target, choice=0):
         mock.patch.object(stencil.StencilBackend, "translations", translations),
         mock.patch.object(first_kernel, "_faster_loop", lambda job, *blocked: blocked),
         mock.patch.object(timing, "MARGIN", -math.inf),
+        mock.patch.object(splitting, "_MOST_LOST_SECONDS", math.inf),
         mock.patch.object(BlockedLoop, "_passes", counted),
     ):
         yield runs

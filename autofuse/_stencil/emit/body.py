@@ -140,7 +140,7 @@ class _Printer:
 
     def _stores(self, texts: dict[Expr, str]) -> list[str]:
         symbols, domain, lines = self._symbols, self._domain, []
-        for pack in symbols.packs(texts, domain, self._lanes):
+        for pack in symbols.packs([x for x in texts if x.op == "load"], domain, self._lanes):
             kind, place = symbols.pack(pack, domain, is_written=True)
             element = scalars.STORED_TYPES[pack.owner.dtype]
             parts = ", ".join(f"({element})({texts.pop(each)})" for each in pack.elements)

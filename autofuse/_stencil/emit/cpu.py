@@ -144,7 +144,8 @@ class _Printer(Printer):
         values = postorder(assignment.value for assignment in loop.compute.assignments)
         is_guarded = any(expr.op == "guarded" for expr in values)
         spans_row = self.kernel.block[-1] >= self.kernel.nest.kernel.extents[-1]
-        fits = spans_row and (last - first + 1) % lanes == 0
+        is_aligned = first % lanes == 0 or not self.kernel.slides
+        fits = spans_row and is_aligned and (last - first + 1) % lanes == 0
         vector = [
             f"const Index at = {'next' if fits else f'minimum<Index>(next, stop - {lanes - 1})'};",
             "#pragma omp simd",
@@ -153,7 +154,9 @@ class _Printer(Printer):
                 [f"const Index {i} = at + lane;", *[_TRUSTING] * is_guarded, *body],
             ),
         ]
-        vectors = block(f"for (Index next = start; next <= stop; next += {lanes})", vector)
+        # A ring's rows are aligned, and so then are all vectors but the first and the last.
+        step = f"= next + {lanes} & -{lanes}" if self.kernel.slides else f"+= {lanes}"
+        vectors = block(f"for (Index next = start; next <= stop; next {step})", vector)
         if not is_guarded:
             return block("", [*lines, *vectors])
         again = only_if([" | ".join(f"doubts[{lane}]" for lane in range(lanes))], one_by_one)

@@ -20,7 +20,7 @@ from autofuse._stencil.planning.packs import Pack, packs
 
 #: Stands for the kernel's name until kernels with the same text have been merged.
 NAME = "KERNEL"
-_LANES = 8
+_LANES = 16
 #: GCC reads neighbours along a known stride by loading all that lies between them, and shuffling.
 #: From about this stride that is slower than one element at a time, to run and to compile.
 _LONG_STRIDE = 32

@@ -127,7 +127,8 @@ def _block_shape(kernel: LoopKernel, threads: int) -> list[int]:
         pieces = -(-wanted // math.prod(blocks.block_counts(extents, shape)))
         shape[number] = -(-shape[number] // pieces)
     # As many blocks again, but of equal size.
-    return blocks.block_counts(extents, blocks.block_counts(extents, shape))
+    *outer, width = blocks.block_counts(extents, blocks.block_counts(extents, shape))
+    return [*outer, min(width + -width % 16, extents[-1]) if nest.tiles else width]
 
 
 def has_room_for_tiles(nest: Nest, most_bytes: int) -> bool:

@@ -53,9 +53,9 @@ SCHEDULES = {
 #: For grids that overflow the cache. Each takes as many of its steps at once as fit.
 STREAMED = {
     "cpu": (
-        Schedule("cpu", "streamed", rows=1, steps=8),
-        Schedule("cpu", "streamed_large", rows=1, steps=8, tile_bytes=1 << 20),
-        Schedule("cpu", "streamed_shallow", rows=1, steps=4),
+        Schedule("cpu", "streamed", rows=1, steps=8, tile_bytes=1 << 20),
+        Schedule("cpu", "streamed_small", rows=1, steps=8),
+        Schedule("cpu", "streamed_shallow", rows=1, steps=4, tile_bytes=512 << 10),
     ),
     "cuda": (
         Schedule("cuda", "streamed", rows=2, lanes=4, resident_threads=512, steps=8, waves=3),
