@@ -6,23 +6,22 @@ from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import byte_span
 from autofuse._graph.unrolled import Unrolled, can_unroll, unrolled
 from autofuse._stencil.algebra.variants import variants
-from autofuse._stencil.domain import interior_of
+from autofuse._stencil.expression import postorder
 from autofuse._stencil.loops import cpu
 from autofuse._stencil.lowering.program import Program
 from autofuse._stencil.lowering.rounding import Rounding
-from autofuse._stencil.planning.costs import MACHINES
+from autofuse._stencil.planning.costs import MACHINES, price
 from autofuse._stencil.planning.kernel import Kernel, NotStreamed, Plan
 from autofuse._stencil.planning.nest import Nest
 from autofuse._stencil.planning.rings import Rings
-from autofuse._stencil.planning.runs import work
 from autofuse._stencil.planning.schedule import Schedule
-from autofuse._stencil.planning.streaming import streamed
+from autofuse._stencil.planning.streaming import stencils_in_a_row, streamed
 
 #: Fields that take less than this between them stay in the cache from one step to the next.
 LEAST_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
 _DEPTHS = (8, 6, 4, 3, 2)
-#: A step whose arithmetic costs more than this many times its traffic has little to gain.
-_MOST_ARITHMETIC = 2.0
+#: A step whose arithmetic costs more than this share of its traffic has little to gain.
+_MOST_ARITHMETIC = 0.75
 
 
 def deepest(graph: Graph, rounding: Rounding, schedule: Schedule) -> tuple[Unrolled | None, Plan]:
@@ -35,15 +34,19 @@ def deepest(graph: Graph, rounding: Rounding, schedule: Schedule) -> tuple[Unrol
         return next(variants(body, rounding, [schedule]))[0]
 
     finals = _final_values(program := lowered(graph))
-    plan = streamed(program, schedule)
-    nest = _nest(plan)
-    stages = len({phase for phase in nest.phases if phase % 2 == 0})
     traffic = sum(map(byte_span, specs)) * MACHINES[schedule.target].memory_byte
-    if _arithmetic(nest) > _MOST_ARITHMETIC * traffic * stages:
+    share = _arithmetic(program) / traffic / _MOST_ARITHMETIC
+    if share > stencils_in_a_row(program):
         raise NotStreamed("arithmetic bounds it")
+    nest = _nest(plan := streamed(program, schedule))
     if nest.tiles and not _fits(nest, schedule):
         raise NotStreamed("its tiles do not fit")
-    if program.runs_natively and can_unroll(graph) and not _keeps_fields(graph, nest):
+    if (
+        share <= 1
+        and program.runs_natively
+        and can_unroll(graph)
+        and not _keeps_fields(graph, nest)
+    ):
         for steps in (each for each in _DEPTHS if each <= schedule.steps):
             several = unrolled(graph, steps, finals)
             if _copies_fields(several.graph):
@@ -51,7 +54,7 @@ def deepest(graph: Graph, rounding: Rounding, schedule: Schedule) -> tuple[Unrol
             deep = streamed(lowered(several.graph), schedule)
             if (deep_nest := _nest(deep)).tiles and _fits(deep_nest, schedule):
                 return several, deep
-    if stages < 2:
+    if not nest.tiles:
         raise NotStreamed("it has one stage, and takes one step at a time")
     return None, plan
 
@@ -71,9 +74,14 @@ def _final_values(program: Program) -> dict[int, Ref]:
     return {n: Ref(field.value) for n, field in fields.items() if field.value < count}
 
 
-def _arithmetic(nest: Nest) -> float:
-    each = (work(nest.body(phase, interior_of(nest.box(phase)))) for phase in nest.phases)
-    return nest.kernel.points * sum(each)
+def _arithmetic(program: Program) -> float:
+    """With each element of each field computed once."""
+    return sum(
+        field.numel * price(expr)
+        for field in program.live_fields()
+        for expr in postorder([field.body] if field.body else [])
+        if expr.op != "load"
+    )
 
 
 def _fits(nest: Nest, schedule: Schedule) -> bool:

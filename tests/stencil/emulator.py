@@ -16,6 +16,7 @@ _CUDA = """
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __activemask() 0
+#define __builtin_assume(condition)
 // A real warp takes the general path whenever any one of its threads has to.
 #define __all_sync(mask, condition) ((condition) && threadIdx.x % 7)
 #define assert(condition) failed |= !(condition)

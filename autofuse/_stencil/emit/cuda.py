@@ -178,6 +178,8 @@ def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
     if in_loop:
         signature = "const Argument* __restrict__ a"
         taken_out = [f"{k} {name} = {argument(k, n)};" for n, (k, name) in enumerate(parameters, 1)]
+        # Of a pointer that it loads, the compiler would not know which memory it is in.
+        taken_out += [f"__builtin_assume(__isGlobal({names[each]}));" for each in buffers]
         flag = f"const bool* goes_on = (const bool*)a[{len(parameters) + 1}].pointer;"
         stop = "if (goes_on && !*goes_on) return;"
         lines = ["const int backwards = a[0].count;", *taken_out, flag, stop, *lines]

@@ -24,6 +24,8 @@ _REGISTERS, _MOST_REGISTERS = 1 << 16, 255
 _WORKING_REGISTERS = 40
 #: The least share of a block's threads that its halo leaves for results.
 _LEAST_USEFUL = 0.6
+#: The steps from loading a slice to its first use, by the rank of a slice.
+_LOADS_AHEAD = {1: 2, 2: 1}
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Rings:
         for phase, tile, (ahead, *across) in reads:
             source = nest.tiles[tile]
             # Shared memory is written as a step begins, and a load needs some steps to arrive.
-            delay = max(not is_flat and across[0] != 0, source % 2 * (2 if is_flat else 1))
+            delay = max(not is_flat and across[0] != 0, source % 2 * _LOADS_AHEAD[len(across)])
             leads[source] = max(leads[source], leads[phase] + ahead + delay)
         lengths = dict.fromkeys(nest.tiles, 1)
         shared: dict[tuple[Tile, int, int], None] = {}

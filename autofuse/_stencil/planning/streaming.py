@@ -52,8 +52,6 @@ _THIN = 4
 
 def streamed(program: Program, schedule: Schedule) -> Plan:
     """It rewrites the program's fields, or raises NotStreamed."""
-    if any(isinstance(item, Call) for item in program.items) or program.aten_writes:
-        raise NotStreamed("it calls ATen")
     chain = _Chain(program)
     chain.rewrite(tiles_inputs=schedule.target == "cuda")
     kernel = chain.kernel()
@@ -68,8 +66,15 @@ def streamed(program: Program, schedule: Schedule) -> Plan:
     return plan
 
 
+def stencils_in_a_row(program: Program) -> int:
+    """The passes through memory that one kernel could stand for. Or NotStreamed."""
+    return 1 + len(set(_Chain(program).phases.values()))
+
+
 class _Chain:
     def __init__(self, program: Program) -> None:
+        if any(isinstance(item, Call) for item in program.items) or program.aten_writes:
+            raise NotStreamed("it calls ATen")
         self._program, self._fields = program, program.live_fields()
         delivered = list(dict.fromkeys(program.tensors.values()))
         largest = max(delivered, key=lambda field: field.numel, default=None)
@@ -97,7 +102,7 @@ class _Chain:
         ]
         if any(_THIN * field.numel > math.prod(grid.extents) for field in self._thin):
             raise NotStreamed("it reduces, scatters or reshapes the whole grid")
-        self._phases = self._find_stages(gathered)
+        self.phases = self._find_stages(gathered)
 
     def _find_stages(self, gathered: Collection[Field]) -> dict[Field, int]:
         """From the results back, with the phases that need each field and their shifts."""
@@ -144,9 +149,9 @@ class _Chain:
     def rewrite(self, tiles_inputs: bool) -> None:
         """Inline all but the stages. A GPU gains from loading its inputs ahead, and only once."""
         by_phase: dict[int, list[Field]] = defaultdict(list)
-        for field, phase in (dict.fromkeys(self.results, 0) | self._phases).items():
+        for field, phase in (dict.fromkeys(self.results, 0) | self.phases).items():
             by_phase[phase].append(field)
-        stages = {field: field for field in self._phases}
+        stages = {field: field for field in self.phases}
         bodies: dict[Field, Expr] = {}
         loaded: set[Field] = set()
         for phase, fields in sorted(by_phase.items(), reverse=True):
@@ -154,8 +159,8 @@ class _Chain:
             if tiles_inputs:
                 copies = self._copies([bodies[field] for field in fields], loaded)
                 bodies |= self._with_shifts(fields, stages | copies)
-                self._phases |= dict.fromkeys(copies.values(), phase + 1)
-        in_memory = {*self._phases, *self.results, *self._thin}
+                self.phases |= dict.fromkeys(copies.values(), phase + 1)
+        in_memory = {*self.phases, *self.results, *self._thin}
 
         def read(field: Field, point: tuple[Index, ...]) -> Expr | None:
             return field.load(point) if field.body is None or field in in_memory else None
@@ -194,8 +199,8 @@ class _Chain:
         kernel = Kernel(_LEVEL, self._stores(self.results[0])[0].extents, is_streamed=True)
         for field in self.results:
             kernel.add(self._stores(field))
-        periodic = self._periodic_axes([*self._phases, *self.results])
-        kernel.tiled = {field: Tiling(phase, periodic) for field, phase in self._phases.items()}
+        periodic = self._periodic_axes([*self.phases, *self.results])
+        kernel.tiled = {field: Tiling(phase, periodic) for field, phase in self.phases.items()}
         exported = self._export(kernel.window, len(kernel.extents))
         kernel.exports = [store for field in exported for store in self._stores(field)]
         kernel.extents = tuple(
@@ -221,7 +226,7 @@ class _Chain:
         return frozenset(
             number
             for source, point in loads(field.body for field in fields if field.body)
-            if source in self._phases
+            if source in self.phases
             for number, own in enumerate(self._loop_axes(source))
             if abs(point[own].offset) > min(LONGEST_SHIFT, source.shape[own] // 2)
         )
@@ -236,7 +241,7 @@ class _Chain:
             assert field.body is not None
             for expr in (e for e in postorder([field.body]) if e.op in ("load", "gather")):
                 source, places = expr.detail if expr.op == "load" else (expr.detail, expr.args)
-                if source not in self._phases or source in self.results:
+                if source not in self.phases or source in self.results:
                     continue
                 exported[source] = None
                 for number, own in enumerate(self._loop_axes(source)):
