@@ -20,8 +20,8 @@ from autofuse._stencil.planning.streaming import stencils_in_a_row, streamed
 #: Fields that take less than this between them stay in the cache from one step to the next.
 LEAST_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
 _DEPTHS = (8, 6, 4, 3, 2)
-#: A step whose arithmetic costs more than this share of its traffic has little to gain.
-_MOST_ARITHMETIC = 0.75
+#: A step whose arithmetic costs more than this many times its traffic has little to gain.
+_MOST_ARITHMETIC = 1.25
 
 
 def deepest(graph: Graph, rounding: Rounding, schedule: Schedule) -> tuple[Unrolled | None, Plan]:

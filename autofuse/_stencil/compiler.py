@@ -74,7 +74,9 @@ def translate_streamed(
     several, plan = blocking.deepest(graph, rounding, schedule)
     name = schedule.name + "-contracted" * (rounding >= Rounding.CONTRACTED)
     texts: dict[str, int] = {}
-    streamed = _emitted(plan, dataclasses.replace(schedule, name=name), watch, texts)
+    # One step's blocks are quick to start, and more of them even out the traffic.
+    schedule = dataclasses.replace(schedule, name=name, waves=schedule.waves if several else 3)
+    streamed = _emitted(plan, schedule, watch, texts)
     if several is None:
         return streamed
     program, first = next(variants(graph, rounding, SCHEDULES[schedule.target]))

@@ -27,10 +27,12 @@ from autofuse._stencil.planning.blocks import block_counts
 from autofuse._stencil.planning.costs import operation_count
 from autofuse._stencil.planning.nest import Assignment
 from autofuse._stencil.planning.rings import Rings
+from autofuse._stencil.planning.schedule import Schedule
 from autofuse._stencil.planning.threads import WARP
 
 #: Those of a large GPU.
 _MULTIPROCESSORS = 132
+_MORE_WAVES = 6
 #: A block takes this many steps at least for each that only fills its rings.
 _LEAST_HEIGHT = 3
 _MOST_UNROLLED = 6
@@ -39,21 +41,18 @@ _MOST_UNROLLED = 6
 def walk_slices(kernel: LoopKernel) -> LoopKernel:
     """Each block walks along axis 0, and at every step each phase computes one slice.
 
-    points of phase 2      →      for number in blocks:
+    points of phase 1      →      for number in blocks:
     points of phase 0                 i1, i2 = the thread's first point in a slice
                                       for step:
                                           publish what other warps read, between barriers
-                                          slice step + 1 of phase 2
+                                          slice step + 1 of phase 1
                                           slice step of phase 0
                                           rotate the rings
     """
     nest, schedule = kernel.nest, kernel.schedule
     rings, extents = Rings.of(nest, schedule), nest.kernel.extents
     threads, filling = WARP * rings.warps, -rings.halo[0][0]
-    at_once = _MULTIPROCESSORS * max((schedule.resident_threads or 0) // threads, 1)
-    columns = math.prod(block_counts(extents[1:], rings.own))
-    height = -(-extents[0] // max(schedule.waves * at_once // columns, 1))
-    height = min(max(height, _LEAST_HEIGHT * filling), extents[0])
+    height = _height(extents, rings, schedule)
     # Unrolled by a ring's length, rotating it moves no register.
     unroll = min(max(rings.lengths.values()), _MOST_UNROLLED)
     height += -(height + filling) % unroll
@@ -85,12 +84,29 @@ def split_off_boundary(kernel: LoopKernel) -> LoopKernel:
         unaligned = dataclasses.replace(_computing(kernel, walk, Domain(box), False), unroll=1)
         if _size(general) == _size(clear) or not _is_common(kernel, interior):
             return [IfAligned([general], [unaligned])]
-        return [IfAligned([If(_is_clear(kernel, interior), [clear], [general])], [unaligned])]
+        return [
+            IfAligned(
+                [If(_is_clear(kernel, interior), [clear], [general], by_warp=True)], [unaligned]
+            )
+        ]
 
     return kernel.rewritten(rule)
 
 
 PASSES: tuple[Pass, ...] = (walk_slices, split_off_boundary)
+
+
+def _height(extents: Sequence[int], rings: Rings, schedule: Schedule) -> int:
+    """The slices of a block. The blocks run in waves, and each first has to fill its rings."""
+    at_once = _MULTIPROCESSORS * max((schedule.resident_threads or 0) // (WARP * rings.warps), 1)
+    columns, filling = math.prod(block_counts(extents[1:], rings.own)), -rings.halo[0][0]
+
+    def duration(height: int) -> int:
+        return -(-columns * -(-extents[0] // height) // at_once) * (height + filling)
+
+    options = range(schedule.waves, schedule.waves + _MORE_WAVES)
+    heights = (-(-extents[0] // max(waves * at_once // columns, 1)) for waves in options)
+    return min(max(min(heights, key=duration), _LEAST_HEIGHT * filling), extents[0])
 
 
 def _reach(kernel: LoopKernel) -> list[Range]:
@@ -142,30 +158,39 @@ def _size(walk: For) -> int:
 
 def _computing(kernel: LoopKernel, walk: For, domain: Domain, is_packed: bool) -> For:
     """The walk, with code for each phase's slice in that domain."""
-    nest, rings, body = kernel.nest, kernel.rings, list[Statement]()
-    assert rings is not None
-    lanes = rings.lanes if is_packed else 1
+    nest, body = kernel.nest, list[Statement]()
     for each in walk.body:
         if not isinstance(each, Points):
             body.append(each)
             continue
-        offsets = [(rings.leads[each.phase], *offset) for offset in rings.patch]
-        patch = [tuple(axis(n).shifted(by) for n, by in enumerate(at)) for at in offsets]
-        parts = [(nest.meaning[each.phase], False)]
+        body.append(If([], [_slice(kernel, each.phase, domain, is_packed)]))
         if each.phase in nest.exports and not isinstance(domain, Interior):
-            parts.append((nest.exports[each.phase], True))
-        for assignments, is_export in parts:
-            # Unlike a clamp, a wrap keeps neighbours together, so they still move in packs.
-            moved = nest.moved(assignments, domain, patch, domain.mod)
-            points = [point for point in patch for _ in assignments]
-            only_if = {
-                one.target: _is_own(kernel, point) + exports.is_in_window(point) * is_export
-                for one, point in zip(moved, points, strict=True)
-                if one.target.op == "load"
-            }
-            moved = [_by_packs(one, len(kernel.block) - 1, rings.lanes) for one in moved]
-            body.append(If([], [Compute(moved, domain, False, lanes, only_if)]))
+            assert kernel.rings is not None
+            place = f"i0 + {kernel.rings.leads[each.phase]}"
+            is_wanted = [exports.meets_window(kernel), f"{place} >= low0", f"{place} <= high0"]
+            body.append(If(is_wanted, [_slice(kernel, each.phase, domain, is_packed, True)]))
     return dataclasses.replace(walk, body=body)
+
+
+def _slice(
+    kernel: LoopKernel, phase: int, domain: Domain, is_packed: bool, is_export: bool = False
+) -> Compute:
+    """A thread's patch of it. An export takes the whole width of a block that meets the window."""
+    nest, rings = kernel.nest, kernel.rings
+    assert rings is not None
+    offsets = [(rings.leads[phase], *offset) for offset in rings.patch]
+    patch = [tuple(axis(n).shifted(by) for n, by in enumerate(at)) for at in offsets]
+    assignments = (nest.exports if is_export else nest.meaning)[phase]
+    # Unlike a clamp, a wrap keeps neighbours together, so they still move in packs.
+    moved = nest.moved(assignments, domain, patch, domain.mod)
+    points = (point for point in patch for _ in assignments)
+    only_if = {
+        each.target: _is_own(kernel, point)
+        for each, point in zip(moved, points, strict=True)
+        if each.target.op == "load"
+    }
+    moved = [_by_packs(each, len(kernel.block) - 1, rings.lanes) for each in moved]
+    return Compute(moved, domain, False, rings.lanes if is_packed else 1, only_if)
 
 
 def _is_own(kernel: LoopKernel, point: Point) -> list[str]:

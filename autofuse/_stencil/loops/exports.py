@@ -6,7 +6,6 @@ import functools
 
 from autofuse._stencil.domain import Domain, whole
 from autofuse._stencil.expression import Field
-from autofuse._stencil.index import Point
 from autofuse._stencil.loops.ir import Compute, For, If, Let, LoopKernel, Statement
 
 
@@ -28,11 +27,6 @@ def meets_window(kernel: LoopKernel) -> str:
     """Whether the block does."""
     sizes = enumerate(kernel.block)
     return " && ".join(f"b{n} <= high{n} && b{n} + {size} > low{n}" for n, size in sizes)
-
-
-def is_in_window(point: Point) -> list[str]:
-    places = enumerate(f"i{n} + {index.offset}" for n, index in enumerate(point))
-    return [f"{place} >= low{n} && {place} <= high{n}" for n, place in places]
 
 
 def of_slice(kernel: LoopKernel, phase: int) -> list[Statement]:

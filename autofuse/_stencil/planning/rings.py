@@ -57,7 +57,8 @@ class Rings:
         for phase, tile, (ahead, *across) in reads:
             source = nest.tiles[tile]
             # Shared memory is written as a step begins, and a load needs some steps to arrive.
-            delay = max(not is_flat and across[0] != 0, source % 2 * _LOADS_AHEAD[len(across)])
+            is_load = all(each.value.op == "load" for each in nest.meaning[source])
+            delay = max(not is_flat and across[0] != 0, is_load * _LOADS_AHEAD[len(across)])
             leads[source] = max(leads[source], leads[phase] + ahead + delay)
         lengths = dict.fromkeys(nest.tiles, 1)
         shared: dict[tuple[Tile, int, int], None] = {}

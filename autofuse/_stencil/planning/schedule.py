@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 
@@ -26,7 +27,7 @@ class Schedule:
     steps: int = 0
     #: CPU only: what the tiles of one block may take up.
     tile_bytes: int = 256 << 10
-    #: Streamed on CUDA: the warps of a block in 3D, and how many times the blocks fill the GPU.
+    #: Streamed on CUDA: the warps of a block in 3D, and the fewest waves of blocks.
     warps: int = 16
     waves: int = 1
 
@@ -50,6 +51,7 @@ SCHEDULES = {
     ),
 }
 
+_streamed_on_gpu = functools.partial(Schedule, "cuda", rows=2, lanes=4, steps=8)
 #: For grids that overflow the cache. Each takes as many of its steps at once as fit.
 STREAMED = {
     "cpu": (
@@ -58,8 +60,9 @@ STREAMED = {
         Schedule("cpu", "streamed_shallow", rows=1, steps=4, tile_bytes=512 << 10),
     ),
     "cuda": (
-        Schedule("cuda", "streamed", rows=2, lanes=4, resident_threads=512, steps=8, waves=3),
-        Schedule("cuda", "streamed_large", rows=4, lanes=4, resident_threads=256, steps=8, warps=8),
-        Schedule("cuda", "streamed_shallow", rows=2, lanes=4, resident_threads=512, steps=4),
+        _streamed_on_gpu("streamed", resident_threads=512, warps=16),
+        _streamed_on_gpu("streamed_deep", resident_threads=384, warps=12),
+        _streamed_on_gpu("streamed_deepest", resident_threads=256, warps=8, rows=4),
+        _streamed_on_gpu("streamed_narrow", resident_threads=512, warps=8, rows=4, lanes=2),
     ),
 }

@@ -1,11 +1,11 @@
 """Plans one kernel for a whole chain of stencils, such as several time steps or Runge-Kutta stages.
 
-    a = f(u); b = f(a); c = f(b)      →      kernel: tiles a in phase 4 and b in phase 2, stores c
+    a = f(u); b = f(a); c = f(b)      →      kernel: tiles a in phase 2 and b in phase 1, stores c
     probe = a[5, 7]                                  exports a, within rows 5..5 and columns 7..7
                                              kernel: stores probe
 
 A *stage* is a field that is needed at several shifts or by several phases. It lives in a tile, and
-reaches memory only in the window from which receivers read. The odd phases load inputs into tiles.
+reaches memory only in the window from which receivers read.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ class _Chain:
             is_shared = len(demands[field]) > 1 and field not in moves
             is_exported = field in gathered and field not in self.results
             if grid.axes_of(field) and (is_shared or is_exported):
-                phases[field] = phase = 2 + max(readers[field], default=0)
+                phases[field] = phase = 1 + max(readers[field], default=0)
                 readers[field], demands[field] = {phase}, {(phase, *origin)}
             for source, point in field.reads():
                 readers[source] |= readers[field]
@@ -154,12 +154,16 @@ class _Chain:
         stages = {field: field for field in self.phases}
         bodies: dict[Field, Expr] = {}
         loaded: set[Field] = set()
+        order = {field: (phase, 0) for field, phase in self.phases.items()}
         for phase, fields in sorted(by_phase.items(), reverse=True):
             bodies |= self._with_shifts(fields, stages)
             if tiles_inputs:
                 copies = self._copies([bodies[field] for field in fields], loaded)
                 bodies |= self._with_shifts(fields, stages | copies)
-                self.phases |= dict.fromkeys(copies.values(), phase + 1)
+                for number, copy in enumerate(copies.values(), 1):
+                    order[copy] = phase, number  # a phase of its own, just before
+        places = sorted(set(order.values()))
+        self.phases = {field: 1 + places.index(place) for field, place in order.items()}
         in_memory = {*self.phases, *self.results, *self._thin}
 
         def read(field: Field, point: tuple[Index, ...]) -> Expr | None:
