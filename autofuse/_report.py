@@ -57,6 +57,7 @@ class Report:
     #: False while some candidates wait for their turn.
     finished: bool = True
     _aten_reasons: dict[str, str] = field(default_factory=dict, compare=False)
+    _steps_a_pass: int = field(default=1, compare=False)
     _call: str = field(default="", compare=False)
     _graphs: tuple[Report, ...] = ()
     #: Whether the call changes objects or is split, so that later calls may need other graphs.
@@ -81,7 +82,8 @@ class Report:
         seconds = next((trial.seconds for trial in self.trials if trial.name == self.winner), None)
         if not (self._limits and seconds):
             return None
-        return Verdict(self._limits, self.winner, seconds, self.kernels, self.aten_calls)
+        limits = self._limits.for_steps_a_pass(self._steps_a_pass)
+        return Verdict(limits, self.winner, seconds, self.kernels, self.aten_calls)
 
     @property
     def graphs(self) -> tuple[Report, ...]:
@@ -186,6 +188,8 @@ class Report:
             return verdict
         left = ", ".join(self.aten_calls) or "nothing"
         reasons = (f"{op}: {reason}." for op, reason in self._aten_reasons.items())
+        if self._steps_a_pass > 1:
+            verdict.append(f"Each pass through memory takes {self._steps_a_pass} steps.")
         return [*verdict, f"Generated kernels: {self.kernels}. Left to ATen: {left}.", *reasons]
 
     def _rows(self) -> list[tuple[str, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -55,6 +56,15 @@ class Limits:
     def seconds(self) -> float:
         """The machine's limit. The three can overlap, so it is the largest and not their sum."""
         return max(self.launch_seconds, self.memory_seconds, self.arithmetic_seconds or 0.0)
+
+    def for_steps_a_pass(self, steps: int) -> Limits:
+        """Of one step of a loop, if this many share their launch and their traffic."""
+        return dataclasses.replace(
+            self,
+            launch_seconds=self.launch_seconds / steps,
+            memory_seconds=self.memory_seconds / steps,
+            bytes=self.bytes // steps,
+        )
 
     def share_reached(self, seconds: float) -> float:
         return min(1.0, self.seconds / seconds)  # a limit is measured too, so it can be beaten

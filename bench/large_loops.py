@@ -154,7 +154,7 @@ def main() -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"
     rows, ratios = zip(*(measure(name, options) for name in options.cases), strict=True)
     columns = ["µs a step", "autofuse", "copy", "XLA", "Devito", "of a copy", "wait, s"]
-    print(table([*columns, "from eager"], rows))
+    print(table([*columns, "from eager"], list(rows)))
     for peer in ("XLA", "Devito"):
         if found := [each[peer] for each in ratios if peer in each]:
             print(f"{statistics.geometric_mean(found):.2f}× {peer}, as a geometric mean")

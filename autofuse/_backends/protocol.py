@@ -21,6 +21,8 @@ UNFUSED = "unfused"
 LOADS_FASTER = "loads_faster"
 #: In an Artifact's details: the backend's own name for this one of its builds.
 SCHEDULE = "schedule"
+#: Likewise, how many of a loop's steps it takes in each pass through memory, if several.
+STEPS_A_PASS = "steps_a_pass"
 
 
 class Unavailable(Exception):

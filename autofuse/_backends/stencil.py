@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autofuse._backends.protocol import SCHEDULE, Artifact, Job, Runner, Unavailable
+from autofuse._backends.protocol import SCHEDULE, STEPS_A_PASS, Artifact, Job, Runner, Unavailable
 from autofuse._errors import MissingTool
 from autofuse._graph import codec
 from autofuse._graph.unrolled import Unrolled
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from autofuse._stencil.planning.schedule import Schedule
 
 #: The key of a build's details under which it has a loop of several steps at a time.
-BLOCKED = "blocked"
+_BLOCKED = "blocked"
 
 
 def why_not(device_type: str) -> str | None:
@@ -68,7 +68,8 @@ class StencilBackend:
         }
         if translation.blocked:
             several, host = translation.blocked
-            details[BLOCKED] = {"unrolled": several.encoded(), "host": host}
+            details[_BLOCKED] = {"unrolled": several.encoded(), "host": host}
+            details[STEPS_A_PASS] = several.steps
         return Artifact(payload, details)
 
     def translations(
@@ -81,7 +82,7 @@ class StencilBackend:
         if reason := why_not(job.graph.device):
             raise Unavailable(reason)
         usual, streamed = SCHEDULES[job.graph.device], STREAMED[job.graph.device]
-        every = [*streamed, *usual] if job.graph.loop else [*usual, *streamed]
+        every = [*streamed[: bool(job.graph.loop)], *usual, *streamed]
         best = [each for each in every if each.name == job.best_schedule.partition("-")[0]]
         ordered = list(dict.fromkeys([*best, *every]))
         plain = Rounding.BITWISE if job.bitwise or self.bitwise else Rounding.EAGER
@@ -102,7 +103,7 @@ class StencilBackend:
         rewritten = artifact.details["graph"]
         graph = codec.decode_graph(rewritten) if rewritten else job.graph
         single: Any = runner.load(graph, job.device, artifact.payload, artifact.details["host"])
-        if not (blocked := artifact.details.get(BLOCKED)):
+        if not (blocked := artifact.details.get(_BLOCKED)):
             return single
         from autofuse._stencil.runtime.blocked_loop import BlockedLoop
 
@@ -113,7 +114,11 @@ class StencilBackend:
 
 def one_step_at_a_time(artifact: Artifact) -> Artifact:
     """The build without its temporal blocking. That leaves the first schedule's kernels."""
-    details = {name: each for name, each in artifact.details.items() if name != BLOCKED}
+    details = {
+        name: each
+        for name, each in artifact.details.items()
+        if name not in (_BLOCKED, STEPS_A_PASS)
+    }
     return Artifact(artifact.payload, details | {SCHEDULE: "tiled"})
 
 

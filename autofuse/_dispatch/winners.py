@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autofuse._backends import EAGER, REGISTRY, STENCIL, backend_at
-from autofuse._backends.protocol import SCHEDULE, Artifact, Job, Runner
+from autofuse._backends.protocol import SCHEDULE, STEPS_A_PASS, Artifact, Job, Runner
 from autofuse._cache import keys
 from autofuse._cache.entry import WINNER, Entry
 from autofuse._collector import collector_paused
@@ -214,6 +214,7 @@ class Winner:
         generated: dict[str, Any] = {name: details.get(name) for name in ("code", "kernels")}
         generated["aten_calls"] = tuple(details.get("aten_calls", ()))
         generated["_aten_reasons"] = details.get("aten_reasons", {})
+        generated["_steps_a_pass"] = details.get(STEPS_A_PASS, 1)
         return Report(
             self.name,
             source,

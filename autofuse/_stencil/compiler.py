@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import re
@@ -78,6 +77,8 @@ def translate_streamed(
     schedule = dataclasses.replace(schedule, name=name, waves=schedule.waves if several else 3)
     streamed = _emitted(plan, schedule, watch, texts)
     if several is None:
+        if streamed.copies:
+            raise NotStreamed("it would write in place through copies")
         return streamed
     program, first = next(variants(graph, rounding, SCHEDULES[schedule.target]))
     single = _emitted(partition(program, first), first, lambda *_: None, texts)
@@ -135,20 +136,31 @@ def translations(
 ) -> Iterator[Translation]:
     """Those of the schedules that come out differently."""
     seen: list[Any] = []
-    schedules = schedules or SCHEDULES[graph.device]
-    for is_streamed, alike in itertools.groupby(schedules, lambda each: bool(each.steps)):
-        for each in (_streamed if is_streamed else _tiled)(graph, rounding, list(alike)):
-            if (outcome := (each.kernels, each.host)) not in seen:
-                seen.append(outcome)
-                yield each
+    for each in _in_order(graph, rounding, schedules or SCHEDULES[graph.device]):
+        if (outcome := (each.kernels, each.host)) not in seen:
+            seen.append(outcome)
+            yield each
 
 
-def _streamed(
+def _in_order(
     graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
 ) -> Iterator[Translation]:
-    for schedule in schedules:
-        with contextlib.suppress(NotStreamed):
-            yield translate_streamed(graph, rounding, schedule)
+    last = []
+    for is_streamed, group in itertools.groupby(schedules, lambda each: bool(each.steps)):
+        alike = list(group)
+        if not is_streamed:
+            yield from _tiled(graph, rounding, alike)
+            continue
+        for schedule in alike:
+            try:
+                translation = translate_streamed(graph, rounding, schedule)
+            except NotStreamed:
+                continue
+            if graph.loop and not translation.blocked:  # it is no better a guess than the others
+                last.append(translation)
+            else:
+                yield translation
+    yield from last
 
 
 def _tiled(

@@ -28,8 +28,11 @@ def stages(graph: Graph, schedule: Schedule | None = None) -> str:
         text = printers.get(type(result), lambda kernel: _statements(kernel.body))
         lines.extend([f"== {name}", *text(result), ""])
 
-    program = lower(rewritten(graph), Rounding.EAGER)
-    translation = compiler.translate(program, schedule or SCHEDULES[graph.device][0], show)
+    schedule = schedule or SCHEDULES[graph.device][0]
+    if schedule.steps:
+        translation = compiler.translate_streamed(graph, Rounding.EAGER, schedule, show)
+    else:
+        translation = compiler.translate(lower(rewritten(graph), Rounding.EAGER), schedule, show)
     return "\n".join([*lines, "== emit", *translation.kernels])
 
 
@@ -54,6 +57,8 @@ def _plan(plan: Plan) -> list[str]:
         else:
             stored = ", ".join(dict.fromkeys(_name(store.field) for store in step.stores))
             tiled = "".join(f", tiles {_name(field)}" for field in step.tiled)
+            exported = dict.fromkeys(_name(store.field) for store in step.exports)
+            tiled += "".join(f", exports {name}" for name in exported)
             lines.append(f"kernel over {list(step.extents)}: stores {stored}{tiled}")
     return lines
 

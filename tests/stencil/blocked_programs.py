@@ -1,6 +1,6 @@
 """Generates time loops of stencils, runs them several steps at a time, and compares with eager.
 
-    python tests/stencil/blocked_programs.py FIRST COUNT [cpu | cuda | emulated]
+    cd tests; python -m stencil.blocked_programs FIRST COUNT [cpu | cuda | emulated]
 
 They use only arithmetic that a kernel rounds as eager does, so any difference is a bug.
 """
@@ -14,9 +14,9 @@ import sys
 import tempfile
 from unittest import mock
 
-import emulator
 import torch
 import torch.nn.functional as F
+from stencil import emulator
 
 from autofuse import autofuse
 from autofuse._backends import stencil

@@ -185,3 +185,11 @@ def test_neighbours_along_a_long_stride_are_read_one_by_one(function, fastest):
     """With a stride that it can see, GCC writes tens of kilobytes of shuffles for each."""
     (details,) = check(function, whole_numbers(256, 256), ulps=0, schedules=SCHEDULES["cpu"][:1])
     assert "hidden(256)" in details["code"] and f"{fastest} * 256" not in details["code"]
+
+
+def test_library_functions_of_short_trailing_axes_are_vectorised():
+    """GCC gives up on a loop with nine interleaved components, and then calls the scalar forms."""
+    (details,) = check(
+        lambda a: a.exp() * a.cos(), noise(30, 40, 3, 3), schedules=SCHEDULES["cpu"][:1]
+    )
+    assert "hidden(9)" in details["code"] and "i1 * 9" not in details["code"]

@@ -10,7 +10,7 @@ from typing import Any
 
 from autofuse import _torch
 from autofuse._stencil.domain import Domain, bounds
-from autofuse._stencil.emit.scalars import STORED_TYPES, TYPES
+from autofuse._stencil.emit.scalars import LIBRARY, STORED_TYPES, TYPES
 from autofuse._stencil.expression import Expr, Field, dense_strides
 from autofuse._stencil.index import Atom, Index, Point, Test, axis
 from autofuse._stencil.loops.ir import LoopKernel, comparisons
@@ -44,6 +44,9 @@ class Symbols:
         self._nest, self._layouts, self._block = kernel.nest, kernel.layouts, kernel.block
         self._slides, self._spare = kernel.slides, kernel.spare
         self._hides_strides = kernel.schedule.target == "cpu"
+        # GCC gives up on many short strides, which matters where a call is then not vectorised.
+        has_calls = any(expr.op in LIBRARY for expr in self._nest.expressions)
+        self._long_stride = 2 if has_calls else _LONG_STRIDE
         self._strides: dict[int, str] = {}
         self._buffers: dict[Field, str] = {}
         self._written: set[Field] = set()
@@ -250,7 +253,7 @@ class Symbols:
         terms = []
         for atom, weight in sorted(index.terms, key=lambda term: -abs(term[1])):
             text = self._atom(atom, domain)
-            if hides_stride and atom == fastest and abs(weight) >= _LONG_STRIDE:
+            if hides_stride and atom == fastest and abs(weight) >= self._long_stride:
                 stride = self._strides.setdefault(abs(weight), f"w{len(self._strides)}")
                 text, weight = f"{text} * {stride}", weight // abs(weight)
             terms.append((text, weight))
