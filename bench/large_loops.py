@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from autofuse import autofuse
@@ -60,6 +61,41 @@ def maxwell(ez: Tensor, hx: Tensor, hy: Tensor, steps: int) -> Tensor:
     return ez
 
 
+def phase_separation(c: Tensor, steps: int) -> Tensor:
+    """Cahn-Hilliard between walls that nothing crosses."""
+
+    def laplacian(a: Tensor) -> Tensor:
+        a = F.pad(a[None], (1, 1, 1, 1), mode="replicate")[0]
+        return a[2:, 1:-1] + a[:-2, 1:-1] + a[1:-1, 2:] + a[1:-1, :-2] - 4 * a[1:-1, 1:-1]
+
+    for _ in range(steps):
+        c = c + 0.01 * laplacian(c**3 - c - 0.5 * laplacian(c))
+    return c
+
+
+def tsunami(height: Tensor, u: Tensor, v: Tensor, depth: Tensor, steps: int) -> tuple[Any, ...]:
+    """Linear shallow water over a sea bed, with a tide, a gauge and the highest water."""
+    highest, gauge = height.clone(), []
+    for n in range(steps):
+        u[1:-1] -= 0.3 * (height[1:] - height[:-1])
+        v[:, 1:-1] -= 0.3 * (height[:, 1:] - height[:, :-1])
+        height -= depth * (u[1:] - u[:-1] + v[:, 1:] - v[:, :-1])
+        height[0] = 0.1 * math.sin(0.05 * n)
+        highest = torch.maximum(highest, height)
+        gauge.append(height[100, 200].clone())
+    return highest, torch.stack(gauge)
+
+
+def _mixture_inputs(n: int, steps: int, device: Device) -> Arguments:
+    return 0.1 * _noise(device, n, n), steps
+
+
+def _tsunami_inputs(n: int, steps: int, device: Device) -> Arguments:
+    height = _noise(device, n, n)
+    u, v = height.new_zeros(n + 1, n), height.new_zeros(n, n + 1)
+    return height, u, v, 0.3 + 0.1 * height.tanh(), steps
+
+
 def _noise(device: Device, *shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator(device).manual_seed(0), device=device)
 
@@ -99,6 +135,9 @@ CASES = {
     "maxwell": Case(maxwell, _maxwell_inputs, 6, _FLAT),
     "heat_3d": Case(heat_3d, partial(_heat_inputs, 3), 2, _CUBE),
     "wave_3d": Case(wave_3d, partial(_wave_inputs, 3), 4, _CUBE),
+    # These were written after the compiler was tuned, and have no twins.
+    "phase_separation": Case(phase_separation, _mixture_inputs, 2, _FLAT),
+    "tsunami": Case(tsunami, _tsunami_inputs, 9, _FLAT),
 }
 
 
@@ -106,7 +145,7 @@ def _peers(name: str, case: Case, n: int, options: argparse.Namespace) -> dict[s
     arguments = case.make_inputs(n, options.steps, options.device)
     source = torch.ones(arguments[0].numel() * case.fields // 2, device=options.device)
     found = {"copy": torch_loop(partial(torch.empty_like(source).copy_, source), options.device)}
-    if "xla" in options.peers:
+    if "xla" in options.peers and name not in ("phase_separation", "tsunami"):
         found["XLA"] = loops.xla_twin(name, arguments)[0]
     if "devito" in options.peers and name.startswith(("heat", "wave")):
         from bench import devito_loops

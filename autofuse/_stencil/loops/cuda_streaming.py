@@ -98,7 +98,7 @@ PASSES: tuple[Pass, ...] = (walk_slices, split_off_boundary)
 
 def _height(extents: Sequence[int], rings: Rings, schedule: Schedule) -> int:
     """The slices of a block. The blocks run in waves, and each first has to fill its rings."""
-    at_once = _MULTIPROCESSORS * max((schedule.resident_threads or 0) // (WARP * rings.warps), 1)
+    at_once = _MULTIPROCESSORS * rings.resident_blocks(schedule)
     columns, filling = math.prod(block_counts(extents[1:], rings.own)), -rings.halo[0][0]
 
     def duration(height: int) -> int:
@@ -158,17 +158,23 @@ def _size(walk: For) -> int:
 
 def _computing(kernel: LoopKernel, walk: For, domain: Domain, is_packed: bool) -> For:
     """The walk, with code for each phase's slice in that domain."""
-    nest, body = kernel.nest, list[Statement]()
+    rings, body = kernel.rings, list[Statement]()
+    assert rings is not None
     for each in walk.body:
-        if not isinstance(each, Points):
-            body.append(each)
-            continue
-        body.append(If([], [_slice(kernel, each.phase, domain, is_packed)]))
-        if each.phase in nest.exports and not isinstance(domain, Interior):
-            assert kernel.rings is not None
-            place = f"i0 + {kernel.rings.leads[each.phase]}"
-            is_wanted = [exports.meets_window(kernel), f"{place} >= low0", f"{place} <= high0"]
-            body.append(If(is_wanted, [_slice(kernel, each.phase, domain, is_packed, True)]))
+        if isinstance(each, Points):
+            each = If([], [_slice(kernel, each.phase, domain, is_packed)])
+        body.append(each)
+    if kernel.nest.exports and not isinstance(domain, Interior):
+        # After all phases, since the compiler moves no load across a jump.
+        places = {phase: f"i0 + {rings.leads[phase]}" for phase in kernel.nest.exports}
+        stores = [
+            If(
+                [f"{at} >= low0", f"{at} <= high0"],
+                [_slice(kernel, phase, domain, is_packed, True)],
+            )
+            for phase, at in places.items()
+        ]
+        body.insert(-1, If([exports.meets_window(kernel)], stores))
     return dataclasses.replace(walk, body=body)
 
 

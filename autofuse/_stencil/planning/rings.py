@@ -20,8 +20,8 @@ from autofuse._stencil.planning.schedule import Schedule
 from autofuse._stencil.planning.threads import PACK_BYTES, SHARED_BYTES, WARP
 
 _REGISTERS, _MOST_REGISTERS = 1 << 16, 255
-#: For addresses, and for the arithmetic of one patch.
-_WORKING_REGISTERS = 40
+#: For addresses and the arithmetic of one patch, and besides for a window and its stores.
+_WORKING_REGISTERS, _EXPORTING_REGISTERS = 40, 16
 #: The least share of a block's threads that its halo leaves for results.
 _LEAST_USEFUL = 0.6
 #: The steps from loading a slice to its first use, by the rank of a slice.
@@ -88,15 +88,20 @@ class Rings:
         spans = zip(self.covered, self.halo[1:], strict=True)
         return [extent - (high - low) for extent, (low, high) in spans]
 
+    def resident_blocks(self, schedule: Schedule) -> int:
+        """In one multiprocessor."""
+        return max((schedule.resident_threads or 0) // (WARP * self.warps), 1)
+
     def fit(self, nest: Nest, schedule: Schedule) -> bool:
         def words(tile: Tile) -> int:
             return max(_torch.itemsize(tile.field.dtype) // 4, 1)
 
         held = sum((length - 1) * words(tile) for tile, length in self.lengths.items())
-        registers = min(_REGISTERS // (schedule.resident_threads or 1), _MOST_REGISTERS)
+        threads = self.resident_blocks(schedule) * self.warps * WARP
+        working = _WORKING_REGISTERS + _EXPORTING_REGISTERS * bool(nest.exports)
         shared = sum(4 * words(tile) for tile, _, _ in self.shared) * self.warps * WARP * self.lanes
         return (
-            held * len(self.patch) + _WORKING_REGISTERS <= registers
+            held * len(self.patch) + working <= min(_REGISTERS // threads, _MOST_REGISTERS)
             and shared <= (SHARED_BYTES if nest.totals else 48 << 10)
             and min(self.own) > 0
             and math.prod(self.own) >= _LEAST_USEFUL * math.prod(self.covered)

@@ -60,9 +60,9 @@ STREAMED = {
         Schedule("cpu", "streamed_shallow", rows=1, steps=4, tile_bytes=512 << 10),
     ),
     "cuda": (
-        _streamed_on_gpu("streamed", resident_threads=512, warps=16),
-        _streamed_on_gpu("streamed_deep", resident_threads=384, warps=12),
-        _streamed_on_gpu("streamed_deepest", resident_threads=256, warps=8, rows=4),
+        _streamed_on_gpu("streamed", resident_threads=384, warps=16),
+        _streamed_on_gpu("streamed_shallow", resident_threads=512, warps=12),
+        _streamed_on_gpu("streamed_deep", resident_threads=256, warps=8, rows=4),
         _streamed_on_gpu("streamed_narrow", resident_threads=512, warps=8, rows=4, lanes=2),
     ),
 }
