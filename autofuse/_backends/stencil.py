@@ -82,9 +82,15 @@ class StencilBackend:
         if reason := why_not(job.graph.device):
             raise Unavailable(reason)
         usual, streamed = SCHEDULES[job.graph.device], STREAMED[job.graph.device]
-        every = [*streamed[: bool(job.graph.loop)], *usual, *streamed]
-        best = [each for each in every if each.name == job.best_schedule.partition("-")[0]]
-        ordered = list(dict.fromkeys([*best, *every]))
+        name = job.best_schedule.partition("-")[0]
+        best = [each for each in (*usual, *streamed) if each.name == name]
+        if not job.graph.loop:
+            others = [usual[0], streamed[0], *usual, streamed[1]]
+        elif job.has_best and best and best[0].steps:  # single steps have lost already
+            others = [*streamed, usual[0]]
+        else:
+            others = [streamed[0], *usual, *streamed]
+        ordered = list(dict.fromkeys([*best, *others]))
         plain = Rounding.BITWISE if job.bitwise or self.bitwise else Rounding.EAGER
         if not self.contracts:
             yield from translations(job.graph, plain, schedules or ordered)

@@ -12,8 +12,8 @@ from autofuse._backends.protocol import Runner
 from autofuse._graph.graph import Graph
 from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, repeater, steps_a_pass
 
-#: On a GPU, Ctrl-C also waits for the chunk before.
-CHUNK_SECONDS = 0.15
+#: The longest that Ctrl-C should wait. Each chunk maps fresh buffers, so shorter ones cost time.
+CHUNK_SECONDS = 0.3
 
 
 class Chunks:
@@ -21,22 +21,24 @@ class Chunks:
         """`seconds` is an estimate for one iteration."""
         self._repeat, self._multiple = repeater(graph, runner), steps_a_pass(runner)
         self.seconds, self._device = seconds, device
+        # On a GPU, Ctrl-C also waits for the chunk before.
+        self._most_seconds = CHUNK_SECONDS / (2 if device.type == "cuda" else 1)
         self._busy_until = 0.0
 
     def longest(self) -> int:
-        passes = min(int(CHUNK_SECONDS / self.seconds), MAX_COUNT) // self._multiple
+        passes = min(int(self._most_seconds / self.seconds), MAX_COUNT) // self._multiple
         return max(passes, 1) * self._multiple
 
     def run(self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool) -> Finished:
         start = time.monotonic()
-        if self._busy_until > start + CHUNK_SECONDS / 2:  # or a GPU's queue would grow without end
+        if self._busy_until > start + self._most_seconds / 2:  # or a queue would grow without end
             torch.cuda.current_stream(self._device).synchronize()
             self._busy_until = start = time.monotonic()
         finished = self._repeat(count, inputs, sliced, stops)
         seconds = time.monotonic() - start
         if self._device.type == "cuda" and not stops:
             self._busy_until = max(self._busy_until, start) + finished.done * self.seconds
-        if seconds > 2 * CHUNK_SECONDS:  # as on subnormal numbers, or on a busy machine
+        if seconds > 1.5 * CHUNK_SECONDS:  # as on subnormal numbers, or on a busy machine
             self.seconds = seconds / count
         return finished
 

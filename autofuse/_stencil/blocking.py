@@ -36,7 +36,7 @@ def deepest(graph: Graph, rounding: Rounding, schedule: Schedule) -> tuple[Unrol
     finals = _final_values(program := lowered(graph))
     traffic = sum(map(byte_span, specs)) * MACHINES[schedule.target].memory_byte
     share = _arithmetic(program) / traffic / _MOST_ARITHMETIC
-    if share > stencils_in_a_row(program):
+    if share > (stages := stencils_in_a_row(program)):
         raise NotStreamed("arithmetic bounds it")
     nest = _nest(plan := streamed(program, schedule))
     if nest.tiles and not _fits(nest, schedule):
@@ -54,7 +54,7 @@ def deepest(graph: Graph, rounding: Rounding, schedule: Schedule) -> tuple[Unrol
             deep = streamed(lowered(several.graph), schedule)
             if (deep_nest := _nest(deep)).tiles and _fits(deep_nest, schedule):
                 return several, deep
-    if not nest.tiles:
+    if stages < 2:
         raise NotStreamed("it has one stage, and takes one step at a time")
     return None, plan
 
