@@ -67,3 +67,7 @@ class WarnOnce:
         while frame.f_back and frame.f_code.co_filename.startswith(OURS):
             frame, level = frame.f_back, level + 1
         warnings.warn(f"autofuse: {message}", RuntimeWarning, stacklevel=level)
+
+
+class Disagreement(Exception):
+    """Ranks were about to run different Graphs. Each raises it, and ends the call in Python."""

@@ -227,6 +227,8 @@ def unsupported(tensor: torch.Tensor) -> str | None:
         return f"on the device {tensor.device.type}"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "a sparse, nested or quantised tensor"
+    if _torch.is_dtensor(tensor):
+        return _unsupported_dtensor(tensor)
     if _torch.are_transforms_active():
         tensor = _torch.first_sample(tensor)
     if not _torch.has_storage(tensor) or _torch.is_zero_tensor(tensor):
@@ -236,3 +238,13 @@ def unsupported(tensor: torch.Tensor) -> str | None:
     if any(getattr(tensor, "names", ())):
         return "a named tensor"
     return None
+
+
+def _unsupported_dtensor(tensor: Any) -> str | None:
+    if any(
+        type(each).__name__ not in ("Shard", "Replicate", "Partial") for each in tensor.placements
+    ):
+        return f"a DTensor with the placements {tensor.placements}"
+    if _torch.mesh_of([tensor]) is None:
+        return "a DTensor on a GPU, or on a mesh without this rank"
+    return "a DTensor under a transform" if _torch.are_transforms_active() else None

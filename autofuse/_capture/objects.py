@@ -38,6 +38,12 @@ _DICT_PROTOCOL = ("__contains__", "__getitem__", "__iter__", "__len__", "__setit
 _LABELS = {"__globals__": "{1}", "__builtins__": "{1}", "__dict__": "{}.{}"}
 
 
+def exact_type_of(state: State, value: Any) -> Any:
+    if isinstance(value, Tensor) and not value.ref and state.fake_mode:
+        raise Split("it asks whether a tensor that it has computed is a DTensor")
+    return type_of(state, value)
+
+
 def type_of(state: State, value: Any) -> Any:
     if isinstance(value, Object):
         return value.cls
@@ -336,6 +342,7 @@ def is_instance(state: State, value: Any, classes: Any, of_class: bool = False) 
     ):
         if isinstance(value, Tensor) and value.ref:  # as for `nn.Buffer`, which looks for a mark
             return state.program.check("call", *map(state.operand, (isinstance, value, classes)))
+        exact_type_of(state, value)
     elif isinstance(classes, Object) and classes.kind is not type:
         name = "__subclasscheck__" if of_class else "__instancecheck__"
         if classes.kind is not abc.ABCMeta and isinstance(lookup(state, classes.cls, name), Object):

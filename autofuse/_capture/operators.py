@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autofuse import _torch
 from autofuse._capture import library, masking, objects, readback
 from autofuse._capture.arithmetic import can_compute, compute, is_plain
 from autofuse._capture.containers import Container, Dict, List
@@ -369,6 +370,9 @@ def get_attribute(state: State, tensors: Tensors, owner: Any, name: str) -> Any:
 
 def _attribute_of_tensor(state: State, tensors: Tensors, tensor: Tensor, name: str) -> Any:
     member = getattr(torch.Tensor, name, NULL)
+    may_be_dtensor = state.fake_mode or (tensor.ref and _torch.is_dtensor(real(tensor)))
+    if member is NULL and may_be_dtensor and hasattr(_torch.dtensor_class(), name):
+        raise Split(f"it uses `DTensor.{name}`")
     if member is NULL:  # the user's own, as in `u.dx = 0.1`
         if tensor.ref and state.program.check("call", state.operand(hasattr), tensor.ref, name):
             return state.read(f"{tensor.label}.{name}", "attribute", tensor.ref, name)

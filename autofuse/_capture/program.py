@@ -121,7 +121,8 @@ def _addresses(value: Any) -> tuple[int, int]:
     if type(value) is np.ndarray:
         start, size, strides = value.__array_interface__["data"][0], value.itemsize, value.strides
     else:
-        start, size = _torch.first_sample(value).data_ptr(), value.element_size()
+        value = _torch.memory_of(value)
+        start, size = value.data_ptr(), value.element_size()
         strides = [step * size for step in value.stride()]
     reach = [(count - 1) * step for count, step in zip(value.shape, strides, strict=True)]
     return start + sum(r for r in reach if r < 0), start + sum(r for r in reach if r > 0) + size

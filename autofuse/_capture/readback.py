@@ -37,7 +37,7 @@ def read(state: State, tensors: Tensors, tensor: Tensor, kind: Any = None) -> An
     """`tensor.item()`, or `float` or `bool` of it."""
     may_read = state.hints.is_iteration and not _torch.are_transforms_active()
     example = tensors.example(tensor) if may_read else None
-    if example is None or example.numel() != 1 or example.is_complex():
+    if example is None or state.fake_mode or example.numel() != 1 or example.is_complex():
         raise Split(READS_A_VALUE)
     value = kind(example.item()) if kind else example.item()
     if type(value) is int and abs(value) > 2**53:

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from autofuse import _torch
 from autofuse._capture.program import ARGS, ROOTS, Step, is_constant, same_constant
 from autofuse._capture.refusal import UNSETTLED, Refusal
 from autofuse._capture.trace import Trace
@@ -118,7 +119,10 @@ class Recurrence:
         if step.op == "data" or not self._unknown.isdisjoint(refs):
             found: Any = _UNKNOWN
         elif step.op == "type" and args[0] in self.following:
-            found = _SAME if self._type(self.following[args[0]]) is self._value(ref) else _UNKNOWN
+            kinds = {self._type(self.following[args[0]]), self._value(ref)}
+            # The runner gives each carried tensor the kind that it came as.
+            is_same = len(kinds) == 1 or kinds == {torch.Tensor, _torch.dtensor_class()}
+            found = _SAME if is_same else _UNKNOWN
         elif step.op == "upcoming" or is_computed:
             is_moved = any(arg in self.following and arg not in self.carried for arg in refs)
             objects = (self._object(arg) for arg in refs)
@@ -316,7 +320,7 @@ class Recurrence:
 
 def _is_data(value: Any) -> bool:
     is_tuple = type(value) is tuple and all(map(_is_data, value))
-    return is_tuple or is_constant(value) or type(value) is torch.Tensor
+    return is_tuple or is_constant(value) or type(value) in (torch.Tensor, _torch.dtensor_class())
 
 
 def _check_writes(graph: Graph, loop: Loop) -> None:

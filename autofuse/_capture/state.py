@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autofuse import _torch
 from autofuse._capture import library
 from autofuse._capture.containers import SHORT, Container, Dict, List
 from autofuse._capture.program import (
@@ -77,6 +78,8 @@ class State:
         self.advanced: set[str] = set()
         #: The labels that were given a number from data, each with its device.
         self.from_data: set[tuple[str, str]] = set()
+        #: Set once it has met a DTensor. From then on its tensors have no data.
+        self.fake_mode: Any = None
         #: Whether it has indexed by a mask, and whether it has taken a branch on data.
         self.has_selections = self.has_branched = False
         self._numbers: dict[str, Any] = {}
@@ -160,7 +163,7 @@ class State:
             ref = program.add("same", ref)
         cls = self._class(program.add("type", ref))
         varies = id(value) in self.hints.varying or f"{label}.shape" in self.hints.changing
-        if kind in (torch.Tensor, torch.nn.Parameter) and not varies:
+        if kind in (torch.Tensor, torch.nn.Parameter, _torch.dtensor_class()) and not varies:
             if library.unsupported(value) is None:
                 return Tensor(self, ref, label)
             program.check("unsupported", ref)

@@ -1,10 +1,12 @@
 """Run torch's functions for the tracer, on copies, and record their operators.
 
-The copies are real tensors, so shapes, strides and exceptions are exactly eager's.
+The copies are real tensors, so shapes, strides and exceptions are exactly eager's. Only a DTensor's
+has no data.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable
@@ -105,9 +107,7 @@ class Tensors:
             assert tensor.ref is not None
             original = real(tensor)
             with _torch.tuning_state():
-                (copy,) = copy_inputs([_torch.first_sample(original)])
-                if self._perturbs and copy.is_floating_point():
-                    copy.as_strided((TensorSpec.of(copy).span,), (1,)).mul_(1.0625).add_(0.03125)
+                copy = self._copy(original)
             needs = _torch.needs_gradient(original)
             needs |= tensor.label in self._state.hints.differentiable and is_inexact(copy.dtype)
             is_differentiable = needs and torch.is_grad_enabled()
@@ -120,6 +120,18 @@ class Tensors:
             if is_differentiable and _torch.saves_through_hooks():
                 raise Split("it is under hooks on saved tensors, which needs torch 2.8", at=0)
         return tensor.example
+
+    def _copy(self, original: torch.Tensor) -> torch.Tensor:
+        state = self._state
+        if _torch.is_dtensor(original):  # no rank has room for the whole of it
+            state.fake_mode = state.fake_mode or _torch.fake_mode()
+            options: Any = {"dtype": original.dtype, "device": original.device}
+            with state.fake_mode:
+                return torch.empty_strided(original.shape, original.stride(), **options)
+        (copy,) = copy_inputs([_torch.first_sample(original)])
+        if self._perturbs and copy.is_floating_point():
+            copy.as_strided((TensorSpec.of(copy).span,), (1,)).mul_(1.0625).add_(0.03125)
+        return copy
 
     def take_in(self, tensor: Tensor) -> None:
         """Makes it an input of the Graph, even if no operator uses it."""
@@ -191,10 +203,13 @@ class Tensors:
 
     def _on_host(self, tensor: Tensor) -> Ref | None:
         """The step that gives a tensor from outside, or a view of one, before the graph runs."""
+        # DTensor would take the view from a gathered copy, to which a write is lost.
         if tensor.ref:
-            return tensor.ref
+            return None if _torch.is_sharded(real(tensor)) else tensor.ref
         view = Recorder.view(self.example(tensor))
-        if view.buffer not in self.inputs:
+        if view.buffer not in self.inputs or _torch.is_sharded(
+            real(self.inputs[view.buffer].stand_in)
+        ):
             return None
         ref = self.inputs[view.buffer].ref
         for step in view.chain:
@@ -353,7 +368,7 @@ class Tensors:
         return result
 
     def _run_operator(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._is_recording:
+        if not self._is_recording or function.namespace == "prim":  # a fake tensor's `.device`
             return function(*args, **kwargs)
         operands, clock = list(tensors_in((args, kwargs))), self._state.clock
         self._computed_on.update(map(id, operands))
@@ -362,7 +377,8 @@ class Tensors:
             is_dropout = effects.draws(Node(str(function), args, kwargs, ()))
             if is_dropout and not self._state.program.check("is_only_thread"):
                 raise Refusal("it uses dropout while another thread may draw random numbers")
-            with _torch.without_function_modes():
+            fake_mode = "lift" not in str(function) and self._state.fake_mode  # constants keep data
+            with _torch.without_function_modes(), fake_mode or contextlib.nullcontext():
                 result = self.recorder.run(function, args, kwargs)
             buffers = [Recorder.view(each).buffer for each in operands]
             if not is_view(str(function)):
@@ -445,7 +461,7 @@ class Tensors:
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    first, second = _torch.first_sample(first), _torch.first_sample(second)
+    first, second = _torch.memory_of(first), _torch.memory_of(second)
     if not (first.numel() and second.numel() and shares_memory(first, second)):
         return False
     distance = second.data_ptr() - first.data_ptr()
@@ -453,6 +469,10 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def require_plain_tensor(value: Any) -> None:
-    if isinstance(value, Object) and value.kind in (torch.Tensor, torch.nn.Parameter):
+    if isinstance(value, Object) and value.kind in (
+        torch.Tensor,
+        torch.nn.Parameter,
+        _torch.dtensor_class(),
+    ):
         what = library.unsupported(real(value)) or "of a shape that keeps changing"
         raise Split(f"`{value.label}` is {what}", shape_varies=True)

@@ -30,11 +30,12 @@ class TensorGuard(NamedTuple):
     spec: TensorSpec
     requires_grad: bool
     is_inference: bool
+    sharding: str = ""
 
     @staticmethod
     def of(ref: Ref, label: str, tensor: torch.Tensor) -> TensorGuard:
-        spec = TensorSpec.of(tensor)
-        return TensorGuard(ref, label, spec, _torch.needs_gradient(tensor), tensor.is_inference())
+        flags = _torch.needs_gradient(tensor), tensor.is_inference()
+        return TensorGuard(ref, label, TensorSpec.of(tensor), *flags, _torch.sharding_of(tensor))
 
 
 class Pause(NamedTuple):
@@ -83,6 +84,10 @@ class Trace:
     @property
     def is_error(self) -> bool:
         return bool(self.pause and self.pause.is_error)
+
+    @property
+    def has_dtensors(self) -> bool:
+        return any(guard.sharding for guard in self.tensors)
 
     @property
     def is_by_chance(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from autofuse._dispatch.preparing import Preparer
 from autofuse._dispatch.segment import Segment, mode_variable, timing_now
 from autofuse._dispatch.site import MAX_SEGMENTS, Site
 from autofuse._dispatch.splitting import Account, SplitCall, problem_of
-from autofuse._errors import Fatal, UsersError, WarnOnce, summarise
+from autofuse._errors import Disagreement, Fatal, UsersError, WarnOnce, summarise
 from autofuse._graph import effects
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
@@ -149,7 +150,32 @@ class Dispatcher:
 
     def run_eagerly(self, description: Any, args: Any, kwargs: Any) -> Any:
         self.latest = description
-        return self._function(*args, **kwargs)
+        mesh = getattr(description, "mesh", None)
+        mesh = _mesh_among(args, kwargs) if mesh is None else mesh
+        if mesh is None or mode() == "off":
+            return self._function(*args, **kwargs)
+        with contextlib.suppress(Disagreement):
+            self.announce_eager(mesh)
+        return self._run_with_dtensors(args, kwargs)
+
+    def announce_eager(self, mesh: Any) -> None:
+        """If other ranks have a Graph here, all raise Disagreement."""
+        from autofuse._sharding.communication import Intent, vote
+
+        vote(mesh, Intent.EAGER)
+
+    def _run_with_dtensors(self, args: Any, kwargs: Any) -> Any:
+        from autofuse._sharding.fallback import losing_no_write
+
+        return self.placed(losing_no_write(self._function)(*args, **kwargs), args, kwargs)
+
+    def placed(self, result: Any, args: Any, kwargs: Any) -> Any:
+        """With its DTensors sharded as the arguments are."""
+        if _mesh_among(args, kwargs) is None:
+            return result
+        from autofuse._sharding.fallback import sharded_as_given
+
+        return sharded_as_given(result, (args, kwargs))
 
     def serve_anew(self, args: Any, kwargs: Any) -> Any:
         if self._has_hooks():
@@ -246,7 +272,7 @@ class Dispatcher:
         try:
             result = call.run(first or self._first_parts, args, kwargs)
             is_cut_short = False
-            return result
+            return result if result is MISS else self.placed(result, args, kwargs)
         finally:
             call.seconds -= graphs.loop_building_seconds - built_before
             if call.counts and not is_cut_short:
@@ -263,6 +289,12 @@ class Dispatcher:
         """A runner raised. It has changed nothing, so Python can do the same work again."""
         assert segment.compiled is not None
         is_part = segment.is_part
+        if isinstance(error, Disagreement):
+            if kwargs is None:
+                raise error
+            self.latest = fallback(str(error), self._name)
+            result = self._run_with_dtensors(args, kwargs)
+            return (result,) if is_part else result
         if isinstance(error, UsersError) and error.__cause__:
             raise error.__cause__ from error.__cause__.__cause__
         if segment.compiled.writes_early or isinstance(error, Fatal):
@@ -294,6 +326,11 @@ class Dispatcher:
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def _mesh_among(args: Any, kwargs: Any) -> Any:
+    values = (*args, *kwargs.values()) if _torch.dtensor_class() else ()
+    return _torch.mesh_of(values)
 
 
 def _obstacle() -> str:

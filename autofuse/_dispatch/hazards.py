@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from autofuse import _torch
-from autofuse._graph.graph import Graph, TensorSpec
+from autofuse._graph.graph import TensorSpec
 from autofuse._graph.memory import byte_span, may_overlap
 from autofuse._graph.source import Source, tuple_of
 
@@ -25,13 +25,15 @@ class Hazards:
     #: The inputs that are not empty, by position.
     specs: dict[int, TensorSpec] = field(default_factory=dict)
     written: frozenset[int] = frozenset()
+    #: Whether `data_ptr` does not give their addresses.
+    are_wrapped: bool = False
 
     @staticmethod
-    def of(graph: Graph, tensor_count: int, written: frozenset[int]) -> Hazards:
-        specs = {
-            i: spec for i, spec in enumerate(graph.inputs[:tensor_count]) if spec and spec.numel
-        }
-        return Hazards(specs, written)
+    def of(tensors: Sequence[torch.Tensor], written: frozenset[int]) -> Hazards:
+        shards = [_torch.memory_of(x) if _torch.is_dtensor(x) else x for x in tensors]
+        specs = {n: TensorSpec.of(each) for n, each in enumerate(shards) if each.numel()}
+        are_wrapped = _torch.are_transforms_active() or any(map(_torch.is_dtensor, tensors))
+        return Hazards(specs, written, are_wrapped)
 
     @property
     def are_possible(self) -> bool:
@@ -43,7 +45,7 @@ class Hazards:
 
     def condition(self, source: Source, tensors: list[str]) -> str:
         """An expression that is true if they do overlap. Addresses alone usually settle it."""
-        if _torch.are_transforms_active():
+        if self.are_wrapped:
             return f"{source.name(self.occur_in)}({tuple_of(tensors)})"
         address = {index: source.assign(f"{tensors[index]}.data_ptr()") for index in self.specs}
         if len(address) > _MOST_TESTED_IN_PAIRS:
@@ -62,7 +64,7 @@ class Hazards:
 
     def occur_in(self, tensors: Sequence[torch.Tensor]) -> bool:
         return self._occur_at(
-            tuple(_torch.first_sample(tensors[index]).data_ptr() for index in self.specs)
+            tuple(_torch.memory_of(tensors[index]).data_ptr() for index in self.specs)
         )
 
     @functools.cached_property

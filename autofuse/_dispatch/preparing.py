@@ -108,7 +108,7 @@ class Preparer:
                 )
             if self._options.tolerance == 0 and _calls_math_on_data(trace):
                 raise Refusal("a kernel would not give the bits of Python's `math` functions")
-            if traced:
+            if traced and not trace.has_dtensors:  # those have no data to check with
                 checking.check_tape(traced)
                 traced.results.clear()
                 request.check = functools.cache(lambda: checking.check_on_other_data(roots, traced))
@@ -131,7 +131,9 @@ class Preparer:
         ready = (
             p
             for p in linked
-            if len(linked) > 1 and self.graphs.cached(self._request(*p, is_resumed))
+            if len(linked) > 1
+            and not p[0].has_dtensors
+            and self.graphs.cached(self._request(*p, is_resumed))
         )
         return next(ready, linked[0] if linked else None)
 
@@ -172,6 +174,10 @@ class Preparer:
             needs * torch.is_grad_enabled(),
             _torch.are_transforms_active(),
         )
+        if any(map(_torch.is_dtensor, given)):
+            from autofuse._dispatch.sharded import compile_sharded
+
+            return compile_sharded(trace, given, request, differentiable, self._passes(request))
         is_part = is_resumed or bool(trace.pause)
         largest = max((guard.spec.numel for guard in trace.tensors), default=0)
         if trace.is_iteration and (differentiable or is_transformed):
@@ -283,6 +289,7 @@ def _describe(
     if trace.is_iteration:
         notes += [located("the loop is compiled", 0), *report.notes]
     elif trace.pause and not trace.refusal:
+        notes += report.notes
         notes.append(located(trace.pause.reason, -1))
     return report, notes
 
@@ -302,8 +309,7 @@ def _has_bad_write(trace: Trace, values: Sequence[Any]) -> bool:
         _torch.is_leaf_or_its_view(tensors[n]) for n in trace.written
     ):
         return True
-    specs = {i: TensorSpec.of(each) for i, each in enumerate(tensors) if each.numel()}
-    return Hazards(specs, frozenset(trace.written)).occur_in(tensors)
+    return Hazards.of(tensors, frozenset(trace.written)).occur_in(tensors)
 
 
 def _duel(trace: Trace, values: Sequence[Any], runner: Runner, rough: bool = False) -> Any:

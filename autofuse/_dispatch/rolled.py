@@ -88,6 +88,8 @@ class RolledLoop(Segment):
         )
         lines.append(f"sliced = {{{', '.join(sliced)}}}")
         lines.append(f"count = {me}.usable(count, inputs, sliced)")
+        if agree := getattr(self.compiled.runner, "agreed_count", None):
+            lines.append(f"count = count and {source.name(agree)}(count)")
         lines.append(f"if not count: return {source.name(MISS)}")
         lines.append("tail = 0")
         if self._scanned and (head := self._scanned.head):
@@ -271,7 +273,7 @@ class RolledLoop(Segment):
         starts = {
             n: addresses(sliced[n])[:count]
             if n in sliced
-            else _torch.first_sample(inputs[n]).data_ptr()
+            else _torch.memory_of(inputs[n]).data_ptr()
             for n in specs
         }
         for a, b in itertools.combinations(specs, 2):

@@ -54,6 +54,7 @@ class Segment:
         #: Whether the user's own Python has to do the work.
         self.is_eager = bool(trace.refusal) or (compiled is not None and compiled.runner is None)
         self.races = compiled.races if compiled and not trace.refusal else ()
+        self.has_dtensors = trace.has_dtensors
         #: Whether one of those has a result, which the next call is to take up.
         self.is_stale = False
         #: The notes say what ended the trace or kept its graph from being fused, with the line.
@@ -92,8 +93,8 @@ class Segment:
         inputs = list(map(emitter.text, trace.inputs))
         if self.compiled and not self.is_eager:
             graph = self.compiled.graph
-            count = sum(torch.is_tensor(values[ref.index]) for ref in trace.inputs)
-            self._hazards = hazards = Hazards.of(graph, count, self._written())
+            given = [each for ref in trace.inputs if torch.is_tensor(each := values[ref.index])]
+            self._hazards = hazards = Hazards.of(given, self._written())
             if hazards.are_possible:
                 source.lines.append(f"if {hazards.condition(source, inputs)}: return {miss}")
             for position in sorted(hazards.written) if self.compiled.has_passes else ():
@@ -116,6 +117,9 @@ class Segment:
                 f"{race}.calls_left -= 1",
                 f"if {race}.calls_left <= 0: {race}.check_in()",
             ]
+        self.mesh = _torch.mesh_of(tensors)
+        if self.is_eager and self.has_dtensors and self.is_part and not trace.is_iteration:
+            source.lines.append(f"{source.name(owner.announce_eager)}({source.name(self.mesh)})")
         if self.is_eager:
             run = f"{source.name(owner.run_eagerly)}({source.name(self)}, args, kwargs)"
             source.lines.append(f"return {source.name(self) if self.is_part else run}")
@@ -161,6 +165,8 @@ class Segment:
         start = len(source.lines)
         emitter.emit_effects(outputs)
         result = emitter.text(trace.result)
+        if trace.has_dtensors and not self.is_part:  # for views, which DTensor's own rules take
+            result = f"{source.name(owner.placed)}({result}, args, kwargs)"
         if self.is_part:
             ending = f"{result}, None" if trace.pause else f"[], {result}"
             source.lines.append(f"interpreter.frames, interpreter.result = {ending}")

@@ -46,6 +46,10 @@ def conditions(source: Source, tensors: Sequence[torch.Tensor], texts: Sequence[
         needs = f"[*map({source.name(_torch.needs_gradient)}, [{', '.join(texts)}])]"
         found.append(f"{needs} == {source.name([*map(_torch.needs_gradient, tensors)])}")
         found.append(f"not {source.name(_torch.active_transform)}(True)")
+    for tensor, text in zip(tensors, texts, strict=True):
+        if _torch.is_dtensor(tensor):
+            layout = source.name(_torch.layout_of(tensor))
+            found.append(f"{source.name(_torch.layout_of)}({text}) == {layout}")
     if torch.is_grad_enabled() and any(map(_torch.needs_gradient, tensors)):
         found.append(unchanged(_torch.saves_through_hooks))
     return found

@@ -59,7 +59,8 @@ class Site:
 
     def publish(self, key: keys.Key, trace: Trace, call: str) -> None:
         known = self._stored.setdefault(key.folder, {})
-        is_general = not (trace.is_error or trace.is_by_chance)
+        # Ranks must trace alike, whatever each one's cache holds.
+        is_general = not (trace.is_error or trace.is_by_chance or trace.has_dtensors)
         if mode() in ("tune", "record") and is_general and trace not in known.values():
             text = json.dumps(trace.to_json())
             parts = {"trace": text.encode()}

@@ -23,6 +23,7 @@ from autofuse._capture.unrolling import MAX_ALIKE
 from autofuse._dispatch import stacking
 from autofuse._dispatch.segment import Segment
 from autofuse._dispatch.site import Site
+from autofuse._errors import Disagreement
 from autofuse._options import mode
 from autofuse._report import Report, combined, fallback
 
@@ -48,6 +49,13 @@ class _FusingInterpreter(Interpreter):
         #: The loop whose first iterations Python has just run for it.
         self.warmed_up: Segment | None = None
 
+    def watch_dtensors(self) -> None:
+        """From now on, an instruction raises where DTensor would lose its write."""
+        if "step" not in vars(self):
+            from autofuse._sharding.fallback import losing_no_write
+
+            vars(self)["step"] = losing_no_write(self.step)
+
     def enter(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
         is_stack = function is torch.stack and 0 < len(args) <= 2 - len(kwargs)
         if is_stack and self.rows and kwargs.keys() <= {"dim"}:
@@ -68,6 +76,8 @@ class SplitCall:
         self._sites, self._owner = sites, owner
         self.interpreter = _FusingInterpreter(owner)
         self._unsettled = 0
+        #: Why the rest of the call runs in plain Python on every rank, if it does.
+        self.disagreement = ""
         #: How often each segment ran, or for a loop how many iterations.
         self.counts: collections.Counter[Segment] = collections.Counter()
         #: Its time without tracing and tuning, that time, and the same for its first segment.
@@ -93,6 +103,8 @@ class SplitCall:
                     self._finish(segment)
                     result, interpreter.result = interpreter.result, None
                     return result
+                except Disagreement as error:
+                    self.disagreement, segment = str(error), None
                 except BaseException as error:  # also an interrupt, for which `finally` must run
                     if not interpreter.unwind(error):
                         raise error  # Python 3.10 would else drop the lines that were added
@@ -103,16 +115,25 @@ class SplitCall:
                     [each] if isinstance(each, Segment) else getattr(each, "counts", ())
                 )
             interpreter.rows.clear()
+            vars(interpreter).pop("step", None)
             self.seconds = time.perf_counter() - start - self.preparing_seconds
 
     def _finish(self, segment: Segment | None) -> None:
         interpreter = self.interpreter
+        while self.disagreement and interpreter.frames:
+            interpreter.watch_dtensors()
+            interpreter.step()
+        if not interpreter.frames:
+            self.counts.update([segment] if segment else [])
+            return
         if segment is None:
             interpreter.step()
         while True:
             if segment is not None:
                 self.counts[segment] += 1
                 pause = segment.trace.pause
+                if segment.has_dtensors:
+                    interpreter.watch_dtensors()
                 if segment.is_eager:
                     self._run_to_next_turn()
                 elif pause and pause.runs_instruction:
@@ -161,7 +182,8 @@ class SplitCall:
     def _try_loop(self, segment: Segment) -> str | None:
         """None if it does not hold for the next iteration."""
         served = segment.serve(self.interpreter.frames, None, self.interpreter)
-        if served is segment and segment.trace.refusal == UNSETTLED and self._unsettled < _SETTLING:
+        may_settle = self._unsettled < _SETTLING and not segment.has_dtensors
+        if served is segment and segment.trace.refusal == UNSETTLED and may_settle:
             self._unsettled += 1  # as after `u = old = zeros`, which is not worth a build
             return _GOES_ON if self._run_iterations(1) else _STOPPED
         if served is segment:  # iterations like this one stay in Python
@@ -252,6 +274,9 @@ class SplitCall:
         }
         raced = list({id(r): r for r in reports.values() if r.source != "fallback"}.values())
         causes = list(dict.fromkeys(note for each in counts for note in each.notes))
+        causes[:0] = [f"the rest of the call ran eagerly: {self.disagreement}"] * bool(
+            self.disagreement
+        )
         if any(each.trace.is_iteration for each in counts):  # their own notes say more
             causes = [note for note in causes if not note.startswith(LOOP)]
         notes = causes[:_MAX_NOTES] + [f"and {len(causes) - _MAX_NOTES} more"] * (
@@ -314,7 +339,7 @@ class Account:
         self.balance_seconds, self.report, self.calls_left = 0.0, None, 0
 
     def settle(self, call: SplitCall, name: str) -> None:
-        if any(segment.is_scan for segment in call.counts):
+        if any(segment.is_scan or segment.has_dtensors for segment in call.counts):
             return
         self.balance_seconds = min(self.balance_seconds + call.seconds_saved(), _MOST_SAVED_SECONDS)
         # A recording saves nothing yet, and must go on seeing calls.

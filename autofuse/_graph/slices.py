@@ -88,7 +88,8 @@ class Reordered(Sequence[torch.Tensor]):
 def addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
     if isinstance(tensors, (Slices, Reordered)):
         return tensors.addresses
-    plain = map(_torch.first_sample, tensors) if _torch.are_transforms_active() else tensors
+    is_wrapped = _torch.are_transforms_active() or (len(tensors) and _torch.is_dtensor(tensors[0]))
+    plain = map(_torch.memory_of, tensors) if is_wrapped else tensors
     return np.fromiter(map(torch.Tensor.data_ptr, plain), np.int64, len(tensors))
 
 

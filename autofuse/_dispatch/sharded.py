@@ -1,0 +1,112 @@
+"""A Graph on DTensors. Each rank builds, races and caches its own local Graphs by itself."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._capture.refusal import UNSETTLED, Refusal
+from autofuse._capture.trace import Trace
+from autofuse._dispatch.gradients import compile_with_gradients
+from autofuse._dispatch.passes import Passes
+from autofuse._dispatch.winners import Compiled, Request
+from autofuse._graph import effects
+from autofuse._graph.cuts import Part
+from autofuse._graph.graph import Graph
+from autofuse._graph.replay import replay_with_strides
+from autofuse._report import Report, combined, fallback
+from autofuse._sharding.loops import ShardedLoop, Unsettled
+from autofuse._sharding.runner import ShardedGraph, axes_of
+
+#: A local Graph of fewer is replayed.
+_FEWEST_NODES = 3
+
+
+def compile_sharded(
+    trace: Trace, given: Sequence[Any], request: Request, needing: Sequence[int], passes: Passes
+) -> Compiled:
+    graph, dtensors = trace.graph, {n: x for n, x in enumerate(given) if _torch.is_dtensor(x)}
+    mesh, *others = (each.device_mesh for each in dtensors.values())
+    if any(each != mesh for each in others):
+        raise Refusal("its DTensors are on different meshes")
+    if trace.draws or effects.has_draws(graph) or effects.unversioned_inputs(graph):
+        raise Refusal("it draws random numbers or keeps running statistics, with DTensors")
+    if needing and _torch.saves_through_hooks():
+        raise Refusal("it has DTensors, under hooks on saved tensors")
+    if any(
+        p.is_partial() for n in graph.written_inputs if n in dtensors for p in given[n].placements
+    ):
+        raise Refusal("it writes to a DTensor of partial sums")
+    inputs = {n: axes_of(each) for n, each in dtensors.items()}
+
+    def compile_local(local: Graph, differentiable: Sequence[int]) -> Callable[..., Any]:
+        if len(local.nodes) < _FEWEST_NODES:
+            return replay_with_strides(local, request.device)
+        if differentiable:
+            return _WithGradients(local, differentiable, request, passes)
+        return passes.new("shard", Part(local, list(range(len(local.inputs))))).run
+
+    runner: Any
+    if graph.loop is None:
+        runner = ShardedGraph(graph, mesh, inputs, compile_local, differentiable=needing)
+    elif needing or trace.has_condition:
+        raise Refusal("it has DTensors, and needs gradients or branches on data")
+    else:
+        try:
+            runner = ShardedLoop(graph, mesh, inputs, compile_local)
+        except Unsettled:
+            raise Refusal(UNSETTLED) from None
+    steps = getattr(runner, "steps_a_pass", 1)
+    notes = [
+        "each rank computes its own shard" + f", {steps} steps for each exchange" * (steps > 1)
+    ]
+    notes += [
+        f"`{op}` has no local form, and gathers a {list(shape)} on every rank"
+        for op, shape in runner.stages.gathered
+    ]
+
+    def report() -> Report:
+        raced = [each for each in passes.reports() if each.trials]
+        local = (
+            combined(raced, request.call)
+            if raced
+            else fallback("its local graphs are replayed", request.call)
+        )
+        return dataclasses.replace(local, notes=tuple(notes))
+
+    # An error leaves the ranks at different places, from which eager could not go on.
+    return Compiled(
+        runner,
+        report(),
+        graph,
+        writes_early=True,
+        races=passes.races,
+        redescribe=report,
+        has_passes=True,
+    )
+
+
+class _WithGradients:
+    """Built on the first inputs that it is given."""
+
+    def __init__(
+        self, graph: Graph, differentiable: Sequence[int], request: Request, passes: Passes
+    ) -> None:
+        self._graph, self._differentiable, self._passes = graph, differentiable, passes
+        self._request = Request(request.call, "", request.graph, (), request.device, request.budget)
+        self._runner: Callable[..., Any] | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self._runner is None:
+            self._runner = replay_with_strides(self._graph, self._request.device)
+            plain = [each.detach() if torch.is_tensor(each) else each for each in inputs]
+            request = self._request.for_graph(self._graph, plain)
+            with contextlib.suppress(Refusal):
+                compiled = compile_with_gradients(request, self._differentiable, self._passes)
+                self._runner = compiled.runner or self._runner
+        return self._runner(*inputs)

@@ -1,0 +1,1 @@
+"""Runs a Graph on fields that are sharded among several ranks."""

@@ -1,0 +1,136 @@
+"""A sharded Graph as one node of autograd's graph, so that all ranks communicate in one order.
+
+Within it, the gradient of a replicated value is the sum of what the ranks hold. So only the first
+replica takes a result's gradient, and an input's is summed at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate
+
+from autofuse import _torch
+from autofuse._graph.cuts import behind
+from autofuse._graph.graph import Ref
+from autofuse._graph.replay import replay_tape
+from autofuse._sharding.communication import summed
+
+
+def with_gradients(owner: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    """The owner is the ShardedGraph. Its results, with their place in autograd's graph."""
+    given = [x.clone() if n in owner.graph.written_inputs else x for n, x in enumerate(inputs)]
+    return list(_Node.apply(owner, *given))
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, owner: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        needing = {ref.index for ref in owner.stages.differentiable}
+
+        def run_stage(number: int, pieces: list[Any]) -> list[torch.Tensor]:
+            # Copies, since autograd would not see a DTensor's shard being changed in place.
+            leaves = [
+                x.clone().requires_grad_(piece.value in needing) if torch.is_tensor(x) else x
+                for x, piece in zip(pieces, owner.pieces[number], strict=True)
+            ]
+            with torch.enable_grad():
+                found = owner.runners[number](*leaves)
+            context.stages.append((leaves, found))
+            return [each.detach().clone() for each in found]
+
+        context.owner, context.stages, values = owner, [], owner.shards(inputs)
+        results = owner.results(values, run_stage)
+        context.shapes = {n: (values[n].shape, values[n].dtype) for n in needing & values.keys()}
+        context.inputs, context.versions = inputs, [getattr(x, "_version", 0) for x in inputs]
+        ends = zip(owner.stages.graph.outputs, results, strict=True)
+        context.mark_non_differentiable(*(x for ref, x in ends if ref.index not in needing))
+        context.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *tangents: Any) -> tuple[Any, ...]:
+        owner, stages = context.owner, context.owner.stages
+        given = {r: x for r, x in zip(stages.graph.outputs, tangents, strict=True) if x is not None}
+        constant = {ref for ref, _ in stages.graph.numbered_nodes()} - stages.differentiable
+        reached = stages.differentiable.intersection(behind(stages.graph, given, constant))
+        if torch.is_grad_enabled():
+            return None, *_by_autograd(context, tangents, reached)
+        device = torch.device(owner.mesh.device_type)
+        totals = {
+            n: torch.zeros(shape, dtype=dtype, device=device)
+            for n, (shape, dtype) in context.shapes.items()
+            if Ref(n) in reached
+        }
+        for ref, tangent in given.items():
+            shard, places = (
+                owner.shard(tangent, ref),
+                zip(stages.axes[ref], owner.rank.coordinate, strict=True),
+            )
+            if all(axis is not None or place == 0 for axis, place in places):
+                totals[ref.index] += shard
+        for number in reversed(range(len(stages.results))):
+            leaves, results = context.stages[number]
+            _through_stage(owner, number, leaves, results, totals)
+        found: list[Any] = [None] * len(context.inputs)
+        for n in (n for n in range(len(found)) if n in totals):
+            replicas = [
+                dimension for dimension, axis in enumerate(stages.axes[Ref(n)]) if axis is None
+            ]
+            found[n] = owner.whole(
+                summed(totals[n], owner.mesh, replicas), Ref(n), n in owner.inputs
+            )
+        return None, *found
+
+
+def _through_stage(
+    owner: Any,
+    number: int,
+    leaves: Sequence[Any],
+    found: Sequence[torch.Tensor],
+    totals: dict[int, torch.Tensor],
+) -> None:
+    results = zip(owner.stages.results[number], found, strict=True)
+    pairs = [(x, owner.total(ref, totals[ref.index])) for ref, x in results if ref.index in totals]
+    pairs = [(result, tangent) for result, tangent in pairs if result.requires_grad]
+    wanted = [n for n, piece in enumerate(owner.pieces[number]) if piece.value in totals]
+    gradients: Any = [None] * len(wanted)
+    if pairs and wanted:
+        ends, tangents = zip(*pairs, strict=True)
+        is_kept = _torch.graph_is_kept is None or _torch.graph_is_kept()
+        gradients = torch.autograd.grad(
+            ends, [leaves[n] for n in wanted], tangents, is_kept, allow_unused=True
+        )
+    of_pieces: list[Any] = [None] * len(leaves)
+    for n, gradient in zip(wanted, gradients, strict=True):
+        of_pieces[n] = torch.zeros_like(leaves[n]) if gradient is None else gradient
+    owner.exchanges[number].add_gradients(of_pieces, totals, totals.keys())
+
+
+def _by_autograd(context: Any, tangents: Sequence[Any], reached: set[Ref]) -> list[Any]:
+    """For a second derivative: on gathered fields, with operators that can be differentiated."""
+    owner, inputs = context.owner, context.inputs
+    if context.versions != [getattr(each, "_version", 0) for each in inputs]:
+        raise RuntimeError(
+            "a second derivative needs a DTensor that has been modified by an inplace operation"
+        )
+
+    def gathered(value: Any) -> Any:
+        return value.full_tensor() if _torch.is_dtensor(value) else value
+
+    graph, full = owner.graph, list(map(gathered, inputs))
+    copies = [x.clone() if n in graph.written_inputs else x for n, x in enumerate(full)]
+    ends = replay_tape(graph, torch.device(owner.mesh.device_type))(*copies)
+    ends += tuple(copies[n] for n in graph.written_inputs)
+    pairs = [(end, gathered(x)) for end, x in zip(ends, tangents, strict=True) if x is not None]
+    wanted = [n for n in range(len(inputs)) if Ref(n) in reached]
+    found: list[Any] = [None] * len(inputs)
+    results, seeds = zip(*pairs, strict=True)
+    gradients = torch.autograd.grad(results, [full[n] for n in wanted], seeds, create_graph=True)
+    for n, gradient in zip(wanted, gradients, strict=True):
+        if _torch.is_dtensor(inputs[n]):
+            gradient = DTensor.from_local(gradient, owner.mesh, [Replicate()] * owner.mesh.ndim)
+        found[n] = gradient
+    return found

@@ -1,0 +1,174 @@
+"""Runs a Graph's stages on this rank, from DTensors to DTensors."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from autofuse import _torch
+from autofuse._errors import Disagreement, summarise
+from autofuse._graph import codec
+from autofuse._graph.cuts import behind, producer
+from autofuse._graph.graph import Graph, Ref
+from autofuse._graph.memory import contiguous, dense_like, restrided
+from autofuse._sharding import communication, partials
+from autofuse._sharding.boxes import Axes, shape_of
+from autofuse._sharding.communication import Exchange, Intent, sharded_along, summed
+from autofuse._sharding.local import local_graph
+from autofuse._sharding.stages import in_stages
+from autofuse._stencil.expression import dense_strides
+
+#: From a local Graph, and those of its inputs that need gradients, to what runs it.
+Compile = Callable[[Graph, Sequence[int]], Callable[..., Sequence[torch.Tensor]]]
+
+
+def axes_of(tensor: DTensor) -> Axes:
+    """Partial sums count as replicated, which they are made before they are used."""
+    return tuple(
+        each.dim % tensor.ndim if isinstance(each, Shard) else None for each in tensor.placements
+    )
+
+
+def placements_of(axes: Axes) -> tuple[Any, ...]:
+    return tuple(Replicate() if axis is None else Shard(axis) for axis in axes)
+
+
+class ShardedGraph:
+    """A Runner. It changes an input only once all stages have run."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        mesh: Any,
+        inputs: Mapping[int, Axes],
+        compile_local: Compile,
+        outputs: Mapping[int, Axes | None] | None = None,
+        differentiable: Collection[int] = (),
+    ) -> None:
+        """`inputs` has the DTensors. `outputs` says how some are sharded, or with None not."""
+        self.graph, self.mesh, self.inputs, self._compile = graph, mesh, inputs, compile_local
+        self.rank, replicated = communication.rank_in(mesh), (None,) * mesh.ndim
+        chosen = dict.fromkeys(_plain_outputs(graph, inputs)) | dict(outputs or {})
+        pinned = {n: axes or replicated for n, axes in chosen.items()}
+        self.stages = in_stages(graph, inputs, pinned, self.rank.mesh_shape, differentiable)
+        #: For each output, and then for each written input.
+        self.is_dtensor = [chosen.get(n, True) is not None for n in range(len(graph.outputs))]
+        self.is_dtensor += [n in inputs for n in graph.written_inputs]
+        self.signature = json.dumps(
+            [codec.encode_graph(graph), [*inputs.items()], [*differentiable]]
+        )
+        self.has_gradients = bool(differentiable)
+        #: For each stage, once it is planned.
+        self.exchanges: list[Exchange] = []
+        self.runners: list[Callable[..., Sequence[torch.Tensor]]] = []
+        self.pieces: list[Sequence[Any]] = []
+
+    def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        decision = communication.vote(
+            self.mesh, Intent.GRAPH, self.signature, 1, bool(self.runners)
+        )
+        if not decision.all_have_planned:
+            self.plan()
+        return self.run(*inputs)
+
+    def plan(self) -> None:
+        """All ranks together. It raises Disagreement on each if any fails."""
+        try:
+            found: Any = [
+                local_graph(self.stages, n, self.rank) for n in range(len(self.stages.results))
+            ]
+            own: Any = [each.pieces for each in found]
+        except Exception as error:
+            own = f"rank {torch.distributed.get_rank()} could not plan its part: {summarise(error)}"
+        wanted = dict(communication.from_every_rank(self.mesh, (self.rank.coordinate, own)))
+        if failure := next((each for each in wanted.values() if isinstance(each, str)), None):
+            raise Disagreement(failure)
+        if self.runners:
+            return
+        needing = {ref.index for ref in self.stages.differentiable}
+        for number, local in enumerate(found):
+            theirs = {place: each[number] for place, each in wanted.items()}
+            self.exchanges.append(Exchange(self.mesh, local, theirs))
+            self.pieces.append(local.pieces)
+            positions = [n for n, piece in enumerate(local.pieces) if piece.value in needing]
+            self.runners.append(self._compile(local.graph, positions))
+
+    def run(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        """Once the ranks have agreed to."""
+        if self.has_gradients:
+            from autofuse._sharding.gradients import with_gradients
+
+            results = with_gradients(self, inputs)
+        else:
+            with torch.no_grad():
+                results = self.results(self.shards(inputs), lambda n, x: self.runners[n](*x))
+        count = len(self.graph.outputs)
+        for position, value in zip(self.graph.written_inputs, results[count:], strict=True):
+            inputs[position].copy_(value)
+        return results[:count]
+
+    def shards(self, inputs: Sequence[Any]) -> dict[int, Any]:
+        return {n: self.shard(x, Ref(n)) if torch.is_tensor(x) else x for n, x in enumerate(inputs)}
+
+    def shard(self, tensor: Any, ref: Ref) -> torch.Tensor:
+        """This rank's part of a tensor that stands for this value, or for its gradient."""
+        axes = self.stages.axes[ref]
+        if not _torch.is_dtensor(tensor):
+            return tensor.detach().contiguous()
+        if tensor.placements != (placements := placements_of(axes)):
+            tensor = tensor.redistribute(self.mesh, placements)
+        local = tensor.to_local().detach()
+        if local.shape != (expected := shape_of(self.rank.shard(tensor.shape, axes))):
+            raise ValueError(
+                f"autofuse: this rank holds {list(local.shape)} of a DTensor of shape"
+                f" {list(tensor.shape)}, where its placements give {list(expected)}. Cut shards as"
+                " `torch.chunk` does, and pass `shape=` and `stride=` to `from_local`"
+            )
+        return local.contiguous()
+
+    def results(
+        self, values: dict[int, Any], run_stage: Callable[[int, list[Any]], Sequence[torch.Tensor]]
+    ) -> list[torch.Tensor]:
+        """The outputs, and then the written inputs' new values. `values` gains every result."""
+        for number, refs in enumerate(self.stages.results):
+            found = run_stage(number, self.exchanges[number].pieces(values))
+            values |= {ref.index: self.total(ref, x) for ref, x in zip(refs, found, strict=True)}
+        ends = zip(self.stages.graph.outputs, self.is_dtensor, strict=True)
+        return [self.whole(values[ref.index], ref, is_dtensor) for ref, is_dtensor in ends]
+
+    def total(self, ref: Ref, tensor: torch.Tensor) -> torch.Tensor:
+        """If the value is made of shares, their sum. That is also how its gradient flows back."""
+        node = producer(self.stages.graph, ref)
+        is_shares = node and node.op == partials.SHARE
+        return (
+            summed(tensor, self.mesh, sharded_along(node.kwargs["axes"]))
+            if is_shares and node
+            else tensor
+        )
+
+    def whole(self, local: torch.Tensor, ref: Ref, is_dtensor: bool) -> torch.Tensor:
+        """The tensor of which this is the shard, with its axes in eager's order in memory."""
+        spec = dense_like(self.stages.graph.spec(ref))
+        if spec != contiguous(spec):
+            local = restrided(local, dense_strides(local.shape, like=spec.stride))
+        if not is_dtensor:
+            return local
+        placements, shape = placements_of(self.stages.axes[ref]), torch.Size(spec.shape)
+        return DTensor.from_local(local, self.mesh, placements, shape=shape, stride=spec.stride)
+
+
+def _plain_outputs(graph: Graph, dtensors: Collection[int]) -> list[int]:
+    """Those that no DTensor reaches, not even for its shape as in `zeros_like`."""
+    reached = set(dtensors)
+    for index, node in enumerate(graph.tape.nodes, len(graph.inputs)):
+        reached.update([index] * any(ref.index in reached for ref in node.refs()))
+    return [
+        position
+        for position, ref in enumerate(graph.tape.outputs)
+        if ref.index not in reached
+        and all(each.index not in dtensors for each in behind(graph, [graph.outputs[position]], ()))
+    ]
