@@ -36,7 +36,8 @@ def _stepping(step: Callable[[Tensor], Tensor], u: Tensor, steps: int) -> Tensor
 
 def _eager(u: Any) -> Any:
     """A user would cut the gathered result up again."""
-    return heat_step(u).redistribute(placements=u.placements)
+    result: Any = heat_step(u)
+    return result.redistribute(placements=u.placements)
 
 
 def _seconds(call: Callable[[], Any]) -> float:

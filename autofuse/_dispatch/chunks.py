@@ -20,7 +20,8 @@ class Chunks:
     def __init__(self, graph: Graph, runner: Runner, seconds: float, device: torch.device) -> None:
         """`seconds` is an estimate for one iteration."""
         self._repeat, self._multiple = repeater(graph, runner), steps_a_pass(runner)
-        self.seconds, self._device = seconds, device
+        self.seconds = self._estimate = seconds
+        self._device = device
         # On a GPU, Ctrl-C also waits for the chunk before.
         self._most_seconds = CHUNK_SECONDS / (2 if device.type == "cuda" else 1)
         self._busy_until = 0.0
@@ -40,6 +41,8 @@ class Chunks:
             self._busy_until = max(self._busy_until, start) + finished.done * self.seconds
         if seconds > 1.5 * CHUNK_SECONDS:  # as on subnormal numbers, or on a busy machine
             self.seconds = seconds / count
+        elif self._device.type == "cpu":  # that may have passed
+            self.seconds = max(min(self.seconds, seconds / count), self._estimate)
         return finished
 
 

@@ -59,6 +59,7 @@ class RolledLoop(Segment):
             seconds = self.compiled.report._seconds or estimated_seconds(
                 self.trace.operators, largest
             )
+            seconds = getattr(runner, "seconds", seconds)
             self._chunks = Chunks(graph, runner, seconds, self.trace.device())
             #: For a loop that stops by itself: the iterations of this run, and the next chunk's.
             self._so_far, self._expected = 0, 16

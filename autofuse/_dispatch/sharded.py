@@ -18,6 +18,7 @@ from autofuse._dispatch.winners import Compiled, Request
 from autofuse._graph import effects
 from autofuse._graph.cuts import Part
 from autofuse._graph.graph import Graph
+from autofuse._graph.operators import base_name
 from autofuse._graph.replay import replay_with_strides
 from autofuse._report import Report, combined, fallback
 from autofuse._sharding.loops import ShardedLoop, Unsettled
@@ -25,6 +26,7 @@ from autofuse._sharding.runner import ShardedGraph, axes_of
 
 #: A local Graph of fewer is replayed.
 _FEWEST_NODES = 3
+_STENCILS = ("roll", "slice_scatter", "select_scatter", "slice", "convolution", "index_put")
 
 
 def compile_sharded(
@@ -61,6 +63,9 @@ def compile_sharded(
             runner = ShardedLoop(graph, mesh, inputs, compile_local)
         except Unsettled:
             raise Refusal(UNSETTLED) from None
+    if runner.stages.gathered and not any(base_name(n.op) in _STENCILS for n in graph.nodes):
+        # As in a tensor-parallel network, for whose products DTensor has better rules.
+        raise Refusal(f"it has no stencil, and `{runner.stages.gathered[0][0]}` has no local form")
     steps = getattr(runner, "steps_a_pass", 1)
     notes = [
         "each rank computes its own shard" + f", {steps} steps for each exchange" * (steps > 1)

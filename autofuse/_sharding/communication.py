@@ -138,8 +138,21 @@ class Exchange:
 def _transfer(
     sent: Sequence[tuple[torch.Tensor, int]], received: Sequence[tuple[torch.Tensor, int]]
 ) -> None:
-    """In one batch."""
-    batch = [dist.P2POp(dist.irecv, tensor, peer, tag=_TAG) for tensor, peer in received]
-    batch += [dist.P2POp(dist.isend, tensor, peer, tag=_TAG) for tensor, peer in sent]
+    """In one batch, with one message each way between two ranks."""
+    outgoing, incoming = _bytes_by_peer(sent), _bytes_by_peer(received)
+    buffers = {peer: parts[0].new_empty(sum(map(len, parts))) for peer, parts in incoming.items()}
+    batch = [dist.P2POp(dist.irecv, each, peer, tag=_TAG) for peer, each in buffers.items()]
+    batch += [dist.P2POp(dist.isend, torch.cat(x), peer, tag=_TAG) for peer, x in outgoing.items()]
     for request in dist.batch_isend_irecv(batch) if batch else ():
         request.wait()
+    for peer, parts in incoming.items():
+        for part, values in zip(parts, buffers[peer].split([*map(len, parts)]), strict=True):
+            part.copy_(values)
+
+
+def _bytes_by_peer(tensors: Sequence[tuple[torch.Tensor, int]]) -> dict[int, list[torch.Tensor]]:
+    found: dict[int, list[torch.Tensor]] = {}
+    for tensor, peer in tensors:
+        flat = tensor.as_strided((tensor.numel(),), (1,))
+        found.setdefault(peer, []).append(flat.view(torch.uint8))
+    return found

@@ -12,12 +12,16 @@ from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.loops import Finished, Sliced, repeat_in_python, upstream
 from autofuse._graph.unrolled import can_unroll, unrolled
 from autofuse._sharding import communication
-from autofuse._sharding.boxes import Axes, shape_of
+from autofuse._sharding.boxes import Axes, Rank, shape_of
 from autofuse._sharding.local import local_graph
 from autofuse._sharding.runner import Compile, ShardedGraph
 from autofuse._stencil.runtime.blocked_loop import BlockedLoop
 
-_DEPTHS = (8, 6, 4, 2)
+#: Each takes what the next leaves over.
+_DEPTHS = (4, 16)
+_MOST_NODES = 800
+#: Roughly, for an exchange and for an element of a shard in one step.
+_EXCHANGE_SECONDS, _ELEMENT_SECONDS = 1e-4, 3e-10
 #: Of a rank's own elements. The halos are computed again by both neighbours.
 _MOST_RECEIVED = 1 / 8
 
@@ -35,8 +39,14 @@ class ShardedLoop:
         assert graph.loop is not None
         self._graphs = [single := _body(graph, mesh, inputs, compile_local)]
         self.stages, self.steps_a_pass = single.stages, 1
+        #: Of a step. It is no timing, so that all ranks cut the loop into the same chunks.
+        self.seconds = _EXCHANGE_SECONDS + _ELEMENT_SECONDS * _elements(
+            single, single.rank._replace(coordinate=(0,) * mesh.ndim)
+        )
         self._loop: Any = _repeating(single)
         for steps in _DEPTHS if can_unroll(graph) and not single.stages.gathered else ():
+            if steps * len(graph.nodes) > _MOST_NODES:
+                break
             several = unrolled(graph, steps, {})
             further = enumerate(graph.loop.sliced * (steps - 1), len(graph.inputs))
             wider = {**inputs, **{position: inputs[n] for position, n in further if n in inputs}}
@@ -50,13 +60,11 @@ class ShardedLoop:
             deep = _body(several.graph, mesh, wider, compile_local, kinds)
             if len(deep.stages.results) > len(single.stages.results):
                 break  # each step waits for a sum anyway
-            if _has_thin_halos(deep):
-                self._graphs.append(deep)
-                self._loop, self.steps_a_pass = (
-                    BlockedLoop(graph, self._loop, several, _repeating(deep)),
-                    steps,
-                )
+            if not _has_thin_halos(deep):
                 break
+            self._graphs.append(deep)
+            self._loop = BlockedLoop(graph, self._loop, several, _repeating(deep))
+            self.steps_a_pass = steps
 
     def agreed_count(self, count: int) -> int:
         single, has_planned = self._graphs[0], all(each.runners for each in self._graphs)
@@ -102,7 +110,11 @@ def _repeating(body: ShardedGraph) -> Any:
 def _has_thin_halos(body: ShardedGraph) -> bool:
     """Judged for a rank in the middle, so that all decide alike."""
     rank = body.rank._replace(coordinate=tuple((size - 1) // 2 for size in body.rank.mesh_shape))
-    shards = (rank.shard(body.graph.spec(Ref(n)).shape, axes) for n, axes in body.inputs.items())
     pieces = local_graph(body.stages, 0, rank).pieces
     received = sum(math.prod(shape_of(piece.box)) for piece in pieces if piece.box)
-    return received <= _MOST_RECEIVED * sum(math.prod(shape_of(box)) for box in shards)
+    return received <= _MOST_RECEIVED * _elements(body, rank)
+
+
+def _elements(body: ShardedGraph, rank: Rank) -> int:
+    shards = (rank.shard(body.graph.spec(Ref(n)).shape, axes) for n, axes in body.inputs.items())
+    return sum(math.prod(shape_of(box)) for box in shards)

@@ -122,6 +122,11 @@ def rule_for(graph: Graph, node: Node) -> Callable[[Part], Ref] | None:
     return None if is_flat or arguments.get("transposed") else _RULES.get(name)
 
 
+def is_elementwise(graph: Graph, node: Node) -> bool:
+    is_number = isinstance(node.spec, TensorSpec) and not node.spec.shape and "scalar" in node.op
+    return is_number or rule_for(graph, node) in (_pointwise, _full)
+
+
 def whole_axes(graph: Graph, node: Node) -> dict[Ref, Sequence[int]]:
     """Of its operands, those axes along which any box of the result needs all."""
     name, rule = base_name(node.op), rule_for(graph, node)

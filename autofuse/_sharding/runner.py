@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -18,12 +19,13 @@ from autofuse._graph.memory import contiguous, dense_like, restrided
 from autofuse._sharding import communication, partials
 from autofuse._sharding.boxes import Axes, shape_of
 from autofuse._sharding.communication import Exchange, Intent, sharded_along, summed
-from autofuse._sharding.local import local_graph
+from autofuse._sharding.local import Local, local_graph
 from autofuse._sharding.stages import in_stages
 from autofuse._stencil.expression import dense_strides
 
 #: From a local Graph, and those of its inputs that need gradients, to what runs it.
 Compile = Callable[[Graph, Sequence[int]], Callable[..., Sequence[torch.Tensor]]]
+_dense_like = functools.lru_cache(256)(dense_like)
 
 
 def axes_of(tensor: DTensor) -> Axes:
@@ -62,12 +64,17 @@ class ShardedGraph:
             [codec.encode_graph(graph), [*inputs.items()], [*differentiable]]
         )
         self.has_gradients = bool(differentiable)
+        self._is_elementwise = not differentiable and self.stages.are_elementwise()
         #: For each stage, once it is planned.
         self.exchanges: list[Exchange] = []
         self.runners: list[Callable[..., Sequence[torch.Tensor]]] = []
         self.pieces: list[Sequence[Any]] = []
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        if self._is_elementwise:  # as in eager, one rank may then call it without the others
+            if not self.runners:
+                self._prepare([local_graph(self.stages, 0, self.rank)], {})
+            return self.run(*inputs)
         decision = communication.vote(
             self.mesh, Intent.GRAPH, self.signature, 1, bool(self.runners)
         )
@@ -87,8 +94,10 @@ class ShardedGraph:
         wanted = dict(communication.from_every_rank(self.mesh, (self.rank.coordinate, own)))
         if failure := next((each for each in wanted.values() if isinstance(each, str)), None):
             raise Disagreement(failure)
-        if self.runners:
-            return
+        if not self.runners:
+            self._prepare(found, wanted)
+
+    def _prepare(self, found: Sequence[Local], wanted: Mapping[tuple[int, ...], Any]) -> None:
         needing = {ref.index for ref in self.stages.differentiable}
         for number, local in enumerate(found):
             theirs = {place: each[number] for place, each in wanted.items()}
@@ -152,7 +161,7 @@ class ShardedGraph:
 
     def whole(self, local: torch.Tensor, ref: Ref, is_dtensor: bool) -> torch.Tensor:
         """The tensor of which this is the shard, with its axes in eager's order in memory."""
-        spec = dense_like(self.stages.graph.spec(ref))
+        spec = _dense_like(self.stages.graph.spec(ref))
         if spec != contiguous(spec):
             local = restrided(local, dense_strides(local.shape, like=spec.stride))
         if not is_dtensor:

@@ -37,6 +37,14 @@ class Stages:
     #: Each operator that has no local form, with the shape of the operand that it gathers.
     gathered: list[tuple[str, tuple[int, ...]]]
 
+    def are_elementwise(self) -> bool:
+        """Whether they are one, in which every rank needs only the elements that it has."""
+        graph = self.graph
+        if len(self.results) != 1 or not all(rules.is_elementwise(graph, n) for n in graph.nodes):
+            return False
+        sharded = (ref for ref, axes in self.axes.items() if any(a is not None for a in axes))
+        return len({(graph.spec(r).shape, self.axes[r]) for r in (*sharded, *graph.outputs)}) == 1
+
 
 def sharded_like(
     shape: Sequence[int], fields: Collection[tuple[Sequence[int], Axes]]

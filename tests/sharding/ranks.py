@@ -107,13 +107,15 @@ def stencils(mesh):
     for name in "shallow_water", "fdtd", "gray_scott":
         case = GALLERY[name]
         check(case.function, lambda case=case: case.make_inputs(17, torch.float64, "cpu"), mesh)
-    report, *_ = check(lambda u: torch.fft.fft(u * 2, dim=0).abs(), lambda: [noise(20, 24)], mesh)
+    report, *_ = check(
+        lambda u: torch.fft.fft(laplacian(u), dim=0).abs(), lambda: [noise(20, 24)], mesh
+    )
     assert "`_fft_r2c` has no local form, and gathers a [20, 24]" in report
 
 
 def loops(mesh):
-    report, _, counts = check(heat, lambda: [noise(900, 600), 41], mesh)
-    assert "8 steps for each exchange" in report and counts.exchanges == 6
+    report, _, counts = check(heat, lambda: [noise(900, 1100), 41], mesh)
+    assert "16 steps for each exchange" in report and counts.exchanges == 2 + 2 + 1
     check(seismic.shot, lambda: seismic.make_inputs(64, 30, "cpu"), mesh)
     solve = conjugate_gradients.SIMULATION
     check(solve.function, lambda: solve.make_inputs(24, 20, "cpu"), mesh)
@@ -170,6 +172,26 @@ def printing(mesh):
             )
         assert bool(printed.getvalue()) == (dist.get_rank() == 0)
         assert result.placements == sharded(noise(40, 40), mesh).placements
+
+
+def alone(mesh):
+    """Rank 0 calls without the others, and then all call what is no stencil."""
+    u, w = sharded(noise(30, 30), mesh), sharded(noise(30, 30, seed=1), mesh)
+    if dist.get_rank() == 0:
+        fused = autofuse(lambda u: (u * 2 + 1).exp())
+        torch.testing.assert_close(fused(u).to_local(), (u.to_local() * 2 + 1).exp())
+        assert "each rank computes its own shard" in fused.report(wait=False).notes
+    fused = autofuse(lambda u, w: (u @ w).relu())
+    torch.testing.assert_close(fused(u, w).full_tensor(), noise(30, 30) @ noise(30, 30, seed=1))
+    assert "it has no stencil" in fused.report(wait=False).reason
+
+
+def kernels(mesh):
+    """The other scenarios may replay their local graphs."""
+    with mock.patch.dict(os.environ, AUTOFUSE_MODE="tune"):
+        fused = autofuse(heat)
+        check(heat, lambda: [noise(150, 130), 20], mesh, fused)
+        assert {graph.winner for graph in fused.report(wait=False).graphs} == {"stencil"}
 
 
 def failures(mesh):

@@ -21,6 +21,8 @@ from autofuse._stencil.planning.kernel import LONGEST_SHIFT, NotStreamed
 
 #: The most components of a field, such as the 27 of a lattice Boltzmann model.
 _MOST_COMPONENTS = 32
+#: By which a field may exceed the grid, as the first of many steps on a shard does.
+_WIDEST_MARGIN = 128
 
 
 class Grid(NamedTuple):
@@ -34,7 +36,7 @@ class Grid(NamedTuple):
         components = 1
         for number, extent in enumerate(field.shape):
             wanted = self.extents[len(found)] if len(found) < len(self.extents) else -FAR
-            if abs(extent - wanted) <= max(2, min(2 * LONGEST_SHIFT, wanted // 4)):
+            if abs(extent - wanted) <= max(2, min(_WIDEST_MARGIN, wanted // 4)):
                 found.append(number)
             else:
                 components *= extent
