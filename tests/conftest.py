@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from autofuse import autofuse
 from autofuse._backends import REGISTRY, Candidate, torchscript
 from autofuse._backends.inductor import why_not_inductor
-from autofuse._dispatch import tune
+from autofuse._dispatch import pending, tune
 from autofuse._stencil.planning.schedule import SCHEDULES
 from autofuse._tuning import process, timing
 from autofuse._tuning.venue import Venue
@@ -90,6 +90,9 @@ def fake_candidates():
     REGISTRY.clear()
     REGISTRY.update({"eager": real["eager"], **fakes, **real})
     yield
+    for race in list(pending._all):  # at exit, their winners would be unknown
+        race._close()
+    pending._all.clear()
     REGISTRY.clear()
     REGISTRY.update(real)
 

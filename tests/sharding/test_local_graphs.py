@@ -19,6 +19,7 @@ from autofuse._sharding.partials import SHARE
 from autofuse._sharding.stages import in_stages
 from kernels import GALLERY
 
+pytestmark = pytest.mark.recent_torch
 MESHES = [((2,), (0,)), ((3,), (-1,)), ((2, 2), (0, -1)), ((2, 3), (None, 0)), ((2, 2), (0, 0))]
 
 
