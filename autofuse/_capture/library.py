@@ -245,6 +245,8 @@ def _unsupported_dtensor(tensor: Any) -> str | None:
         type(each).__name__ not in ("Shard", "Replicate", "Partial") for each in tensor.placements
     ):
         return f"a DTensor with the placements {tensor.placements}"
+    if (view := _torch.copied_view(tensor)) and view.step is None:
+        return "a view that DTensor has taken from a gathered copy"
     if _torch.mesh_of([tensor]) is None:
         return "a DTensor on a GPU, or on a mesh without this rank"
     return "a DTensor under a transform" if _torch.are_transforms_active() else None

@@ -140,7 +140,8 @@ def _goes_through(iterator: Any, *changed: Any) -> bool:
 
 
 def _view(tensor: torch.Tensor, node: Node) -> torch.Tensor:
-    return evaluate(node, [tensor], tensor.device)
+    _torch.note_view(view := evaluate(node, [tensor], tensor.device), tensor, node)
+    return view
 
 
 #: Each operation's function, and its expression if a call of that would be too slow.
@@ -172,6 +173,7 @@ _OPS: dict[str, tuple[Callable[..., Any], str | None]] = {
     "decode": (bytecode.decode, None),
     "frame": (Frame, None),
     "view": (_view, None),
+    "copied_view": (_torch.copied_view, None),
     "attention_kernels": (lambda: tuple(settings.attention_kernels()), None),
     "is_only_thread": (is_only_thread, None),
     "tensors_inherit": (vars(torch.Tensor).keys().isdisjoint, None),

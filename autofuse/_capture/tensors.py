@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ from autofuse._graph import effects
 from autofuse._graph.analysis import checks_values, is_inexact
 from autofuse._graph.graph import Node, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, may_overlap
-from autofuse._graph.operators import is_view
+from autofuse._graph.operators import evaluate, is_view
 
 _BASIC_INDICES = (int, np.int64, np.int32, slice, type(None), type(...))
 _TAKE_ARRAYS = library.words(
@@ -103,6 +103,8 @@ class Tensors:
         self._refusal: Refusal | None = None
 
     def example(self, tensor: Tensor) -> torch.Tensor:
+        if tensor.example is None and _torch.copied_view(real(tensor)):
+            tensor.example = self._view_again(tensor)
         if tensor.example is None:
             assert tensor.ref is not None
             original = real(tensor)
@@ -120,6 +122,18 @@ class Tensors:
             if is_differentiable and _torch.saves_through_hooks():
                 raise Split("it is under hooks on saved tensors, which needs torch 2.8", at=0)
         return tensor.example
+
+    def _view_again(self, tensor: Tensor) -> torch.Tensor:
+        """From its base, so that it sees the writes to that, and passes on its own."""
+        state = self._state
+        view = state.program.add("copied_view", tensor.ref)
+        base = state.read(f"the base of {tensor.label}", "item", view, 0)
+        require_plain_tensor(base)
+        step = state.program.add("item", view, 1)
+        state.program.check("call", state.operand(repr), step)
+        example = self.example(base)
+        with torch.inference_mode(False), self._mode:
+            return evaluate(state.program[step], [example], example.device)
 
     def _copy(self, original: torch.Tensor) -> torch.Tensor:
         state = self._state
@@ -190,7 +204,7 @@ class Tensors:
         # Anything else makes a copy.
         is_basic = all(type(real(part)) in _BASIC_INDICES for part in parts)
         is_plain = all(type(leaf) is Symbol or is_constant(leaf) for leaf in leaves(key))
-        if not (moving and is_basic and is_plain) or (base := self._on_host(tensor)) is None:
+        if not (moving and is_basic and is_plain) or (base := self._on_host(tensor, parts)) is None:
             return self.call(function, (tensor, key, *value), {})
         self._require_ambient_grad_mode([state.program[base]])
         view = state.read(f"{tensor.label}[...]", "item", base, state.operand(key))
@@ -201,15 +215,15 @@ class Tensors:
             )
         return self.call(function, (view, ..., *value), {}) if value else view
 
-    def _on_host(self, tensor: Tensor) -> Ref | None:
+    def _on_host(self, tensor: Tensor, key: Sequence[Any] | None = None) -> Ref | None:
         """The step that gives a tensor from outside, or a view of one, before the graph runs."""
-        # DTensor would take the view from a gathered copy, to which a write is lost.
         if tensor.ref:
-            return None if _torch.is_sharded(real(tensor)) else tensor.ref
+            parts = key and tuple(real(part) for part in key)
+            return tensor.ref if _torch.gives_true_view(real(tensor), parts) else None
         view = Recorder.view(self.example(tensor))
-        if view.buffer not in self.inputs or _torch.is_sharded(
-            real(self.inputs[view.buffer].stand_in)
-        ):
+        if view.buffer not in self.inputs:
+            return None
+        if not _torch.gives_true_view(real(self.inputs[view.buffer].stand_in)):
             return None
         ref = self.inputs[view.buffer].ref
         for step in view.chain:
@@ -354,8 +368,8 @@ class Tensors:
                 raise Split(f"`{name}` makes a tensor in a way that cannot be traced")
             if (
                 tensor.requires_grad
-                and tensor.is_leaf
                 and Recorder.view(tensor).buffer not in self.inputs
+                and tensor.is_leaf
             ):
                 raise Split("it makes a tensor that needs gradients")
         # A tensor that goes in and reaches no operator had something else read from it.

@@ -165,9 +165,9 @@ class Dispatcher:
         vote(mesh, Intent.EAGER)
 
     def _run_with_dtensors(self, args: Any, kwargs: Any) -> Any:
-        from autofuse._sharding.fallback import losing_no_write
+        from autofuse._sharding.fallback import as_if_unsharded
 
-        return self.placed(losing_no_write(self._function)(*args, **kwargs), args, kwargs)
+        return self.placed(as_if_unsharded(self._function)(*args, **kwargs), args, kwargs)
 
     def placed(self, result: Any, args: Any, kwargs: Any) -> Any:
         """With its DTensors sharded as the arguments are."""
@@ -266,6 +266,8 @@ class Dispatcher:
                     race.check_in()
             return self.run_eagerly(account, args, kwargs)
         call = SplitCall(self._pauses, self)
+        if _mesh_among(args, kwargs) is not None:
+            call.interpreter.watch_dtensors()
         call.first_seconds, graphs = spent, self._preparer.graphs
         built_before = graphs.loop_building_seconds
         is_cut_short = self.is_repeatable  # a checkpoint stops once it has what it needs

@@ -50,11 +50,11 @@ class _FusingInterpreter(Interpreter):
         self.warmed_up: Segment | None = None
 
     def watch_dtensors(self) -> None:
-        """From now on, an instruction raises where DTensor would lose its write."""
+        """From now on, instructions are kept from the traps of DTensor's own operators."""
         if "step" not in vars(self):
-            from autofuse._sharding.fallback import losing_no_write
+            from autofuse._sharding.fallback import as_if_unsharded
 
-            vars(self)["step"] = losing_no_write(self.step)
+            vars(self)["step"] = as_if_unsharded(self.step)
 
     def enter(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
         is_stack = function is torch.stack and 0 < len(args) <= 2 - len(kwargs)

@@ -71,7 +71,8 @@ def from_every_rank(mesh: Any, own: Any) -> list[Any]:
 
 def summed(tensor: torch.Tensor, mesh: Any, dimensions: Iterable[int]) -> torch.Tensor:
     """Over these dimensions of the mesh."""
-    total = tensor.to(torch.int32) if tensor.dtype == torch.bool else tensor.contiguous().clone()
+    dtype = torch.int32 if tensor.dtype in (torch.bool, torch.int16) else tensor.dtype
+    total = tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
     for dimension in dimensions:
         dist.all_reduce(total, group=mesh.get_group(dimension))
     return total.to(tensor.dtype)

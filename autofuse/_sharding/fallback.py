@@ -1,19 +1,19 @@
 """Where DTensor's own operators run in place of a Graph.
 
 They take a view along a sharded axis from a gathered copy. So the result is replicated, and a write
-such as `u[1:-1] += x` is lost without a word.
+such as `u[1:-1] += x` is lost without a word. And `.item()` of a sum gives each rank its own part.
 """
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.distributed.tensor import Replicate
 from torch.utils._pytree import tree_leaves, tree_map
 
 from autofuse import _torch
-from autofuse._graph.memory import storage_id
 from autofuse._graph.operators import is_view
 from autofuse._sharding.runner import axes_of, placements_of
 from autofuse._sharding.stages import sharded_like
@@ -24,33 +24,38 @@ _LOST = (
 )
 
 
-def losing_no_write(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, which now raises at such a write."""
-    copies: dict[int, Any] = {}
-
-    def check(operator: Any, args: Any, kwargs: Any) -> Any:
-        first = args[0] if args else None
-        if not _torch.is_dtensor(first):
-            return operator(*args, **kwargs)
-        if _torch.schema(operator).is_mutable and _storage(first) in copies:
-            raise RuntimeError(_LOST)
-        result = operator(*args, **kwargs)
-        if _torch.is_dtensor(result) and is_view(str(operator)):
-            key = _storage(result)
-            if key != _storage(first):
-                copies[key] = weakref.finalize(_torch.memory_of(result), copies.pop, key, None)
-        return result
+def as_if_unsharded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, whose numbers are now totals, and which raises where a write would be lost."""
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        with _torch.dispatch_mode(check):
+        with _torch.dispatch_mode(_checked_operator):
             return function(*args, **kwargs)
 
     return checked
 
 
-def _storage(dtensor: Any) -> int:
-    local = _torch.memory_of(dtensor)
-    return storage_id(getattr(local, "elem", local))  # a collective's result is wrapped
+def _checked_operator(operator: Any, args: Any, kwargs: Any) -> Any:
+    views = filter(None, map(_torch.copied_view, tree_leaves((args, kwargs))))
+    written = [*args[:1], kwargs.get("out")] if _torch.schema(operator).is_mutable else []
+    if any(view.is_stale() for view in views) or any(map(_torch.copied_view, written)):
+        raise RuntimeError(_LOST)
+    if operator is torch.ops.aten._local_scalar_dense.default:
+        return operator(_total(args[0]))
+    result = operator(*args, **kwargs)
+    if not (args and _torch.is_dtensor(args[0])) or written:
+        return result
+    if operator.namespace == "aten" and is_view(str(operator)):
+        for view in tree_leaves(result):
+            _torch.note_view(view, args[0])
+        return result
+    return _total(result)  # now, so that one rank alone can read it later
+
+
+def _total(value: Any) -> Any:
+    if not _torch.is_dtensor(value) or value.numel() != 1:
+        return value
+    wanted = tuple(Replicate() if each.is_partial() else each for each in value.placements)
+    return value if wanted == value.placements else value.redistribute(placements=wanted)
 
 
 def sharded_as_given(result: Any, arguments: Any) -> Any:

@@ -13,6 +13,7 @@ from autofuse._graph.loops import Finished, Sliced, repeat_in_python, upstream
 from autofuse._graph.unrolled import can_unroll, unrolled
 from autofuse._sharding import communication
 from autofuse._sharding.boxes import Axes, Rank, shape_of
+from autofuse._sharding.communication import sharded_along
 from autofuse._sharding.local import local_graph
 from autofuse._sharding.runner import Compile, ShardedGraph
 from autofuse._stencil.runtime.blocked_loop import BlockedLoop
@@ -44,7 +45,11 @@ class ShardedLoop:
             single, single.rank._replace(coordinate=(0,) * mesh.ndim)
         )
         self._loop: Any = _repeating(single)
-        for steps in _DEPTHS if can_unroll(graph) and not single.stages.gathered else ():
+        # Whether shards of different steps overlap, each rank would judge by its own addresses.
+        writes_slices = not set(graph.loop.sliced).isdisjoint(graph.written_inputs)
+        has_sharded_slices = any(sharded_along(inputs.get(n, ())) for n in graph.loop.sliced)
+        is_plain = not (single.stages.gathered or (writes_slices and has_sharded_slices))
+        for steps in _DEPTHS if can_unroll(graph) and is_plain else ():
             if steps * len(graph.nodes) > _MOST_NODES:
                 break
             several = unrolled(graph, steps, {})

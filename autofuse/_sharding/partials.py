@@ -33,7 +33,10 @@ def in_usual_form(node: Node) -> Node:
 
 def has_shares(node: Node, needs_gradient: bool) -> bool:
     """The gradient of a maximum is shared out among ties, which one rank cannot count."""
-    name = base_name(node.op)
+    name, spec = base_name(node.op), node.spec
+    assert isinstance(spec, TensorSpec)
+    if spec.dtype in (torch.float16, torch.bfloat16) and name not in ("index", "amax", "amin"):
+        return False  # eager rounds the total once, and a share could overflow
     if name == "linalg_vector_norm":
         order = named_arguments(node)["ord"]
         return order > 0 and not (needs_gradient and math.isinf(order))

@@ -137,7 +137,7 @@ class ShardedGraph:
                 f" {list(tensor.shape)}, where its placements give {list(expected)}. Cut shards as"
                 " `torch.chunk` does, and pass `shape=` and `stride=` to `from_local`"
             )
-        return local.contiguous()
+        return local.resolve_conj().resolve_neg().contiguous()
 
     def results(
         self, values: dict[int, Any], run_stage: Callable[[int, list[Any]], Sequence[torch.Tensor]]

@@ -22,7 +22,7 @@ from autofuse._sharding import partials, rules
 from autofuse._sharding.boxes import Axes
 
 #: An axis of no more is one of components. A coarser grid than this many times is replicated.
-_SHORT, _COARSEST = 4, 8
+_SHORT, _COARSEST, _STAGGERED = 4, 8, 1.125
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Stages:
 
 
 def sharded_like(
-    shape: Sequence[int], fields: Collection[tuple[Sequence[int], Axes]]
+    shape: Sequence[int], fields: Collection[tuple[Sequence[int], Axes]], limit: float = _COARSEST
 ) -> Axes | None:
     """As the field whose shape it resembles most, if any."""
 
@@ -70,7 +70,7 @@ def sharded_like(
             for a, b in pairs.items()
             if a in axes
         ]
-        if ratios and max(ratios) <= _COARSEST:
+        if ratios and max(ratios) <= limit:
             found = tuple(None if axis is None else pairs.get(axis) for axis in axes)
             options.append(
                 (tuple(shape) != tuple(other), abs(len(shape) - len(other)), max(ratios), found)
@@ -97,7 +97,9 @@ def in_stages(
     cut = set[Ref]()
 
     def axes_of(ref: Ref) -> Axes:
-        return axes.get(ref) or sharded_like(builder.spec(ref).shape, fields) or replicated
+        # A new buffer, such as one for traces, is no coarse grid.
+        limit = _COARSEST if ref in varying else _STAGGERED
+        return axes.get(ref) or sharded_like(builder.spec(ref).shape, fields, limit) or replicated
 
     def append(node: Node, after: Collection[Ref] = ()) -> Ref:
         ref, operands = builder.append(node), set(node.refs())

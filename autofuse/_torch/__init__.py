@@ -25,13 +25,15 @@ from autofuse._torch.autograd import (
     without_saved_tensor_hooks,
 )
 from autofuse._torch.dtensor import (
+    copied_view,
     dtensor_class,
     fake_mode,
+    gives_true_view,
     is_dtensor,
-    is_sharded,
     layout_of,
     memory_of,
     mesh_of,
+    note_view,
     sharding_of,
 )
 from autofuse._torch.dynamo import (
@@ -93,6 +95,7 @@ __all__ = [
     "backward_on_this_thread",
     "bare_apply",
     "bf16_reduction",
+    "copied_view",
     "cpu_capability",
     "current_allocator",
     "current_device_getter",
@@ -107,6 +110,7 @@ __all__ = [
     "forward_ad",
     "function_mode_count",
     "fuses_multiply_adds",
+    "gives_true_view",
     "global_state_guard",
     "gradient_edge",
     "graph_is_kept",
@@ -120,7 +124,6 @@ __all__ = [
     "is_dynamo_compiling",
     "is_leaf_or_its_view",
     "is_plain",
-    "is_sharded",
     "is_zero_tensor",
     "itemsize",
     "layout_of",
@@ -131,6 +134,7 @@ __all__ = [
     "mishandles_huge_complex",
     "nbytes",
     "needs_gradient",
+    "note_view",
     "openmp",
     "openmp_places",
     "outside_transforms",

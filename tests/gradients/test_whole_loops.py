@@ -168,6 +168,19 @@ def test_a_write_to_a_leaf_raises_as_in_eager(fuse, steps):
     assert leaf.equal(field(6, 8))
 
 
+def test_a_slice_of_a_leaf_is_written_without_gradients(fuse):
+    def smoothed(c):
+        with torch.no_grad():
+            c[1:-1] -= 0.1 * laplacian(c)[1:-1]
+        return (c * c).sum()
+
+    def run(function):
+        c, _ = leaves()
+        return torch.autograd.grad(function(c), c), c.detach()
+
+    assert_same(run(fuse(smoothed)), run(smoothed), ulps=8)
+
+
 def with_diagnostics(c, wavelet):
     u, tracer, sizes, traces = torch.zeros_like(c), torch.zeros_like(c), [], []
     for amplitude in wavelet:

@@ -218,6 +218,56 @@ def lost_writes(mesh):
         autofuse(shaken)(sharded(noise(30, 30), mesh))
 
 
+def views(mesh):
+    """DTensor's own would be gathered copies, which neither see nor make a write."""
+
+    def across_a_loop(u):
+        inner = u[1:-1]
+        for _ in range(30):
+            u += 0.1 * laplacian(u)
+        inner += 1
+        return inner * 2
+
+    def across_a_read(u):
+        inner = u[1:-1]
+        u += laplacian(u) / (2 if u.max().item() > 0 else 3)
+        inner -= laplacian(u)[1:-1]
+
+    for function in across_a_loop, across_a_read:
+        u, plain = sharded(noise(21, 22), mesh), noise(21, 22)
+        torch.testing.assert_close(gathered([autofuse(function)(u), u]), [function(plain), plain])
+
+
+def totals(mesh):
+    def eager_sum(u):
+        return (u + 0 * torch.rand_like(u)).sum().item()
+
+    total = autofuse(eager_sum)(sharded(noise(21, 22), mesh))
+    assert total == pytest.approx(noise(21, 22).sum().item())
+    check(lambda u: laplacian(u).abs().mean(), lambda: [noise(21, 22).half()], mesh)
+    u = torch.complex(noise(21, 22), noise(21, 22, seed=1))
+    torch.testing.assert_close(
+        gathered(autofuse(laplacian)(sharded(u, mesh).conj())), laplacian(u.conj())
+    )
+
+
+def recordings(mesh):
+    def recorded(u, rows):
+        traces = u.new_zeros(30, 22)
+        for n in range(30):
+            u = u + 0.1 * laplacian(u)
+            u[rows[n : n + 1], 5] += 1
+            traces[n] = u[3]
+        return traces
+
+    def filmed(u, frames):
+        for n in range(len(frames)):
+            frames[n] = u = u + 0.1 * laplacian(u)
+
+    check(recorded, lambda: [noise(21, 22), torch.arange(30) % 21], mesh)
+    check(filmed, lambda: [noise(21, 22), noise(40, 21, 22)], mesh)
+
+
 def death(mesh):
     fused, u = autofuse(laplacian), sharded(noise(30, 30), mesh)
     fused(u)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.recent_torch
     ("mesh", "scenarios"),
     [
         ("2", "stencils loops kernels printing alone failures lost_writes generated:0:4 death"),
-        ("3", "gradients generated:5:3"),
+        ("3", "gradients views totals recordings generated:5:3"),
         ("2,2", "stencils gradients generated:9:3"),
     ],
 )
