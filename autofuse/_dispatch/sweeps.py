@@ -124,6 +124,8 @@ class Sweeps:
             sliced = {position: _rows(inputs[position], steps) for position in scan.sliced}
             finished = run.repeat(count, given, sliced, stops)
             sweep.error = finished.error
+            if sweep.error and memory_budget.is_out_of_memory(sweep.error):
+                sweep.error.__traceback__ = None  # its frames would hold on to the history
             if not finished.done:
                 break
             if spacing is None:

@@ -99,7 +99,10 @@ def test_many_short_calls_share_one_budget_and_give_it_back(fuse, monkeypatch):
     assert memory_budget.to_keep(torch.device("cpu")) == 100 * FIELD_BYTES
 
 
-def test_running_out_of_memory_loses_nothing(stencil, monkeypatch, compiled_backward, device):
+@pytest.mark.parametrize("chunk", [8, 100])
+def test_running_out_of_memory_loses_nothing(
+    stencil, monkeypatch, compiled_backward, chunk, device
+):
     def scarce(count, *others):
         if len(others[0].shape) != 2:
             return new_block(count, *others)
@@ -112,6 +115,7 @@ def test_running_out_of_memory_loses_nothing(stencil, monkeypatch, compiled_back
     gradients(fused, *(inputs := leaves(device)))
     fused.report()
     monkeypatch.setattr(native, "new_block", scarce)
+    monkeypatch.setattr(chunks.Chunks, "longest", lambda _: chunk)
     assert_same(gradients(fused, *inputs), gradients(shot, *inputs), ulps=256)
     assert "checkpoints" in str(served_by(fused, "stencil"))
 
