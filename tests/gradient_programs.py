@@ -5,15 +5,14 @@ python tests/gradient_programs.py FIRST COUNT [DEVICE]
 
 import contextlib
 import math
-import os
 import random
 import sys
-import tempfile
 import types
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from seed_runner import assert_none_rejected, run_seeds
 from torch.utils.checkpoint import checkpoint
 
 from autofuse import autofuse
@@ -224,20 +223,14 @@ def check(seed, decorate, device="cpu"):
 
 
 def main(first, count, device="cpu"):
-    os.environ.update(AUTOFUSE_CACHE=tempfile.mkdtemp(), AUTOFUSE_QUIET="1", _AUTOFUSE_STRICT="1")
+    def is_compiled(seed):
+        iterations, report = check(seed, autofuse, device)
+        assert_none_rejected(report.graphs, source(seed))
+        return iterations > 0
+
     timing.MARGIN = -math.inf  # a kernel serves even if it is slower
-    differing = compiled = 0
-    for seed in range(int(first), int(first) + int(count)):
-        try:
-            iterations, report = check(seed, autofuse, device)
-            trials = [trial for graph in report.graphs for trial in graph.trials]
-            rejected = [trial for trial in trials if trial.status in ("wrong", "failed")]
-            assert not rejected, f"{rejected}\n{source(seed)}"
-            compiled += iterations > 0
-        except Exception as error:
-            differing += 1
-            print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
-    print(f"{count} programs, {differing} differ, {compiled} had a compiled loop")
+    compiled, differing = run_seeds(is_compiled, first, count)
+    print(f"{count} programs, {differing} differ, {sum(compiled)} had a compiled loop")
     return differing
 
 

@@ -182,7 +182,8 @@ def test_a_slice_of_a_leaf_is_written_without_gradients(fuse):
         c, _ = leaves()
         return torch.autograd.grad(function(c), c), c.detach()
 
-    assert_same(run(fuse(smoothed)), run(smoothed), ulps=8)
+    assert_same(run(fused := fuse(smoothed)), run(smoothed), ulps=8)
+    served_by(fused, "pure", is_loop=False)
 
 
 def with_diagnostics(c, wavelet):

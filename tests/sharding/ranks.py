@@ -235,7 +235,9 @@ def views(mesh):
 
     for function in across_a_loop, across_a_read:
         u, plain = sharded(noise(21, 22), mesh), noise(21, 22)
-        torch.testing.assert_close(gathered([autofuse(function)(u), u]), [function(plain), plain])
+        result = (fused := autofuse(function))(u)
+        torch.testing.assert_close(gathered([result, u]), [function(plain), plain])
+        assert "each rank computes its own shard" in str(fused.report(wait=False).notes)
 
 
 def totals(mesh):

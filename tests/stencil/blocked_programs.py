@@ -8,14 +8,13 @@ They use only arithmetic that a kernel rounds as eager does, so any difference i
 import contextlib
 import dataclasses
 import math
-import os
 import random
 import sys
-import tempfile
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from seed_runner import assert_none_rejected, run_seeds
 from stencil import emulator
 
 from autofuse import autofuse
@@ -175,21 +174,12 @@ def check(seed, target="cpu"):
             runs.clear()
             assert_identical(eager, fused, lambda n=steps: arguments(seed, n, device), text)
     report = fused.report(wait=False)
-    trials = [trial for graph in report.graphs or [report] for trial in graph.trials]
-    rejected = [trial for trial in trials if trial.status in ("wrong", "failed")]
-    assert not rejected, f"{rejected}\n{text}"
+    assert_none_rejected(report.graphs or [report], text)
     return max(runs, default=1)
 
 
 def main(first, count, target="cpu"):
-    os.environ.update(AUTOFUSE_CACHE=tempfile.mkdtemp(), AUTOFUSE_QUIET="1", _AUTOFUSE_STRICT="1")
-    depths, differing = [], 0
-    for seed in range(int(first), int(first) + int(count)):
-        try:
-            depths.append(check(seed, target))
-        except Exception as error:
-            differing += 1
-            print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
+    depths, differing = run_seeds(lambda seed: check(seed, target), first, count)
     print(f"{count} programs, {differing} differ. Steps a pass: {depths}")
     return differing
 
