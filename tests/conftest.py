@@ -12,7 +12,7 @@ from autofuse._backends.inductor import why_not_inductor
 from autofuse._dispatch import pending, tune
 from autofuse._stencil.planning.schedule import SCHEDULES
 from autofuse._tuning import process, timing
-from autofuse._tuning.venue import Venue
+from autofuse._tuning.worker_client import WorkerClient
 
 pytest.register_assert_rewrite("helpers")
 
@@ -101,7 +101,7 @@ def fake_candidates():
 def rigged(monkeypatch, fake_candidates):
     """Race in this process, and let every challenger that is right win, whatever its speed."""
     second = timing.Timing(1.0, 0.0)
-    monkeypatch.setattr(Venue, "open", Venue.move_in_process)
+    monkeypatch.setattr(WorkerClient, "open", WorkerClient.move_in_process)
     monkeypatch.setattr(process, "start_early", lambda count: None)
     monkeypatch.setattr(process, "take", lambda leaving: None)
     monkeypatch.setattr(timing.Stopwatch, "__init__", lambda *args: None)

@@ -134,7 +134,7 @@ def _summary(comparison: Comparison) -> str:
         return "No kernel is in both. Kernels are paired by their function's name and tensors."
     changed = sum(pair.a.winner != pair.b.winner for pair in pairs)
     words = [f"Compared {count(len(pairs), 'kernel', 'kernels')}. The winner changed in {changed}."]
-    for change, heading in (("lost", "Lost in B"), ("slower", "Slower in B")):
+    for change, heading in (("lost", "CandidateRejected in B"), ("slower", "Slower in B")):
         names = {c.name for pair in pairs for c in pair.candidates if c.change == change}
         words += [f"{heading}: {', '.join(sorted(names))}."] * bool(names)
     return " ".join(words)

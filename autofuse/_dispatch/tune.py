@@ -26,10 +26,10 @@ from autofuse._report import Trial
 from autofuse._tuning import probes, timing
 from autofuse._tuning.pace import Pace
 from autofuse._tuning.progress import Progress
-from autofuse._tuning.race import Outcome, race, start_workers
+from autofuse._tuning.race import RaceResult, race, start_workers
 from autofuse._tuning.samples import SavedCall
-from autofuse._tuning.venue import Lost
 from autofuse._tuning.verify import Verifier, Wrong
+from autofuse._tuning.worker_client import CandidateRejected
 
 #: From a runner, eager's trial and the runner's: the seconds of a whole call with each of the two,
 #: and whether the runner wins. None leaves it at the race's own figures.
@@ -84,7 +84,7 @@ def race_saved_call(
     def rematch(eager: Trial, challenger: Trial) -> tuple[float, float, bool]:
         return _whole_call(earlier, challenger.seconds or 0.0, eager.seconds or 0.0)
 
-    def on_progress(outcome: Outcome) -> None:
+    def on_progress(outcome: RaceResult) -> None:
         winner = _winner(outcome, earlier.graph, earlier.threads, options.budget, rematch)
         save(_following(earlier, winner, is_checked=False))
 
@@ -127,7 +127,7 @@ def _with_progress(
         torch.cuda.empty_cache()  # the worker cannot use what this process holds in reserve
         try:
             winner, runner = choose(job, options, rematch, progress.announce, earlier, saved)
-        except Lost as loss:
+        except CandidateRejected as loss:
             if strict():
                 raise
             raise Refusal(f"the race could not run eager: {loss}") from None
@@ -172,7 +172,7 @@ def choose(
 
 
 def _winner(
-    outcome: Outcome,
+    outcome: RaceResult,
     graph: Graph,
     threads: int | None,
     budget: float,
@@ -206,7 +206,7 @@ def _winner(
     )
 
 
-def _to_resume(earlier: Winner) -> Outcome:
+def _to_resume(earlier: Winner) -> RaceResult:
     builds = [(earlier.name, earlier.artifact), *filter(None, [earlier.spare])]
     limits = None if earlier.was_busy else earlier.limits
-    return Outcome(list(earlier.trials), builds, earlier.unfinished, limits)
+    return RaceResult(list(earlier.trials), builds, earlier.unfinished, limits)

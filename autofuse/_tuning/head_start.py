@@ -38,7 +38,7 @@ def has_memory(graph: Graph, device: torch.device, copies: int = 2) -> bool:
 
 class HeadStart:
     def __init__(self, worker: process.Worker, opening: dict[str, Any], *build: Any) -> None:
-        """`build` is the arguments of the Arena's step. Nothing here waits for the worker."""
+        """`build` is the arguments of the build step. Nothing here waits for the worker."""
         self.worker = worker
         if opening["device"] == "cpu":
             # It is often killed in mid-build, and the compiler's files must go with it. A GPU's

@@ -20,12 +20,12 @@ from autofuse._graph.graph import Graph
 from autofuse._options import Options
 from autofuse._report import NOT_YET, Trial
 from autofuse._tuning import head_start, process, rest
-from autofuse._tuning.arena import save_artifact, saved_artifact
+from autofuse._tuning.candidate_runner import save_artifact, saved_artifact
 from autofuse._tuning.pace import Pace
 from autofuse._tuning.samples import SavedCall
 from autofuse._tuning.timing import MARGIN, Timing
-from autofuse._tuning.venue import Lost, Venue
 from autofuse._tuning.work import may_have_products
+from autofuse._tuning.worker_client import CandidateRejected, WorkerClient
 from autofuse._verdict import Limits
 
 #: No variant is tried once the leader takes no more than this many times a copy of the same bytes.
@@ -51,7 +51,7 @@ _PASSING_TROUBLE = ("out of memory", "signal 9,", "No space left")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RaceResult:
     #: Eager first.
     trials: list[Trial]
     #: The candidates that are right, each with its best build: the winner, then the rest by time.
@@ -86,16 +86,16 @@ def race(
     job: Job,
     options: Options,
     announce: Callable[[str], None] = lambda name: None,
-    earlier: Outcome | None = None,
+    earlier: RaceResult | None = None,
     saved: SavedCall | None = None,
     pace: Pace | None = None,
-    on_progress: Callable[[Outcome], None] = lambda outcome: None,
-) -> Outcome:
+    on_progress: Callable[[RaceResult], None] = lambda outcome: None,
+) -> RaceResult:
     """After an `earlier` race, only its unfinished candidates are built, to meet its best."""
     pace = pace or Pace()
     with (
         tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder,
-        Venue(job, options.tolerance, Path(folder), pace, saved) as venue,
+        WorkerClient(job, options.tolerance, Path(folder), pace, saved) as venue,
     ):
         started = _Race(venue, job.graph, options, Path(folder), announce, pace)
         return started.run(earlier, on_progress)
@@ -115,7 +115,7 @@ def _worth_a_head_start(names: Sequence[str], graph: Graph) -> str | None:
 class _Race:
     def __init__(
         self,
-        venue: Venue,
+        venue: WorkerClient,
         graph: Graph,
         options: Options,
         folder: Path,
@@ -135,14 +135,16 @@ class _Race:
         self._ahead: dict[str, int] = {}
         self._leader = _Build(EAGER, next(self._numbers))
         self._best = {EAGER: self._leader}
-        self._losses: dict[str, Lost] = {}
+        self._losses: dict[str, CandidateRejected] = {}
         self._eager_seconds = self._floor = 0.0
         self._deadline = self._limit = 0.0
         self._unfinished: list[str] = []
         self._limits: Limits | None = None
         self._has_tried_limits = self._has_retimed_floor = False
 
-    def run(self, earlier: Outcome | None, on_progress: Callable[[Outcome], None]) -> Outcome:
+    def run(
+        self, earlier: RaceResult | None, on_progress: Callable[[RaceResult], None]
+    ) -> RaceResult:
         names = entrants(self._graph, self._options.candidates)
         self._announce(EAGER)
         open_names = [name for name in names[1:] if not earlier or name in earlier.unfinished]
@@ -153,7 +155,7 @@ class _Race:
         self._deadline = time.monotonic() + self._options.budget
         try:
             self._time_eager()
-        except Lost as loss:
+        except CandidateRejected as loss:
             # Memory that the user's process has in reserve is of no use to the worker.
             if "out of memory" not in loss.reason or not self._venue.move_in_process():
                 raise
@@ -182,10 +184,10 @@ class _Race:
         is_long = len(self._graph.nodes) > candidate.most_nodes_built_quickly
         return (candidate.stays_near_eager or is_long) and self._is_hopeless(EAGER, BEYOND_VARIANTS)
 
-    def _outcome(self, names: Sequence[str], settled: dict[str, Trial]) -> Outcome:
+    def _outcome(self, names: Sequence[str], settled: dict[str, Trial]) -> RaceResult:
         others = sorted(self._best.values(), key=lambda build: build.relative)
         ranking = [self._leader, *(build for build in others if build.name != self._leader.name)]
-        return Outcome(
+        return RaceResult(
             trials=[
                 settled[name] if name in settled and name not in self._best else self._trial(name)
                 for name in names
@@ -202,7 +204,7 @@ class _Race:
         self._announce(name)
         try:
             self._enter(name)
-        except Lost as loss:
+        except CandidateRejected as loss:
             self._losses[name] = loss
             if _is_passing(loss):
                 self._unfinished.append(name)
@@ -236,13 +238,13 @@ class _Race:
         """Once, and outside the budget. They only explain, so the race can do without them."""
         if not self._has_tried_limits:
             self._has_tried_limits, start = True, time.monotonic()
-            with contextlib.suppress(Lost, TimeoutError):
+            with contextlib.suppress(CandidateRejected, TimeoutError):
                 self._venue.open()
                 found = self._venue.ask("limits", not self._is_at_floor(), seconds=_LIMITS_SECONDS)
                 self._limits = Limits(**found)
             self._deadline += time.monotonic() - start
 
-    def _resume(self, earlier: Outcome) -> dict[str, Trial]:
+    def _resume(self, earlier: RaceResult) -> dict[str, Trial]:
         """Enter the earlier race's best builds, and return the trials that need no repeating."""
         settled = {t.name: t for t in earlier.trials if t.name not in earlier.unfinished}
         self._limits, self._has_tried_limits = earlier.limits, earlier.limits is not None
@@ -254,7 +256,7 @@ class _Race:
                 self._venue.open()
                 self._ask("load", number, REGISTRY[name].location)
                 self._challenge(self._verified(name, number))
-            except Lost:
+            except CandidateRejected:
                 settled.pop(name, None)
         return settled
 
@@ -265,10 +267,10 @@ class _Race:
             self._require_a_chance(candidate)
         if time.monotonic() >= self._deadline:
             self._unfinished.append(name)
-            raise Lost("skipped", OUT_OF_BUDGET)
+            raise CandidateRejected("skipped", OUT_OF_BUDGET)
         if candidate.varies in self._losses and candidate.varies not in self._best:
             self._unfinished += [name] * (candidate.varies in self._unfinished)
-            raise Lost("skipped", f"{candidate.varies} has no build to vary")
+            raise CandidateRejected("skipped", f"{candidate.varies} has no build to vary")
         self._venue.open()
         if candidate.slow_to_build:  # it may well take the worker down with it
             self._measure_limits()
@@ -285,7 +287,7 @@ class _Race:
                     break
                 try:
                     self._challenge(self._verified(name, number), plain)
-                except Lost as loss:
+                except CandidateRejected as loss:
                     if loss.reason.endswith(rest.MOVES) and name not in self._best:
                         self._not_at_rest[name] = self._duel(_Build(name, number))[0]
                     if loss.status != "wrong" or candidate.slow_to_build:
@@ -296,8 +298,8 @@ class _Race:
         except TimeoutError:
             self._unfinished.append(name)
             if candidate.slow_to_build:
-                raise Lost("skipped", OUT_OF_BUDGET) from None
-            raise Lost(
+                raise CandidateRejected("skipped", OUT_OF_BUDGET) from None
+            raise CandidateRejected(
                 "failed", f"it did not finish in {left / 2:.1f} s, half the budget left"
             ) from None
 
@@ -305,13 +307,15 @@ class _Race:
         """Every fuser is timed. Only other ways to run or to tune one of them can be skipped."""
         is_fuser = not (candidate.varies or candidate.refines)
         if not is_fuser and self._is_at_floor() and self._floor_holds():
-            raise Lost("skipped", f"{self._leader.name} is already as fast as a copy")
+            raise CandidateRejected("skipped", f"{self._leader.name} is already as fast as a copy")
         for other, gap in ((candidate.refines, HOPELESS), (candidate.varies, BEYOND_VARIANTS)):
             if self._is_hopeless(other, gap):
-                raise Lost("skipped", f"{other} is far behind")
+                raise CandidateRejected("skipped", f"{other} is far behind")
         refines_on_cpu = candidate.refines in self._best and self._graph.device == "cpu"
         if refines_on_cpu and not may_have_products(self._graph):
-            raise Lost("skipped", f"without matrix products it is the same as {candidate.refines}")
+            raise CandidateRejected(
+                "skipped", f"without matrix products it is the same as {candidate.refines}"
+            )
 
     def _verified(self, name: str, number: int) -> _Build:
         return _Build(name, number, self._ask("verify", number, REGISTRY[name].picks_convolutions))
@@ -344,7 +348,7 @@ class _Race:
     def _catch_up(self) -> bool:
         try:
             return self._venue.catch_up(self._limit - time.monotonic())
-        except Lost as loss:
+        except CandidateRejected as loss:
             if _is_passing(loss):  # one worker may fit where two did not
                 return False
             raise
@@ -416,7 +420,7 @@ class _Race:
         if build is None and name in self._waiting:
             return Trial(name, "skipped", reason=NOT_YET)
         if build is None:
-            loss = loss or Lost("unavailable", "it has no build for this graph")
+            loss = loss or CandidateRejected("unavailable", "it has no build for this graph")
             timed = self._not_at_rest.get(name)
             its_seconds = timed.relative * self._eager_seconds if timed else None
             spread = timed.spread if timed else None
@@ -426,7 +430,7 @@ class _Race:
         return Trial(name, "ok", seconds, build.deviation, note, build.spread)
 
 
-def _is_passing(loss: Lost) -> bool:
+def _is_passing(loss: CandidateRejected) -> bool:
     return any(words in loss.reason for words in _PASSING_TROUBLE)
 
 

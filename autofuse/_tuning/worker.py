@@ -25,7 +25,7 @@ from autofuse._backends.protocol import Job
 from autofuse._errors import summarise
 from autofuse._graph import codec, settings
 from autofuse._graph.memory import unpack
-from autofuse._tuning.arena import Arena
+from autofuse._tuning.candidate_runner import CandidateRunner
 from autofuse._tuning.process import signal_group
 from autofuse._tuning.samples import Samples
 
@@ -33,7 +33,7 @@ from autofuse._tuning.samples import Samples
 IDLE_SECONDS = 20
 
 
-def _open(request: dict[str, Any]) -> Arena:
+def _open(request: dict[str, Any]) -> CandidateRunner:
     """Become as like the user's process as matters, and load its call."""
     os.environ.clear()
     os.environ.update(request["environment"])
@@ -52,7 +52,7 @@ def _open(request: dict[str, Any]) -> Arena:
         inputs = unpack(stretches, codec.decode(description["layout"]), device)
     graph = codec.decode_graph(description["graph"])
     job = Job(graph, inputs, device, request["lossy"], is_sampled=description["sampled"])
-    return Arena(job, request["tolerance"], folder)
+    return CandidateRunner(job, request["tolerance"], folder)
 
 
 @dataclasses.dataclass
@@ -101,7 +101,7 @@ def main() -> None:
     threading.Thread(target=_listen, args=listening, name="autofuse-listener", daemon=True).start()
     answers = os.fdopen(int(outgoing), "w", buffering=1)
     torch.set_grad_enabled(False)
-    arena: Arena | None = None
+    arena: CandidateRunner | None = None
     while True:
         try:
             request = json.loads(requests.get(timeout=None if arena else IDLE_SECONDS))

@@ -16,7 +16,7 @@ import torch
 from autofuse import autofuse
 from autofuse._dispatch import tune
 from autofuse._tuning import process, timing
-from autofuse._tuning.venue import Venue
+from autofuse._tuning.worker_client import WorkerClient
 from kernels.weno5 import make_inputs, weno5
 
 
@@ -64,7 +64,7 @@ def call(size):
 
 def kill(count):
     # With no worker and no timing, much of a victim's life is spent writing to the cache.
-    Venue.open = Venue.move_in_process
+    WorkerClient.open = WorkerClient.move_in_process
     process.start_early = lambda count: None
     second = timing.Timing(1.0, 0.0)
     timing.Stopwatch.alone = lambda self: second

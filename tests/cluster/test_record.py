@@ -14,7 +14,7 @@ from autofuse._capture.tracer import trace_graph
 from autofuse._dispatch import checking, recording, winners
 from autofuse._graph.graph import TensorSpec
 from autofuse._tuning.samples import Samples
-from autofuse._tuning.venue import Venue
+from autofuse._tuning.worker_client import WorkerClient
 from kernels.weno5 import make_inputs, weno5
 
 
@@ -254,7 +254,7 @@ def test_the_spare_serves_where_the_winner_cannot_compile(record_and_tune, monke
 
 
 def test_a_larger_budget_builds_only_what_was_skipped(record_and_tune, monkeypatch):
-    built, ask = [], Venue.ask
+    built, ask = [], WorkerClient.ask
 
     def with_jit_slow_at_first(self, request, *arguments, seconds):
         if request == "build":
@@ -263,7 +263,7 @@ def test_a_larger_budget_builds_only_what_was_skipped(record_and_tune, monkeypat
                 raise TimeoutError
         return ask(self, request, *arguments, seconds=seconds)
 
-    monkeypatch.setattr(Venue, "ask", with_jit_slow_at_first)
+    monkeypatch.setattr(WorkerClient, "ask", with_jit_slow_at_first)
     decorate = autofuse(candidates=["pure", "zeros", "jit"], budget=100)
     assert record_and_tune(step, (field(4),), decorate=decorate)[0].winner == "pure"
     assert tune()[0].source == "cache"

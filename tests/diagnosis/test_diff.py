@@ -67,7 +67,7 @@ def test_it_names_what_changed_and_what_that_did(cli):
         "nnc was lost: in B it is unavailable: no LLVM",
         "stencil was not tried in B: the budget ran out",
         "3.0x slower",
-        "Lost in B: nnc. Slower in B: jit.",
+        "CandidateRejected in B: nnc. Slower in B: jit.",
     ):
         assert words in ran.output
 

@@ -20,7 +20,7 @@ from autofuse._graph import settings
 from autofuse._report import Trial
 from autofuse._tuning import rates
 from autofuse._tuning.race import OUT_OF_BUDGET
-from autofuse._tuning.venue import Lost, Venue
+from autofuse._tuning.worker_client import CandidateRejected, WorkerClient
 
 _SIDE = {"cpu": 512, "cuda": 2048}
 #: Far more than any cache holds.
@@ -46,7 +46,7 @@ def fusers(
     with (
         _torch.tuning_state(),
         tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder,
-        Venue(job, None, Path(folder)) as venue,
+        WorkerClient(job, None, Path(folder)) as venue,
     ):
         venue.open()
         trials = [_try(venue, 0, EAGER, time.monotonic() + _EAGER_SECONDS)]
@@ -57,7 +57,7 @@ def fusers(
         return tuple(trials), venue.is_in_process
 
 
-def _try(venue: Venue, number: int, name: str, deadline: float) -> Trial:
+def _try(venue: WorkerClient, number: int, name: str, deadline: float) -> Trial:
     def ask(step: str, *arguments: str) -> Any:
         return venue.ask(step, number, *arguments, seconds=deadline - time.monotonic())
 
@@ -73,7 +73,7 @@ def _try(venue: Venue, number: int, name: str, deadline: float) -> Trial:
         seconds, spread = ask("time")
     except TimeoutError:
         return Trial(name, "skipped", reason=OUT_OF_BUDGET)
-    except Lost as loss:
+    except CandidateRejected as loss:
         return Trial(name, loss.status, deviation=loss.deviation, reason=loss.reason)
     return Trial(name, "ok", seconds, deviation, spread=spread)
 

@@ -20,7 +20,7 @@ from autofuse._tuning.roofline import limits_of
 from autofuse._tuning.verify import Verifier, Wrong
 
 
-class Arena:
+class CandidateRunner:
     """A build is known by a number. Its artifact is saved in `folder`, so it outlives a crash."""
 
     def __init__(self, job: Job, tolerance: float | None, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""An Arena for one race: in the worker where that is possible, and else in this process."""
+"""Sends the steps of a race to a CandidateRunner, in the worker or else in this process."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from autofuse._graph.memory import pack
 from autofuse._options import strict
 from autofuse._report import Status
 from autofuse._tuning import process
-from autofuse._tuning.arena import Arena
+from autofuse._tuning.candidate_runner import CandidateRunner
 from autofuse._tuning.head_start import HeadStart
 from autofuse._tuning.pace import Pace, Stopped
 from autofuse._tuning.samples import SavedCall
@@ -24,7 +24,7 @@ from autofuse._tuning.samples import SavedCall
 _CLOSE_SECONDS = 30
 
 
-class Lost(Exception):
+class CandidateRejected(Exception):
     """A candidate is out of the race."""
 
     def __init__(self, status: Status, reason: str, deviation: float | None = None) -> None:
@@ -32,7 +32,7 @@ class Lost(Exception):
         self.status, self.reason, self.deviation = status, reason, deviation
 
 
-class Venue:
+class WorkerClient:
     def __init__(
         self,
         job: Job,
@@ -45,7 +45,7 @@ class Venue:
         self._job, self._tolerance, self._folder = job, tolerance, folder
         self._pace, self._saved = pace or Pace(), saved
         self._worker: process.Worker | None = None
-        self._local: Arena | None = None
+        self._local: CandidateRunner | None = None
         self._head_start: HeadStart | None = None
 
     def build_ahead(self, number: int, location: str) -> bool:
@@ -64,7 +64,7 @@ class Venue:
     def catch_up(self, seconds: float) -> bool:
         """Wait for that build, and go on in its worker, which has paid for the compiler's start.
 
-        False if it is still to be made. It raises Lost, or TimeoutError.
+        False if it is still to be made. It raises CandidateRejected, or TimeoutError.
         """
         if not self._head_start:
             return False
@@ -90,7 +90,7 @@ class Venue:
                 with contextlib.suppress(process.WorkerDied):
                     return self._open_in(kept)
             self._open_in(process.Worker())
-        except (OSError, process.WorkerDied, Lost):
+        except (OSError, process.WorkerDied, CandidateRejected):
             # Such as a GPU in exclusive mode or without free memory, or a full disk.
             if strict():
                 raise
@@ -108,7 +108,7 @@ class Venue:
         self._stop_worker()
         if len(self._job.inputs) != len(self._job.graph.inputs):
             raise Stopped
-        self._local = Arena(self._job, self._tolerance, self._folder)
+        self._local = CandidateRunner(self._job, self._tolerance, self._folder)
         return True
 
     def _save_job(self) -> None:
@@ -156,7 +156,7 @@ class Venue:
         _value(self._ask_worker(self._opening(), process.START_SECONDS))
 
     def ask(self, step: str, *arguments: Any, seconds: float) -> Any:
-        """The result of one of the Arena's steps. It raises Lost, or TimeoutError."""
+        """The result of one step. It raises CandidateRejected, or TimeoutError."""
         request = {"step": step, "arguments": arguments}
         if self._local:
             if seconds <= 0:  # a step in this process cannot be cut short
@@ -194,7 +194,7 @@ class Venue:
         if head_start:
             head_start.worker.stop()
 
-    def __enter__(self) -> Venue:
+    def __enter__(self) -> WorkerClient:
         return self
 
     def __exit__(self, kind: Any, *details: Any) -> None:
@@ -208,11 +208,11 @@ class Venue:
         self._stop_worker()
 
 
-def _crash(death: process.WorkerDied) -> Lost:
-    return Lost("failed", f"it crashed ({death})")
+def _crash(death: process.WorkerDied) -> CandidateRejected:
+    return CandidateRejected("failed", f"it crashed ({death})")
 
 
 def _value(answer: dict[str, Any]) -> Any:
     if "status" in answer:
-        raise Lost(answer["status"], answer["reason"], answer.get("deviation"))
+        raise CandidateRejected(answer["status"], answer["reason"], answer.get("deviation"))
     return answer["value"]

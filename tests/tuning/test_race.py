@@ -14,7 +14,7 @@ from autofuse import autofuse
 from autofuse._backends import Candidate
 from autofuse._backends.protocol import Artifact
 from autofuse._dispatch import baseline, winners
-from autofuse._tuning import arena, process, race, rates, timing
+from autofuse._tuning import candidate_runner, process, race, rates, timing
 from kernels.weno5 import make_inputs, weno5
 
 pytestmark = pytest.mark.usefixtures("fake_candidates")
@@ -67,7 +67,9 @@ def test_at_the_floor_every_fuser_is_timed_but_none_is_tuned_further(rigged, mon
     for name in set(race.REGISTRY) - {"eager", "pure"}:
         del race.REGISTRY[name]
     race.REGISTRY["tuned"] = Candidate("fakes:again", refines="pure")
-    monkeypatch.setattr(arena.Arena, "floor", lambda self: 1.0 / race.NEAR_FLOOR * 1.01)
+    monkeypatch.setattr(
+        candidate_runner.CandidateRunner, "floor", lambda self: 1.0 / race.NEAR_FLOOR * 1.01
+    )
     fused = autofuse(lambda u: u * 2)
     check(fused, field(3), winner="pure")
     assert "as fast as a copy" in trial(fused, "tuned").reason
@@ -75,7 +77,7 @@ def test_at_the_floor_every_fuser_is_timed_but_none_is_tuned_further(rigged, mon
 
 def test_one_slow_copy_does_not_end_the_race(rigged, monkeypatch):
     floors = iter([5.0, 1e-6])
-    monkeypatch.setattr(arena.Arena, "floor", lambda self: next(floors))
+    monkeypatch.setattr(candidate_runner.CandidateRunner, "floor", lambda self: next(floors))
     for name in set(race.REGISTRY) - {"eager", "pure"}:
         monkeypatch.delitem(race.REGISTRY, name)
     check(autofuse(lambda u: u * 2), field(3), winner="pure")
@@ -91,7 +93,7 @@ def test_one_slow_copy_does_not_end_the_race(rigged, monkeypatch):
     ],
 )
 def test_on_a_cpu_only_products_are_fine_tuned(rigged, monkeypatch, function, candidates, status):
-    monkeypatch.setattr(arena.Arena, "floor", lambda self: 0.0)
+    monkeypatch.setattr(candidate_runner.CandidateRunner, "floor", lambda self: 0.0)
     for name in set(race.REGISTRY) - {"eager", "pure"}:
         del race.REGISTRY[name]
     race.REGISTRY["refined"] = Candidate("fakes:again", refines="pure")

@@ -1,0 +1,3 @@
+from cluster.conftest import cli, mode
+
+__all__ = ["cli", "mode"]
