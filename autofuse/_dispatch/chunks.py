@@ -41,7 +41,7 @@ class Chunks:
             self._busy_until = max(self._busy_until, start) + finished.done * self.seconds
         if seconds > 1.5 * CHUNK_SECONDS:  # as on subnormal numbers, or on a busy machine
             self.seconds = seconds / count
-        elif self._device.type == "cpu":  # that may have passed
+        else:  # whatever slowed an earlier chunk may have passed
             self.seconds = max(min(self.seconds, seconds / count), self._estimate)
         return finished
 

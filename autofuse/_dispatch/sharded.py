@@ -13,19 +13,24 @@ from autofuse import _torch
 from autofuse._capture.refusal import UNSETTLED, Refusal
 from autofuse._capture.trace import Trace
 from autofuse._dispatch.gradients import compile_with_gradients
+from autofuse._dispatch.memory_budget import free_bytes
 from autofuse._dispatch.passes import Passes
 from autofuse._dispatch.winners import Compiled, Request
 from autofuse._graph import effects
 from autofuse._graph.cuts import Part
-from autofuse._graph.graph import Graph
+from autofuse._graph.graph import Graph, TensorSpec
+from autofuse._graph.memory import byte_span
 from autofuse._graph.operators import base_name
 from autofuse._graph.replay import replay_with_strides
+from autofuse._options import mode
 from autofuse._report import Report, combined, fallback
-from autofuse._sharding.loops import ShardedLoop, Unsettled
+from autofuse._sharding.exchange import can_connect
+from autofuse._sharding.loops import PlacementsChange, ShardedLoop
 from autofuse._sharding.runner import ShardedGraph, axes_of
 
 #: A local Graph of fewer is replayed.
 _FEWEST_NODES = 3
+_COPIES_FOR_A_RACE = 16
 _STENCILS = ("roll", "slice_scatter", "select_scatter", "slice", "convolution", "index_put")
 
 
@@ -36,6 +41,8 @@ def compile_sharded(
     mesh, *others = (each.device_mesh for each in dtensors.values())
     if any(each != mesh for each in others):
         raise Refusal("its DTensors are on different meshes")
+    if not can_connect(mesh):
+        raise Refusal("with NCCL, a mesh of several dimensions must hold all ranks")
     if trace.draws or effects.has_draws(graph) or effects.unversioned_inputs(graph):
         raise Refusal("it draws random numbers or keeps running statistics, with DTensors")
     if needing and _torch.saves_through_hooks():
@@ -53,6 +60,7 @@ def compile_sharded(
             return _WithGradients(local, differentiable, request, passes)
         return passes.new("shard", Part(local, list(range(len(local.inputs))))).run
 
+    shards = [TensorSpec.of(_torch.memory_of(each)) for each in dtensors.values()]
     runner: Any
     if graph.loop is None:
         runner = ShardedGraph(graph, mesh, inputs, compile_local, differentiable=needing)
@@ -60,17 +68,13 @@ def compile_sharded(
         raise Refusal("it has DTensors, and needs gradients or branches on data")
     else:
         try:
-            runner = ShardedLoop(graph, mesh, inputs, compile_local)
-        except Unsettled:
+            runner = ShardedLoop(graph, mesh, inputs, compile_local, lambda: _may_race(shards))
+        except PlacementsChange:
             raise Refusal(UNSETTLED) from None
     if runner.stages.gathered and not any(base_name(n.op) in _STENCILS for n in graph.nodes):
         # As in a tensor-parallel network, for whose products DTensor has better rules.
         raise Refusal(f"it has no stencil, and `{runner.stages.gathered[0][0]}` has no local form")
-    steps = getattr(runner, "steps_a_pass", 1)
-    notes = [
-        "each rank computes its own shard" + f", {steps} steps for each exchange" * (steps > 1)
-    ]
-    notes += [
+    gathers = [
         f"`{op}` has no local form, and gathers a {list(shape)} on every rank"
         for op, shape in runner.stages.gathered
     ]
@@ -82,7 +86,11 @@ def compile_sharded(
             if raced
             else fallback("its local graphs are replayed", request.call)
         )
-        return dataclasses.replace(local, notes=tuple(notes))
+        steps = runner.depth if graph.loop else 1
+        note = "each rank computes its own shard" + f", {steps} steps for each exchange" * (
+            steps > 1
+        )
+        return dataclasses.replace(local, notes=(note, *gathers))
 
     # An error leaves the ranks at different places, from which eager could not go on.
     return Compiled(
@@ -94,6 +102,13 @@ def compile_sharded(
         redescribe=report,
         has_passes=True,
     )
+
+
+def _may_race(shards: Sequence[TensorSpec]) -> bool:
+    """Whether this rank may time a loop's halo depths, which builds and checks further kernels."""
+    device = torch.device(shards[0].device)
+    needed = _COPIES_FOR_A_RACE * sum(map(byte_span, shards))
+    return mode() == "tune" and needed < free_bytes(device)
 
 
 class _WithGradients:

@@ -20,24 +20,24 @@ from autofuse._sharding.communication import summed
 
 
 def with_gradients(owner: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
-    """The owner is the ShardedGraph. Its results, with their place in autograd's graph."""
+    """Runs `owner`, a ShardedGraph, and records it in autograd's graph."""
     given = [x.clone() if n in owner.graph.written_inputs else x for n, x in enumerate(inputs)]
-    return list(_Node.apply(owner, *given))
+    return list(_ShardedFunction.apply(owner, *given))
 
 
-class _Node(torch.autograd.Function):
+class _ShardedFunction(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, owner: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
         needing = {ref.index for ref in owner.stages.differentiable}
 
-        def run_stage(number: int, pieces: list[Any]) -> list[torch.Tensor]:
+        def run_stage(stage: Any, shards: dict[int, Any]) -> list[torch.Tensor]:
             # Copies, since autograd would not see a DTensor's shard being changed in place.
             leaves = [
                 x.clone().requires_grad_(piece.value in needing) if torch.is_tensor(x) else x
-                for x, piece in zip(pieces, owner.pieces[number], strict=True)
+                for x, piece in zip(stage.exchange.start(shards)(), stage.pieces, strict=True)
             ]
             with torch.enable_grad():
-                found = owner.runners[number](*leaves)
+                found = stage.run_local(*leaves)
             context.stages.append((leaves, found))
             return [each.detach().clone() for each in found]
 
@@ -95,7 +95,8 @@ def _through_stage(
     results = zip(owner.stages.results[number], found, strict=True)
     pairs = [(x, owner.total(ref, totals[ref.index])) for ref, x in results if ref.index in totals]
     pairs = [(result, tangent) for result, tangent in pairs if result.requires_grad]
-    wanted = [n for n, piece in enumerate(owner.pieces[number]) if piece.value in totals]
+    stage = owner.runners[number]
+    wanted = [n for n, piece in enumerate(stage.pieces) if piece.value in totals]
     gradients: Any = [None] * len(wanted)
     if pairs and wanted:
         ends, tangents = zip(*pairs, strict=True)
@@ -106,7 +107,7 @@ def _through_stage(
     of_pieces: list[Any] = [None] * len(leaves)
     for n, gradient in zip(wanted, gradients, strict=True):
         of_pieces[n] = torch.zeros_like(leaves[n]) if gradient is None else gradient
-    owner.exchanges[number].add_gradients(of_pieces, totals, totals.keys())
+    stage.exchange.add_gradients(of_pieces, totals, totals.keys())
 
 
 def _by_autograd(context: Any, tangents: Sequence[Any], reached: set[Ref]) -> list[Any]:

@@ -1,7 +1,9 @@
 """One rank's Graph for one stage, and the pieces of other ranks' shards that it needs.
 
-It walks back from the rank's own boxes of the results, and collects the boxes at which each value
-is needed. So a halo is exactly as deep as the stencils between a value and the results reach.
+    v = roll(u, 1) + u, rank 0 of 2    →    v[0:50] = cat(u[99:100] from rank 1, u[0:49]) + u[0:50]
+
+The pass walks back from the rank's own boxes of the results, and collects the boxes at which each
+value is needed. So a halo is exactly as deep as the stencils between a value and the results reach.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from autofuse._graph.builder import Builder
@@ -27,7 +29,7 @@ from autofuse._sharding.boxes import (
     unwrapped,
     with_span,
 )
-from autofuse._sharding.stages import Stages
+from autofuse._sharding.stages import StagedGraph
 
 
 class Piece(NamedTuple):
@@ -43,18 +45,26 @@ class Piece(NamedTuple):
         return tuple(slice(*span) for span in self.box or ())
 
 
-class Local(NamedTuple):
-    #: It takes the pieces, and gives this rank's shard of each of the stage's results.
+class LocalGraph(NamedTuple):
+    #: Its inputs are the pieces, and its outputs are boxes of the stage's results.
     graph: Graph
     pieces: list[Piece]
 
 
-def local_graph(stages: Stages, number: int, rank: Rank) -> Local:
-    graph, results = stages.graph, stages.results[number]
+def own_boxes(stages: StagedGraph, number: int, rank: Rank) -> list[tuple[Ref, Box]]:
+    """This rank's shard of each of a stage's results."""
+    shapes = {ref: stages.graph.spec(ref).shape for ref in stages.results[number]}
+    return [(ref, rank.shard(shape, stages.axes[ref])) for ref, shape in shapes.items()]
+
+
+def local_graph(
+    stages: StagedGraph, number: int, rank: Rank, wanted: Sequence[tuple[Ref, Box]] | None = None
+) -> LocalGraph:
+    """Computes the `wanted` boxes of a stage's results. By default those are the rank's own."""
+    graph, wanted = stages.graph, own_boxes(stages, number, rank) if wanted is None else wanted
     held = {*map(Ref, range(len(graph.inputs))), *itertools.chain(*stages.results[:number])}
-    own = {ref: rank.shard(graph.spec(ref).shape, stages.axes[ref]) for ref in results}
     needed: dict[Ref, set[Box]] = defaultdict(set)
-    for ref, box in own.items():
+    for ref, box in wanted:
         needed[ref].update([box] * (0 not in shape_of(box)))
 
     def note(ref: Ref, box: Box) -> Ref:
@@ -85,11 +95,11 @@ def local_graph(stages: Stages, number: int, rank: Rank) -> Local:
                 values[ref, box] = _computed(graph, ref, box, rank, builder, read)
     outputs = [
         builder.zeros(_local_spec(graph, ref, box)) if 0 in shape_of(box) else read(ref, box)
-        for ref, box in own.items()
+        for ref, box in wanted
     ]
     dense = [builder.laid_out(ref, contiguous(builder.spec(ref))) for ref in outputs]
     part = builder.part(list(pieces.values()), dense)
-    return Local(part.graph, [list(pieces)[position] for position in part.takes])
+    return LocalGraph(part.graph, [list(pieces)[position] for position in part.takes])
 
 
 def _spec(graph: Graph, ref: Ref) -> Any:
@@ -113,18 +123,18 @@ def _computed(
 ) -> Ref:
     node = producer(graph, ref)
     assert node is not None
-    if node.op != partials.SHARE:
-        return rules.Part(graph, node, box, builder, read).computed()
+    if node.op != partials.PARTIAL:
+        return rules.NodeBox(graph, node, box, builder, read).computed()
     op, kwargs = node.kwargs["of"]
-    part = rules.Part(graph, Node(op, node.args, kwargs, node.spec), box, builder, read)
+    part = rules.NodeBox(graph, Node(op, node.args, kwargs, node.spec), box, builder, read)
     return partials.computed(part, rank, node.kwargs["axes"])
 
 
 @dataclasses.dataclass
 class _Assembly:
-    """Joins a box of a held value from the shards that it meets."""
+    """Joins a box of an input, or of an earlier stage's result, from the shards that it meets."""
 
-    stages: Stages
+    stages: StagedGraph
     ref: Ref
     needed: Collection[Box]
     rank: Rank

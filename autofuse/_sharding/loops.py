@@ -1,33 +1,50 @@
-"""A loop on sharded fields. It takes several steps for each exchange, with deeper halos."""
+"""A loop on sharded fields. With halos k times as deep, it exchanges them only every k steps.
+
+    for 16 steps: exchange 1 row; step    →    exchange 16 rows; 16 steps on a shrinking margin
+
+The deepest halos are used first. Once the loop has run for a while, the ranks time each depth.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+import time
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch.utils._pytree import tree_leaves
+
+from autofuse import _torch
 from autofuse._graph.graph import Graph, Ref
-from autofuse._graph.loops import Finished, Sliced, repeat_in_python, upstream
-from autofuse._graph.unrolled import can_unroll, unrolled
+from autofuse._graph.loops import Finished, Sliced, carry, repeat_in_python, upstream
+from autofuse._graph.unrolled import Unrolled, can_unroll, unrolled
 from autofuse._sharding import communication
 from autofuse._sharding.boxes import Axes, Rank, shape_of
-from autofuse._sharding.communication import sharded_along
+from autofuse._sharding.communication import Intent, sharded_along
 from autofuse._sharding.local import local_graph
 from autofuse._sharding.runner import Compile, ShardedGraph
 from autofuse._stencil.runtime.blocked_loop import BlockedLoop
 
-#: Each takes what the next leaves over.
-_DEPTHS = (4, 16)
+#: The steps for each exchange that are tried, beside 1.
+_DEPTHS = (2, 4, 8, 16)
+#: The steps that a deeper halo leaves over run at this depth, and then one at a time.
+_LEFTOVER_DEPTH = 4
 _MOST_NODES = 800
-#: Roughly, for an exchange and for an element of a shard in one step.
-_EXCHANGE_SECONDS, _ELEMENT_SECONDS = 1e-4, 3e-10
-#: Of a rank's own elements. The halos are computed again by both neighbours.
+#: Rough times, for an exchange and for one element of a shard in one step.
+_EXCHANGE_SECONDS, _ELEMENT_SECONDS = 1e-4, {"cpu": 3e-10, "cuda": 3e-12}
+#: As a share of a rank's own elements. Both neighbours compute the steps of a deep halo.
 _MOST_RECEIVED = 1 / 8
+#: The race builds the other depths, which takes a few times as long as the first chunk did with
+#: its builds. It waits until the loop has run this many times as long as that chunk.
+RACE_AFTER = 25
+_TIMED_ROUNDS = 3
+_FAILED = 1 << 62
 
 
-class Unsettled(Exception):
+class PlacementsChange(Exception):
     """An iteration would leave its state sharded in another way than it found it."""
 
 
@@ -35,58 +52,168 @@ class ShardedLoop:
     """A Runner that can `repeat`, for as many iterations as `agreed_count` gives."""
 
     def __init__(
-        self, graph: Graph, mesh: Any, inputs: Mapping[int, Axes], compile_local: Compile
+        self,
+        graph: Graph,
+        mesh: Any,
+        inputs: Mapping[int, Axes],
+        compile_local: Compile,
+        may_race: Callable[[], bool],
     ) -> None:
-        assert graph.loop is not None
-        self._graphs = [single := _body(graph, mesh, inputs, compile_local)]
-        self.stages, self.steps_a_pass = single.stages, 1
-        #: Of a step. It is no timing, so that all ranks cut the loop into the same chunks.
-        self.seconds = _EXCHANGE_SECONDS + _ELEMENT_SECONDS * _elements(
-            single, single.rank._replace(coordinate=(0,) * mesh.ndim)
-        )
-        self._loop: Any = _repeating(single)
-        # Whether shards of different steps overlap, each rank would judge by its own addresses.
-        writes_slices = not set(graph.loop.sliced).isdisjoint(graph.written_inputs)
-        has_sharded_slices = any(sharded_along(inputs.get(n, ())) for n in graph.loop.sliced)
-        is_plain = not (single.stages.gathered or (writes_slices and has_sharded_slices))
-        for steps in _DEPTHS if can_unroll(graph) and is_plain else ():
-            if steps * len(graph.nodes) > _MOST_NODES:
-                break
-            several = unrolled(graph, steps, {})
-            further = enumerate(graph.loop.sliced * (steps - 1), len(graph.inputs))
-            wider = {**inputs, **{position: inputs[n] for position, n in further if n in inputs}}
-            kinds = {
-                place: single.stages.axes[single.stages.graph.outputs[n]]
-                if single.is_dtensor[n]
-                else None
-                for n, places in several.stacked.items()
-                for place in places
-            }
-            deep = _body(several.graph, mesh, wider, compile_local, kinds)
-            if len(deep.stages.results) > len(single.stages.results):
-                break  # each step waits for a sum anyway
-            if not _has_thin_halos(deep):
-                break
-            self._graphs.append(deep)
-            self._loop = BlockedLoop(graph, self._loop, several, _repeating(deep))
-            self.steps_a_pass = steps
-
-    def agreed_count(self, count: int) -> int:
-        single, has_planned = self._graphs[0], all(each.runners for each in self._graphs)
-        decision = communication.vote(
-            single.mesh, communication.Intent.LOOP, single.signature, count, has_planned
-        )
-        for each in self._graphs if decision.iterations and not decision.all_have_planned else ():
-            each.plan()
-        return decision.iterations
+        self._graph, self._mesh, self._may_race = graph, mesh, may_race
+        self._single = single = _body(graph, mesh, inputs, compile_local)
+        #: By depth: the unrolled steps, and what runs them.
+        self._deep = _deeper_bodies(single, compile_local)
+        self.stages, self.steps_a_pass = single.stages, max(self._deep, default=1)
+        #: The steps for each exchange that are in use.
+        self.depth = self.steps_a_pass
+        #: For one step. It is an estimate, so that all ranks cut the loop into the same chunks.
+        first_rank = single.rank._replace(coordinate=(0,) * mesh.ndim)
+        element_seconds = _ELEMENT_SECONDS[mesh.device_type]
+        self.seconds = _EXCHANGE_SECONDS + element_seconds * _elements(single, first_rank)
+        self._loop = self._loop_with(self.depth)
+        self._first_seconds = self._total_seconds = 0.0
+        self._has_raced = self._races_next = False
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        return self._graphs[0](*inputs)
+        return self._single(*inputs)
+
+    def agreed_count(self, count: int) -> int:
+        """The iterations that all ranks can run next. All must call it before `repeat`."""
+        bodies = [self._single, *(self._deep[n][1] for n in self._depths_used(self.depth))]
+        is_due = self._total_seconds > RACE_AFTER * self._first_seconds and not self._has_raced
+        decision = communication.vote(
+            self._mesh,
+            Intent.LOOP,
+            self._single.signature,
+            count,
+            has_planned=all(body.runners for body in bodies),
+            may_race=is_due and self._may_race(),
+        )
+        for body in bodies if decision.iterations and not decision.all_have_planned else ():
+            body.plan()
+        self._races_next = decision.all_may_race and decision.iterations >= self.steps_a_pass
+        return decision.iterations
 
     def repeat(
         self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
     ) -> Finished:
-        return self._loop.repeat(count, inputs, sliced)
+        if self._races_next:
+            self._has_raced = True
+            self._race(inputs, sliced)
+        start = time.monotonic()
+        finished = self._loop.repeat(count, inputs, sliced)
+        self._total_seconds += time.monotonic() - start
+        self._first_seconds = self._first_seconds or self._total_seconds
+        return finished
+
+    def _depths_used(self, depth: int) -> list[int]:
+        return [n for n in self._deep if n == depth or n == _LEFTOVER_DEPTH < depth]
+
+    def _loop_with(self, depth: int, deepest: ShardedGraph | None = None) -> Any:
+        """Runs `depth` steps for each exchange, with `deepest` in place of the usual body."""
+        loop = _repeating(deepest if deepest and depth == 1 else self._single)
+        for steps in self._depths_used(depth):
+            several, body = self._deep[steps]
+            body = deepest if deepest and steps == depth else body
+            loop = BlockedLoop(self._graph, loop, several, _repeating(body))
+        return loop
+
+    def _race(self, inputs: Sequence[Any], sliced: Sliced) -> None:
+        """Times each depth, and then the best one without overlap. All ranks get the same times."""
+        for _, body in self._deep.values():
+            body.plan()
+        trial = _Trial(self._graph, self._mesh, self.steps_a_pass, inputs, sliced)
+        depths = sorted([1, *self._deep], key=lambda depth: depth != self.depth)
+        times = {depth: trial.nanoseconds(self._loop_with(depth)) for depth in depths}
+        best = min(times, key=times.__getitem__)
+        if times[self.depth] == _FAILED:
+            return
+        waiting = (self._deep[best][1] if best > 1 else self._single).without_overlap()
+        waiting.plan()
+        is_faster = trial.nanoseconds(self._loop_with(best, waiting)) < times[best]
+        self.depth, self._loop = best, self._loop_with(best, waiting if is_faster else None)
+
+
+class _Trial:
+    """Runs the next steps of a loop in several ways, on copies of what they change."""
+
+    def __init__(
+        self, graph: Graph, mesh: Any, steps: int, inputs: Sequence[Any], sliced: Sliced
+    ) -> None:
+        assert graph.loop is not None
+        self._loop, self._mesh, self._steps = graph.loop, mesh, steps
+        #: With the buffers that take turns with a written one.
+        self._written = {n for each in graph.written_inputs for n in upstream(graph.loop, each)[0]}
+        self._inputs, self._sliced = inputs, sliced
+        #: The results of the first way that was run.
+        self._expected: list[torch.Tensor] = []
+
+    def nanoseconds(self, loop: Any) -> int:
+        """The slowest rank's time. _FAILED if any rank gets other bits than from the first way."""
+        fastest = _FAILED
+        for _ in range(_TIMED_ROUNDS):  # the first also builds the kernels
+            inputs, sliced = self._copies()
+            self._wait_for_all()
+            start = time.perf_counter_ns()
+            finished = loop.repeat(self._steps, inputs, sliced)
+            self._wait_for_all()
+            fastest = min(fastest, time.perf_counter_ns() - start)
+        bits = [] if finished.error else self._bits(finished, inputs, sliced)
+        self._expected = self._expected or bits
+        is_right = bits and all(map(torch.equal, bits, self._expected))
+        return -communication.minimum(self._mesh, [-(fastest if is_right else _FAILED)])[0]
+
+    def _bits(self, finished: Finished, inputs: Any, sliced: Sliced) -> list[torch.Tensor]:
+        """This rank's bytes of all that the steps have computed."""
+        following = carry(self._loop, finished.inputs, finished.outputs)
+        found = [following[each.input] for each in self._loop.carried]
+        found += [finished.stacked[n] for n in self._loop.stacked]
+        found += [sliced.get(n, inputs[n]) for n in sorted(self._written)]
+        shards = map(_torch.memory_of, filter(torch.is_tensor, tree_leaves(found)))
+        return [each.flatten().contiguous().view(torch.uint8) for each in shards]
+
+    def _copies(self) -> tuple[list[Any], dict[int, list[Any]]]:
+        written = self._written
+        inputs = [x.clone() if n in written else x for n, x in enumerate(self._inputs)]
+        sliced = {
+            n: [rows[k].clone() if n in written else rows[k] for k in range(self._steps)]
+            for n, rows in self._sliced.items()
+        }
+        return inputs, sliced
+
+    def _wait_for_all(self) -> None:
+        if self._mesh.device_type == "cuda":
+            torch.cuda.synchronize()
+        communication.minimum(self._mesh, [0])
+
+
+def _deeper_bodies(
+    single: ShardedGraph, compile_local: Compile
+) -> dict[int, tuple[Unrolled, ShardedGraph]]:
+    """For each depth that can pay, that many steps as one Graph."""
+    graph, inputs, found = single.graph, single.inputs, dict[int, tuple[Unrolled, ShardedGraph]]()
+    assert graph.loop is not None
+    # Each rank would judge by its own addresses whether the slices of two steps overlap.
+    writes_slices = not set(graph.loop.sliced).isdisjoint(graph.written_inputs)
+    has_sharded_slices = any(sharded_along(inputs.get(n, ())) for n in graph.loop.sliced)
+    if not can_unroll(graph) or single.stages.gathered or (writes_slices and has_sharded_slices):
+        return found
+    for steps in (each for each in _DEPTHS if each * len(graph.nodes) <= _MOST_NODES):
+        several = unrolled(graph, steps, {})
+        further = enumerate(graph.loop.sliced * (steps - 1), len(graph.inputs))
+        wider = {**inputs, **{position: inputs[n] for position, n in further if n in inputs}}
+        outputs = single.stages.graph.outputs
+        stacked = {
+            place: single.stages.axes[outputs[n]] if single.is_dtensor[n] else None
+            for n, places in several.stacked.items()
+            for place in places
+        }
+        deep = _body(several.graph, single.mesh, wider, compile_local, stacked)
+        has_all_reduce_in_each_step = len(deep.stages.results) > len(single.stages.results)
+        if has_all_reduce_in_each_step or not _has_thin_halos(deep):
+            break
+        found[steps] = several, deep
+    return found
 
 
 def _body(
@@ -102,9 +229,9 @@ def _body(
         chain, output = upstream(loop, each.input)
         axes = inputs.get(each.input)
         if each.views or any(inputs.get(n) != axes for n in chain):
-            raise Unsettled
+            raise PlacementsChange
         if output is not None and outputs.setdefault(output, axes) != axes:
-            raise Unsettled
+            raise PlacementsChange
     return ShardedGraph(graph, mesh, inputs, compile_local, outputs)
 
 

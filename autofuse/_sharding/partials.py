@@ -1,4 +1,4 @@
-"""Reductions and gathers along sharded axes: each rank's share, in a tensor that is then summed.
+"""Reductions and gathers along sharded axes: each rank's partial result, then an all-reduce.
 
     u.amax()       →      zeros(ranks) with own.amax() in its place; all-reduce; amax of that
     u[rows]        →      own[rows] where those are own, and else zero; all-reduce
@@ -19,10 +19,11 @@ from autofuse._graph.memory import contiguous
 from autofuse._graph.operators import base_name, named_arguments
 from autofuse._sharding import rules
 from autofuse._sharding.boxes import Axes, Box, Rank, shape_of, whole
-from autofuse._sharding.rules import Part
+from autofuse._sharding.rules import NodeBox
 
-#: It has the arguments of the node whose shares it holds, and says how the operand is sharded.
-SHARE = "share"
+#: The operator of a partial result. Its node has the arguments of the reduction or gather, and says
+#: how the operand is sharded.
+PARTIAL = "partial"
 _EXTREMES = {"aten.max.default": "amax", "aten.min.default": "amin"}
 
 
@@ -31,12 +32,12 @@ def in_usual_form(node: Node) -> Node:
     return dataclasses.replace(node, op=f"aten.{name}.default") if name else node
 
 
-def has_shares(node: Node, needs_gradient: bool) -> bool:
-    """The gradient of a maximum is shared out among ties, which one rank cannot count."""
+def has_partial_form(node: Node, needs_gradient: bool) -> bool:
+    """Not a maximum with a gradient: that is divided among ties, which one rank cannot count."""
     name, spec = base_name(node.op), node.spec
     assert isinstance(spec, TensorSpec)
     if spec.dtype in (torch.float16, torch.bfloat16) and name not in ("index", "amax", "amin"):
-        return False  # eager rounds the total once, and a share could overflow
+        return False  # eager rounds the total once, and a partial sum could overflow
     if name == "linalg_vector_norm":
         order = named_arguments(node)["ord"]
         return order > 0 and not (needs_gradient and math.isinf(order))
@@ -45,7 +46,7 @@ def has_shares(node: Node, needs_gradient: bool) -> bool:
     )
 
 
-def share_of(graph: Graph, node: Node, axes: Axes, mesh_shape: Sequence[int]) -> Node:
+def partial_of(graph: Graph, node: Node, axes: Axes, mesh_shape: Sequence[int]) -> Node:
     spec = node.spec
     assert isinstance(spec, TensorSpec)
     if base_name(node.op) != "index":
@@ -54,11 +55,11 @@ def share_of(graph: Graph, node: Node, axes: Axes, mesh_shape: Sequence[int]) ->
         counts = (len(list(rank.owners(shape, axes, axis))) for axis in range(len(shape)))
         extents = (count if axis in along else shape[axis] for axis, count in enumerate(counts))
         spec = dataclasses.replace(spec, shape=tuple(extents))
-    return Node(SHARE, node.args, {"axes": axes, "of": (node.op, node.kwargs)}, contiguous(spec))
+    return Node(PARTIAL, node.args, {"axes": axes, "of": (node.op, node.kwargs)}, contiguous(spec))
 
 
 def finishing(node: Node, total: Ref) -> Node:
-    """From the sum of the shares to the node's own result."""
+    """The node that gives the original one's result from the all-reduced partial results."""
     name = base_name(node.op)
     if name == "index":
         return Node("aten.clone.default", (total,), {}, node.spec)
@@ -66,8 +67,8 @@ def finishing(node: Node, total: Ref) -> Node:
     return Node(op, (total, *node.args[1:]), node.kwargs, node.spec)
 
 
-def computed(part: Part, rank: Rank, axes: Axes) -> Ref:
-    """This rank's share. `part` has the original node, but with the spec of the shares."""
+def computed(part: NodeBox, rank: Rank, axes: Axes) -> Ref:
+    """This rank's partial result. `part` has the original node, with the partial result's spec."""
     own = rank.shard(part.shape(), axes)
     is_gather = base_name(part.node.op) == "index"
     if 0 in shape_of(own):
@@ -77,7 +78,7 @@ def computed(part: Part, rank: Rank, axes: Axes) -> Ref:
     return _padded(part, *(_gathered(part, own) if is_gather else _reduced(part, own, rank, axes)))
 
 
-def _padded(part: Part, value: Ref, box: Box | None) -> Ref:
+def _padded(part: NodeBox, value: Ref, box: Box | None) -> Ref:
     """In its place among zeros. Without a box, only the zeros."""
     if box is None:
         nothing = part.add("sum.default", (value,), (), like=torch.float64, dtype=torch.float64)
@@ -96,7 +97,7 @@ def _padded(part: Part, value: Ref, box: Box | None) -> Ref:
     )
 
 
-def _reduced(part: Part, own: Box, rank: Rank, axes: Axes) -> tuple[Ref, Box]:
+def _reduced(part: NodeBox, own: Box, rank: Rank, axes: Axes) -> tuple[Ref, Box]:
     shape, along = part.shape(), rules.acts_along(part.graph, part.node)
     places = {a: [span for span, _ in rank.owners(shape, axes, a)].index(own[a]) for a in along}
     box = tuple((places[a], places[a] + 1) if a in along else span for a, span in enumerate(own))
@@ -109,7 +110,7 @@ def _reduced(part: Part, own: Box, rank: Rank, axes: Axes) -> tuple[Ref, Box]:
     return part.builder.reshaped(value, shape_of(box)), box
 
 
-def _gathered(part: Part, own: Box) -> tuple[Ref, Box]:
+def _gathered(part: NodeBox, own: Box) -> tuple[Ref, Box]:
     (axes, first), shape = rules.indexed_axes(part.node), part.spec.shape
     others = [span for axis, span in enumerate(own) if axis not in axes]
     indexed = whole(shape[first : first + len(shape) - len(others)])

@@ -27,10 +27,10 @@ Read = Callable[[Ref, Box], Ref]
 REDUCTIONS = ("sum", "mean", "amax", "amin", "any", "all", "prod", "linalg_vector_norm")
 _COPIES = ("_to_copy", "clone", "detach", "alias", "masked_fill", "where", "complex", "_conj")
 _ALONG_AXES = (*REDUCTIONS, "cumsum", "cumprod", "_fft_r2c", "_fft_c2r", "_fft_c2c")
-_RULES: dict[str, Callable[[Part], Ref]] = {}
+_RULES: dict[str, Callable[[NodeBox], Ref]] = {}
 
 
-class Part:
+class NodeBox:
     """One box of one node's result."""
 
     def __init__(self, graph: Graph, node: Node, box: Box, builder: Builder, read: Read) -> None:
@@ -72,7 +72,7 @@ class Part:
         for axis in axes:
             if len(spans := unwrapped(self.box[axis], self.spec.shape[axis])) > 1:
                 boxes = (with_span(self.box, axis, span) for span in spans)
-                sides = (Part(self.graph, self.node, b, self.builder, self.read) for b in boxes)
+                sides = (NodeBox(self.graph, self.node, b, self.builder, self.read) for b in boxes)
                 return joined(self.builder, [side.computed() for side in sides], axis)
         return None
 
@@ -106,7 +106,7 @@ def cropped(builder: Builder, value: Ref, held: Box, wanted: Box, shape: Sequenc
     return value
 
 
-def rule_for(graph: Graph, node: Node) -> Callable[[Part], Ref] | None:
+def rule_for(graph: Graph, node: Node) -> Callable[[NodeBox], Ref] | None:
     if node.op in (CONSTANT, GETITEM) or not isinstance(node.spec, TensorSpec):
         return None
     name = base_name(node.op)
@@ -156,15 +156,15 @@ def indexed_axes(node: Node) -> tuple[list[int], int]:
     return axes, axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
 
 
-def _rule(*names: str) -> Callable[[Callable[[Part], Ref]], Callable[[Part], Ref]]:
-    def register(rule: Callable[[Part], Ref]) -> Callable[[Part], Ref]:
+def _rule(*names: str) -> Callable[[Callable[[NodeBox], Ref]], Callable[[NodeBox], Ref]]:
+    def register(rule: Callable[[NodeBox], Ref]) -> Callable[[NodeBox], Ref]:
         _RULES.update(dict.fromkeys(names, rule))
         return rule
 
     return register
 
 
-def _from_whole_operands(part: Part) -> Ref:
+def _from_whole_operands(part: NodeBox) -> Ref:
     graph, node = part.graph, part.node
 
     def read(ref: Ref) -> Ref:
@@ -181,21 +181,21 @@ def _from_whole_operands(part: Part) -> Ref:
     return part.cropped(value, whole(part.spec.shape)) if is_one else value
 
 
-def _pointwise(part: Part) -> Ref:
+def _pointwise(part: NodeBox) -> Ref:
     args, kwargs = (map_refs(each, part.broadcast) for each in (part.node.args, part.node.kwargs))
     kwargs.pop("memory_format", None)
     return part.add(part.node.op.removeprefix("aten."), args, shape_of(part.box), **kwargs)
 
 
 @_rule("full")
-def _full(part: Part) -> Ref:
+def _full(part: NodeBox) -> Ref:
     if any(part.node.refs()):
         return _from_whole_operands(part)
     return part.again(shape_of(part.box), size=shape_of(part.box))
 
 
 @_rule("expand")
-def _expand(part: Part) -> Ref:
+def _expand(part: NodeBox) -> Ref:
     shape = shape_of(part.box)
     return part.add("expand.default", (part.broadcast(part.node.args[0]), shape), shape)
 
@@ -208,7 +208,7 @@ def _kept_axes(source: Sequence[int], result: Sequence[int]) -> dict[int, int]:
 
 
 @_rule("reshape", "view", "squeeze", "unsqueeze")
-def _reshape(part: Part) -> Ref:
+def _reshape(part: NodeBox) -> Ref:
     box, held = whole(part.shape()), whole(part.spec.shape)
     for axis, source in _kept_axes(part.shape(), part.spec.shape).items():
         box, held = with_span(box, source, part.box[axis]), with_span(held, axis, part.box[axis])
@@ -217,7 +217,7 @@ def _reshape(part: Part) -> Ref:
 
 
 @_rule("permute", "transpose", "t")
-def _permute(part: Part) -> Ref:
+def _permute(part: NodeBox) -> Ref:
     rank, arguments = len(part.box), part.arguments
     order = [axis % rank for axis in arguments.get("dims", range(rank))]
     if "dims" not in arguments and rank > 1:
@@ -228,7 +228,7 @@ def _permute(part: Part) -> Ref:
 
 
 @_rule("roll")
-def _roll(part: Part) -> Ref:
+def _roll(part: NodeBox) -> Ref:
     box = part.box
     for shift, dim in zip(part.arguments["shifts"], part.arguments["dims"], strict=True):
         (start, stop), extent = box[dim], part.spec.shape[dim]
@@ -237,14 +237,14 @@ def _roll(part: Part) -> Ref:
 
 
 @_rule("flip")
-def _flip(part: Part) -> Ref:
+def _flip(part: NodeBox) -> Ref:
     box = part.box
     for dim in part.arguments["dims"] if box else ():
         box = with_span(box, dim % len(box), wrapped(-box[dim][1], -box[dim][0], part.shape()[dim]))
     return part.again(shape_of(box), self=part.read(part.node.args[0], box))
 
 
-def _positions(part: Part, extent: int) -> range:
+def _positions(part: NodeBox, extent: int) -> range:
     arguments = part.arguments
     if "index" in arguments:
         return range(arguments["index"] % extent, arguments["index"] % extent + 1)
@@ -252,7 +252,7 @@ def _positions(part: Part, extent: int) -> range:
 
 
 @_rule("slice")
-def _slice(part: Part) -> Ref:
+def _slice(part: NodeBox) -> Ref:
     axis = part.arguments["dim"] % len(part.box)
     if both := part.across_the_wrap([axis]):
         return both
@@ -262,7 +262,7 @@ def _slice(part: Part) -> Ref:
 
 
 @_rule("select")
-def _select(part: Part) -> Ref:
+def _select(part: NodeBox) -> Ref:
     axis = part.arguments["dim"] % len(part.shape())
     (at,) = _positions(part, part.shape()[axis])
     value = part.read(part.node.args[0], (*part.box[:axis], (at, at + 1), *part.box[axis:]))
@@ -270,7 +270,7 @@ def _select(part: Part) -> Ref:
 
 
 @_rule("slice_scatter", "select_scatter")
-def _overwrite(part: Part) -> Ref:
+def _overwrite(part: NodeBox) -> Ref:
     axis, box = part.arguments["dim"] % len(part.box), part.box
     if both := part.across_the_wrap([axis]):
         return both
@@ -292,7 +292,7 @@ def _overwrite(part: Part) -> Ref:
 
 
 @_rule("cat", "stack")
-def _join(part: Part) -> Ref:
+def _join(part: NodeBox) -> Ref:
     axis, box, pieces, origin = part.arguments["dim"] % len(part.box), part.box, [], 0
     if both := part.across_the_wrap([axis]):
         return both
@@ -318,7 +318,7 @@ def _unpadded(span: Span, extent: int, before: int, after: int) -> tuple[Span, S
 
 @_rule(*(f"{mode}_pad{n}d" for mode in ("replication", "reflection") for n in (1, 2, 3)))
 @_rule("constant_pad_nd")
-def _pad(part: Part) -> Ref:
+def _pad(part: NodeBox) -> Ref:
     name = "pad" if "pad" in part.arguments else "padding"
     given, box, held, pads = part.arguments[name], part.box, part.box, list[int]()
     axes = range(len(box) - 1, len(box) - 1 - len(given) // 2, -1)
@@ -340,7 +340,7 @@ def _pad(part: Part) -> Ref:
 
 
 @_rule("convolution")
-def _convolution(part: Part) -> Ref:
+def _convolution(part: NodeBox) -> Ref:
     arguments, shape, taps = part.arguments, part.shape("input"), part.shape("weight")
     if both := part.across_the_wrap(range(2, len(shape))):
         return both
@@ -368,12 +368,12 @@ def _convolution(part: Part) -> Ref:
     return part.cropped(value, held)
 
 
-def read_whole(part: Part, ref: Ref) -> Ref:
+def read_whole(part: NodeBox, ref: Ref) -> Ref:
     return part.read(ref, whole(part.graph.spec(ref).shape))
 
 
 @_rule(*_ALONG_AXES)
-def _along_axes(part: Part) -> Ref:
+def _along_axes(part: NodeBox) -> Ref:
     along, shape = acts_along(part.graph, part.node), part.shape()
     if len(part.box) == len(shape):
         held = tuple((0, n) if a in along else part.box[a] for a, n in enumerate(part.spec.shape))
@@ -385,7 +385,7 @@ def _along_axes(part: Part) -> Ref:
 
 
 @_rule("index")
-def _gather(part: Part) -> Ref:
+def _gather(part: NodeBox) -> Ref:
     (axes, first), shape = indexed_axes(part.node), part.shape()
     last = first + len(part.box) - len(shape) + len(axes)
     others = iter((*part.box[:first], *part.box[last:]))
@@ -397,7 +397,7 @@ def _gather(part: Part) -> Ref:
     return part.cropped(value, held)
 
 
-def local_indices(part: Part, box: Box) -> list[Ref | None]:
+def local_indices(part: NodeBox, box: Box) -> list[Ref | None]:
     """For a box of `self` with one more element on each indexed axis, where all others point."""
     found: list[Ref | None] = []
     for axis, index in enumerate(part.node.args[1]):
@@ -417,7 +417,7 @@ def local_indices(part: Part, box: Box) -> list[Ref | None]:
     return found
 
 
-def with_spare_element(part: Part, box: Box) -> Ref:
+def with_spare_element(part: NodeBox, box: Box) -> Ref:
     axes, extents = indexed_axes(part.node)[0], shape_of(box)
     pads = tuple(side for axis in reversed(range(len(box))) for side in (0, int(axis in axes)))
     shape = [extent + (axis in axes) for axis, extent in enumerate(extents)]
@@ -425,7 +425,7 @@ def with_spare_element(part: Part, box: Box) -> Ref:
 
 
 @_rule("index_put")
-def _scatter(part: Part) -> Ref:
+def _scatter(part: NodeBox) -> Ref:
     (axes, first), box = indexed_axes(part.node), part.box
     indices = [part.graph.spec(part.node.args[1][axis]) for axis in axes]
     if any(spec.dtype in (torch.bool, torch.uint8) for spec in indices):

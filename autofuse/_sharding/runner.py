@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,20 +12,23 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from autofuse import _torch
+from autofuse._backends.protocol import Runner
 from autofuse._errors import Disagreement, summarise
 from autofuse._graph import codec
 from autofuse._graph.cuts import behind, producer
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import contiguous, dense_like, restrided
-from autofuse._sharding import communication, partials
+from autofuse._sharding import communication, overlap, partials
 from autofuse._sharding.boxes import Axes, shape_of
-from autofuse._sharding.communication import Exchange, Intent, sharded_along, summed
-from autofuse._sharding.local import Local, local_graph
+from autofuse._sharding.communication import Intent, sharded_along, summed
+from autofuse._sharding.exchange import Exchange, connect
+from autofuse._sharding.local import LocalGraph, Piece, local_graph
+from autofuse._sharding.overlap import InteriorAndEdges
 from autofuse._sharding.stages import in_stages
 from autofuse._stencil.expression import dense_strides
 
 #: From a local Graph, and those of its inputs that need gradients, to what runs it.
-Compile = Callable[[Graph, Sequence[int]], Callable[..., Sequence[torch.Tensor]]]
+Compile = Callable[[Graph, Sequence[int]], Runner]
 _dense_like = functools.lru_cache(256)(dense_like)
 
 
@@ -39,8 +43,33 @@ def placements_of(axes: Axes) -> tuple[Any, ...]:
     return tuple(Replicate() if axis is None else Shard(axis) for axis in axes)
 
 
+class StageRunner:
+    """Runs one stage on this rank: the halo exchange, and the local Graph or its two parts."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        local: LocalGraph,
+        run_local: Runner,
+        interior: tuple[InteriorAndEdges, Runner] | None,
+    ) -> None:
+        """With an `interior`, `local` is the Graph of the edges."""
+        self.exchange, self.pieces, self.run_local = exchange, local.pieces, run_local
+        self._interior = interior
+
+    def __call__(self, shards: Mapping[int, Any]) -> Sequence[torch.Tensor]:
+        wait = self.exchange.start(shards)
+        if self._interior is None:
+            return self.run_local(*wait())
+        parts, run_interior = self._interior
+        results = run_interior(*(shards[piece.value] for piece in parts.interior.pieces))
+        for (position, slices), edge in zip(parts.targets, self.run_local(*wait()), strict=True):
+            results[position][slices] = edge
+        return results
+
+
 class ShardedGraph:
-    """A Runner. It changes an input only once all stages have run."""
+    """A Runner on DTensors. It changes an input only once all stages have run."""
 
     def __init__(
         self,
@@ -51,7 +80,10 @@ class ShardedGraph:
         outputs: Mapping[int, Axes | None] | None = None,
         differentiable: Collection[int] = (),
     ) -> None:
-        """`inputs` has the DTensors. `outputs` says how some are sharded, or with None not."""
+        """`inputs` says how each DTensor is sharded, by position.
+
+        `outputs` fixes that for some outputs. None there stands for a plain tensor.
+        """
         self.graph, self.mesh, self.inputs, self._compile = graph, mesh, inputs, compile_local
         self.rank, replicated = communication.rank_in(mesh), (None,) * mesh.ndim
         chosen = dict.fromkeys(_plain_outputs(graph, inputs)) | dict(outputs or {})
@@ -64,57 +96,75 @@ class ShardedGraph:
             [codec.encode_graph(graph), [*inputs.items()], [*differentiable]]
         )
         self.has_gradients = bool(differentiable)
+        #: Whether large stages compute their interior while the halos travel.
+        self._overlaps = not differentiable
         self._is_elementwise = not differentiable and self.stages.are_elementwise()
-        #: For each stage, once it is planned.
-        self.exchanges: list[Exchange] = []
-        self.runners: list[Callable[..., Sequence[torch.Tensor]]] = []
-        self.pieces: list[Sequence[Any]] = []
+        #: One for each stage, once `plan` has run.
+        self.runners: list[StageRunner] = []
+
+    def without_overlap(self) -> ShardedGraph:
+        """The same Graph, which waits for the halos before it computes. It needs its own plan."""
+        other = copy.copy(self)
+        other._overlaps, other.runners = False, []
+        return other
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
         if self._is_elementwise:  # as in eager, one rank may then call it without the others
-            if not self.runners:
-                self._prepare([local_graph(self.stages, 0, self.rank)], {})
+            self.runners = self.runners or [self._stage_runner(*self._local_graphs(0), {})]
             return self.run(*inputs)
         decision = communication.vote(
-            self.mesh, Intent.GRAPH, self.signature, 1, bool(self.runners)
+            self.mesh, Intent.GRAPH, self.signature, has_planned=bool(self.runners)
         )
         if not decision.all_have_planned:
             self.plan()
         return self.run(*inputs)
 
     def plan(self) -> None:
-        """All ranks together. It raises Disagreement on each if any fails."""
+        """Ranks tell each other which pieces they need. If one fails, all raise Disagreement."""
         try:
-            found: Any = [
-                local_graph(self.stages, n, self.rank) for n in range(len(self.stages.results))
-            ]
-            own: Any = [each.pieces for each in found]
+            graphs = [self._local_graphs(n) for n in range(len(self.stages.results))]
+            own: Any = [local.pieces for local, _ in graphs]
         except Exception as error:
             own = f"rank {torch.distributed.get_rank()} could not plan its part: {summarise(error)}"
         wanted = dict(communication.from_every_rank(self.mesh, (self.rank.coordinate, own)))
         if failure := next((each for each in wanted.values() if isinstance(each, str)), None):
             raise Disagreement(failure)
-        if not self.runners:
-            self._prepare(found, wanted)
+        connect(self.mesh)
+        self.runners = self.runners or [
+            self._stage_runner(local, parts, {place: each[n] for place, each in wanted.items()})
+            for n, (local, parts) in enumerate(graphs)
+        ]
 
-    def _prepare(self, found: Sequence[Local], wanted: Mapping[tuple[int, ...], Any]) -> None:
+    def _local_graphs(self, number: int) -> tuple[LocalGraph, InteriorAndEdges | None]:
+        """The Graph that takes the halos, and the stage's two parts if it is split."""
+        local = local_graph(self.stages, number, self.rank)
+        parts = overlap.split(self.stages, number, self.rank, local) if self._overlaps else None
+        return (parts.edges if parts else local), parts
+
+    def _stage_runner(
+        self,
+        local: LocalGraph,
+        parts: InteriorAndEdges | None,
+        wanted: Mapping[tuple[int, ...], Sequence[Piece]],
+    ) -> StageRunner:
         needing = {ref.index for ref in self.stages.differentiable}
-        for number, local in enumerate(found):
-            theirs = {place: each[number] for place, each in wanted.items()}
-            self.exchanges.append(Exchange(self.mesh, local, theirs))
-            self.pieces.append(local.pieces)
-            positions = [n for n, piece in enumerate(local.pieces) if piece.value in needing]
-            self.runners.append(self._compile(local.graph, positions))
+        positions = [n for n, piece in enumerate(local.pieces) if piece.value in needing]
+        return StageRunner(
+            Exchange(self.mesh, local, wanted),
+            local,
+            self._compile(local.graph, positions),
+            (parts, self._compile(parts.interior.graph, ())) if parts else None,
+        )
 
     def run(self, *inputs: Any) -> Sequence[torch.Tensor]:
-        """Once the ranks have agreed to."""
+        """The ranks must have voted for this Graph, and planned it."""
         if self.has_gradients:
             from autofuse._sharding.gradients import with_gradients
 
             results = with_gradients(self, inputs)
         else:
             with torch.no_grad():
-                results = self.results(self.shards(inputs), lambda n, x: self.runners[n](*x))
+                results = self.results(self.shards(inputs), StageRunner.__call__)
         count = len(self.graph.outputs)
         for position, value in zip(self.graph.written_inputs, results[count:], strict=True):
             inputs[position].copy_(value)
@@ -140,24 +190,23 @@ class ShardedGraph:
         return local.resolve_conj().resolve_neg().contiguous()
 
     def results(
-        self, values: dict[int, Any], run_stage: Callable[[int, list[Any]], Sequence[torch.Tensor]]
+        self,
+        values: dict[int, Any],
+        run_stage: Callable[[StageRunner, dict[int, Any]], Sequence[torch.Tensor]],
     ) -> list[torch.Tensor]:
         """The outputs, and then the written inputs' new values. `values` gains every result."""
-        for number, refs in enumerate(self.stages.results):
-            found = run_stage(number, self.exchanges[number].pieces(values))
+        for stage, refs in zip(self.runners, self.stages.results, strict=True):
+            found = run_stage(stage, values)
             values |= {ref.index: self.total(ref, x) for ref, x in zip(refs, found, strict=True)}
         ends = zip(self.stages.graph.outputs, self.is_dtensor, strict=True)
         return [self.whole(values[ref.index], ref, is_dtensor) for ref, is_dtensor in ends]
 
     def total(self, ref: Ref, tensor: torch.Tensor) -> torch.Tensor:
-        """If the value is made of shares, their sum. That is also how its gradient flows back."""
+        """All-reduces a partial result, or its gradient. Any other value is returned as it is."""
         node = producer(self.stages.graph, ref)
-        is_shares = node and node.op == partials.SHARE
-        return (
-            summed(tensor, self.mesh, sharded_along(node.kwargs["axes"]))
-            if is_shares and node
-            else tensor
-        )
+        if node and node.op == partials.PARTIAL:
+            return summed(tensor, self.mesh, sharded_along(node.kwargs["axes"]))
+        return tensor
 
     def whole(self, local: torch.Tensor, ref: Ref, is_dtensor: bool) -> torch.Tensor:
         """The tensor of which this is the shard, with its axes in eager's order in memory."""
@@ -171,7 +220,7 @@ class ShardedGraph:
 
 
 def _plain_outputs(graph: Graph, dtensors: Collection[int]) -> list[int]:
-    """Those that no DTensor reaches, not even for its shape as in `zeros_like`."""
+    """The outputs that depend on no DTensor, not even for its shape as in `zeros_like`."""
     reached = set(dtensors)
     for index, node in enumerate(graph.tape.nodes, len(graph.inputs)):
         reached.update([index] * any(ref.index in reached for ref in node.refs()))

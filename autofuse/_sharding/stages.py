@@ -1,10 +1,10 @@
 """Cuts a Graph into stages, within which no rank waits for another. All ranks cut it alike.
 
-    a = laplacian(p)               stage 0:  exchange halos of p; a; the shares of (p * a).sum()
-    x + p / (p * a).sum()    →     stage 1:  x + p / the sum of those shares
+    a = laplacian(p)               stage 0:  exchange halos of p; a; partial sums of p * a
+    x + p / (p * a).sum()    →     stage 1:  x + p / the all-reduced sum
 
 A stage ends at a reduction or a gather along a sharded axis, and before an operator that needs the
-whole of such an axis. Any way to shard a value gives the right answer, so its shape alone decides.
+whole of such an axis. Any sharding of a value gives the right answer, so it is chosen by shape.
 """
 
 from __future__ import annotations
@@ -21,12 +21,15 @@ from autofuse._graph.operators import base_name, is_view
 from autofuse._sharding import partials, rules
 from autofuse._sharding.boxes import Axes
 
-#: An axis of no more is one of components. A coarser grid than this many times is replicated.
-_SHORT, _COARSEST, _STAGGERED = 4, 8, 1.125
+#: An axis of up to this many elements holds components, and is no axis of the grid.
+_SHORT = 4
+#: The most that a value's extent may differ from a field's, as a factor, for it to be sharded like
+#: that field. The first is for coarse grids, and the second for buffers that the call makes.
+_COARSEST, _STAGGERED = 8, 1.125
 
 
 @dataclass(frozen=True)
-class Stages:
+class StagedGraph:
     #: With no writes. Its outputs are the original's, and then the new value of each written input.
     graph: Graph
     #: How each tensor that is held between stages is sharded: the inputs, and all stages' results.
@@ -38,7 +41,7 @@ class Stages:
     gathered: list[tuple[str, tuple[int, ...]]]
 
     def are_elementwise(self) -> bool:
-        """Whether they are one, in which every rank needs only the elements that it has."""
+        """Whether there is one stage, in which every rank needs only its own elements."""
         graph = self.graph
         if len(self.results) != 1 or not all(rules.is_elementwise(graph, n) for n in graph.nodes):
             return False
@@ -49,10 +52,10 @@ class Stages:
 def sharded_like(
     shape: Sequence[int], fields: Collection[tuple[Sequence[int], Axes]], limit: float = _COARSEST
 ) -> Axes | None:
-    """As the field whose shape it resembles most, if any."""
+    """How to shard a value: like the field whose shape resembles `shape` most, if any does."""
 
     def matches(other: Sequence[int]) -> dict[int, int]:
-        """By the field's axes. Components may come and go."""
+        """For each axis of the field, the value's own. Either may have further short axes."""
         if len(other) == len(shape):
             return {n: n for n in range(len(shape))}
         ours, theirs = ([n for n, e in enumerate(s) if e > _SHORT] for s in (shape, other))
@@ -84,7 +87,7 @@ def in_stages(
     outputs: Mapping[int, Axes],
     mesh_shape: Sequence[int],
     differentiable: Collection[int] = (),
-) -> Stages:
+) -> StagedGraph:
     """`inputs` and `outputs` say how some are sharded, by position. Other inputs are replicated."""
     replicated: Axes = (None,) * len(mesh_shape)
     fields = [(graph.spec(Ref(n)).shape, axes) for n, axes in inputs.items() if axes != replicated]
@@ -93,7 +96,7 @@ def in_stages(
     builder, renamed = Builder(graph.inputs), {Ref(n): Ref(n) for n in range(len(graph.inputs))}
     stage = dict.fromkeys(renamed, 0)
     varying = {ref for ref in axes if axes[ref] != replicated}
-    needing, gathered, shares = set(map(Ref, differentiable)), [], set[Ref]()
+    needing, gathered, reduced = set(map(Ref, differentiable)), [], set[Ref]()
     cut = set[Ref]()
 
     def axes_of(ref: Ref) -> Axes:
@@ -126,11 +129,11 @@ def in_stages(
         if (
             spread
             and rules.rule_for(so_far, node)
-            and partials.has_shares(node, spread[0] in needing)
+            and partials.has_partial_form(node, spread[0] in needing)
         ):
-            total = append(partials.share_of(so_far, node, axes_of(spread[0]), mesh_shape))
+            total = append(partials.partial_of(so_far, node, axes_of(spread[0]), mesh_shape))
             axes[total] = replicated
-            shares.add(total)
+            reduced.add(total)
             renamed[old] = append(partials.finishing(node, total), after=[total])
         else:
             gathered += [(base_name(node.op), builder.spec(ref).shape) for ref in spread]
@@ -144,13 +147,13 @@ def in_stages(
     }
     axes |= {ends[position]: each for position, each in wanted.items()}
     staged = dataclasses.replace(pure, nodes=tuple(builder.nodes), outputs=tuple(ends))
-    held = {*ends, *cut, *shares} | _crossing(staged, stage, varying)
+    held = {*ends, *cut, *reduced} | _crossing(staged, stage, varying)
     count = 1 + max((stage[ref] for ref in held), default=-1)
     results: list[list[Ref]] = [[] for _ in range(count)]
     for ref in sorted(held, key=lambda ref: ref.index):
         axes[ref] = axes_of(ref)
         results[stage[ref]].append(ref)
-    return Stages(staged, axes, results, needing, list(dict.fromkeys(gathered)))
+    return StagedGraph(staged, axes, results, needing, list(dict.fromkeys(gathered)))
 
 
 def _without_writes(graph: Graph) -> Graph:
@@ -171,7 +174,7 @@ def _crossing(graph: Graph, stage: Mapping[Ref, int], varying: Collection[Ref]) 
         for operand in (each for each in node.refs() if stage[each] < stage[ref]):
             while (
                 (made := producer(graph, operand))
-                and made.op not in (GETITEM, partials.SHARE)
+                and made.op not in (GETITEM, partials.PARTIAL)
                 and is_view(made.op)
             ):
                 operand = made.args[0]

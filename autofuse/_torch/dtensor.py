@@ -27,8 +27,8 @@ def memory_of(tensor: Any) -> torch.Tensor:
 
 
 def mesh_of(values: Iterable[Any]) -> Any:
-    """That of the first DTensor on the CPU of which this rank holds a part, if any."""
-    meshes = (each.device_mesh for each in values if is_dtensor(each) and each.is_cpu)
+    """The mesh of the first DTensor of which this rank holds a shard, if any."""
+    meshes = (each.device_mesh for each in values if is_dtensor(each))
     return next((mesh for mesh in meshes if mesh.get_coordinate() is not None), None)
 
 

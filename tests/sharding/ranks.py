@@ -1,12 +1,15 @@
-"""Runs scenarios on several gloo ranks. Each compares with the unsharded function, on every rank.
+"""Runs scenarios on several ranks. Each compares with the unsharded function, on every rank.
 
 cd tests; python -m sharding.ranks 2,2 stencils loops
-cd tests; python -m sharding.ranks 3 generated:0:100
+cd tests; python -m sharding.ranks 3 generated:0:100 generated_gradients:0:100
+cd tests; python -m sharding.ranks cuda:gloo:2 stencils
 """
 
 import contextlib
 import datetime
+import functools
 import io
+import itertools
 import math
 import os
 import random
@@ -20,15 +23,20 @@ import pytest
 import torch
 import torch.distributed as dist
 from stencil import blocked_programs
+from torch.autograd import profiler
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from autofuse import autofuse
-from autofuse._sharding import communication, runner
+from autofuse._dispatch import sharded as sharded_dispatch
+from autofuse._sharding import exchange, overlap, runner
+from autofuse._sharding import loops as sharded_loops
 from kernels import GALLERY, conjugate_gradients, seismic
 
 TIMEOUT_SECONDS = 60
+#: For a CUDA mesh over gloo, on which DTensor cannot gather, the same mesh on the CPU.
+CPU_TWINS = {}
 
 
 def noise(*shape, seed=0):
@@ -48,29 +56,33 @@ def sharded(tensor, mesh, least=256):
 
 
 def gathered(value):
-    return tree_map(lambda x: x.full_tensor() if isinstance(x, DTensor) else x, value)
+    def whole(x):
+        if isinstance(x, DTensor) and x.device_mesh in CPU_TWINS:
+            mesh, layout = CPU_TWINS[x.device_mesh], {"shape": x.shape, "stride": x.stride()}
+            x = DTensor.from_local(x.to_local().cpu(), mesh, x.placements, **layout)
+        x = x.full_tensor() if isinstance(x, DTensor) else x
+        return x.cpu() if torch.is_tensor(x) else x
+
+    return tree_map(whole, value)
 
 
 @contextlib.contextmanager
 def counting():
     """The elements that this rank sends as halos, its exchanges, and its gathers by DTensor."""
-    counts, transfer = (
-        types.SimpleNamespace(sent=0, exchanges=0, gathers=0),
-        communication._transfer,
-    )
-    gather = Shard._to_replicate_tensor
+    counts = types.SimpleNamespace(sent=0, exchanges=0, gathers=0)
+    transfer, gather = exchange.Exchange._transfer, Shard._to_replicate_tensor
 
-    def counted(sent, received):
+    def counted(self, sent, received):
         counts.sent += sum(tensor.numel() for tensor, _ in sent)
         counts.exchanges += bool(sent or received)
-        transfer(sent, received)
+        return transfer(self, sent, received)
 
     def counted_gather(*args, **kwargs):
         counts.gathers += 1
         return gather(*args, **kwargs)
 
     with (
-        mock.patch.object(communication, "_transfer", counted),
+        mock.patch.object(exchange.Exchange, "_transfer", counted),
         mock.patch.object(Shard, "_to_replicate_tensor", counted_gather),
     ):
         yield counts
@@ -102,7 +114,8 @@ def heat(u, steps):
 def stencils(mesh):
     _, result, counts = check(laplacian, lambda: [noise(36, 48)], mesh)
     rows, columns = result.to_local().shape
-    assert counts.sent == 2 * columns + 2 * rows * (mesh.ndim > 1) and counts.exchanges == 1
+    halos = 2 * columns + 2 * rows * (mesh.ndim > 1)
+    assert (counts.sent, counts.exchanges) == ((halos, 1) if mesh.size() > 1 else (0, 0))
     assert result.placements == sharded(noise(36, 48), mesh).placements
     for name in "shallow_water", "fdtd", "gray_scott":
         case = GALLERY[name]
@@ -115,7 +128,8 @@ def stencils(mesh):
 
 def loops(mesh):
     report, _, counts = check(heat, lambda: [noise(900, 1100), 41], mesh)
-    assert "16 steps for each exchange" in report and counts.exchanges == 2 + 2 + 1
+    assert "16 steps for each exchange" in report
+    assert counts.exchanges == (2 + 2 + 1) * (mesh.size() > 1)
     check(seismic.shot, lambda: seismic.make_inputs(64, 30, "cpu"), mesh)
     solve = conjugate_gradients.SIMULATION
     check(solve.function, lambda: solve.make_inputs(24, 20, "cpu"), mesh)
@@ -192,6 +206,127 @@ def kernels(mesh):
         fused = autofuse(heat)
         check(heat, lambda: [noise(150, 130), 20], mesh, fused)
         assert {graph.winner for graph in fused.report(wait=False).graphs} == {"stencil"}
+
+
+def memory(mesh):
+    """A call holds its result and the halos, and not even the first holds a whole field."""
+
+    def allocations(call):
+        with profiler.profile(profile_memory=True) as profile:
+            call()
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+    fused, u = autofuse(laplacian), sharded(noise(600, 500), mesh)
+    shard, halos = u.to_local().nbytes, 2 * 500 * 8
+    with mock.patch.dict(os.environ, AUTOFUSE_MODE="tune"):
+        assert shard <= max(allocations(lambda: fused(u))) <= shard + halos
+        peak = max(itertools.accumulate(allocations(lambda: fused(u))))
+        assert fused.report(wait=False).winner == "stencil"
+    # The halos as they are packed, as they arrive, and unpacked.
+    assert shard <= peak <= shard + 3 * halos
+
+
+@contextlib.contextmanager
+def overlapping():
+    """On shards of any size. It gives a list of the stages that were split, or None."""
+    found, split = [], overlap.split
+
+    def watched(*args):
+        found.append(split(*args))
+        return found[-1]
+
+    with (
+        mock.patch.dict(overlap.FEWEST_ELEMENTS, cpu=1, cuda=1),
+        mock.patch.object(overlap, "split", watched),
+    ):
+        yield found
+
+
+def overlaps(mesh):
+    with overlapping() as splits:
+        check(laplacian, lambda: [noise(36, 48)], mesh)
+        check(heat, lambda: [noise(700, 600), 21], mesh)
+        for name in "shallow_water", "fdtd":
+            case = GALLERY[name]
+            check(case.function, lambda case=case: case.make_inputs(17, torch.float64, "cpu"), mesh)
+        assert len(splits) >= 5 and all(splits)
+        check(lambda u: laplacian(u).flip(0) + u, lambda: [noise(36, 48)], mesh)
+        check(seismic.shot, lambda: seismic.make_inputs(64, 30, "cpu"), mesh)
+
+
+def depths(mesh):
+    """Each rank's clock favours another depth, and the slowest rank's times decide for all."""
+
+    def probed(u, v, trace, steps):
+        for n in range(steps):
+            v[1:-1] = (u + 0.1 * laplacian(u))[1:-1]
+            trace[n] = v[5, 5]
+            u, v = v, u
+        return u
+
+    def arguments():
+        return [noise(900, 600), noise(900, 600, seed=1), noise(40), 32]
+
+    def clock():
+        """Rank 0 is quickest with one step for each exchange, and the others with four."""
+        seconds = {1: 1 if dist.get_rank() == 0 else 5, 2: 4, 4: 2, 8: 6, 16: 3}[timed[-1]]
+        ticks.append(ticks[-1] + seconds)
+        return ticks[-1]
+
+    def nanoseconds(self, loop):
+        timed.append(getattr(loop, "steps_a_pass", 1))
+        with mock.patch.object(time, "perf_counter_ns", clock):
+            results.append(measure(self, loop))
+        return results[-1]
+
+    fused, measure = autofuse(probed), sharded_loops._Trial.nanoseconds
+    timed, ticks, results = [], [0], []
+    with (
+        mock.patch.object(sharded_loops._Trial, "nanoseconds", nanoseconds),
+        mock.patch.object(sharded_loops, "RACE_AFTER", 0),
+        mock.patch.object(sharded_dispatch, "_may_race", lambda given: True),
+        overlapping(),
+    ):
+        assert "16 steps for each exchange" in check(probed, arguments, mesh, fused)[0]
+        assert "4 steps for each exchange" in check(probed, arguments, mesh, fused)[0]
+        assert check(probed, arguments, mesh, fused)[2].exchanges == 32 // 4
+    assert (timed, results) == ([16, 1, 2, 4, 8, 4], [3, 5, 4, 2, 6, 2])
+
+
+def by_hand(mesh):
+    """Plain tensors, with the user's own messages between the fused parts."""
+
+    def solve(u, rank, size):
+        for _ in range(3):
+            above, below = torch.empty_like(u[:1]), torch.empty_like(u[:1])
+            requests = [
+                dist.isend(u[:1].clone(), (rank - 1) % size, tag=0),
+                dist.isend(u[-1:].clone(), (rank + 1) % size, tag=1),
+                dist.irecv(below, (rank + 1) % size, tag=0),
+                dist.irecv(above, (rank - 1) % size, tag=1),
+            ]
+            sideways = u.roll(1, 1) + u.roll(-1, 1) - 4 * u
+            for request in requests:
+                request.wait()
+            padded = torch.cat([above, u, below])
+            u = u + 0.1 * (padded[:-2] + padded[2:] + sideways)
+            total = u.square().sum()
+            dist.all_reduce(total)
+            u = u / total.sqrt()
+        return u
+
+    rank, size, expected = dist.get_rank(), mesh.size(), noise(600, 500)
+    for _ in range(3):
+        expected = heat(expected, 1)
+        expected = expected / expected.norm()
+    with mock.patch.dict(os.environ, AUTOFUSE_MODE="tune"):
+        fused = autofuse(solve)
+        for _ in range(2):
+            u = fused(noise(600, 500).chunk(size)[rank].clone(), rank, size)
+            torch.testing.assert_close(u, expected.chunk(size)[rank])
+        report = fused.report(wait=False)
+    assert [graph.winner for graph in report.graphs].count("stencil") >= 2, report
 
 
 def failures(mesh):
@@ -287,21 +422,49 @@ def generated(mesh, first, count):
         namespace = dict(vars(blocked_programs))
         exec(text := blocked_programs.source(seed), namespace)
         steps = random.Random(seed).choice([3, 21])
+        arguments = functools.partial(blocked_programs.arguments, seed, steps, "cpu")
         try:
-            check(
-                namespace["program"],
-                lambda s=seed, n=steps: blocked_programs.arguments(s, n, "cpu"),
-                mesh,
-            )
+            with overlapping() if seed % 2 else contextlib.nullcontext():
+                check(namespace["program"], arguments, mesh)
         except Exception as error:
             raise AssertionError(f"seed {seed}, {steps} steps:\n{text}") from error
 
 
-def _on_rank(rank, mesh_shape, folder, scenarios):
+def generated_gradients(mesh, first, count):
+    def run(function, seed, prepare):
+        steps = random.Random(seed).choice([3, 18])
+        given = [
+            x.double().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x
+            for x in blocked_programs.arguments(seed, steps, "cpu")
+        ]
+        given = [prepare(each) for each in given]
+        leaves = [each for each in given if getattr(each, "requires_grad", False)]
+        copies = [each.clone() if torch.is_tensor(each) else each for each in given]
+        results = tree_leaves(gathered(function(*copies)))
+        loss = sum((x * noise(*x.shape, seed=n)).sum() for n, x in enumerate(results))
+        return gathered([results, torch.autograd.grad(loss, leaves, materialize_grads=True)])
+
+    for seed in range(int(first), int(first) + int(count)):
+        namespace = dict(vars(blocked_programs))
+        exec(text := blocked_programs.source(seed), namespace)
+        fused = autofuse(eager := namespace["program"])
+        try:
+            ours = run(fused, seed, lambda x: sharded(x, mesh))
+            torch.testing.assert_close(ours, run(eager, seed, lambda x: x))
+            assert "each rank computes its own shard" in str(fused.report(wait=False).notes)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}:\n{text}") from error
+
+
+def _on_rank(rank, device, backend, mesh_shape, folder, scenarios):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, math.prod(mesh_shape), rank)
-    mesh = init_device_mesh("cpu", mesh_shape)
+    if device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group(backend, f"file://{folder}/store", timeout, math.prod(mesh_shape), rank)
+    mesh = init_device_mesh(device, mesh_shape)
+    if (device, backend) == ("cuda", "gloo"):
+        CPU_TWINS[mesh] = init_device_mesh("cpu", mesh_shape)
     for scenario in scenarios:
         name, *arguments = scenario.split(":")
         globals()[name](mesh, *arguments)
@@ -309,12 +472,15 @@ def _on_rank(rank, mesh_shape, folder, scenarios):
 
 
 def main(mesh, *scenarios):
-    mesh_shape = tuple(map(int, mesh.split(",")))
+    device, backend, shape = mesh.split(":") if ":" in mesh else ("cpu", "gloo", mesh)
+    mesh_shape = tuple(map(int, shape.split(",")))
     os.environ.update(_AUTOFUSE_STRICT="1", AUTOFUSE_QUIET="1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("AUTOFUSE_CACHE", folder)
+        arguments = device, backend, mesh_shape, folder, scenarios
         torch.multiprocessing.start_processes(
-            _on_rank, (mesh_shape, folder, scenarios), math.prod(mesh_shape), start_method="fork"
+            _on_rank, arguments, math.prod(mesh_shape), start_method="fork"
         )
 
 

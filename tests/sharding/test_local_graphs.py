@@ -15,7 +15,7 @@ from autofuse._graph.graph import Ref
 from autofuse._graph.replay import replay_tape
 from autofuse._sharding.boxes import Rank
 from autofuse._sharding.local import local_graph
-from autofuse._sharding.partials import SHARE
+from autofuse._sharding.partials import PARTIAL
 from autofuse._sharding.stages import in_stages
 from kernels import GALLERY
 
@@ -24,7 +24,7 @@ MESHES = [((2,), (0,)), ((3,), (-1,)), ((2, 2), (0, -1)), ((2, 3), (None, 0)), (
 
 
 def run_sharded(job, mesh_shape, along):
-    """The outputs and then the inputs, the Stages, and the elements that each rank receives."""
+    """The outputs and then the inputs, the stages, and the elements that each rank receives."""
     graph, device = job.graph, job.device
     largest = max(spec.numel for spec in graph.inputs if spec)
     sharded = {
@@ -59,7 +59,7 @@ def run_sharded(job, mesh_shape, along):
             for ref, tensor in zip(results, found, strict=True):
                 node = stages.graph.nodes[ref.index - len(graph.inputs)]
                 assert tensor.shape == shard(ref.index, rank).shape
-                if node.op != SHARE:
+                if node.op != PARTIAL:
                     shard(ref.index, rank).copy_(tensor)
                 elif all(
                     a is not None or not c

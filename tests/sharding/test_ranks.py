@@ -13,9 +13,12 @@ pytestmark = pytest.mark.recent_torch
 @pytest.mark.parametrize(
     ("mesh", "scenarios"),
     [
-        ("2", "stencils loops kernels printing alone failures lost_writes generated:0:4 death"),
-        ("3", "gradients views totals recordings generated:5:3"),
-        ("2,2", "stencils gradients generated:9:3"),
+        ("2", "stencils loops kernels memory by_hand depths generated:0:4 generated_gradients:4:1"),
+        ("2", "printing alone failures lost_writes death"),
+        ("3", "gradients views totals recordings generated:5:3 generated_gradients:2:1"),
+        ("2,2", "stencils overlaps gradients generated:9:3 generated_gradients:9:1"),
+        pytest.param("cuda:nccl:1", "stencils loops kernels gradients", marks=pytest.mark.gpu),
+        pytest.param("cuda:gloo:2", "stencils loops kernels overlaps", marks=pytest.mark.gpu),
     ],
 )
 def test_ranks_give_the_unsharded_result(mesh, scenarios):
