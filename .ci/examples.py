@@ -1,10 +1,12 @@
-"""Runs the Python and shell blocks of the manual. Usage: .ci/slurm python .ci/examples.py [PAGE]...
+"""Runs the Python and shell blocks of the manual. Usage: python .ci/examples.py [PAGE]...
 
-Each page gets a new folder, with the gallery and an empty cache. Each block is one process.
+Each page gets a new folder, with a copy of kernels/ and an empty cache. Each block is one process.
 A comment on the line before a block changes what happens to it:
 
     <!-- not run: needs a GPU -->
     <!-- file: solver.py -->        saved under that name, before any block of the page runs
+
+A page that submits Slurm jobs runs only on the test cluster: .ci/slurm python .ci/examples.py
 """
 
 import os
@@ -25,6 +27,8 @@ SHELL = ["bash", "-euo", "pipefail"]
 INTERPRETERS = {"python": [sys.executable], "sh": SHELL, "bash": SHELL}
 NOT_CODE = ("", "text", "json", "toml")
 SECONDS_FOR_A_BLOCK = 600
+#: Slurm's commands, and the options with which `autofuse tune` and `tune()` submit jobs.
+SLURM_WORDS = re.compile(r"\b(sbatch|srun|salloc|submitit|partition|constraint)\b")
 
 
 class Block(NamedTuple):
@@ -45,6 +49,13 @@ def blocks_of(page: Path) -> Iterator[Block]:
             marked = re.fullmatch(r"<!-- (not run|file): (.+) -->\s*", comment)
             mark, detail = marked.groups() if marked else (None, "")
             yield Block(f"{page.name}:{token.map[0] + 1}", token.info, token.content, mark, detail)
+
+
+def uses_slurm(page: Path) -> bool:
+    """Saved files count too, since a block that runs may start them."""
+    return any(
+        block.mark != "not run" and SLURM_WORDS.search(block.text) for block in blocks_of(page)
+    )
 
 
 def passes(block: Block, folder: Path) -> bool:
@@ -86,9 +97,13 @@ def outcomes_of(page: Path, folder: Path) -> Iterator[str]:
 
 
 def main() -> None:
-    if not os.environ.get("_AUTOFUSE_TEST_SLURM"):
-        raise SystemExit("run this under .ci/slurm, so that no example reaches a real cluster")
     pages = [*map(Path, sys.argv[1:])] or [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    slurm_pages = [page.name for page in pages if uses_slurm(page)]
+    if slurm_pages and not os.environ.get("_AUTOFUSE_TEST_SLURM"):
+        raise SystemExit(
+            f"Slurm is used in {', '.join(slurm_pages)}. Run this under .ci/slurm, so that no"
+            " example reaches a real cluster, or name only other pages."
+        )
     outcomes: list[str] = []
     for page in pages:
         with tempfile.TemporaryDirectory() as folder:
