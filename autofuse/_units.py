@@ -1,4 +1,4 @@
-"""Quantities as people read them, in ASCII."""
+"""Formats times, sizes, shares and counts for messages, in ASCII."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ def duration(seconds: float) -> str:
 
 
 def with_spread(seconds: float, spread: float | None) -> str:
+    """Such as "1.5 ms +-3%"."""
     return duration(seconds) + (f" +-{spread:.0%}" if spread else "")
 
 
@@ -25,3 +26,8 @@ def amount(value: float, unit: str) -> str:
 
 def share(fraction: float) -> str:
     return f"{fraction:.0%}" if fraction >= 0.01 else "<1%"
+
+
+def count(number: int, singular: str, plural: str = "") -> str:
+    """Such as "2 kernels"."""
+    return f"{number} {singular if number == 1 else plural or singular + 's'}"

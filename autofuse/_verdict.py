@@ -1,4 +1,7 @@
-"""What bounds a call: launches, memory or arithmetic. It only compares figures from the race."""
+"""The verdict in a report: whether launches, memory or arithmetic bound the winner's speed.
+
+The race measures `Limits` and stores them in the cache. Nothing here times anything.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +10,21 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from autofuse._units import amount, duration, share
+from autofuse._units import amount, count, duration, share
 
 Bound = Literal["launches", "memory", "arithmetic"]
 
-#: The candidates that run one operator at a time.
-_UNFUSED = ("eager", "jit")
-_FREE_CALL = re.compile("view|resolve_|getitem")
-#: Copying in, replaying and copying out.
+#: ATen operators that launch no kernel.
+_FREE_OPERATORS = re.compile("view|resolve_|getitem")
+#: A CUDA graph copies the inputs in, replays, and copies the results out.
 _CUDA_GRAPH_LAUNCHES = 3
-#: A cause that explains less of the time than this is only the largest of those measured.
+#: If the largest cost explains less than this share of the winner's time, the verdict says so.
 _CONVINCING = 1 / 3
-#: One that explains less than this is no cause at all.
+#: If it explains less than this share, there is no verdict.
 _NEGLIGIBLE = 0.05
+#: The second cost is mentioned if it is at least this share of the largest.
 _CLOSE = 0.75
-#: Real kernels match a launch or a copy, but not a probe that is all fused multiply-adds.
+#: The arithmetic rate is measured on pure multiply-adds. Real kernels reach about this share of it.
 _ARITHMETIC_EFFICIENCY = 0.7
 _NO_CAUSE = (
     "Launches, memory and arithmetic do not explain its time. Look with torch.profiler for an"
@@ -29,36 +32,43 @@ _NO_CAUSE = (
 )
 
 
+def is_unfused(candidate: str) -> bool:
+    """Whether a candidate runs one operator at a time, as eager and its variants do."""
+    return candidate.partition("+")[0] in ("eager", "jit")
+
+
 @dataclass(frozen=True)
 class Limits:
-    """What one call needs at the least, on the machine that raced it."""
+    """The least time that one call needs on the machine that raced it, and the counts behind it."""
 
-    #: One small operator, with the allocation of the call's outputs.
+    #: The time of one small operator, with the allocation of the call's outputs.
     launch_seconds: float
-    #: Reading the inputs and writing the results, once.
+    #: The time to read the inputs and write the results, once.
     memory_seconds: float
     #: None where the winner was as fast as a copy, so that arithmetic cannot have mattered.
     arithmetic_seconds: float | None
-    #: The seconds for each kind, such as "float64 matrix products". Kinds can overlap.
+    #: The seconds for each kind, such as "float64 matrix products". Kinds can run at once.
     arithmetic: dict[str, float]
+    #: The size of the inputs and the results.
     bytes: int
-    #: The elements of its largest input or result.
+    #: The number of elements in the largest input or result.
     points: int
-    #: What eager launches, and the bytes that those operators read and write.
+    #: How many operators eager launches, and the bytes that they read and write.
     operators: int
     unfused_bytes: int
-    #: The part of those that no fuser saves: of FFTs, matrix products and convolutions.
+    #: The part of `unfused_bytes` that FFTs, matrix products and convolutions move. It cannot be
+    #: fused away.
     library_bytes: int
     #: The threads that the GPU holds at once. None on a CPU.
     gpu_threads: int | None
 
     @property
     def seconds(self) -> float:
-        """The machine's limit. The three can overlap, so it is the largest and not their sum."""
+        """The machine's limit. The three costs overlap, so it is the largest and not their sum."""
         return max(self.launch_seconds, self.memory_seconds, self.arithmetic_seconds or 0.0)
 
     def for_steps_a_pass(self, steps: int) -> Limits:
-        """Of one step of a loop, if this many share their launch and their traffic."""
+        """The limits of one step of a loop, if `steps` steps share one pass through memory."""
         return dataclasses.replace(
             self,
             launch_seconds=self.launch_seconds / steps,
@@ -72,6 +82,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Compares the winner's time with what its launches, memory traffic and arithmetic cost."""
+
     limits: Limits
     winner: str
     seconds: float
@@ -80,26 +92,23 @@ class Verdict:
     aten_calls: tuple[str, ...] = ()
 
     @property
-    def _is_unfused(self) -> bool:
-        return self.winner.partition("+")[0] in _UNFUSED
-
-    @property
     def _launches(self) -> int:
         if self.winner.endswith("+cudagraph"):
             return _CUDA_GRAPH_LAUNCHES
-        if self._is_unfused:
+        if is_unfused(self.winner):
             return max(1, self.limits.operators)
-        calls = [name for name in self.aten_calls if not _FREE_CALL.search(name)]
+        calls = [name for name in self.aten_calls if not _FREE_OPERATORS.search(name)]
         return max(1, (self.kernels or 0) + len(calls))
 
     @property
     def _bytes(self) -> int:
         limits = self.limits
-        return max(limits.bytes, limits.unfused_bytes if self._is_unfused else limits.library_bytes)
+        moved = limits.unfused_bytes if is_unfused(self.winner) else limits.library_bytes
+        return max(limits.bytes, moved)
 
     @property
     def _costs(self) -> dict[Bound, float]:
-        """Of this winner, which may launch more and move more than the call needs."""
+        """In seconds. The winner may launch more and move more than the call strictly needs."""
         limits = self.limits
         return {
             "launches": limits.launch_seconds * self._launches,
@@ -119,19 +128,20 @@ class Verdict:
         bound, largest = self._ranking[0]
         return bound if largest >= _NEGLIGIBLE * self.seconds else None
 
-    def sentences(self) -> list[str]:
+    def sentences(self) -> tuple[str, str]:
+        """What bounds the winner and what would help; and how near it is to the machine's limit."""
         if self.bound is None:
-            return [_NO_CAUSE, self._comparison()]
+            return _NO_CAUSE, self._comparison()
         (bound, largest), (second, next_largest), _ = self._ranking
         opening = f"Bound by {bound}"
         if largest < _CONVINCING * self.seconds:
             part = share(self._costs[bound] / self.seconds)
-            opening += f" more than by the others, though that explains only {part} of its time"
+            opening += f", though that explains only {part} of its time"
         elif next_largest > _CLOSE * largest:
             opening += f", with {second} close behind"
-        return [f"{opening}. {self._cause()}", self._comparison()]
+        return f"{opening}. {self._advice()}", self._comparison()
 
-    def _cause(self) -> str:
+    def _advice(self) -> str:
         limits = self.limits
         if self.bound == "arithmetic":
             kinds = sorted(limits.arithmetic.items(), key=lambda pair: -pair[1])[:2]
@@ -144,15 +154,15 @@ class Verdict:
                     f" {self.winner} moves at least {amount(self._bytes, 'B')}."
                 )
             return "To go much faster, move fewer bytes or take several steps in one call."
-        launches = "1 launch" if self._launches == 1 else f"{self._launches} launches"
+        launches = count(self._launches, "launch", "launches")
         if limits.gpu_threads is None:
-            return f"The work is too small for the cost of {launches}, so do more in each call."
+            return f"The work is small beside the fixed cost of {launches}: do more in each call."
         points = f"{limits.points:,} points"
         if limits.points < limits.gpu_threads:
             points += f", where this GPU holds {limits.gpu_threads:,} threads"
         return (
-            f"The work ({points}) is too small for the cost of {launches}. The host sets the pace,"
-            " so a faster GPU would not help: do more in each call."
+            f"The work ({points}) is small beside the fixed cost of {launches}. The GPU waits for"
+            " the CPU, so a faster GPU would not help: do more in each call."
         )
 
     def _comparison(self) -> str:

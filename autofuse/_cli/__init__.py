@@ -1,1 +1,1 @@
-"""The `autofuse` command."""
+"""The `autofuse` command. Each command's docstring is its text in `--help`."""

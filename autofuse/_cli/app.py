@@ -1,48 +1,53 @@
-"""The commands, and how their errors end the program."""
+"""The entry point: it registers the commands, and turns their errors into exit codes."""
 
 from __future__ import annotations
 
+import importlib.metadata
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
+import torch
 import typer
 
-from autofuse._cli import (
-    cache_export,
-    cache_import,
-    cache_list,
-    cache_prune,
-    cache_show,
-    cache_verify,
-    diff,
-    doctor,
-    explain,
-    tune,
-)
+from autofuse._cli import cache, cache_export, diff, doctor, explain, tune
 from autofuse._errors import BadRequest
 
-cache = typer.Typer(
-    no_args_is_help=True, help="Look at, move and clean the cache (AUTOFUSE_CACHE)."
-)
-cache.command("list")(cache_list.command)
-cache.command("show")(cache_show.command)
-cache.command("export")(cache_export.command)
-cache.command("import")(cache_import.command)
-cache.command("prune")(cache_prune.command)
-cache.command("verify")(cache_verify.command)
+cache_app = typer.Typer(no_args_is_help=True, help="Inspect, move and clean the cache.")
+cache_app.command("list")(cache.list_entries)
+cache_app.command("show")(cache.show)
+cache_app.command("export")(cache_export.command)
+cache_app.command("import")(cache_export.import_archive)
+cache_app.command("prune")(cache.prune_entries)
+cache_app.command("verify")(cache.verify)
 
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    help="Tune PyTorch functions ahead of a run, find out why one is slow, and manage the cache.",
 )
 app.command("tune")(tune.command)
 app.command("doctor")(doctor.command)
 app.command("explain")(explain.command)
 app.command("diff")(diff.command)
-app.add_typer(cache, name="cache")
+app.add_typer(cache_app, name="cache")
+
+
+@app.callback(invoke_without_command=True)
+def _top_level(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the versions of autofuse and torch.")
+    ] = False,
+) -> None:
+    """Tune PyTorch functions ahead of a run, find out why one is slow, and manage the cache."""
+    if version:
+        try:
+            ours = importlib.metadata.version("torch-autofuse")
+        except importlib.metadata.PackageNotFoundError:
+            ours = "(not installed)"  # it runs from a checkout
+        print(f"autofuse {ours}, torch {torch.__version__}")
+        raise typer.Exit
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

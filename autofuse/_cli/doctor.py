@@ -1,3 +1,5 @@
+"""`autofuse doctor`: prints the facts about this machine, and the findings."""
+
 from __future__ import annotations
 
 import collections
@@ -8,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from autofuse._cli.common import AsJson, count, print_columns, print_json
+from autofuse._cli.common import AsJson, print_columns, print_json
 from autofuse._cluster import spelling
 from autofuse._diagnosis.doctor import architectures
 from autofuse._diagnosis.doctor.facts import Facts, Rates
@@ -16,7 +18,7 @@ from autofuse._diagnosis.doctor.findings import Finding, findings, sm
 from autofuse._errors import BadRequest
 from autofuse._report import Trial
 from autofuse._tuning.progress import Progress
-from autofuse._units import amount, duration
+from autofuse._units import amount, count, duration
 
 _WIDTH = 100
 
@@ -25,16 +27,17 @@ Rows = Iterator[tuple[str, str]]
 
 def command(
     device: Annotated[
-        str | None, typer.Option(help="What to try.", show_default="the first GPU, else the CPU")
+        str | None,
+        typer.Option(help="The device to check.", show_default="the first GPU, else the CPU"),
     ] = None,
-    budget: Annotated[float, typer.Option(metavar="SECONDS", help="For the fusers.")] = 120,
+    budget: Annotated[float, typer.Option(metavar="SECONDS", help="Time for all fusers.")] = 120,
     as_json: AsJson = False,
 ) -> None:
     """Check this machine's set-up, try each fuser, and measure what the hardware can do."""
-    from autofuse._diagnosis.doctor.gathering import gather  # it imports the tracer and the race
+    from autofuse._diagnosis.doctor.gathering import gather  # slow to import
 
     if not budget > 0:
-        raise BadRequest(f"budget must be a positive number of seconds, not {budget}")
+        raise BadRequest(f"--budget must be a positive number of seconds, not {budget}")
     requested = None if device is None else spelling.device(device)
     progress = Progress("", "trying")
     with progress.shown():
@@ -49,7 +52,7 @@ def command(
 
 def _print(facts: Facts, found: list[Finding]) -> None:
     print("Set-up")
-    print_columns([*_software(facts), *_hardware(facts), *_surroundings(facts)], "  ")
+    print_columns([*_software(facts), *_machine(facts)], "  ")
     if facts.fusers:
         print(f"\nFusers on {facts.device}, for a float32 pointwise function")
         print_columns([_fuser(trial, facts.default_fuser) for trial in facts.fusers], "  ")
@@ -63,7 +66,7 @@ def _print(facts: Facts, found: list[Finding]) -> None:
             print(textwrap.indent("\n".join(lines), "  "))
     levels = collections.Counter(finding.level for finding in found)
     state = "The set-up is broken" if levels["broken"] else "The set-up works"
-    warnings, notes = (count(levels[level], level, f"{level}s") for level in ("warning", "note"))
+    warnings, notes = (count(levels[level], level) for level in ("warning", "note"))
     print(f"\n{state}, with {warnings} and {notes}.")
 
 
@@ -76,16 +79,16 @@ def _software(facts: Facts) -> Rows:
     yield "driver", ", ".join(filter(None, parts)) or "none"
     if facts.gpus:
         tf32 = {"matrix products": flags["matmul_precision"] != "highest"}
-        yield "TF32", _switches(tf32 | {"convolutions": flags["cudnn_tf32"]})
+        yield "TF32", _yes_or_no(tf32 | {"convolutions": flags["cudnn_tf32"]})
         cudnn = {name: flags[f"cudnn_{name}"] for name in ("benchmark", "deterministic")}
-        yield "cuDNN", _switches({"enabled": flags["cudnn"], **cudnn})
+        yield "cuDNN", _yes_or_no({"enabled": flags["cudnn"], **cudnn})
 
 
-def _switches(states: Mapping[str, bool]) -> str:
+def _yes_or_no(states: Mapping[str, bool]) -> str:
     return ", ".join(f"{name}: {'yes' if state else 'no'}" for name, state in states.items())
 
 
-def _hardware(facts: Facts) -> Rows:
+def _machine(facts: Facts) -> Rows:
     for index, gpu in enumerate(facts.gpus):
         support = architectures.support(gpu.capability, facts.software.architectures)
         code = {"machine code": "yes", None: "unknown"}.get(support, "no")
@@ -93,14 +96,13 @@ def _hardware(facts: Facts) -> Rows:
         yield f"cuda:{index}", f"{gpu.name}, {sm(gpu)}, {size}; machine code in torch: {code}"
     processor = facts.processor
     yield "CPU", processor.name
-    allowed = ", ".join(f"{source} {number:g}" for source, number in processor.allowances.items())
-    yield "threads", f"{processor.threads} (allowed by {allowed})"
-
-
-def _surroundings(facts: Facts) -> Rows:
+    allowed = ", ".join(
+        f"{number:g} from {source}" for source, number in processor.allowances.items()
+    )
+    yield "threads", f"{processor.threads} (limits: {allowed})"
     yield "compiler", facts.compiler.version or "none"
     for cache in facts.caches:
-        held = count(cache.winners, "winner", "winners") if cache.exists else "not there yet"
+        held = count(cache.winners, "winner") if cache.exists else "not created yet"
         yield "cache", f"{cache.path} ({held})"
     for name, value in facts.variables.items():
         yield "variable", f"{name}={value}"
@@ -126,4 +128,4 @@ def _rates(rates: Rates) -> Rows:
         yield "divisions", by_dtype(rates.divisions, "div/s")
     for kind, seconds in rates.convolution_seconds.items():
         times = ", ".join(f"{flags} {duration(each)}" for flags, each in seconds.items())
-        yield f"{kind}, a sample", f"cuDNN {times}"
+        yield f"{kind}, per sample", f"cuDNN {times}"

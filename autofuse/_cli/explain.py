@@ -1,3 +1,5 @@
+"""`autofuse explain`: tunes a function over a sweep, and prints the full report of each point."""
+
 from __future__ import annotations
 
 import contextlib
@@ -6,51 +8,39 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
 
 from autofuse._backends import REGISTRY
 from autofuse._cache import keys
-from autofuse._cli.common import (
-    AsJson,
-    Budget,
-    Device,
-    Inputs,
-    Sweep,
-    count,
-    print_columns,
-    print_json,
-)
+from autofuse._cli import common
 from autofuse._cluster import campaign, spelling
 from autofuse._cluster.named import Named
 from autofuse._cluster.task import Result
 from autofuse._diagnosis import plot as plotting
 from autofuse._diagnosis.explanation import ExplainTask
-from autofuse._report import Report
-from autofuse._units import share, with_spread
+from autofuse._report import Report, caveats
+from autofuse._units import count, share, with_spread
 
 
 def command(
     function: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to explain.")],
-    inputs: Inputs = None,
-    sweep: Sweep = None,
-    device: Device = None,
-    threads: Annotated[int | None, typer.Option(help="CPU threads.")] = None,
-    budget: Budget = None,
+    inputs: common.Inputs = None,
+    sweep: common.Sweep = None,
+    device: common.Device = None,
+    threads: common.Threads = None,
+    budget: common.Budget = None,
     candidates: Annotated[
-        str | None,
-        typer.Option(
-            metavar="A,B|all", help="Time these, even if hopeless.", show_default="the decorator's"
-        ),
+        str | None, typer.Option(metavar="A,B|all", help="Time these instead of the decorator's.")
     ] = None,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE.png", help="Draw time for each point against size.")
+        Path | None, typer.Option(metavar="FILE.png", help="Plot the times against the grid size.")
     ] = None,
-    as_json: AsJson = False,
+    as_json: common.AsJson = False,
 ) -> None:
-    """Race a function, and say whether launches, memory or arithmetic bound it."""
+    """Time a function with each fuser, and say whether launches, memory or arithmetic limit it."""
     named, grid = _candidates(candidates), spelling.sweep(sweep or ())
     if plot:
         plot = plot.expanduser()
@@ -63,7 +53,7 @@ def command(
         tasks = [ExplainTask.of(task, named) for task in sweep_tasks]
         results = campaign.run(tasks, None)
     if as_json:
-        print_json([_as_data(result) for result in results])
+        common.print_json([_as_data(result) for result in results])
     else:
         _print(results)
     reports = [(t.sweep.point, r.report) for t, r in zip(tasks, results, strict=True) if r.report]
@@ -83,7 +73,7 @@ def _hardware(tasks: Sequence[ExplainTask]) -> str:
     names = [
         torch.cuda.get_device_name(task.sweep.point.get("device"))
         if task.threads is None
-        else f"{keys.cpu_model()}, {count(task.threads, 'thread', 'threads')}"
+        else f"{keys.cpu_model()}, {count(task.threads, 'thread')}"
         for task in tasks
         if not task.on_gpu or torch.cuda.is_available()
     ]
@@ -91,30 +81,31 @@ def _hardware(tasks: Sequence[ExplainTask]) -> str:
 
 
 def _print(results: Sequence[Result]) -> None:
-    print("\n\n".join(str(result.report or result) for result in results))
+    print("\n\n".join(each.report.details() if each.report else str(each) for each in results))
     if len(results) > 1:
         print()
-        print_columns([("", "winner", "time", "of limit", "bound by"), *map(_row, results)])
+        header = ("point", "winner", "time", "of limit", "bound by", "")
+        common.print_columns([header, *map(_row, results)])
 
 
 def _row(result: Result) -> tuple[str, ...]:
     report = result.report
-    if report is None or report.source == "fallback":
-        return result.label, f"({result.status})", "", "", ""
-    winner = next(trial for trial in report.trials if trial.name == report.winner)
+    if report is None or (winner := report._winning_trial) is None:
+        return result.label, f"({result.status})", "", "", "", ""
     time = with_spread(winner.seconds or 0.0, winner.spread)
     reached = "" if report.share_of_limit is None else share(report.share_of_limit)
-    return result.label, report.winner, time, reached, report.bound or ""
+    note = caveats(report.winner, report.trials)
+    return result.label, report.winner, time, reached, report.bound or "", note
 
 
-def _as_data(result: Result) -> dict[str, Any]:
-    found = {"point": result.label, "failure": result.failure}
+def _as_data(result: Result) -> dict[str, object]:
+    found: dict[str, object] = {"point": result.label, "failure": result.failure}
     if report := result.report:
         return {**found, **_graph_data(report), "graphs": list(map(_graph_data, report._graphs))}
     return found
 
 
-def _graph_data(report: Report) -> dict[str, Any]:
+def _graph_data(report: Report) -> dict[str, object]:
     plain = ("winner", "source", "reason", "bound", "share_of_limit", "notes")
     return {
         "call": report._call,

@@ -1,3 +1,3 @@
-"""Why it is slow on this machine: `doctor`, `explain`, `diff` and `timeit`."""
+"""Finds out why code is slow on this machine, for `doctor`, `explain`, `diff` and `timeit`."""
 
 TORCHSCRIPT_FUSERS = ("nnc", "legacy", "nvfuser", "onednn")

@@ -1,25 +1,70 @@
-"""The same kernels in two caches, A and B: what changed around them, and what that did."""
+"""Compares the races in two caches, A and B, for `autofuse diff`.
+
+Only the entries' JSON is read, so it does not matter which machine or release wrote them.
+"""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from autofuse._diagnosis.races import Race
+from autofuse._cache import archive, inventory
+from autofuse._cache.entry import WINNER, Damaged, Entry, Newer
+from autofuse._dispatch.winners import trials_of
+from autofuse._errors import BadRequest
 from autofuse._report import Trial
-
-Change = Literal["lost", "gained", "slower", "faster", "same", "untried"]
 
 #: Two runs on one machine differ by this much, on top of the spreads within each.
 _NOISE = 0.1
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CachedRace:
+    entry: Entry
+    #: Equal for two races of the same kernel: the function's name, its tensors and autocast.
+    #: The cache's key would not do, since it changes with Python and with torch.
+    kernel: str
+    trials: dict[str, Trial]
+    winner: str
+    #: The winner's time.
+    seconds: float
+
+    @staticmethod
+    def of(entry: Entry) -> CachedRace:
+        try:
+            signature, winner = entry.key.signature, entry.content["winner"]
+            tensors = sorted(json.dumps(tensor[0]) for tensor in signature["tensors"])
+            kernel = json.dumps([entry.function, tensors, signature["autocast"]], sort_keys=True)
+            trials = {trial.name: trial for trial in trials_of(entry)}
+            seconds = trials[winner].seconds
+        except (KeyError, TypeError, AttributeError):
+            seconds = None
+        if not seconds:
+            raise Damaged("it holds no timed winner")
+        return CachedRace(entry, kernel, trials, winner, seconds)
+
+    @property
+    def call(self) -> str:
+        return self.entry.content["call"]
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """The software, hardware, thread count, torch flags and options of the race."""
+        key = self.entry.key
+        flags = {name: value for name, value in key.signature.items() if name != "tensors"}
+        return {**key.environment, "threads": self.entry.content["threads"], **flags, **key.options}
+
+
+@dataclass(frozen=True)
+class TrialPair:
+    """One candidate in both races. A trial is None if that race did not have the candidate."""
+
     name: str
-    #: None if it was not among that race's candidates.
     a: Trial | None
     b: Trial | None
 
@@ -30,91 +75,94 @@ class Candidate:
         return b / a if a and b else None
 
     @property
-    def change(self) -> Change:
-        if self.a and self.b and self.ratio:
-            margin = 1 + _NOISE + (self.a.spread or 0.0) + (self.b.spread or 0.0)
-            return (
-                "slower" if self.ratio > margin else "faster" if self.ratio < 1 / margin else "same"
-            )
-        if any(trial is None or trial.status == "skipped" for trial in (self.a, self.b)):
+    def change(self) -> Literal["lost", "gained", "slower", "faster", "same", "untried"]:
+        if not (self.a and self.b) or "skipped" in (self.a.status, self.b.status):
             return "untried"
-        return "lost" if self.a and self.a.status == "ok" else "gained"
+        if not self.ratio:
+            return "lost" if self.a.status == "ok" else "gained"
+        margin = 1 + _NOISE + (self.a.spread or 0.0) + (self.b.spread or 0.0)
+        return "slower" if self.ratio > margin else "faster" if self.ratio < 1 / margin else "same"
 
 
 @dataclass(frozen=True)
-class Pair:
-    a: Race
-    b: Race
+class RacePair:
+    """One kernel in both caches."""
+
+    a: CachedRace
+    b: CachedRace
 
     @property
     def ratio(self) -> float:
-        """Of the winners' times, which is what a program sees."""
+        """The time of B's winner over that of A's."""
         return self.b.seconds / self.a.seconds
 
     @property
-    def candidates(self) -> list[Candidate]:
-        """Those that ran in at least one of the races."""
+    def candidates(self) -> list[TrialPair]:
+        """The candidates that ran in at least one of the races."""
         a, b = self.a.trials, self.b.trials
         ran = [t.name for t in (*a.values(), *b.values()) if t.status == "ok"]
-        return [Candidate(name, a.get(name), b.get(name)) for name in dict.fromkeys(ran)]
+        return [TrialPair(name, a.get(name), b.get(name)) for name in dict.fromkeys(ran)]
 
     @property
-    def conditions(self) -> dict[str, tuple[Any, Any]]:
-        """Those that differ."""
-        a, b = self.a.conditions, self.b.conditions
+    def changes(self) -> dict[str, tuple[Any, Any]]:
+        """What differs in the environment, with its values in A and in B."""
+        a, b = self.a.environment, self.b.environment
         changed = {name: (a[name], b[name]) for name in a if name in b and a[name] != b[name]}
-        digests = self.a.entry.key.code, self.b.entry.key.code
-        if digests[0] != digests[1] and not changed.keys() & {"python", "torch", "autofuse"}:
-            changed["code"] = digests[0][:12], digests[1][:12]  # so it is the user's that changed
+        codes = self.a.entry.key.code, self.b.entry.key.code
+        # With the same software, another digest of the code means that the user has edited it.
+        if codes[0] != codes[1] and not changed.keys() & {"python", "torch", "autofuse"}:
+            changed["code"] = codes[0][:12], codes[1][:12]
         return changed
 
-
-@dataclass(frozen=True)
-class Comparison:
-    pairs: list[Pair]
-    #: The kernels that the other cache lacks.
-    only_in_a: list[Race]
-    only_in_b: list[Race]
-
-    def failures(self, percent: float) -> list[str]:
-        slowed = [
-            f"{pair.b.call} is {pair.ratio - 1:.1%} slower"
-            for pair in self.pairs
-            if pair.ratio > 1 + percent / 100
-        ]
-        # A function that now falls back to eager leaves no entry, and is the worst case of all.
-        return slowed + [f"{race.call} has no winner in B" for race in self.only_in_a]
+    def distance(self) -> tuple[bool, bool, bool, int]:
+        """Functions can share a name, and one function can have several entries."""
+        a, b = self.a.entry, self.b.entry
+        return (
+            a.key.code != b.key.code,
+            a.key.options != b.key.options,
+            a.content.get("numbers") != b.content.get("numbers"),
+            len(self.changes),
+        )
 
 
-def compare(a: Sequence[Race], b: Sequence[Race]) -> Comparison:
-    """Every race of B meets the most similar of A's, so that none can hide behind an older one."""
+def pair_up(a: Sequence[CachedRace], b: Sequence[CachedRace]) -> list[RacePair]:
+    """Each race of B with A's most similar one, so an old entry in B cannot hide a slow new one."""
     in_a = collections.defaultdict(list)
     for race in a:
         in_a[race.kernel].append(race)
-    pairs = [
-        min((Pair(earlier, race) for earlier in in_a[race.kernel]), key=_distance)
-        for race in b
-        if race.kernel in in_a
-    ]
-    return Comparison(
-        sorted(pairs, key=lambda pair: (pair.b.call, pair.b.entry.id)),
-        _without(a, b),
-        _without(b, a),
-    )
+    choices = ([RacePair(old, new) for old in in_a[new.kernel]] for new in b)
+    pairs = [min(each, key=RacePair.distance) for each in choices if each]
+    return sorted(pairs, key=lambda pair: (pair.b.call, pair.b.entry.id))
 
 
-def _without(races: Sequence[Race], others: Sequence[Race]) -> list[Race]:
+def calls_only_in(races: Sequence[CachedRace], others: Sequence[CachedRace]) -> list[str]:
     known = {race.kernel for race in others}
-    alone = {race.kernel: race for race in races if race.kernel not in known}
-    return sorted(alone.values(), key=lambda race: race.call)
+    return sorted({race.kernel: race.call for race in races if race.kernel not in known}.values())
 
 
-def _distance(pair: Pair) -> tuple[bool, bool, bool, int]:
-    """Functions can share a name, and one function can have several entries."""
-    a, b = pair.a.entry, pair.b.entry
-    return (
-        a.key.code != b.key.code,
-        a.key.options != b.key.options,
-        a.content.get("numbers") != b.content.get("numbers"),
-        len(pair.conditions),
-    )
+def read_races(path: Path) -> tuple[list[CachedRace], list[str]]:
+    """The races in a cache folder or an archive, and why any entries were left out."""
+    if path.is_file():
+        with archive.opened(path) as (opened, names):
+            return _read(path, {n: functools.partial(archive.entry_in, opened, n) for n in names})
+    if not path.is_dir():
+        raise BadRequest(f"there is no cache folder or archive {path}")
+    # Newest first, so that `pair_up` takes the newest of equally similar races.
+    files = sorted(inventory.entry_files(path, [WINNER]), key=lambda file: -file.stat().st_mtime)
+    return _read(path, {file: functools.partial(Entry.read, file) for file in files})
+
+
+def _read(
+    path: Path, readers: Mapping[Any, Callable[[], Entry]]
+) -> tuple[list[CachedRace], list[str]]:
+    races, problems = [], []
+    for name, read_entry in readers.items():
+        try:
+            if (entry := read_entry()).kind == WINNER:
+                races.append(CachedRace.of(entry))
+        except (Damaged, Newer, OSError) as error:
+            problems.append(f"{name}: {error}")
+    if not races:
+        unread = f" that can be read ({problems[0]})" if problems else ""
+        raise BadRequest(f"{path} holds no winners{unread}")
+    return races, problems

@@ -1,4 +1,4 @@
-"""A sweep whose reports also say what a careless timing of the function would have shown."""
+"""The task of `autofuse explain`: tune one point of a sweep, and add notes about its timings."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from autofuse._report import Report
 from autofuse._tuning import timing
 from autofuse._units import duration
 
-#: A first call is worth a remark if it is this many times as slow, and slow enough to be felt.
-_COLD = 5
-_NOTICEABLE_SECONDS = 0.01
+#: A note is added if the first call is this many times as slow as later ones, and takes this long.
+_COLD, _NOTICEABLE_SECONDS = 5, 0.01
 _NOISY_SPREAD = 0.2
+#: A note is added if one of TorchScript's fusers takes this many times as long as another.
 _FAR_BEHIND = 3
 
 
@@ -36,13 +36,13 @@ class ExplainTask(Task):
     def tune(self) -> Report:
         first = self._first_eager_call()  # before the race has started the libraries
         report = self.sweep.tune()
-        notes = (*report.notes, *remarks(report, first, self._steady_eager_call(report)))
+        notes = (*report.notes, *timing_notes(report, first, self._steady_eager_call(report)))
         return dataclasses.replace(report, notes=notes)
 
     def _steady_eager_call(self, report: Report) -> float | None:
         if report.source != "fallback" and not report._graphs:
             return report.trials[0].seconds
-        # No race has timed the whole call. A solver may refuse to go on, as at its last step.
+        # No race has timed the whole call. A solver may raise when it is stepped this often.
         with self.sweep.in_mode("off"), contextlib.suppress(Exception):
             args, kwargs = self.sweep.arguments()
             return timeit(loaded(self.sweep.function), *args, **kwargs).seconds
@@ -61,8 +61,8 @@ class ExplainTask(Task):
                 ) from None
 
 
-def remarks(report: Report, first: float, steady: float | None) -> Iterator[str]:
-    """The times are those of the plain function's first call, and of its later ones."""
+def timing_notes(report: Report, first: float, steady: float | None) -> Iterator[str]:
+    """`first` and `steady` are the seconds of the first eager call, and of later ones."""
     if steady and first > max(_COLD * steady, _NOTICEABLE_SECONDS):
         yield (
             f"Eager's first call took {duration(first)}, against {duration(steady)} in a"

@@ -1,4 +1,4 @@
-"""`autofuse.timeit`. Every program imports this file, so it imports the rest late."""
+"""`autofuse.timeit`. `import autofuse` loads this file, so the timer is imported on first use."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _ENOUGH_SECONDS = 1.0
 
 @dataclass(frozen=True, repr=False)
 class Times:
+    """The result of `timeit`."""
+
     #: The median time of one call in a steady loop.
     seconds: float
     #: Half the interquartile range of those times, relative to `seconds`.

@@ -1,11 +1,15 @@
-"""`autofuse cache ...`"""
+"""`autofuse cache ...` and `autofuse --version`"""
 
 import dataclasses
+import datetime
+import importlib.metadata
 import os
 import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
+import torch
 from helpers import check, field
 
 from autofuse import autofuse
@@ -43,6 +47,50 @@ def test_list_and_show(cli, filled):
     (shown,) = cli("cache", "show", "triple", "--json").data
     assert [trial["name"] for trial in shown["trials"]] == ["eager", "pure"]
     assert cli("cache", "show", "nobody").code == 2
+
+
+def rewrite(cli, name, **content):
+    """Change the content of a function's only entry, and return its path."""
+    (described,) = cli("cache", "list", name, "--json").data
+    entry = Entry.read(path := Path(described["path"]))
+    path.write_bytes(dataclasses.replace(entry, content=entry.content | content).to_bytes())
+    return path
+
+
+def test_list_shows_the_date_and_the_file_if_the_entry_has_one(cli, fuse, tmp_path):
+    fuse(double)(field(4)), fuse(triple)(field(4))
+    rewrite(cli, "double", file=None)
+    path = rewrite(cli, "triple", file=str(tmp_path / "old" / "solver.py"))
+    then = datetime.datetime(2025, 3, 9, 14, 30).timestamp()
+    os.utime(path, (then, then))
+    header, without, with_file = cli("cache", "list").output.splitlines()
+    assert header.split()[:5] == ["id", "call", "winner", "file", "written"]
+    assert "  old/solver.py  2025-03-09 14:30  " in with_file and ".py" not in without
+    assert f"file: {tmp_path}/old/solver.py\n" in cli("cache", "show", "triple").output
+
+
+def test_list_advises_a_larger_budget_only_for_other_candidates(cli, fuse):
+    fuse(double)(field(4))
+    rewrite(cli, "double", exhausted_budget=1.0, unfinished=["pure", "inductor"])
+    assert cli("cache", "list").output.endswith("a larger budget would also try inductor\n")
+    rewrite(cli, "double", unfinished=["pure"])
+    assert "budget" not in cli("cache", "list").output
+
+
+def test_list_and_show_say_why_eager_won(cli, rigged):
+    check(autofuse(double, candidates=["build_raises", "zeros"]), field(4), winner="eager")
+    (entry,) = cli("cache", "list", "--json").data
+    assert sorted(entry["caveats"].split("; ")) == [
+        "build_raises failed",
+        "zeros gave wrong results",
+    ]
+    assert cli("cache", "list").output.endswith(f"  {entry['caveats']}\n")
+    assert f"eager wins, but {entry['caveats']}" in cli("cache", "show", "double").output
+
+
+def test_version(cli, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", {"torch-autofuse": "1.2.3"}.get)
+    assert cli("--version")[:2] == (0, f"autofuse 1.2.3, torch {torch.__version__}\n")
 
 
 def test_an_empty_cache(cli, cache_folder):

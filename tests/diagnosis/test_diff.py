@@ -67,9 +67,18 @@ def test_it_names_what_changed_and_what_that_did(cli):
         "nnc was lost: in B it is unavailable: no LLVM",
         "stencil was not tried in B: the budget ran out",
         "3.0x slower",
-        "CandidateRejected in B: nnc. Slower in B: jit.",
+        "Lost in B: nnc. Slower in B: jit.",
     ):
         assert words in ran.output
+
+
+def test_a_win_of_eager_names_what_failed_on_the_same_line(cli):
+    write("a", {"eager": 10, "stencil": ("failed", "no compiler")})
+    write("b", {"eager": 10, "stencil": ("skipped", "the budget ran out")})
+    assert (
+        "eager wins in both, 10.0 us -> 10.0 us (+0%)."
+        " In A, stencil failed. In B, the budget ran out for stencil\n"
+    ) in cli("diff", "a", "b").output
 
 
 @pytest.mark.parametrize(("threshold", "code"), [("10", 1), ("19.9%", 1), ("25", 0)])

@@ -9,7 +9,7 @@ from helpers import field
 
 from autofuse._backends import REGISTRY, Candidate
 from autofuse._cache import keys
-from autofuse._diagnosis.doctor import cores, exercises, gathering, inspection
+from autofuse._diagnosis.doctor import gathering, inspection, measurements
 from autofuse._diagnosis.doctor.facts import Compiler
 from autofuse._diagnosis.doctor.findings import findings
 from autofuse._tuning import process
@@ -18,7 +18,7 @@ from autofuse._tuning import process
 @pytest.fixture
 def found(monkeypatch):
     """The levels of the findings that need nothing run, by their names."""
-    monkeypatch.setattr(cores, "_WATCH_SECONDS", 0)
+    monkeypatch.setattr(inspection, "_WATCH_SECONDS", 0)
 
     def judge(compile_too=False, device="cpu"):
         with monkeypatch.context() as patch:
@@ -38,9 +38,9 @@ def only(monkeypatch):
     def narrow(*names, **fakes):
         chosen = {name: real[name] for name in ("eager", *names)}
         chosen |= {name: Candidate(f"fakes:{fake}") for name, fake in fakes.items()}
-        monkeypatch.setattr(exercises, "REGISTRY", chosen)
+        monkeypatch.setattr(measurements, "REGISTRY", chosen)
 
-    monkeypatch.setitem(exercises._COPIED_BYTES, "cpu", 1 << 20)
+    monkeypatch.setitem(measurements._COPIED_BYTES, "cpu", 1 << 20)
     return narrow
 
 
@@ -94,7 +94,7 @@ def test_an_operator_that_raises_is_a_finding_and_no_crash(cli, only, rigged, mo
         raise RuntimeError("no kernel image is available")
 
     only()
-    monkeypatch.setattr(exercises.rates, "product_rate", no_kernel)
+    monkeypatch.setattr(measurements.rates, "product_rate", no_kernel)
     ran = cli("doctor", "--device", "cpu")
     assert ran.code == 1 and "BROKEN torch-fails" in ran.output and "no kernel image" in ran.output
 
@@ -119,8 +119,8 @@ def test_convolutions_are_timed_under_each_flag_and_the_flags_put_back(monkeypat
         seen.append((cudnn.enabled, cudnn.benchmark))
         return 2.0 * len(samples)
 
-    monkeypatch.setattr(exercises, "_training_seconds", record)
-    seconds = exercises.convolution_seconds(torch.device("cpu"))
+    monkeypatch.setattr(measurements, "_training_seconds", record)
+    seconds = measurements.convolution_seconds(torch.device("cpu"))
     assert seconds["conv3d"] == {"default": 2, "benchmark": 2, "disabled": 2}
     assert seen == [(True, False), (True, True), (False, False)] * 2
     assert (cudnn.enabled, cudnn.benchmark) == (True, False)
@@ -163,7 +163,7 @@ def test_a_cgroup_s_quota(found, monkeypatch, tmp_path, own, files, allowed):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr("autofuse._tuning.allowances._OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("autofuse._tuning.allowances._CGROUPS", tmp_path)
-    allowances = cores.processor().allowances
+    allowances = inspection.processor().allowances
     assert [number for source, number in allowances.items() if "cgroup" in source] == allowed
 
 
@@ -237,4 +237,4 @@ def test_a_gpu_s_properties_reach_the_findings(found, cli, monkeypatch):
 
 @pytest.mark.skipif(torch.__version__ >= "2.0", reason="only older torch has this fault")
 def test_the_transformer_of_torch_1_13_does_raise():
-    assert "expected scalar type" in exercises.transformer_error(torch.device("cpu"))
+    assert "expected scalar type" in measurements.transformer_error(torch.device("cpu"))

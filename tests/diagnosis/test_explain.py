@@ -65,6 +65,13 @@ def test_named_candidates_replace_the_decorator_s(explain):
     assert {t["name"]: t["status"] for t in data["trials"]}["zeros"] == "wrong"
 
 
+def test_a_win_of_eager_names_the_wrong_candidate_in_the_report_and_the_summary(explain):
+    lines = explain("step", "--candidates", "zeros", "--sweep", "n=8,9").output.splitlines()
+    naming_eager = [line for line in lines if "eager wins" in line or "  eager  " in line]
+    assert len(naming_eager) == 4
+    assert all("zeros gave wrong results" in line for line in naming_eager)
+
+
 def test_a_fallback_gives_its_reason_and_eager_s_time(explain):
     ran = explain("noisy", "--sweep", "n=8,9")
     assert ran.code == 0 and "runs eagerly" in ran.output and "Eager takes 1.0 s" in ran.output
@@ -108,14 +115,14 @@ def raced(points, **seconds):
     return Report("nnc", "tuned", trials=tuple(trials), _limits=limits)
 
 
-def test_remarks_name_a_cold_start_and_a_poor_default_fuser():
+def test_notes_name_a_cold_start_and_a_poor_default_fuser():
     report = raced(10, eager=1e-4, nnc=1e-5, nvfuser=9e-5)
-    cold, fuser = explanation.remarks(report, 0.8, 1e-4)
+    cold, fuser = explanation.timing_notes(report, 0.8, 1e-4)
     assert "first call took 800.0 ms, against 100.0 us" in cold
     assert "nvfuser takes 9.0x as long as nnc" in fuser
-    assert not list(explanation.remarks(raced(10, eager=1e-4, nnc=1e-5), 2e-4, 1e-4))
+    assert not list(explanation.timing_notes(raced(10, eager=1e-4, nnc=1e-5), 2e-4, 1e-4))
     noisy = Report("eager", "tuned", trials=(Trial("eager", "ok", 1.0, spread=0.5),))
-    assert "varied by 50%" in next(explanation.remarks(noisy, 1.0, 1.0))
+    assert "varied by 50%" in next(explanation.timing_notes(noisy, 1.0, 1.0))
 
 
 @needs_matplotlib

@@ -1,1 +1,4 @@
-"""Facts about the set-up are gathered first and judged apart, so that any can be judged here."""
+"""`autofuse doctor` works in two steps, so that tests can judge hardware that they do not have.
+
+`gathering.gather` collects `Facts` about this machine, and `findings.findings` judges them.
+"""

@@ -14,7 +14,7 @@ FIRST_CUDA = {7: "9.0", 8: "11.0", 9: "11.8", 10: "12.8", 11: "13.0", 12: "12.8"
 
 
 def support(capability: tuple[int, int], architectures: Iterable[str]) -> Support | None:
-    """It is the GPU that is too new or too old. None where the build names no CUDA targets."""
+    """The "too new" and "too old" refer to the GPU. None if the build names no CUDA targets."""
     targets = [
         (match[1], (int(match[2]), int(match[3])), match[4])
         for match in map(_ARCHITECTURE.fullmatch, architectures)
@@ -29,7 +29,7 @@ def support(capability: tuple[int, int], architectures: Iterable[str]) -> Suppor
 
 
 def _runs(kind: str, target: tuple[int, int], suffix: str, capability: tuple[int, int]) -> bool:
-    if suffix == "a":  # for that very architecture
+    if suffix == "a":  # such as sm_90a, which runs on that architecture alone
         return target == capability
     is_portable = kind == "compute" and not suffix
     return target <= capability and (is_portable or target[0] == capability[0])

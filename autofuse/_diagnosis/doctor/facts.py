@@ -12,7 +12,7 @@ from autofuse._report import Trial
 class Software:
     python: str
     torch: str
-    #: The version that torch was built with. None for a CPU build.
+    #: The version of CUDA that torch was built with. None for a CPU build.
     cuda: str | None = None
     cudnn: int | None = None
     cudnn_error: str | None = None
@@ -33,11 +33,11 @@ class Gpu:
 @dataclass(frozen=True)
 class Driver:
     version: str | None = None
-    #: The newest CUDA that it runs.
+    #: The newest CUDA that the driver supports.
     cuda: str | None = None
     #: The names of the GPUs that nvidia-smi lists, whether or not torch can use them.
     gpus: tuple[str, ...] = ()
-    #: Why a CUDA build of torch cannot start it.
+    #: Why a CUDA build of torch cannot initialise the driver.
     error: str | None = None
 
 
@@ -48,7 +48,7 @@ class Processor:
     #: How many processors each of the machine, the affinity mask, the cgroup and Slurm allows.
     allowances: dict[str, float]
     threads_a_core: int = 1
-    #: How many of those in the affinity mask other programs were using.
+    #: How many processors of the affinity mask other programs were using.
     busy_cores: float = 0.0
 
 
@@ -64,11 +64,11 @@ class Compiler:
 class CacheFolder:
     path: str
     exists: bool
-    #: Why it is ignored, and, for the first folder only, why it cannot be written.
+    #: Why autofuse ignores the folder, and (for the first only) why it cannot be written.
     refused: str | None = None
     unwritable: str | None = None
     winners: int = 0
-    #: Of those, the ones that another autofuse, Python or torch made.
+    #: How many of the winners another autofuse, Python or torch made.
     outdated: int = 0
     damaged: int = 0
 
@@ -77,7 +77,7 @@ class CacheFolder:
 class Rates:
     launch_seconds: float
     bytes_a_second: float
-    #: Operations a second by dtype: in matrix products (also "tf32"), and in generated kernels.
+    #: Operations per second by dtype: in matrix products (also "tf32"), and in generated kernels.
     products: dict[str, float]
     pointwise: dict[str, float]
     divisions: dict[str, float]
@@ -97,15 +97,15 @@ class Facts:
     driver: Driver = Driver()
     compiler: Compiler = Compiler()
     caches: tuple[CacheFolder, ...] = ()
-    #: Torch's switches, and those variables of the environment that matter and are set.
+    #: Torch's global flags, and the environment variables that matter and are set.
     flags: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
-    #: How each did on a small pointwise function, and the one that torch.jit.script would use.
+    #: How each fuser did on a small pointwise function, and the one that torch.jit.script uses.
     fusers: tuple[Trial, ...] = ()
     default_fuser: str | None = None
     races_in_process: bool = False
     rates: Rates | None = None
     #: What nn.TransformerEncoder raised under autocast.
     transformer_error: str | None = None
-    #: For each thing that could not be tried at all, what it raised.
+    #: The error of each measurement that raised.
     errors: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""From facts to findings, each with its fix. Nothing here looks at the machine."""
+"""Turns the facts about a machine into findings, each with a fix. Nothing here measures."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ Level = Literal["broken", "warning", "note"]
 LEVELS = ("broken", "warning", "note")
 
 _INSTALL = "from https://pytorch.org/get-started"
-#: A gain from a flag, or a loss from a fuser, of less than this is not worth a finding.
+#: A flag or a fuser must make this factor of difference to be worth a finding.
 _NOTABLE = 1.5
+#: A GPU is weak in float64 if float32 is this many times as fast.
 _WEAK_FLOAT64 = 8
 
 
 @dataclass(frozen=True)
 class Finding:
     level: Level
-    #: It never changes, so that scripts can look for it.
+    #: Scripts look for this name, so it must not change.
     name: str
     problem: str
     fix: str
@@ -33,7 +34,7 @@ class Finding:
 
 def findings(facts: Facts) -> list[Finding]:
     """The worst first."""
-    checks = [_threads, _compiler, _mode, _caches, _variables, _fusers, _default_fuser, _traps]
+    checks = [_threads, _compiler, _mode, _caches, _variables, _fusers, _default_fuser, _errors]
     if facts.requested != "cpu":
         checks[:0] = [_missing_gpu, _machine_code, _cudnn, _gpu_rates]
     found = [finding for check in checks for finding in check(facts)]
@@ -45,40 +46,30 @@ def _missing_gpu(facts: Facts) -> Iterator[Finding]:
         return
     driver, built_for = facts.driver, facts.software.cuda
     level: Level = "broken" if driver.gpus or facts.requested == "cuda" else "note"
-    has = f"this machine has {driver.gpus[0]}" if driver.gpus else "a GPU was asked for"
     visible = facts.variables.get("CUDA_VISIBLE_DEVICES")
+    unusable = f"but can use no GPU here: {driver.error or 'it sees none'}"
     if facts.software.rocm:
-        problem = (
-            f"Torch was built with ROCm, but can use no GPU here: {driver.error or 'it sees none'}"
-        )
-        yield Finding(level, "no-gpu", problem, "Check HIP_VISIBLE_DEVICES and `rocm-smi`.")
+        fix = "Check HIP_VISIBLE_DEVICES and `rocm-smi`."
+        yield Finding(level, "no-gpu", f"Torch was built with ROCm, {unusable}", fix)
     elif not built_for:
         if level == "broken":
-            problem = f"Torch {facts.software.torch} is a build without CUDA, and {has}."
+            but = f"this machine has {driver.gpus[0]}" if driver.gpus else "a GPU was asked for"
+            problem = f"Torch {facts.software.torch} was built without CUDA, but {but}."
             yield Finding(level, "cpu-build", problem, f"Install a CUDA build {_INSTALL}.")
     elif visible is not None and visible.strip() in ("", "-1", "NoDevFiles"):
-        yield Finding(
-            "broken" if facts.requested == "cuda" else "warning",
-            "gpu-hidden",
-            f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides every GPU.",
-            "Unset it. Under Slurm, ask for a GPU with --gpus=1.",
-        )
-    elif driver.cuda and _major(driver.cuda) < _major(built_for):
-        yield Finding(
-            level,
-            "old-driver",
-            f"The driver runs CUDA up to {driver.cuda}, and torch was built with {built_for}.",
-            f"Install a build of torch for CUDA {_major(driver.cuda)} {_INSTALL}, or have the"
-            " driver updated.",
-        )
+        level = "broken" if facts.requested == "cuda" else "warning"
+        problem = f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides every GPU."
+        yield Finding(level, "gpu-hidden", problem, "Unset it. Under Slurm, pass --gpus=1.")
+    elif driver.cuda and (major := _major(driver.cuda)) < _major(built_for):
+        problem = f"The driver supports CUDA up to {driver.cuda}, but torch needs {built_for}."
+        fix = f"Install a build of torch for CUDA {major} {_INSTALL}, or update the driver."
+        yield Finding(level, "old-driver", problem, fix)
     else:
-        yield Finding(
-            level,
-            "no-gpu",
-            f"Torch was built with CUDA, but can use no GPU here: {driver.error or 'it sees none'}",
+        fix = (
             "Check CUDA_VISIBLE_DEVICES and `nvidia-smi`. On a cluster, run this in a job that has"
-            " a GPU, and start a container with --nv or --gpus.",
+            " a GPU, and start a container with --nv or --gpus."
         )
+        yield Finding(level, "no-gpu", f"Torch was built with CUDA, {unusable}", fix)
 
 
 def _major(version: str) -> int:
@@ -100,10 +91,7 @@ def _machine_code(facts: Facts) -> Iterator[Finding]:
             which = f"an older CUDA than {facts.software.cuda}, or an older torch,"
         fix = f"Install a build with {which} {_INSTALL}."
         if support == "PTX only":
-            slow = (
-                "The driver compiles kernels that were written for an older GPU, so it starts"
-                " slowly and can lose to that older GPU."
-            )
+            slow = "The driver recompiles an older GPU's kernels, which start and run slowly."
             yield Finding("broken", "ptx-only", f"{lack} {slow}", fix)
         else:
             yield Finding("broken", "no-machine-code", f"{lack} Its kernels cannot run.", fix)
@@ -130,13 +118,9 @@ def _cudnn(facts: Facts) -> Iterator[Finding]:
     for kind, seconds in facts.rates.convolution_seconds.items() if facts.rates else ():
         best = min(seconds, key=seconds.__getitem__)
         if (gain := seconds["default"] / seconds[best]) > _NOTABLE:
-            yield Finding(
-                "warning",
-                "cudnn-flags",
-                f"cuDNN picks a poor algorithm here: a {kind} trains {gain:.1f}x as fast with"
-                f" {lines[best]}.",
-                "Set that, or decorate the model: @autofuse races cuDNN's flags for each call.",
-            )
+            problem = f"A {kind} trains {gain:.1f}x as fast with {lines[best]}."
+            fix = "Set that flag, or decorate the model: @autofuse picks the flags for each call."
+            yield Finding("warning", "cudnn-flags", problem, fix)
 
 
 def _gpu_rates(facts: Facts) -> Iterator[Finding]:
@@ -150,25 +134,21 @@ def _gpu_rates(facts: Facts) -> Iterator[Finding]:
             "tf32-off",
             f"TF32 is off. With it, float32 matrix products are {gain:.1f}x as fast here, and their"
             " inputs are rounded to about three digits.",
-            "If that will do, use @autofuse(lossy=True, tolerance=1e-3), or"
+            "If that is accurate enough, use @autofuse(lossy=True, tolerance=1e-3), or"
             ' torch.set_float32_matmul_precision("high").',
         )
     rates = facts.rates.pointwise or products
     if (loss := rates["float32"] / rates["float64"]) > _WEAK_FLOAT64:
-        yield Finding(
-            "note",
-            "weak-float64",
-            f"On this GPU, float32 arithmetic is {loss:.0f}x as fast as float64.",
-            "Use float32 where the method allows, or a GPU made for float64 (V100, A100, H100).",
-        )
+        problem = f"On this GPU, float32 arithmetic is {loss:.0f}x as fast as float64."
+        fix = "Use float32 where the method allows, or a GPU made for float64 (V100, A100, H100)."
+        yield Finding("note", "weak-float64", problem, fix)
     launch = facts.rates.launch_seconds
     yield Finding(
         "note",
         "small-work",
         f"An operator that moves less than {amount(launch * facts.rates.bytes_a_second, 'B')} takes"
-        f" as long as its launch ({duration(launch)}). On such work the host sets the pace, and a"
-        " lesser GPU can win.",
-        "Fuse with @autofuse, or use a larger grid or batch. `autofuse explain` tells when.",
+        f" as long as its launch ({duration(launch)}), so a faster GPU does not speed it up.",
+        "Fuse such operators with @autofuse, or use a larger grid or batch.",
     )
 
 
@@ -181,45 +161,30 @@ def _threads(facts: Facts) -> Iterator[Finding]:
     usable_cores = int(min(allowed, free + 0.5)) // processor.threads_a_core
     situation = f"Torch's thread count is {processor.threads}, and {source} allows {allowed:g}."
     if processor.threads > math.ceil(allowed):
-        yield Finding(
-            "warning",
-            "too-many-threads",
-            f"{situation} The threads wait for each other, which can cost many times the work.",
-            f"Set OMP_NUM_THREADS={max(1, int(allowed))}, or ask for more cores.",
-        )
+        problem = f"{situation} The threads wait for each other, which can be very slow."
+        fix = f"Set OMP_NUM_THREADS={max(1, int(allowed))}, or ask for more cores."
+        yield Finding("warning", "too-many-threads", problem, fix)
     elif facts.device == "cpu" and 2 * processor.threads <= usable_cores:
-        yield Finding(
-            "warning",
-            "too-few-threads",
-            f"{situation} Cores are idle, unless other ranks use them.",
-            f"Set OMP_NUM_THREADS={usable_cores}, and MKL_NUM_THREADS likewise if it is set.",
-        )
+        problem = f"{situation} Cores are idle, unless other ranks use them."
+        fix = f"Set OMP_NUM_THREADS={usable_cores}, and MKL_NUM_THREADS likewise if it is set."
+        yield Finding("warning", "too-few-threads", problem, fix)
     if facts.device == "cpu" and free < min(processor.threads, cores) - 0.5:
-        yield Finding(
-            "warning",
-            "cores-busy",
-            f"Other programs keep {processor.busy_cores:.1f} of these {cores:g} processors busy, so"
-            " torch's threads wait for them, and the times above are too long.",
-            "Take a node or cores of your own, as with `srun --exclusive`, above all for tuning.",
-        )
+        busy = f"{processor.busy_cores:.1f} of your {cores:g} processors busy"
+        problem = f"Other programs keep {busy}, so the times above are too long."
+        fix = "Use cores of your own, as with `srun --exclusive`, above all for tuning."
+        yield Finding("warning", "cores-busy", problem, fix)
 
 
 def _compiler(facts: Facts) -> Iterator[Finding]:
     compiler = facts.compiler
-    if compiler.missing:
-        yield Finding(
-            "broken" if facts.variables.get("CXX", "").strip() else "warning",
-            "no-compiler",
-            "There is no C++ compiler, which the stencil fuser on a CPU and Inductor need to tune.",
-            f"{compiler.missing[:1].upper()}{compiler.missing[1:]}.",
-        )
+    if missing := compiler.missing:
+        level: Level = "broken" if facts.variables.get("CXX", "").strip() else "warning"
+        problem = "There is no C++ compiler, which Inductor and the CPU's stencil fuser need."
+        yield Finding(level, "no-compiler", problem, f"{missing[0].upper()}{missing[1:]}.")
     elif compiler.error:
-        yield Finding(
-            "broken",
-            "compiler-fails",
-            f"The compiler ({compiler.version}) cannot build a kernel: {compiler.error}",
-            "Set CXX to a compiler with C++17, such as g++ 9 or clang 11, or later.",
-        )
+        problem = f"The compiler ({compiler.version}) cannot build a kernel: {compiler.error}"
+        fix = "Set CXX to a compiler with C++17, such as g++ 9 or clang 11, or later."
+        yield Finding("broken", "compiler-fails", problem, fix)
 
 
 def _mode_of(facts: Facts) -> str:
@@ -236,12 +201,10 @@ def _mode(facts: Facts) -> Iterator[Finding]:
         problem = f"AUTOFUSE_MODE is {mode}, so every call runs eagerly."
         yield Finding("warning", "eager-mode", problem, "Unset it for a real run.")
     elif mode != "tune" and not usable:
-        yield Finding(
-            "broken" if mode == "require" else "warning",
-            "nothing-to-serve",
-            f"AUTOFUSE_MODE is {mode}, and no cache holds a winner for this autofuse and torch.",
-            "Check AUTOFUSE_CACHE, or fill the cache with `autofuse tune`.",
-        )
+        level: Level = "broken" if mode == "require" else "warning"
+        problem = f"AUTOFUSE_MODE is {mode}, but no cache has a winner for this autofuse and torch."
+        fix = "Check AUTOFUSE_CACHE, or fill the cache with `autofuse tune`."
+        yield Finding(level, "nothing-to-serve", problem, fix)
 
 
 def _caches(facts: Facts) -> Iterator[Finding]:
@@ -262,15 +225,15 @@ def _cache(cache: CacheFolder, is_written: bool) -> Iterator[Finding]:
         fix = "Put a folder of yours first in AUTOFUSE_CACHE."
         yield Finding("broken", "cache-unwritable", problem, fix)
     if cache.damaged:
-        problem = f"Entries of {cache.path} are damaged or unreadable: {cache.damaged}."
-        fix = "`autofuse cache verify` names them, and `autofuse cache prune` removes the damaged."
+        problem = f"Damaged or unreadable entries in {cache.path}: {cache.damaged}."
+        fix = "`autofuse cache verify` lists them, and `autofuse cache prune` removes damaged ones."
         yield Finding("warning", "cache-damaged", problem, fix)
     if cache.outdated:
         yield Finding(
             "note",
             "cache-outdated",
             f"{cache.outdated} of the {cache.winners} winners in {cache.path} were made with"
-            " another autofuse, Python or torch, and do not serve this one.",
+            " another autofuse, Python or torch, so they are not used.",
             "Tune into a new folder and see what changed with `autofuse diff OLD NEW`, or run"
             " `autofuse cache prune --outdated`.",
         )
@@ -303,15 +266,15 @@ def _fusers(facts: Facts) -> Iterator[Finding]:
         name, is_main = trial.name, trial.name in ("stencil", "inductor")
         if trial.status == "wrong":
             problem = f"{name} gets a simple function wrong here: {trial.reason}"
-            fix = "Do not switch it on by hand. autofuse checks each build, and drops such a one."
+            fix = "Do not enable it by hand. autofuse checks each build, and rejects wrong ones."
             yield Finding("warning", "fuser-wrong", problem, fix)
         elif trial.status == "failed" and not (is_main and lacks_compiler):
             yield Finding(
                 "broken" if name == "stencil" else "warning",
                 "fuser-fails",
-                f"{name} fails on a simple function, so it will not serve here: {trial.reason}",
-                "If that names a missing program, library or header, install it. If it is about"
-                " loading a library, set TMPDIR to a folder that is not mounted noexec.",
+                f"{name} fails on a simple function, so it cannot be used here: {trial.reason}",
+                "If the error names a missing program, library or header, install it. If it is"
+                " about loading a library, set TMPDIR to a folder that is not mounted noexec.",
             )
         elif trial.status == "unavailable" and name == "stencil" and not lacks_compiler:
             problem = "The stencil fuser, which wins most races, cannot run here."
@@ -320,8 +283,7 @@ def _fusers(facts: Facts) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "no-worker",
-            "No second process could take the race, so a fuser that crashes or hangs would take"
-            " your program with it.",
+            "No worker process could start, so a fuser that crashes or hangs stops your program.",
             "Free some of the GPU's memory, leave exclusive mode, or make room in TMPDIR. Or tune"
             " ahead of the run with `autofuse tune`.",
         )
@@ -330,20 +292,18 @@ def _fusers(facts: Facts) -> Iterator[Finding]:
 def _default_fuser(facts: Facts) -> Iterator[Finding]:
     seconds = {trial.name: trial.seconds for trial in facts.fusers if trial.seconds}
     others = {name: seconds[name] for name in TORCHSCRIPT_FUSERS if name in seconds}
-    default, fix = facts.default_fuser, "Use @autofuse, which times them all, in its place."
+    default, fix = facts.default_fuser, "Use @autofuse instead, which times all the fusers."
     if default in others:
         best = min(others, key=others.__getitem__)
         if (loss := others[default] / others[best]) > _NOTABLE:
             problem = f"torch.jit.script uses {default}, which takes {loss:.1f}x as long as {best}."
             yield Finding("note", "default-fuser", problem, fix)
     elif "jit" in seconds and all(t.status != "skipped" for t in facts.fusers if t.name == default):
-        problem = (
-            "torch.jit.script fuses nothing here, so scripted code is slower than where it does."
-        )
+        problem = "torch.jit.script fuses nothing here, so it does not speed up pointwise code."
         yield Finding("note", "default-fuser", problem, fix)
 
 
-def _traps(facts: Facts) -> Iterator[Finding]:
+def _errors(facts: Facts) -> Iterator[Finding]:
     if facts.transformer_error:
         yield Finding(
             "warning",
@@ -354,9 +314,6 @@ def _traps(facts: Facts) -> Iterator[Finding]:
             " batch_first=False, or use torch.backends.mha.set_fastpath_enabled(False).",
         )
     for what, error in facts.errors.items():
-        yield Finding(
-            "broken",
-            "torch-fails",
-            f"Trying {what} on {facts.device} raised {error}",
-            "Mend the other findings first. If memory ran out, see who else is using the device.",
-        )
+        problem = f"Trying {what} on {facts.device} raised {error}"
+        fix = "Fix the other findings first. If memory ran out, see who else is using the device."
+        yield Finding("broken", "torch-fails", problem, fix)

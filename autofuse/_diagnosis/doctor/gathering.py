@@ -1,4 +1,4 @@
-"""All the facts. On a broken machine any step may raise, and that is a fact too."""
+"""Collects all the facts. A measurement that raises on a broken machine becomes a fact too."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from autofuse._backends import EAGER, torchscript
-from autofuse._diagnosis.doctor import cores, exercises, inspection
+from autofuse._diagnosis.doctor import inspection, measurements
 from autofuse._diagnosis.doctor.facts import Facts
 from autofuse._errors import BadRequest, summarise
 from autofuse._graph import settings
@@ -20,11 +20,12 @@ T = TypeVar("T")
 
 def gather(requested: torch.device | None, budget: float, announce: Callable[[str], None]) -> Facts:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the findings say it, with a fix
-        return _exercised(inspected(requested), budget, announce)
+        warnings.simplefilter("ignore")  # the findings report the same problems, with fixes
+        return _measured(inspected(requested), budget, announce)
 
 
 def inspected(requested: torch.device | None) -> Facts:
+    """The facts without the measurements."""
     gpus, driver = inspection.gpus_and_driver()
     device = "cpu"
     if gpus and (requested is None or requested.type == "cuda"):
@@ -34,7 +35,7 @@ def inspected(requested: torch.device | None) -> Facts:
         device = f"cuda:{index}"
     return Facts(
         software=inspection.software(),
-        processor=cores.processor(),
+        processor=inspection.processor(),
         device=device,
         requested=requested.type if requested else None,
         gpus=gpus,
@@ -46,24 +47,24 @@ def inspected(requested: torch.device | None) -> Facts:
     )
 
 
-def _exercised(facts: Facts, budget: float, announce: Callable[[str], None]) -> Facts:
+def _measured(facts: Facts, budget: float, announce: Callable[[str], None]) -> Facts:
     device, errors = torch.device(facts.device), {}
 
-    def attempt(what: str, exercise: Callable[..., T], *arguments: Any) -> T | None:
+    def attempt(what: str, measure: Callable[..., T], *arguments: Any) -> T | None:
         announce(what)
         try:
-            return exercise(device, *arguments)
+            return measure(device, *arguments)
         except Exception as error:
             errors[what] = summarise(error)
             return None
 
-    fusers, in_process = attempt("the fusers", exercises.fusers, budget, announce) or ((), False)
+    fusers, in_process = attempt("the fusers", measurements.fusers, budget, announce) or ((), False)
     if fusers and fusers[0].status != "ok":
         errors[EAGER] = fusers[0].reason or ""
     generates = any(trial.name == "stencil" and trial.status == "ok" for trial in fusers)
-    rates = attempt("the machine's rates", exercises.measured_rates, generates)
+    rates = attempt("the machine's rates", measurements.measured_rates, generates)
     if rates and device.type == "cuda" and facts.software.cudnn:
-        seconds = attempt("convolutions", exercises.convolution_seconds)
+        seconds = attempt("convolutions", measurements.convolution_seconds)
         rates = dataclasses.replace(rates, convolution_seconds=seconds or {})
     return dataclasses.replace(
         facts,
@@ -71,6 +72,6 @@ def _exercised(facts: Facts, budget: float, announce: Callable[[str], None]) -> 
         default_fuser=torchscript.default_fuser(device.type),
         races_in_process=in_process,
         rates=rates,
-        transformer_error=attempt("a Transformer encoder", exercises.transformer_error),
+        transformer_error=attempt("a Transformer encoder", measurements.transformer_error),
         errors=errors,
     )

@@ -1,30 +1,28 @@
-"""The facts that can be read off: versions, GPUs, the compiler and the cache."""
+"""The facts that need no benchmark: versions, GPUs, processors, the compiler and the cache."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import os
 import platform
 import shlex
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
+import psutil
 import torch
 
-from autofuse._cache import folders, inventory
+from autofuse._cache import folders, inventory, keys
 from autofuse._cache.entry import WINNER
-from autofuse._diagnosis.doctor.facts import (
-    CacheFolder,
-    Compiler,
-    Driver,
-    Gpu,
-    Software,
-)
+from autofuse._diagnosis.doctor.facts import CacheFolder, Compiler, Driver, Gpu, Processor, Software
 from autofuse._errors import MissingTool, summarise
 from autofuse._stencil import cxx
 from autofuse._stencil.emit import cpu
+from autofuse._tuning import allowances
 
 _VARIABLES = (
     *("AUTOFUSE_MODE", "AUTOFUSE_CACHE", "CXX", "OMP_NUM_THREADS", "MKL_NUM_THREADS"),
@@ -32,6 +30,7 @@ _VARIABLES = (
     *("PYTORCH_NO_CUDA_MEMORY_CACHING", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"),
 )
 _TOOL_SECONDS = 20
+_WATCH_SECONDS = 0.25
 
 
 def variables() -> dict[str, str]:
@@ -55,6 +54,16 @@ def software() -> Software:
     )
 
 
+def processor() -> Processor:
+    # While this process sleeps, all load is another program's. Torch's threads spin a while first.
+    time.sleep(_WATCH_SECONDS / 5)
+    loads, ours = psutil.cpu_percent(_WATCH_SECONDS, percpu=True), allowances.cores()
+    busy = sum(load for core, load in enumerate(loads) if core in ours or not ours) / 100
+    per_core = math.ceil(len(loads) / (psutil.cpu_count(logical=False) or len(loads)))
+    threads = torch.get_num_threads()
+    return Processor(keys.cpu_model(), threads, allowances.processors(), per_core, busy)
+
+
 def gpus_and_driver() -> tuple[tuple[Gpu, ...], Driver]:
     gpus, error = [], None
     if torch.version.cuda or torch.version.hip:
@@ -64,7 +73,7 @@ def gpus_and_driver() -> tuple[tuple[Gpu, ...], Driver]:
                 gpu = torch.cuda.get_device_properties(index)
                 capability = gpu.major, gpu.minor
                 gpus.append(Gpu(gpu.name, capability, gpu.multi_processor_count, gpu.total_memory))
-        except Exception as raised:  # which kind depends on torch's version
+        except Exception as raised:  # its type depends on torch's version
             error = summarise(raised)
     listed = _output_of(["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"])
     rows = [line.partition(",") for line in listed.splitlines() if "," in line]
@@ -94,7 +103,7 @@ def _output_of(command: list[str]) -> str:
 def compiler() -> Compiler:
     try:
         command = cxx.command()
-    except (MissingTool, ValueError) as missing:  # CXX may have an open quote
+    except (MissingTool, ValueError) as missing:  # ValueError: CXX has an unclosed quote
         return Compiler(missing=str(missing))
     version = next(iter(_output_of([*command, "--version"]).splitlines()), shlex.join(command))
     try:
@@ -131,7 +140,7 @@ def _cache(root: Path, is_written: bool) -> CacheFolder:
 
 
 def _why_unwritable(root: Path) -> str | None:
-    """It writes a file, since permissions do not show a full disk. It leaves nothing behind."""
+    """Tries a temporary file, since permissions do not show a full disk."""
     nearest = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
     try:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:

@@ -1,4 +1,4 @@
-"""The facts that take running something: the fusers, the machine's rates, and known traps."""
+"""The facts that take a benchmark: the fusers, the machine's rates, and known faults of torch."""
 
 from __future__ import annotations
 
@@ -17,20 +17,19 @@ from autofuse._capture.tracer import trace_graph
 from autofuse._diagnosis.doctor.facts import Rates
 from autofuse._errors import summarise
 from autofuse._graph import settings
-from autofuse._report import Trial
+from autofuse._report import OUT_OF_BUDGET, Trial
 from autofuse._tuning import rates
-from autofuse._tuning.race import OUT_OF_BUDGET
 from autofuse._tuning.worker_client import CandidateRejected, WorkerClient
 
 _SIDE = {"cpu": 512, "cuda": 2048}
-#: Far more than any cache holds.
+#: Far more than any hardware cache holds.
 _COPIED_BYTES = {"cpu": 512 << 20, "cuda": 1 << 30}
 _EAGER_SECONDS = 120
 _CUDNN_FLAGS = {"default": {}, "benchmark": {"cudnn_benchmark": True}, "disabled": {"cudnn": False}}
 
 
-def _weights(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Of the kind that every fuser is made for."""
+def _pointwise(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """A function that every fuser should be able to fuse."""
     blend = torch.relu(left * right + right)
     return torch.sigmoid(blend * left + right) * left
 
@@ -38,34 +37,34 @@ def _weights(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 def fusers(
     device: torch.device, budget: float, announce: Callable[[str], None]
 ) -> tuple[tuple[Trial, ...], bool]:
-    """Each fuser's first build, checked and timed. And whether no worker could be used."""
+    """Builds, checks and times each fuser. The flag is true if no worker process could start."""
     side = _SIDE[device.type]
     field = torch.linspace(1, 2, side * side, dtype=torch.float32, device=device).view(side, side)
-    job = Job(*trace_graph(_weights, field, field.flip(0)), device)
+    job = Job(*trace_graph(_pointwise, field, field.flip(0)), device)
     names = [name for name, entry in REGISTRY.items() if "+" not in name and not entry.refines]
     with (
         _torch.tuning_state(),
         tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder,
-        WorkerClient(job, None, Path(folder)) as venue,
+        WorkerClient(job, None, Path(folder)) as worker,
     ):
-        venue.open()
-        trials = [_try(venue, 0, EAGER, time.monotonic() + _EAGER_SECONDS)]
+        worker.open()
+        trials = [_try(worker, 0, EAGER, time.monotonic() + _EAGER_SECONDS)]
         deadline = time.monotonic() + budget
         for number, name in enumerate(names[1:], 1):
             announce(name)
-            trials.append(_try(venue, number, name, deadline))
-        return tuple(trials), venue.is_in_process
+            trials.append(_try(worker, number, name, deadline))
+        return tuple(trials), worker.is_in_process
 
 
-def _try(venue: WorkerClient, number: int, name: str, deadline: float) -> Trial:
+def _try(worker: WorkerClient, number: int, name: str, deadline: float) -> Trial:
     def ask(step: str, *arguments: str) -> Any:
-        return venue.ask(step, number, *arguments, seconds=deadline - time.monotonic())
+        return worker.ask(step, number, *arguments, seconds=deadline - time.monotonic())
 
     location = REGISTRY[name].location
     try:
         if time.monotonic() >= deadline:
             raise TimeoutError
-        venue.open()
+        worker.open()
         if not ask("build", location):
             return Trial(name, "unavailable", reason="it has no build for this graph")
         ask("load", location)
@@ -73,8 +72,8 @@ def _try(venue: WorkerClient, number: int, name: str, deadline: float) -> Trial:
         seconds, spread = ask("time")
     except TimeoutError:
         return Trial(name, "skipped", reason=OUT_OF_BUDGET)
-    except CandidateRejected as loss:
-        return Trial(name, loss.status, deviation=loss.deviation, reason=loss.reason)
+    except CandidateRejected as error:
+        return Trial(name, error.status, deviation=error.deviation, reason=error.reason)
     return Trial(name, "ok", seconds, deviation, spread=spread)
 
 
@@ -105,7 +104,7 @@ def convolution_seconds(device: torch.device) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, float]] = {kind: {} for kind in layers}
     before = settings.current()
     for kind, (layer, shape) in layers.items():
-        # Torch remembers one algorithm a shape, however it was chosen. So each has its own batch.
+        # Torch caches the algorithm for a shape whatever the flags, so each gets a new batch size.
         for batch, (name, flags) in enumerate(_CUDNN_FLAGS.items(), 15):
             settings.adopt(before | flags)
             try:
@@ -120,12 +119,12 @@ def _training_seconds(layer: torch.nn.Module, samples: torch.Tensor) -> float:
     def step() -> None:
         torch.autograd.grad(layer(samples).sum(), [samples, *layer.parameters()])
 
-    step()  # which chooses the algorithms
+    step()  # cuDNN chooses its algorithms in the first step
     return rates.best_seconds(step, samples.device)
 
 
 def transformer_error(device: torch.device) -> str | None:
-    """In evaluation the encoder takes a fast path, which some releases take under autocast too."""
+    """What an encoder raises under autocast, where old releases wrongly take its fast path."""
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     encoder = torch.nn.TransformerEncoder(layer, 2).to(device).eval()
     tokens = torch.rand(2, 4, 16, device=device)
