@@ -217,7 +217,8 @@ class Report:
 
     def _note_lines(self) -> Iterator[_Line]:
         for index, note in enumerate(self.notes):
-            yield _Line(_Priority.HIGH if index < _FIRST_FEW else _Priority.LOW, (f"- {note}",))
+            if note != self.reason:  # the headline has that one
+                yield _Line(_Priority.HIGH if index < _FIRST_FEW else _Priority.LOW, (f"- {note}",))
 
     def _table(self) -> Iterator[_Line]:
         if not self.trials:
@@ -237,7 +238,7 @@ class Report:
                 continue
             yield _Line(priority, (name, trial.status, *self._figures(trial)), is_row=True)
             if trial.reason:
-                yield _Line(_Priority.LOW, (trial.name, "note", trial.reason), is_row=True)
+                yield _Line(_Priority.LOW, ("", "", trial.reason), is_row=True)
 
     def _figures(self, trial: Trial) -> tuple[str, ...]:
         limits, seconds = self._limits, trial.seconds or 0.0
@@ -272,7 +273,9 @@ class Report:
         costliest, *others = sorted(self._graphs, key=lambda graph: -graph._eager_seconds)
         blank = _Line(_Priority.ALWAYS, ("",))
         lines = [*self._summary_lines(), blank, *costliest._lines()]
-        for graph in others:  # only a headline for each
+        if others:
+            lines.append(_Line(_Priority.ALWAYS, (f"Other graphs ({len(others)}):",)))
+        for graph in others:
             priority = _Priority.MEDIUM if graph._caveat() else _Priority.LOW
             lines.append(replace(graph._headline(), priority=priority))
         return _fit(lines, has_more=any(graph.trials or graph.notes for graph in others))
@@ -339,7 +342,7 @@ def _first_note(
     if seconds is None:
         return text
     ours, eager = map(duration, seconds)
-    return f"{text}. A call takes {ours}, against {'about ' if is_estimate else ''}{eager} in eager"
+    return f"{text}. A call takes {ours} ({'about ' if is_estimate else ''}{eager} in eager)"
 
 
 class _Priority(enum.IntEnum):

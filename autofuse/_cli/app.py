@@ -34,20 +34,23 @@ app.command("diff")(diff.command)
 app.add_typer(cache_app, name="cache")
 
 
-@app.callback(invoke_without_command=True)
-def _top_level(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the versions of autofuse and torch.")
-    ] = False,
-) -> None:
-    """Tune PyTorch functions ahead of a run, find out why one is slow, and manage the cache."""
-    if version:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         try:
             ours = importlib.metadata.version("torch-autofuse")
         except importlib.metadata.PackageNotFoundError:
             ours = "(not installed)"  # it runs from a checkout
         print(f"autofuse {ours}, torch {torch.__version__}")
         raise typer.Exit
+
+
+@app.callback()
+def _top_level(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Tune PyTorch functions ahead of a run, find out why one is slow, and manage the cache."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -7,6 +7,7 @@ import datetime
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -26,7 +27,8 @@ _CONTENT = ("call", "file", "winner", "spare", "compiles_on_load", "unfinished",
 
 def list_entries(names: Names = None, as_json: AsJson = False) -> None:
     """List the tuned and the recorded calls in every folder of AUTOFUSE_CACHE."""
-    entries = [_describe(item) for item in select(inventory.items(folders.roots()), names)]
+    roots = folders.roots()
+    entries = [_describe(item) for item in select(inventory.items(roots), names)]
     entries.sort(key=lambda entry: (entry["call"] or "", entry["file"] or "", entry["written"]))
     if as_json:
         return print_json(entries)
@@ -41,6 +43,8 @@ def list_entries(names: Names = None, as_json: AsJson = False) -> None:
             "written": entry["written"][: len("2026-01-31T12:00")].replace("T", " "),
             "threads": entry["threads"],
             "hardware": entry["hardware"],
+            # An entry lies at <cache>/v1/<kind>/<code>/<rest of key>/<variant>.json.
+            "cache": Path(entry["path"]).parents[4] if len(roots) > 1 else None,
             "note": "; ".join(_notes(entry)),
         }
         for entry in entries

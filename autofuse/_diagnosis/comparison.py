@@ -114,12 +114,14 @@ class RacePair:
             changed["code"] = codes[0][:12], codes[1][:12]
         return changed
 
-    def distance(self) -> tuple[bool, bool, bool, int]:
-        """Functions can share a name, and one function can have several entries."""
+    def distance(self) -> tuple[int, ...]:
+        """Functions can share a name, and a split call has several graphs on the same tensors."""
         a, b = self.a.entry, self.b.entry
         return (
             a.key.code != b.key.code,
             a.key.options != b.key.options,
+            a.parts.get("graph") != b.parts.get("graph"),
+            self.a.call != self.b.call,  # in a split call, it names the graph's first line
             a.content.get("numbers") != b.content.get("numbers"),
             len(self.changes),
         )

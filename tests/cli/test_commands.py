@@ -127,7 +127,7 @@ def test_a_site_cache_is_listed_and_exported_but_never_pruned(
     monkeypatch.setenv("AUTOFUSE_CACHE", f"mine{os.pathsep}{cache_folder}")
     assert cli("cache", "export", "a.zip", "triple").output == "Exported 1 entry to a.zip.\n"
     assert cli("cache", "prune", "--older-than", "0", "--json").data["files"] == 0
-    assert len(listed(cli)) == 3
+    assert len(listed(cli)) == cli("cache", "list").output.count(f"  {cache_folder}\n") == 3
 
 
 def test_export_overwrites_nothing_but_an_archive(cli, filled, tmp_path):

@@ -112,6 +112,13 @@ def test_each_entry_meets_its_like_and_an_old_copy_hides_nothing(cli):
     assert ratios == pytest.approx([1, 1, 2])
 
 
+def test_each_graph_of_a_split_call_is_compared_with_itself(cli):
+    for folder in "ab":
+        write(folder, {"eager": 1}, call=f"{CALL} in step, solver.py:11")
+        write(folder, {"eager": 90}, call=f"{CALL} in step, solver.py:13")
+    assert [kernel["ratio"] for kernel in cli("diff", "a", "b", "--json").data["kernels"]] == [1, 1]
+
+
 def test_an_edit_of_the_function_is_named(cli):
     write("a", {"eager": 1}, code="a" * 64), write("b", {"eager": 1})
     assert list(cli("diff", "a", "b", "--json").data["environment"]) == ["code"]
