@@ -67,9 +67,18 @@ def test_it_names_what_changed_and_what_that_did(cli):
         "nnc was lost: in B it is unavailable: no LLVM",
         "stencil was not tried in B: the budget ran out",
         "3.0x slower",
-        "CandidateRejected in B: nnc. Slower in B: jit.",
+        "Lost in B: nnc. Slower in B: jit.",
     ):
         assert words in ran.output
+
+
+def test_a_win_of_eager_names_what_failed_on_the_same_line(cli):
+    write("a", {"eager": 10, "stencil": ("failed", "no compiler")})
+    write("b", {"eager": 10, "stencil": ("skipped", "the budget ran out")})
+    assert (
+        "eager wins in both, 10.0 us -> 10.0 us (+0%)."
+        " In A, stencil failed. In B, the budget ran out for stencil\n"
+    ) in cli("diff", "a", "b").output
 
 
 @pytest.mark.parametrize(("threshold", "code"), [("10", 1), ("19.9%", 1), ("25", 0)])
@@ -101,6 +110,13 @@ def test_each_entry_meets_its_like_and_an_old_copy_hides_nothing(cli):
     write("b", {"eager": 20}, threads=8, torch="3.0 abc")
     ratios = sorted(kernel["ratio"] for kernel in cli("diff", "a", "b", "--json").data["kernels"])
     assert ratios == pytest.approx([1, 1, 2])
+
+
+def test_each_graph_of_a_split_call_is_compared_with_itself(cli):
+    for folder in "ab":
+        write(folder, {"eager": 1}, call=f"{CALL} in step, solver.py:11")
+        write(folder, {"eager": 90}, call=f"{CALL} in step, solver.py:13")
+    assert [kernel["ratio"] for kernel in cli("diff", "a", "b", "--json").data["kernels"]] == [1, 1]
 
 
 def test_an_edit_of_the_function_is_named(cli):
