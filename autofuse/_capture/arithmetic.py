@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from autofuse._capture import library, readback
+from autofuse._capture import advice, library, readback
 from autofuse._capture.containers import List
 from autofuse._capture.primitives import INFIX
 from autofuse._capture.program import is_constant
-from autofuse._capture.readback import READS_A_VALUE
 from autofuse._capture.refusal import Raised, Split
 from autofuse._capture.state import State
 from autofuse._capture.tensors import Tensors
@@ -52,7 +51,8 @@ def compute(
             return tensors.contents(value)
         if isinstance(value, Tensor):
             if getattr(function, "__module__", None) != "math":
-                raise Split(READS_A_VALUE)
+                name = method or function.__name__
+                raise Split(f"`{name}` reads a tensor's value into Python", advice.USE_TORCH)
             return readback.read(state, tensors, value, float)
         if type(value) is not Symbol and not is_plain(value):
             name = method or function.__name__
@@ -70,11 +70,13 @@ def compute(
         )
     except Exception as error:
         if symbols or has_arrays:
-            raise Split(f"it raised {summarise(error)}", is_error=bool(symbols)) from None
+            cause = f"it raised {summarise(error)}"
+            raise Split(cause, advice.AVOID_ERROR, is_error=bool(symbols)) from None
         raise Raised(error) from None
     tensors.check_borrowed()
     if not all(map(is_plain, leaves(result))):
-        raise Split(f"`{method or function.__name__}` gives a {type(result).__name__}")
+        cause = f"`{method or function.__name__}` returns a {type(result).__name__}"
+        raise Split(cause, advice.PASS_IN)
     if not symbols:
         return result
     if any(symbol.tensor is not None for symbol in symbols):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
+from autofuse._capture import advice
 from autofuse._capture.refusal import Refusal
 from autofuse._graph.effects import BATCH_NORMS, draws, is_attention
 from autofuse._graph.graph import Node
@@ -31,32 +32,36 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     name = base_name(str(function))
     if function.namespace != "aten":
-        raise Refusal(f"it calls the operator {function}")
+        raise Refusal(f"it calls the operator {function}, which is not ATen's", advice.MOVE_OUT)
     if _torch.has_tag(function, "data_dependent_output"):
-        raise Refusal("it reads a tensor's value into Python, as `.item()` or `if tensor:` does")
+        raise Refusal(*advice.READS_A_VALUE)
     masks = (torch.bool, torch.uint8)
     if _torch.has_tag(function, "dynamic_output_shape") and (
         name != "index" or any(index.dtype in masks for index in tensors_in(args[1]))
     ):
-        raise Refusal(f"the shape that `{name}` returns depends on the data")
+        cause = f"the shape that `{name}` returns depends on the data"
+        raise Refusal(cause, advice.KEEP_SHAPE, shape_varies=True)
     node = Node(str(function), args, kwargs, ())
     is_repeatable = draws(node) or is_attention(node.op)
     if _torch.has_tag(function, "nondeterministic_seeded") and not is_repeatable:
-        raise Refusal(f"it draws random numbers with `{name}`")
+        raise Refusal(f"it draws random numbers with `{name}`", advice.DRAW)
     if name == "_efficientzerotensor":  # a kernel would read its null pointer
-        raise Refusal("it has a gradient that is a zero without memory: use `sign` for `sgn`")
+        raise Refusal("it has a gradient that is a zero without memory", "Use `sign` for `sgn`")
     if name == "_linalg_check_errors":
         raise Refusal(
-            "it has `torch.linalg` check a matrix, which `solve_ex`, `inv_ex` and the like do not"
+            "it calls a function of `torch.linalg` that raises on a bad matrix",
+            "Call its `_ex` form instead, such as `solve_ex`, `inv_ex` or `cholesky_ex`",
         )
     if name in _LAYOUT_READERS or name in ("resize_", "resize_as_", "set_", "as_strided_"):
-        raise Refusal(f"it addresses memory directly with `{name}`")
+        raise Refusal(
+            f"it addresses memory directly with `{name}`", "Use slices, `unfold` or `view`"
+        )
     if (
         "batch_norm" in name
         and node.op not in (*BATCH_NORMS, *BATCH_NORMS.values())
         and named_arguments(node).get("training")
     ):
-        raise Refusal(f"it runs `{name}` in training mode")
+        raise Refusal(f"it runs `{name}` in training mode", "Call `.eval()` on the layer")
 
 
 def check_result(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -65,7 +70,10 @@ def check_result(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], r
         parameters = _torch.schema(function).arguments
         numbers = [given[p.name] for p in parameters if "number" in str(p.type)]
         if any(type(number) is bool for number in numbers):
-            raise Refusal("this torch would trace its `True` or `False` as an integer")
+            raise Refusal(
+                "this torch would trace its `True` or `False` as an integer",
+                "Pass a tensor of dtype bool",
+            )
 
 
 def repeat_interleave(tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,4 +107,4 @@ def functional_overload(function: Any) -> str:
         is_pure = not _torch.schema(candidate).is_mutable
         if is_pure and parameters(candidate) == parameters(function):
             return str(candidate)
-    raise Refusal(f"`{name}` has no form without mutation")
+    raise Refusal(f"`{name}` has no form without mutation", advice.OUT_OF_PLACE)

@@ -15,21 +15,29 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autofuse._capture import bytecode, iterators, library
+from autofuse._capture import advice, bytecode, iterators, library
 from autofuse._capture.calls import Calls
 from autofuse._capture.containers import Container
 from autofuse._capture.handlers import HANDLERS
 from autofuse._capture.interpreter import Frame, Interpreter
+from autofuse._capture.location import innermost_source, is_tensor_code, is_users_code, package_of
 from autofuse._capture.outputs import Outputs, Unread
-from autofuse._capture.packages import is_tensor_code, package_of
 from autofuse._capture.program import ARGS, FUNCTION, KWARGS, is_constant
 from autofuse._capture.recorder import Recorder
-from autofuse._capture.refusal import KEEPS_A_VIEW, LOOP, Raised, Refusal, Split
+from autofuse._capture.refusal import (
+    KEEPS_A_VIEW,
+    LOOP,
+    STACK_LABEL,
+    Raised,
+    Refusal,
+    Split,
+    message,
+)
 from autofuse._capture.state import Hints, is_tuple
 from autofuse._capture.tensors import Tensors
-from autofuse._capture.trace import Pause, TensorGuard, Trace, gpu_of
+from autofuse._capture.trace import Pause, Stack, TensorGuard, Trace, gpu_of
 from autofuse._capture.unrolling import MAX_UNROLLED, Progress, Unrolling
-from autofuse._capture.values import Generator, StandIn, Symbol, Tensor, real
+from autofuse._capture.values import Generator, Object, StandIn, Symbol, Tensor, real
 from autofuse._graph import codec
 from autofuse._graph.analysis import checks_values
 from autofuse._graph.graph import Ref
@@ -68,7 +76,7 @@ class _Interpreter(Interpreter):
             frame.stack.append(result)
             return None
         if len(self.frames) > MAX_DEPTH:
-            raise Split(f"its calls nest over {MAX_DEPTH} deep")
+            raise Split(f"its calls nest over {MAX_DEPTH} deep", advice.SMALLER)
         self.frames.append(result)
         return frame.position
 
@@ -97,7 +105,7 @@ class _Interpreter(Interpreter):
     def send(self, frame: Frame, target: int) -> int | None:
         """One turn of `yield from`."""
         if frame.stack.pop() is not None:
-            raise Split("it sends a value through `yield from`")
+            raise Split("it sends a value through `yield from`", "Use a plain function instead")
         try:
             frame.stack.append(self.attempt.call(next, frame.stack[-1]))
         except Raised as raised:
@@ -111,7 +119,7 @@ class _Interpreter(Interpreter):
 
 def _require_traced(error: Any) -> BaseException:
     if not isinstance(error, BaseException):
-        raise Split("it handles an exception")
+        raise Split("it handles an exception", advice.AVOID_ERROR)
     return error
 
 
@@ -143,7 +151,7 @@ class Attempt(Calls):
         self._main = _Interpreter(self, [])
         self._interpreters = [self._main]
         self._instructions = 0
-        self._first_place: tuple[Ref, int] | None = None
+        self._first_place: Stack = ()
 
     # Calls from instructions and from built-ins.
 
@@ -152,7 +160,7 @@ class Attempt(Calls):
             result = self.start(function, args, kwargs)
             return self.note_birth(self._run([result]).result if type(result) is Frame else result)
         except RecursionError:
-            raise Split("its calls nest too deep") from None
+            raise Split("its calls nest too deep", advice.SMALLER) from None
         except Exception as error:
             raise _InternalError from error
 
@@ -172,11 +180,8 @@ class Attempt(Calls):
                 self._count_instruction()
                 interpreter.advance()
         except Split as split:
-            own = [f for f in frames if is_tensor_code(f.code.original.co_filename)]
-            if own and not split.is_in_callback:  # the pause will be at the caller's line
-                code, line = own[-1].code.original, own[-1].code.instructions[own[-1].position].line
-                split.reason += f", in `{code.co_name}` at {PurePath(code.co_filename).name}:{line}"
-                split.is_in_callback = True
+            if not split.is_in_callback:
+                _explain_in_callback(split, frames)
             raise
         finally:
             self._interpreters.pop()
@@ -185,7 +190,7 @@ class Attempt(Calls):
     def _count_instruction(self) -> None:
         self._instructions += 1
         if self._instructions > MAX_INSTRUCTIONS:
-            raise Split(f"it runs over {MAX_INSTRUCTIONS:,} instructions of Python")
+            raise Split(f"it runs over {MAX_INSTRUCTIONS:,} instructions of Python", advice.SMALLER)
 
     def resume(self, generator: Generator, value: Any = None, error: Any = None) -> Any:
         frame, generator.frame = generator.frame, None
@@ -199,7 +204,7 @@ class Attempt(Calls):
             interpreter = self._run([frame])
         except Raised as raised:
             if isinstance(raised.error, StopIteration):
-                raise Split("a generator raises StopIteration") from None
+                raise Split("a generator raises StopIteration", "End it with `return`") from None
             raise
         if not interpreter.has_yielded:
             raise Raised(StopIteration(interpreter.result))
@@ -249,7 +254,7 @@ class Attempt(Calls):
         frame.function = self.read(code.original.co_name, "field", ref, "function")
         variables, stack = (program.add("field", ref, name) for name in ("variables", "stack"))
         frame.variables = [Unread(variables, *pair) for pair in enumerate(code.names)]
-        labels = [f"operand {index + 1}" for index in range(len(program[stack]))]
+        labels = [STACK_LABEL.format(index + 1) for index in range(len(program[stack]))]
         stores = [each for each in code.instructions[frame.position :][:2] if each.op == "store"]
         if stores and labels and not has_result:
             labels[-1] = code.names[stores[0].argument]
@@ -269,12 +274,13 @@ class Attempt(Calls):
         try:
             return self._trace(stop)
         except _InternalError as error:
-            cause: BaseException = error
-            while isinstance(cause, _InternalError) and cause.__cause__:
-                cause = cause.__cause__
-            raise cause from None
+            original: BaseException = error
+            while isinstance(original, _InternalError) and original.__cause__:
+                original = original.__cause__
+            raise original from None
         except Raised as raised:
-            return self.refused(f"it raised {type(raised.error).__name__}")
+            cause = f"it raised {type(raised.error).__name__}"
+            return self.refused(f"{cause}. Calls that do not raise are fused as usual")
         except Refusal as refusal:
             return self.refused(str(refusal))
 
@@ -302,7 +308,7 @@ class Attempt(Calls):
                     return self._pause(split)
                 raise self._earlier(split) from None
             if self.tensors.operators > operators and not self._first_place:
-                self._first_place = self._place() or (self.code_refs[frame.code], position)
+                self._first_place = self._stack() or ((self.code_refs[frame.code], position),)
             self.clock += 1
             is_same_frame = main.frames and main.frames[-1] is frame
             is_stopping = stop and stop.at == self.clock
@@ -340,18 +346,19 @@ class Attempt(Calls):
         """The latest point, up to the split, at which the call can be paused."""
         if split.at is not None and split.at < self.clock:
             return split
-        frames, at, reason = list(self._main.frames), self.clock, split.reason
+        frames, at, why = list(self._main.frames), self.clock, (split.cause, split.advice)
         while frames and (
             not all(frame.code.can_pause for frame in frames) or not self._is_worth_pausing(frames)
         ):
             frame = frames.pop()
             at = self._entered[frame].clock
             if not is_tensor_code(frame.code.original.co_filename):
-                reason = f"it calls `{frame.code.original.co_name}`"
+                why = _library_call(frame)
             elif not frame.code.can_pause:
-                reason += f", and `{frame.code.original.co_name}` may look at its own frame"
+                cause = f"{why[0]}, and `{frame.code.original.co_name}` cannot be split"
+                why = cause, "Remove its use of `eval`, `exec`, `dir` or its own frame"
         if at != self.clock:
-            return Split(reason, at=at, is_error=split.is_error)
+            return Split(*why, at=at, is_error=split.is_error)
         # A loop that splits is not unrolled, or each count of its turns would need its own graph.
         for frame in frames:
             for start, unrolling in self._loops.get(frame, {}).items():
@@ -378,9 +385,11 @@ class Attempt(Calls):
             return self._pause_here(split)
         except Split as earlier:
             if split.is_in_callback:  # no later trace will come upon the cause again
-                earlier.reason, earlier.is_in_callback = split.reason, True
-            if not split.runs_instruction and not split.reason.startswith(LOOP):
-                earlier.reason, earlier.runs_instruction = split.reason, False
+                earlier.cause, earlier.advice = split.cause, split.advice
+                earlier.is_in_callback = True
+            if not split.runs_instruction and not split.cause.startswith(LOOP):
+                earlier.cause, earlier.advice = split.cause, split.advice
+                earlier.runs_instruction = False
             earlier.is_error |= split.is_error
             raise
 
@@ -393,11 +402,13 @@ class Attempt(Calls):
         if len(overlapping) == 2:  # or calls in which they do not would be split too
             self.program.check("shares_memory", *overlapping)
         must_advance = self.clock == 1 and self.program[FUNCTION] is None
-        pause = Pause(
-            split.reason, split.runs_instruction or must_advance, split.shape_varies, split.is_error
-        )
-
+        flags = split.runs_instruction or must_advance, split.shape_varies, split.is_error
         frames = self._main.frames
+        reason, file = split.reason, frames[-1].code.original.co_filename
+        if file.startswith(TORCH):  # the user can change only the line that calls the module
+            cause = f"{split.cause}, inside `torch.nn.modules.{PurePath(file).stem}`"
+            reason = message(cause, advice.MOVE_OUT)
+        pause = Pause(reason, *flags)
         self.is_near_loop |= any(frame.code.loops for frame in frames)
         symbols = (each for each in frames[-1].stack if type(each) is Symbol)
         self.counts = frozenset().union(*(s.labels for s in symbols if type(s.value) is range))
@@ -409,20 +420,25 @@ class Attempt(Calls):
 
     # The end.
 
-    def _place(self) -> tuple[Ref, int] | None:
-        for frame in reversed(self._main.frames):
-            file = frame.code.original.co_filename
-            if frame.code in self.code_refs and is_tensor_code(file) and not file.startswith(TORCH):
-                return self.code_refs[frame.code], frame.position
-        return None
+    def _stack(self) -> Stack:
+        return tuple(
+            (self._waiting.get(frame) or self.code_refs[frame.code], frame.position)
+            for frame in self._main.frames
+        )
+
+    def _function_start(self) -> Stack:
+        """The top of the user's outermost function, for a message that is about no one line."""
+        users = (
+            r for code, r in self.code_refs.items() if is_users_code(code.original.co_filename)
+        )
+        return tuple((ref, 0) for ref in [*users, *self.code_refs.values()][:1])
 
     def _guards(self, **fields: Any) -> Trace:
         if inherited := self.tensors.inherited:
             self.program.check("tensors_inherit", tuple(sorted(inherited)))
         inputs = self.tensors.inputs.values()
         guards = [TensorGuard.of(e.ref, e.stand_in.label, real(e.stand_in)) for e in inputs]
-        start = next(((ref, 0) for ref in self.code_refs.values()), None)
-        places = (self._first_place or start, self._place() or start)
+        start = self._function_start()
         return Trace(
             tuple(self.program.steps),
             tuple(guards),
@@ -430,7 +446,7 @@ class Attempt(Calls):
             tuple(self.changing.items()),
             dict(self.pinned),
             gpu_of([real(each.stand_in) for each in inputs]),
-            tuple(filter(None, places)),
+            (self._first_place or start, self._stack() or start),
             is_iteration=self.hints.is_iteration,
             has_condition=self.tensors.condition is not None,
             **fields,
@@ -444,9 +460,8 @@ class Attempt(Calls):
         tensors, outputs = self.tensors, self.outputs
         for generator in self.generators:
             if generator.frame and generator.has_started and _is_within_try(generator.frame):
-                raise Split(
-                    "it leaves a generator within a `try`", at=self.births[id(generator)][0]
-                )
+                cause = "it leaves a generator unfinished within a `try`"
+                raise Split(cause, "Run the generator to its end", at=self.births[id(generator)][0])
         tensors.check_overlap()
         result = build_result()
         changed = outputs.write_back()
@@ -463,13 +478,13 @@ class Attempt(Calls):
         graph = tensors.recorder.finish(outputs.buffers, unused)
         if sum(map(checks_values, graph.nodes)) < sum(map(checks_values, graph.tape.nodes)):
             if self.hints.is_iteration:
-                raise Split("it indexes a tensor and does not use the result")
+                raise Split("it indexes a tensor and does not use the result", "Remove that")
             kept = dict.fromkeys([*outputs.buffers, *tensors.checked])
             graph = tensors.recorder.finish(list(kept), unused)
         used = [each.ref for buffer, each in tensors.inputs.items() if buffer not in unused]
         trace = self._guards(pause=pause, result=result, changed=tuple(changed))
         if tensors.recorder.gpus - {trace.device()}:
-            return self.refused("it uses a GPU other than that of its arguments")
+            return self.refused(f"it uses a GPU other than that of its arguments. {advice.ONE_GPU}")
         if not tensors.operators and not outputs.buffers:
             return trace
         trace = dataclasses.replace(
@@ -482,6 +497,38 @@ class Attempt(Calls):
         )
         vars(trace)["graph"] = graph
         return trace
+
+
+def _library_call(frame: Frame) -> tuple[str, str]:
+    """The cause and the advice for a split somewhere inside the library function of this frame."""
+    function = frame.function
+    while function.ref is None:  # a closure that the library has just made
+        function = function.fields["parent"]
+    cause, remedy = advice.untraceable_call(real(function))
+    arguments = frame.variables[: frame.code.original.co_argcount]
+    has_callback = remedy != advice.DIFFERENTIATE_OUTSIDE and any(map(_is_callback, arguments))
+    return cause, advice.DECORATE_CALLBACK if has_callback else remedy
+
+
+def _is_callback(value: Any) -> bool:
+    """Whether it is a function of the user's."""
+    if type(value) is not Object or value.kind is not types.FunctionType:
+        return False
+    code = real(value).__code__ if value.ref else value.fields["__code__"]
+    return is_users_code(code.co_filename)
+
+
+def _explain_in_callback(split: Split, frames: list[Frame]) -> None:
+    """Reword a split within a generator, a property or the like, whose caller gets the blame."""
+    last_own = max(
+        (n for n, frame in enumerate(frames) if is_tensor_code(frame.code.original.co_filename)),
+        default=-1,
+    )
+    if frames[last_own + 1 :] and split.cause != LOOP:
+        split.cause, split.advice = _library_call(frames[last_own + 1])
+    if place := innermost_source([frame.code.location(frame.position) for frame in frames]):
+        split.cause += f", in `{place.function}` at {PurePath(place.file).name}:{place.line}"
+    split.is_in_callback = last_own >= 0
 
 
 def _is_within_try(frame: Frame) -> bool:

@@ -11,13 +11,16 @@ import functools
 import hashlib
 import inspect
 import operator
+import os
 import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
 from autofuse._capture import primitives
+from autofuse._capture.location import Location
 from autofuse._capture.primitives import NULL
+from autofuse._capture.refusal import Refusal
 
 VERSION = sys.version_info[:2]
 _NEWEST = (3, 14)
@@ -29,10 +32,6 @@ _READS_ITS_FRAME |= {"breakpoint", "set_trace", "embed"}
 _COROUTINE = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 Operation = tuple[str, Any]
-
-
-class Unsupported(Exception):
-    """The code cannot be interpreted. The message says what it uses."""
 
 
 class Handler(NamedTuple):
@@ -130,9 +129,10 @@ class Code:
 
     def __init__(self, code: CodeType) -> None:
         if VERSION > _NEWEST:
-            raise Unsupported(f"a Python after {'.'.join(map(str, _NEWEST))}")
+            newest = ".".join(map(str, _NEWEST))
+            raise Refusal(f"the tracer knows no Python after {newest}", f"Use Python {newest}")
         if code.co_flags & _COROUTINE:
-            raise Unsupported("`async`")
+            raise Refusal(f"`{code.co_name}` is `async`", "Decorate a plain function that it calls")
         self.original = code
         own = dict.fromkeys(code.co_varnames + code.co_cellvars)
         self.names = (*own, *code.co_freevars)
@@ -148,6 +148,10 @@ class Code:
         #: For the instruction at which each iteration begins, the loop's first. In a `for` loop,
         #: that is the one which asks for the next item.
         self.iteration_starts = {start + 2 * self.is_for_loop(start): start for start in self.loops}
+
+    def location(self, position: int) -> Location:
+        code = self.original
+        return Location(code.co_filename, self.instructions[position].line, code.co_name)
 
     def is_for_loop(self, start: int) -> bool:
         return [each.op for each in self.instructions[start + 3 : start + 4]] == [
@@ -189,8 +193,15 @@ class Code:
         for family in (self._variable, _operator, _builder, _control_flow, _call):
             if operations := family(name, number, value if name != "CALL" else keywords, each):
                 return operations
-        what = {"LOAD_BUILD_CLASS": "a `class` statement"}.get(name)
-        raise Unsupported(what or f"the Python instruction {name}")
+        code = self.original
+        line = next(line for _, stop, line in code.co_lines() if each.offset < stop)
+        what, advice = f"the Python instruction {name}", "Move that line to a function of its own"
+        if name == "LOAD_BUILD_CLASS":
+            what, advice = "a `class` statement", "Define the class outside the function"
+        elif name.startswith("MATCH_"):
+            what, advice = "a `match` statement that unpacks its subject", "Use `if` instead"
+        place = f"{os.path.basename(code.co_filename)}:{line}"
+        raise Refusal(f"`{code.co_name}` has {what}, at {place}", advice)
 
     def _variable(self, name: str, number: int, value: Any, _: Any) -> list[Operation] | None:
         if VERSION == (3, 10) and (name.endswith("_DEREF") or name == "LOAD_CLOSURE"):

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from autofuse._capture import (
+    advice,
     bytecode,
     library,
     masking,
@@ -30,7 +31,7 @@ from autofuse._capture.interpreter import Frame
 from autofuse._capture.objects import field
 from autofuse._capture.operators import natively
 from autofuse._capture.primitives import NULL
-from autofuse._capture.refusal import Raised, Split
+from autofuse._capture.refusal import Raised, Refusal, Split
 from autofuse._capture.state import State
 from autofuse._capture.tensors import Tensors, require_plain_tensor
 from autofuse._capture.values import (
@@ -95,7 +96,7 @@ class Calls(State, abc.ABC):
             return self._method(function.owner, function.name, args, kwargs)
         if (handler := self.handlers.get(id(function))) is not None:
             if not _accepts(handler, len(args), tuple(kwargs)):
-                raise Split(f"it calls `{function.__name__}` in an unusual way")
+                raise Split(f"it calls `{function.__name__}` with arguments that cannot be traced")
             return handler(self, *args, **kwargs)
         name = getattr(function, "__name__", "")
         match library.kind_of(function):
@@ -122,7 +123,7 @@ class Calls(State, abc.ABC):
                 return natively(self, function, args, kwargs)
             case "class" if issubclass(function, BaseException):
                 return natively(self, function, args, kwargs)
-        raise Split(f"it calls `{name or type(real(function)).__name__}`")
+        raise Split(*advice.untraceable_call(real(function)))
 
     def _start_object(self, function: Object, args: Any, kwargs: dict[str, Any]) -> Any:
         kind = function.kind
@@ -135,7 +136,7 @@ class Calls(State, abc.ABC):
             callee, first, named = (field(self, function, n) for n in ("func", "args", "keywords"))
             return self.start(callee, (*first, *args), {**named, **kwargs})
         if kind is objects.CACHED_FUNCTION:  # only calling it tells whether its body will run
-            raise Split(f"it asks the cache of `{real(function).__name__}`")
+            raise Split(f"it looks in the cache of `{real(function).__name__}`", advice.PASS_IN)
         if issubclass(kind, Transparent):
             return self.start(self.call(getattr, function, "__wrapped__"), args, kwargs)
         try:
@@ -143,20 +144,15 @@ class Calls(State, abc.ABC):
         except Split:
             method = NULL
         if method is NULL:
-            callee = real(function)
-            owner = getattr(getattr(callee, "__self__", None), "__name__", None)
-            name = (
-                getattr(callee, "__name__", function.label) if callable(callee) else function.label
-            )
-            raise Split(f"it calls `{name if owner in (None, 'builtins') else f'{owner}.{name}'}`")
+            raise Split(*advice.untraceable_call(real(function) if function.ref else kind))
         return self.start(method, args, kwargs)
 
     def _frame(self, function: Object, args: Any, kwargs: dict[str, Any]) -> Frame | Generator:
         original = field(self, function, "__code__")
         try:
             code = bytecode.decode(original)
-        except bytecode.Unsupported as error:
-            raise Split(f"`{original.co_name}` uses {error}") from None
+        except Refusal as refusal:
+            raise Split(refusal.cause, refusal.advice) from None
         self.code_refs.setdefault(code, self.origins[id(original)][0])
         binder = types.FunctionType(_binder(original), {})
         try:
@@ -241,7 +237,8 @@ class Calls(State, abc.ABC):
         if home is object and name in _OPERATOR_METHODS:
             return (name == "__eq__" and objects.is_same(self, owner, args[0])) or NotImplemented
         if (inner := objects.base_value(self, owner)) is NULL:
-            raise Split(f"it calls `{name}` of a {owner.kind.__name__}")
+            action = "formats" if name in ("__repr__", "__str__") else f"calls `{name}` of"
+            raise Split(f"it {action} an object of the class {owner.kind.__name__}")
         others = (
             objects.base_value(self, a)
             if name in _OPERATOR_METHODS and isinstance(a, Object)
@@ -261,7 +258,10 @@ class Calls(State, abc.ABC):
                 self.tensors.member(name)
                 return readback.read(self, self.tensors, owner)
             if name in ("item", "tolist", "numpy"):
-                raise Split(f"`.{name}()` reads a tensor's value into Python")
+                remedy = advice.KEEP_IN_TENSOR if name == "item" else advice.USE_TORCH
+                raise Split(f"`.{name}()` reads a tensor's value into Python", remedy)
+            if name == "backward":
+                raise Split("it calls `.backward()`", advice.DIFFERENTIATE_OUTSIDE)
             if name in library.DENIED_MEMBERS or name == "__index__" or not is_public:
                 raise Split(f"it calls a tensor's `.{name}`")
             return self.tensors.call(self.tensors.member(name), (owner, *args), kwargs, name)
@@ -294,7 +294,8 @@ class Calls(State, abc.ABC):
         """An `autograd.Function` is only its `forward`, as long as no gradient is needed."""
         given = [each for each in args if isinstance(each, Tensor)]
         if kwargs or any(self.tensors.example(each).requires_grad for each in given):
-            raise Split(f"`{cls.label}` has a backward pass of its own")
+            remedy = "If autograd can differentiate its `forward`, write that as a plain function"
+            raise Split(f"`{cls.label}` has a backward pass of its own", remedy)
         for each in args:
             require_plain_tensor(each)
         ignore = Object(self, functools.partial, func=primitives.ignore, args=(), keywords={})
@@ -314,10 +315,12 @@ class Calls(State, abc.ABC):
             if not takes_context:
                 self.call(objects.bind(self, setup, NULL, cls), context, tuple(args), result)
         except Raised:
-            raise Split(f"`{cls.label}` does more than compute") from None
+            raise Split(
+                f"`{cls.label}.forward` raises an error, or uses more of `ctx` than saving"
+            ) from None
         self.tensors.grad_enabled = was_enabled
         if any(each is argument for each in values.leaves(result) for argument in given):
-            raise Split(f"`{cls.label}` returns an argument")
+            raise Split(f"`{cls.label}` returns an argument", "Return a `.clone()` of it")
         return result
 
 

@@ -41,7 +41,8 @@ class Container:
         if is_filled and program.check("gt", program.add("length", self.ref), SHORT):
             raise Split(f"it reads all of `{self.label}`, which a loop has filled")
         if not is_short and pin(self.stored_length()) > MAX_LENGTH:
-            raise Split(f"it reads all of `{self.label}`, which has over {MAX_LENGTH} items")
+            cause = f"it reads all of `{self.label}`, which has over {MAX_LENGTH} items"
+            raise Split(cause, "Keep the items in one tensor")
         return self.context.read(self.label, "call", self.context.operand(tuple), self.ref)
 
     def _call_later(self, name: str, *args: Any) -> None:
@@ -76,9 +77,11 @@ class Dict(Container, MutableMapping[Any, Any]):
     def _is_fixed(self, key: Any) -> bool:
         """False for a key that has to be looked up anew on each call."""
         if self._unresolved:
-            raise Split(f"it uses `{self.label}` after a store under a key that changes")
+            cause = f"it reads `{self.label}` after storing in it under a key that changes"
+            raise Split(cause, "Read before storing")
         if not is_constant(key) and self.is_changed:
-            raise Split(f"it looks up a key that may change in `{self.label}`, after changing it")
+            cause = f"it looks up a changing key in `{self.label}` after storing in it"
+            raise Split(cause, "Read before storing")
         return is_constant(key)
 
     @property
@@ -122,7 +125,9 @@ class Dict(Container, MutableMapping[Any, Any]):
         if (value := self.get(key, NULL)) is not NULL:
             return value
         if self.kind is collections.defaultdict:
-            raise Split(f"it makes a new entry in `{self.label}`")
+            raise Split(
+                f"the defaultdict `{self.label}` makes a new entry", "Add the key beforehand"
+            )
         raise KeyError(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -151,7 +156,9 @@ class Dict(Container, MutableMapping[Any, Any]):
         if self._keys is None:
             self._keys = pin(self._contents())
             if not is_constant(self._keys):
-                raise Split(f"it goes through `{self.label}`, whose keys are objects")
+                raise Split(
+                    f"the keys of `{self.label}` are objects", "Use numbers or strings as keys"
+                )
         kept = [key for key in self._keys if key not in self._deleted]
         return list(dict.fromkeys([*kept, *self.changes]))
 
@@ -160,7 +167,9 @@ class Dict(Container, MutableMapping[Any, Any]):
         for key in keys:
             yield key
             if self._current_keys() != keys:
-                raise Split(f"it changes `{self.label}` while it goes through it")
+                raise Split(
+                    f"it changes `{self.label}` while iterating over it", "Iterate over a copy"
+                )
 
     def length(self) -> Any:
         if self.is_changed:
@@ -173,7 +182,7 @@ class Dict(Container, MutableMapping[Any, Any]):
 
     def copy(self) -> dict[Any, Any]:
         if self.kind is not dict:
-            raise Split(f"it copies a {self.kind.__name__}")
+            raise Split(f"it copies a {self.kind.__name__}", "Use a plain dict")
         return dict(self)
 
     def __eq__(self, other: object) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from autofuse import _torch
-from autofuse._capture import library, objects, operators, primitives, values
+from autofuse._capture import advice, library, objects, operators, primitives, values
 from autofuse._capture.calls import Calls
 from autofuse._capture.containers import Dict
 from autofuse._capture.objects import field
@@ -122,7 +122,8 @@ def _has_attribute(t: Calls, owner: Any, name: Any) -> bool:
 @_handles(setattr, delattr)
 def _set_attribute(t: Calls, owner: Any, name: Any, value: Any = NULL) -> None:
     if not isinstance(owner, Object):
-        raise Split(f"it changes `.{pin(name)}` of a {objects.type_of(t, owner).__name__}")
+        cause = f"it sets `.{pin(name)}` of a {objects.type_of(t, owner).__name__}"
+        raise Split(cause, "Use `.copy_()` instead" if pin(name) == "data" else advice.MOVE_OUT)
     method = objects.special_method(t, owner, "__delattr__" if value is NULL else "__setattr__")
     t.call(method, pin(name), *[value] * (value is not NULL))
 
@@ -165,7 +166,7 @@ def _hash_in_container(t: Calls, value: Any) -> Any:
 @_handles(hash)
 def _hash(t: Calls, value: Any) -> Any:
     if not t.hashing:
-        raise Split("it calls `hash`")
+        raise Split("it calls `hash`, which may differ between runs", advice.PASS_IN)
     return operators.hash_of(t, t.tensors, value)
 
 
@@ -186,14 +187,14 @@ def _load_global(t: Calls, function: Object, name: str) -> Any:
     for namespace in ("__globals__", "__builtins__"):
         if (value := field(t, function, namespace).get(name, NULL)) is not NULL:
             return value
-    raise Split(f"`{name}` is not defined", is_error=True)
+    raise Split(f"`{name}` is not defined", "Define or import it", is_error=True)
 
 
 @_handles(primitives.load_cell)
 def _load_cell(t: Calls, cell: Object, name: str) -> Any:
     cell.label = name
     if (value := field(t, cell, "cell_contents", name)) is NULL:
-        raise Split(f"`{name}` has no value yet")
+        raise Split(f"`{name}` has no value yet", "Assign it before this line")
     return value
 
 
@@ -218,7 +219,7 @@ def _with_part(t: Calls, function: Object, name: str, value: Any) -> Object:
 def _context_method(t: Calls, manager: Any, name: str) -> Any:
     method = objects.special_method(t, manager, name) if isinstance(manager, Object) else NULL
     if method is NULL:
-        raise Split("it uses a `with` block on what is no context manager")
+        raise Split("it uses a `with` block on an object that cannot be traced")
     return method
 
 
@@ -235,7 +236,7 @@ def _raise(t: Calls, error: Any = NULL, cause: Any = None) -> None:
     elif isinstance(error, type):
         error = t.call(error)
     if not isinstance(error, BaseException):
-        raise Split("it raises an exception of its own")
+        raise Split("it raises an exception of a custom class", advice.AVOID_ERROR)
     raise Raised(error)
 
 
@@ -245,7 +246,9 @@ def _checkpoint(t: Calls, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     options = {name: kwargs.pop(name) for name in list(kwargs) if name in _CHECKPOINT_OPTIONS}
     is_plain = options.keys() <= {"use_reentrant", "preserve_rng_state"}
     if not (t.hints.is_iteration and is_plain and options.get("use_reentrant") is False):
-        raise Split("it calls `checkpoint`")
+        raise Split(
+            "it calls `checkpoint`", "Nothing need change: its function is fused separately"
+        )
     return t.call(function, *args, **kwargs)
 
 
@@ -258,7 +261,7 @@ def _import_module(t: Calls, name: str, namespace: Dict, members: Any, level: in
     if not isinstance(module, Object) or not all(
         _has_attribute(t, module, m) for m in members or ()
     ):
-        raise Split(f"it imports `{name}`")
+        raise Split(f"it imports `{name}`", "Import that at the top of the file")
     return module if members else loaded[name.partition(".")[0]]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autofuse._capture import exposure, iterators
+from autofuse._capture import advice, exposure, iterators
 from autofuse._capture.attempt import Attempt
 from autofuse._capture.containers import List
 from autofuse._capture.interpreter import Frame
@@ -38,10 +38,11 @@ class IterationAttempt(Attempt):
             self._check_iterator()
             trace = self._finish(Pause(LOOP, runs_instruction=False), self._paused_frames)
         except Split as split:
-            self.has_branched &= split.reason != LOOP  # other iterations will hold that loop too
-            raise Refusal(
-                "it holds another loop" if split.reason == LOOP else split.reason
-            ) from None
+            if split.cause != LOOP:
+                raise Refusal(split.reason) from None
+            self.has_branched = False  # the inner loop is there whichever way the branches go
+            remedy = "Only the innermost loop is compiled, so give that one the most steps"
+            raise Refusal("it holds another loop", remedy) from None
         return trace if trace.refusal else self._rolled(trace)
 
     def refused(self, reason: str, split: Split | None = None) -> Trace:
@@ -57,14 +58,14 @@ class IterationAttempt(Attempt):
         start = frame.code.iteration_starts[begin]
         self.iterator = frame.stack[-2] if frame.code.is_for_loop(start) else None
         self._own_iterator = self.iterator
-        self._first_place = self.code_refs[frame.code], begin
+        self._first_place = self._stack()
         while True:
             current, position = main.frames[-1], main.frames[-1].position
             self._count_instruction()
             main.advance()
             self.clock += 1
             if len(main.frames) < depth or not start <= frame.position <= frame.code.loops[start]:
-                raise Split("it leaves the loop")
+                raise Split("it leaves the loop", "That is usual for the last iteration")
             if main.frames[-1] is frame and frame.position == begin:
                 return
             is_at_loop = main.frames[-1] is current and current.position in current.code.loops
@@ -79,7 +80,9 @@ class IterationAttempt(Attempt):
         if any(type(each) is np.ndarray for each in iterators.sequences(real(self._own_iterator))):
             changed += [e.ref for e in self.tensors.inputs.values() if e.written_at is not None]
         if changed and self.program.check("goes_through", self._own_iterator.ref, *changed):
-            raise Split("it changes what it goes through")
+            raise Split(
+                "it changes the sequence that the loop iterates over", "Iterate over a copy"
+            )
 
     def _forget_unchanged_variables(self) -> None:
         """Or a table that it only takes slices of would count as passed on, and have a guard."""
@@ -100,13 +103,15 @@ class IterationAttempt(Attempt):
 
     def _rolled(self, trace: Trace) -> Trace:
         if not trace.graph_text or not trace.tensors:
-            raise Refusal("it computes nothing from tensors")
+            raise Refusal("it computes nothing from tensors", advice.MOVE_OUT)
         if self.tensors.recorder.is_differentiable and self.tensors.has_asked_for_gradients:
-            raise Refusal("it reads `requires_grad`")
+            raise Refusal("it reads `requires_grad`", "Read that before the loop")
         if trace.draws or effects.has_draws(trace.graph):
-            raise Refusal("it draws random numbers")
+            raise Refusal(
+                "it draws random numbers", "Draw them before the loop, a row for each step"
+            )
         if self.tensors.grad_enabled != torch.is_grad_enabled():
-            raise Refusal("it switches gradients on or off")
+            raise Refusal("it switches gradients on or off", "Do that outside the loop")
         recurrence = Recurrence(trace, self.program.values, trace.graph)
         self.advanced.update(k for k, ref in self.changing.items() if ref in recurrence.carried)
         self._note_new_gradients(recurrence)

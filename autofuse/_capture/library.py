@@ -22,7 +22,7 @@ import torch
 import torch.utils.checkpoint
 
 from autofuse import _torch
-from autofuse._capture import primitives
+from autofuse._capture import advice, primitives
 from autofuse._graph.codec import TORCH_ENUMERATIONS
 
 
@@ -221,32 +221,42 @@ def _by_name() -> dict[str, Any]:
     return {name: item for item in items if (name := name_of(item))}
 
 
-def unsupported(tensor: torch.Tensor) -> str | None:
-    """What the tensor is, if it is of a kind that no Graph can take."""
+def is_plain_tensor_class(kind: type) -> bool:
+    """Whether the tracer treats instances as tensors. Those of other subclasses split the call."""
+    return kind in (torch.Tensor, torch.nn.Parameter, _torch.dtensor_class())
+
+
+def unsupported(tensor: torch.Tensor) -> tuple[str, str] | None:
+    """If no Graph can take the tensor: what kind of tensor it is, and what to change."""
     if tensor.device.type not in ("cpu", "cuda"):
-        return f"on the device {tensor.device.type}"
+        return f"on the device {tensor.device.type}", "Move it to the CPU or to a CUDA device"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        return "a sparse, nested or quantised tensor"
+        return "a sparse, nested or quantised tensor", "Use a dense tensor, or shifted slices"
     if _torch.is_dtensor(tensor):
         return _unsupported_dtensor(tensor)
     if _torch.are_transforms_active():
         tensor = _torch.first_sample(tensor)
     if not _torch.has_storage(tensor) or _torch.is_zero_tensor(tensor):
-        return "a tensor without memory of its own"
+        return "a tensor without memory of its own", advice.MOVE_OUT
     if tensor.is_conj() or tensor.is_neg():
-        return "a lazily conjugated view; pass `.resolve_conj().resolve_neg()` of it"
+        return "a lazily conjugated view", "Pass `.resolve_conj().resolve_neg()` of it"
     if any(getattr(tensor, "names", ())):
-        return "a named tensor"
+        return "a named tensor", "Pass `.rename(None)` of it"
     return None
 
 
-def _unsupported_dtensor(tensor: Any) -> str | None:
+def _unsupported_dtensor(tensor: Any) -> tuple[str, str] | None:
     if any(
         type(each).__name__ not in ("Shard", "Replicate", "Partial") for each in tensor.placements
     ):
-        return f"a DTensor with the placements {tensor.placements}"
+        return f"a DTensor with the placements {tensor.placements}", "Use `Shard` or `Replicate`"
     if (view := _torch.copied_view(tensor)) and view.step is None:
-        return "a view that DTensor has taken from a gathered copy"
+        return (
+            "a view that DTensor has taken from a gathered copy",
+            "Take the view inside the decorated function",
+        )
     if _torch.mesh_of([tensor]) is None:
-        return "a DTensor on a GPU, or on a mesh without this rank"
-    return "a DTensor under a transform" if _torch.are_transforms_active() else None
+        return "a DTensor on a GPU, or on a mesh without this rank", "Pass `.to_local()` of it"
+    if _torch.are_transforms_active():
+        return "a DTensor under torch.func", "Use `backward()` or `torch.autograd.grad` instead"
+    return None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autofuse._capture import library
+from autofuse._capture import advice, library
 from autofuse._capture.purify import View
 from autofuse._capture.recorder import Recorder
 from autofuse._capture.refusal import Split
@@ -19,7 +19,6 @@ from autofuse._capture.tensors import Tensors
 from autofuse._capture.values import StandIn, Tensor, leaves, peek
 from autofuse._graph.graph import Ref
 
-DEPENDS_ON_DATA = "the shape that `index` returns depends on the data"
 _ARITHMETIC = library.words("add mul sub truediv iadd imul isub itruediv")
 
 
@@ -30,7 +29,8 @@ class Selection(StandIn):
         state.has_selections = True
 
     def refuse(self) -> Split:
-        return Split(DEPENDS_ON_DATA, at=self.born, shape_varies=True)
+        cause = "it indexes with a mask, so the shape of the result depends on the data"
+        return Split(cause, advice.KEEP_SHAPE, at=self.born, shape_varies=True)
 
 
 def refuse_selections(values: Any) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autofuse._capture import library
+from autofuse._capture import advice, library
 from autofuse._capture.containers import Container, Dict
 from autofuse._capture.primitives import NULL
 from autofuse._capture.refusal import Raised, Split
@@ -40,7 +40,7 @@ _LABELS = {"__globals__": "{1}", "__builtins__": "{1}", "__dict__": "{}.{}"}
 
 def exact_type_of(state: State, value: Any) -> Any:
     if isinstance(value, Tensor) and not value.ref and state.fake_mode:
-        raise Split("it asks whether a tensor that it has computed is a DTensor")
+        raise Split("it asks whether a computed tensor is a DTensor", "Ask that of an argument")
     return type_of(state, value)
 
 
@@ -137,11 +137,14 @@ def require_readable(state: State, cls: Any, label: str) -> None:
         return
     kind = real(cls)
     if issubclass(kind, torch.Tensor):
-        raise Split(f"`{label}` is a tensor subclass, {kind.__name__}")
+        remedy = "Pass `.as_subclass(torch.Tensor)` of it"
+        raise Split(f"`{label}` is a tensor subclass, {kind.__name__}", remedy)
     if not all(base in _BASES or _is_written_in_python(base) for base in kind.__mro__):
-        raise Split(f"it uses `{label or kind.__name__}`, of the compiled class {kind.__name__}")
+        cause = f"it uses `{label or kind.__name__}`, whose class {kind.__name__} is compiled code"
+        is_random = kind is torch.Generator
+        raise Split(cause, advice.DRAW if is_random else advice.for_module(kind.__module__))
     if isinstance(lookup(state, cls, "__getattribute__"), Object):
-        raise Split(f"{kind.__name__} has its own `__getattribute__`")
+        raise Split(f"{kind.__name__} has its own `__getattribute__`", "Use `__getattr__` instead")
     state.readable.add(id(cls))
 
 
@@ -298,9 +301,9 @@ def new_instance(state: State, cls: Any, base: type = object, value: Any = NULL)
     kind = real(cls)
     builtin = [each for each in kind.__mro__ if each in _BASES and each is not typing.Generic]
     if builtin[0] is not base or getattr(kind, "__abstractmethods__", None):
-        raise Split(f"it makes a {kind.__name__}")
+        raise Split(f"it makes an object of the class {kind.__name__}", advice.PASS_IN)
     if lookup(state, cls, "__del__") is not NULL:
-        raise Split(f"it makes a {kind.__name__}, which has a `__del__`")
+        raise Split(f"it makes a {kind.__name__}, which has a `__del__`", advice.PASS_IN)
     instance = Object(state, cls)
     instance.base_value = value
     return instance
@@ -318,7 +321,7 @@ def construct(state: State, cls: Object, args: Any, kwargs: dict[str, Any]) -> A
         else:
             result = NULL if new is object.__new__ and (args or kwargs) else None
         if result is not None:
-            raise Split(f"making a {real(cls).__name__} raises")
+            raise Split(f"making a {real(cls).__name__} raises TypeError", advice.AVOID_ERROR)
     return instance
 
 
@@ -336,7 +339,7 @@ def is_instance(state: State, value: Any, classes: Any, of_class: bool = False) 
         options = classes if type(classes) is tuple else classes.__args__
         return any(is_instance(state, value, each, of_class) for each in options)
     if of_class and not is_class(value):
-        raise Split("it calls `issubclass` on what is no class")
+        raise Split("it calls `issubclass` on a value that is not a class")
     if isinstance(classes, Object) and issubclass(
         real(classes) if is_class(classes) else object, torch.Tensor
     ):
@@ -350,7 +353,7 @@ def is_instance(state: State, value: Any, classes: Any, of_class: bool = False) 
             if not is_abstract:
                 return bool(state.call(special_method(state, classes, name), value))
     elif not is_class(classes):
-        raise Split("it calls `isinstance` with what is no class")
+        raise Split("it calls `isinstance` with a value that is not a class")
     if isinstance(value, Object) and isinstance(lookup(state, value.cls, "__class__"), Object):
         raise Split(f"{value.kind.__name__} has its own `__class__`")
     cls = value if of_class else type_of(state, value)
@@ -374,5 +377,5 @@ def is_same(state: State, first: Any, second: Any) -> bool:
         torch.device,
     )
     if is_unguarded and not all(from_outside):
-        raise Split(f"it compares two of type {kind.__name__} with `is`")
+        raise Split(f"it compares two {kind.__name__} values with `is`", "Use `==` instead")
     return first is second

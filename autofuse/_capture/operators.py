@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from autofuse import _torch
-from autofuse._capture import library, masking, objects, readback
+from autofuse._capture import advice, library, masking, objects, readback
 from autofuse._capture.arithmetic import can_compute, compute, is_plain
 from autofuse._capture.containers import Container, Dict, List
 from autofuse._capture.primitives import ARITHMETIC, NULL
@@ -52,14 +52,14 @@ def natively(state: State, function: Any, args: Any, kwargs: dict[str, Any]) -> 
         for each in (getattr(function, "__self__", ()), *args):
             is_set = type(each) in (set, frozenset) and len(each) > 1
             if is_set and not all(type(item) is int for item in each):
-                raise Split("it goes through a set, whose order may differ in the next run")
+                raise Split("it iterates over a set, whose order varies", "Use `sorted` or a tuple")
     state.is_midway = True
     try:
         return function(*args, **kwargs)
     except (LookupError, StopIteration) as error:
         raise Raised(error) from None
     except Exception as error:
-        raise Split(f"it raised {summarise(error)}") from None
+        raise Split(f"it raised {summarise(error)}", advice.AVOID_ERROR) from None
 
 
 def _special(state: State, owner: Object, name: str, *args: Any) -> Any:
@@ -93,7 +93,7 @@ def binary(state: State, tensors: Tensors, function: Any, left: Any, right: Any)
             return compute(state, tensors, function, (left, right), {})
         return (left is right) == (name == "eq")  # as for two library functions
     if isinstance(left, Container) and stem != name:
-        raise Split(f"it changes `{left.label}` with an operator")
+        raise Split(f"it changes `{left.label}` with an operator", "Call its methods instead")
     left, right = (
         each.items
         if isinstance(each, List)
@@ -133,11 +133,11 @@ def _binary_of_objects(
                 return NotImplemented
             return _of_tensor(tensors, method, name, owner, other)
         if isinstance(real(owner), (np.ndarray, np.generic)) and not is_constant(real(owner)):
-            raise Split("it combines a NumPy array and an object")
+            raise Split("it combines a NumPy array and an object", advice.CONVERT_ARRAY)
         if isinstance(real(owner), np.generic) and any(
             objects.lookup(state, other.cls, each) is not NULL for each in ("__array__", "__len__")
         ):
-            raise Split("it combines a NumPy number and an object that NumPy can convert")
+            raise Split("it combines a NumPy number and an array-like object", "Use a `float`")
         if type(real(owner)) is str and name == "mod":
             raise Split("it turns an object into text")
         if inner is NULL:
@@ -180,7 +180,7 @@ def unary(state: State, tensors: Tensors, function: Any, value: Any) -> Any:
         if name == "float":
             return readback.read(state, tensors, value, float)
         if name not in ("neg", "pos", "abs", "invert"):
-            raise Split(readback.READS_A_VALUE)
+            raise Split(*advice.READS_A_VALUE)
         return tensors.call(tensors.member(f"__{name}__"), (value,), {}, name)
     if (result := _special(state, value, name)) is NULL:
         raise Split(f"it applies `{name}` to a {value.kind.__name__}")
@@ -262,7 +262,7 @@ def set_item(state: State, tensors: Tensors, owner: Any, key: Any, value: Any) -
     elif isinstance(owner, Object):
         _required(state, owner, "setitem", key, value)
     elif isinstance(owner, Array):
-        raise Split(f"it writes to the NumPy array `{owner.label}`")
+        raise Split(f"it writes to the NumPy array `{owner.label}`", "Write to a tensor instead")
     elif type(owner) is np.ndarray:
         compute(state, tensors, operator.setitem, (owner, key, value), {})
     else:
@@ -347,7 +347,7 @@ def get_attribute(state: State, tensors: Tensors, owner: Any, name: str) -> Any:
     if isinstance(owner, Array) and name in ("base", "dtype", "ndim", "shape", "size", "strides"):
         return state.read(f"{owner.label}.{name}", "attribute", owner.ref, name)
     if isinstance(owner, BaseException) or type(owner) is types.CodeType:
-        raise Split(f"it looks into a {type(owner).__name__}")
+        raise Split(f"it reads `.{name}` of a {type(owner).__name__}")
     subject = owner if library.kind_of(owner) else objects.type_of(state, owner)
     if not hasattr(subject, name) and not (is_plain(owner) and hasattr(owner, name)):
         raise Raised(AttributeError(name))
@@ -380,7 +380,7 @@ def _attribute_of_tensor(state: State, tensors: Tensors, tensor: Tensor, name: s
     if library.kind_of(member) is None and type(member) is not property:
         added = state.read(f"Tensor.{name}", "attribute", state.operand(torch.Tensor), name)
         if not isinstance(added, Object) or added.kind is not types.FunctionType:
-            raise Split(f"it uses `.{name}`, which has been added to Tensor")
+            raise Split(f"it uses `.{name}`, which was added to Tensor", "Use a plain function")
         return objects.method(state, added, tensor)
     if callable(member):
         return Method(state, tensor, name)

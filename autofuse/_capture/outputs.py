@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autofuse._capture import primitives
+from autofuse._capture import advice, primitives
 from autofuse._capture.calls import Calls
 from autofuse._capture.containers import Container, Dict, List
 from autofuse._capture.interpreter import Frame
@@ -163,13 +163,10 @@ class Outputs:
         if id(value) in state.origins:
             return state.origins[id(value)][0]
         if id(value) in state.births:
-            is_iterator = hasattr(kind, "__next__") and kind is not Object
-            reason = (
-                LOOP
-                if is_iterator
-                else f"a {getattr(value, 'kind', kind).__name__} outlives the graph"
-            )
-            raise Split(reason, at=state.births[id(value)][0])
+            at = state.births[id(value)][0]
+            if hasattr(kind, "__next__") and kind is not Object:
+                raise Split(LOOP, at=at)
+            raise Split(*advice.still_needed(getattr(value, "kind", kind)), at=at)
         if kind is Tensor:
             return self._tensor(value.example)
         if kind is Method:
@@ -204,7 +201,8 @@ class Outputs:
         view, tensors = Recorder.view(example), self._state.tensors
         if view.buffer in tensors.borrowed:
             at = tensors.borrowed[view.buffer][0]
-            raise Split("it keeps a tensor that shares memory with a NumPy array", at=at)
+            cause = "it keeps a tensor that shares memory with a NumPy array"
+            raise Split(cause, advice.CONVERT_ARRAY, at=at)
         if view.buffer in tensors.inputs:
             ref = tensors.inputs[view.buffer].ref
         else:
@@ -241,7 +239,7 @@ class Outputs:
             self._remember(value, made)
         for name, item in fields.items():
             if name == "__dict__" and id(item) in self._built:
-                raise Split("it keeps the `__dict__` of an object that it makes", at=0)
+                raise Split("it keeps the `__dict__` of a new object", "Keep a copy of it", at=0)
             if name == "__dict__":
                 self._fill(item, self._effect("attribute", made, name))
             elif kind is not types.FunctionType and item is not NULL:

@@ -156,7 +156,7 @@ class Purifier:
         if name == "permute":
             order = [axis % len(spec.shape) for axis in step.args[1]]
             return self.add(step.op, (child, tuple(map(order.index, range(len(order))))), spec)
-        raise Refusal(f"it writes through the view `{name}`")
+        raise Refusal(f"it writes through the view `{name}`", "Write through a slice of the tensor")
 
     def results(
         self, outputs: Sequence[Buffer], inputs: Sequence[Buffer]

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from autofuse import _torch
+from autofuse._capture import advice
 from autofuse._capture.primitives import COMPARISONS
 from autofuse._capture.refusal import Split
 from autofuse._capture.state import State
@@ -24,7 +25,6 @@ from autofuse._capture.tensors import Tensors
 from autofuse._capture.values import Symbol, Tensor, peek
 from autofuse._graph.operators import LIBRARY_FUNCTIONS
 
-READS_A_VALUE = "it reads a tensor's value into Python, as `.item()` or `if tensor:` does"
 _REALS = (float, np.float64)
 #: These give what Python gives, for every operand.
 _EXACT = {"add": "add", "sub": "sub", "mul": "mul", "neg": "neg", "abs": "abs", "fabs": "abs"}
@@ -38,10 +38,10 @@ def read(state: State, tensors: Tensors, tensor: Tensor, kind: Any = None) -> An
     may_read = state.hints.is_iteration and not _torch.are_transforms_active()
     example = tensors.example(tensor) if may_read else None
     if example is None or state.fake_mode or example.numel() != 1 or example.is_complex():
-        raise Split(READS_A_VALUE)
+        raise Split(*advice.READS_A_VALUE)
     value = kind(example.item()) if kind else example.item()
     if type(value) is int and abs(value) > 2**53:
-        raise Split(READS_A_VALUE)
+        raise Split(*advice.READS_A_VALUE)
     wanted = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(value)]
     tensor = tensors.call(torch.detach, (tensor,), {}) if example.requires_grad else tensor
     number = tensors.call(
@@ -67,7 +67,8 @@ def compute(state: State, tensors: Tensors, function: Any, args: Sequence[Any], 
         args = args[0]
     is_real = all(type(peek(each)) in (*_REALS, int, np.int64) for each in args)
     if not is_real or type(result) not in (*_REALS, bool, np.bool_):
-        raise Split(f"it uses a number from a tensor in `{name}`, or as an integer")
+        cause = f"it uses a number from a tensor in `{name}`, or as an integer"
+        raise Split(cause, advice.KEEP_IN_TENSOR)
     device = next(tensors.example(e.tensor).device for e in args if _is_from_data(e))
 
     def call(function: Any, *operands: Any) -> Any:
@@ -94,11 +95,11 @@ def compute(state: State, tensors: Tensors, function: Any, args: Sequence[Any], 
         operands[1] = args[1]
     is_unusual = (name, len(args)) == ("log", 2) or len(args) > 2
     if is_unusual or (name not in _EXACT and name not in _IF_FINITE):
-        raise Split(f"it passes a number from a tensor to `{name}`")
+        raise Split(f"it passes a number from a tensor to `{name}`", advice.KEEP_IN_TENSOR)
     tensor = call(getattr(torch, _EXACT.get(name) or _IF_FINITE[name]), *operands)
     if name in _IF_FINITE:
         if not math.isfinite(result):
-            raise Split("it computes inf or NaN from a tensor's value")
+            raise Split("it computes inf or NaN from a tensor's value", advice.KEEP_IN_TENSOR)
         tensors.require(call(torch.isfinite, tensor), True)
     return _result(state, tensors, tensor, result)
 

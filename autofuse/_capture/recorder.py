@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
+from autofuse._capture import advice
 from autofuse._capture.aten import check_operator, check_result, functional_overload, tensors_in
 from autofuse._capture.purify import PARENT, Buffer, Purifier, View
 from autofuse._capture.refusal import Refusal
@@ -102,16 +103,19 @@ class Recorder:
 
     def _on_tape(self, op: str, args: Any, kwargs: dict[str, Any], spec: Any) -> Ref:
         if len(self._tape) >= MAX_OPERATORS:
-            raise Refusal(f"one call runs over {MAX_OPERATORS:,} operators")
+            raise Refusal(f"one call runs over {MAX_OPERATORS:,} operators", advice.SMALLER)
         args, kwargs = _frozen((args, kwargs), lambda tensor: _record(tensor).tape)
         self._tape.append(Node(op, args, kwargs, spec))
         return Ref(len(self._tape) - 1)
 
     def _fresh(self, tensor: torch.Tensor, value: Ref, tape: Ref) -> None:
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-            raise Refusal("it makes a sparse, nested or quantised tensor")
+            raise Refusal("it makes a sparse, nested or quantised tensor", "Use a dense tensor")
         if tensor.device.type not in ("cpu", "cuda"):
-            raise Refusal(f"it makes a tensor on the device {tensor.device.type}")
+            raise Refusal(
+                f"it makes a tensor on the device {tensor.device.type}",
+                "Use the CPU or a CUDA device",
+            )
         self._devices.add(tensor.device)
         buffer = Buffer(TensorSpec.of(tensor), value)
         self._buffers_on_tape[buffer] = tape
@@ -198,7 +202,8 @@ class Recorder:
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
         if not hasattr(tensor, "_autofuse_record"):
             if tensor.numel() > MAX_CONSTANT_SIZE:
-                raise Refusal(f"it makes a tensor from over {MAX_CONSTANT_SIZE:,} Python numbers")
+                cause = f"it makes a tensor from over {MAX_CONSTANT_SIZE:,} Python numbers"
+                raise Refusal(cause, advice.PASS_IN)
             args, spec = (tuple(tensor.flatten().tolist()),), TensorSpec.of(tensor)
             # Eager makes the tensor anew on every call, and may go on to change it.
             kept = self._on_tape(CONSTANT, args, {}, spec)
@@ -209,7 +214,9 @@ class Recorder:
     def _draw(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
         """Random numbers are drawn eagerly before the Graph runs, so they are its inputs."""
         if self.has_dropout:
-            raise Refusal(f"it draws random numbers with `{name}` after dropout")
+            raise Refusal(
+                f"it draws random numbers with `{name}` after dropout", "Draw them before it"
+            )
         options = {key: value for key, value in kwargs.items() if key != "generator"}
         tensor = (torch.empty_like if name.endswith("_like") else torch.empty)(*args, **options)
         method = _DRAWS[name.removesuffix("_like")]
@@ -223,14 +230,14 @@ class Recorder:
 
     def _viewed(self, op: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if not isinstance(result, torch.Tensor) or len(list(tensors_in((args, kwargs)))) != 1:
-            raise Refusal(f"it uses the view `{base_name(op)}`")
+            raise Refusal(f"the view `{base_name(op)}` cannot be traced", "Use slices instead")
         spec = TensorSpec.of(result)
         step = Node(op, *_frozen((args, kwargs), lambda _: PARENT), spec)  # type: ignore[call-arg]
         _attach(result, self.view(args[0]).through(step), self._on_tape(op, args, kwargs, spec))
 
     def _view_in_place(self, function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         if self.view(args[0]).buffer.input is not None:
-            raise Refusal("it changes the shape of an argument in place")
+            raise Refusal("it changes the shape of an argument in place", "Drop the trailing `_`")
         result = function(*args, **kwargs)
         self._viewed(functional_overload(function), args, kwargs, result)
         return result
@@ -253,10 +260,10 @@ class Recorder:
         # A gradient that nobody wants is None, and attention also returns its lengths.
         plain: Any = (torch.Tensor, type(None), *([int] if effects.is_attention(op) else []))
         if not storages or not all(isinstance(item, plain) for item in results):
-            raise Refusal(f"`{base_name(op)}` does not simply return tensors")
+            raise Refusal(f"`{base_name(op)}` returns something other than tensors")
         operands = {storage_id(tensor) for tensor in tensors_in((args, kwargs))}
         if len(set(storages) - operands) < len(storages):
-            raise Refusal(f"`{base_name(op)}` shares memory without saying so")
+            raise Refusal(f"`{base_name(op)}` returns an alias that its schema does not declare")
         specs = tuple(TensorSpec.of(item) if torch.is_tensor(item) else None for item in results)
         if isinstance(result, torch.Tensor):
             value = self._pure_value(op, args, kwargs, specs[0])
@@ -281,7 +288,7 @@ class Recorder:
         statistics, op = args[3:5], effects.BATCH_NORMS[str(function)]
         is_whole = all(tensor is not None for tensor in statistics)
         if not is_whole or not hasattr(torch.ops.aten, base_name(op)):
-            raise Refusal("it runs batch normalisation in training mode")
+            raise Refusal("it runs batch normalisation in training mode", "Call `.eval()` on it")
         pure_args = args if "native" in op else (*args[:5], *args[6:])  # without `training`
         specs = tuple(map(TensorSpec.of, overload(op)(*pure_args)))
         value = self._pure_value(op, pure_args, {}, specs)
@@ -334,10 +341,12 @@ class Recorder:
         written = _torch.written_parameters(function)
         target = kwargs.get(written[0].name) if written[0].kwarg_only else args[0]
         if len(written) != 1 or not isinstance(target, torch.Tensor):
-            raise Refusal(f"`{name}` changes several tensors")
+            raise Refusal(f"`{name}` changes several tensors", advice.OUT_OF_PLACE)
         view = self.view(target)
         if overlaps_itself(view.spec) or overlaps_itself(view.buffer.spec):
-            raise Refusal("it writes to a tensor whose elements share memory")
+            raise Refusal(
+                "it writes to a tensor whose elements share memory", "`.clone()` it first"
+            )
         if name == "copy_" or op == "aten.fill_.Tensor":
             value = self._pure.read(self.view(args[1]))
         elif name in ("fill_", "zero_"):
@@ -350,7 +359,8 @@ class Recorder:
             spec = TensorSpec.of(overload(pure_op)(*args, **pure_kwargs))
             retyped = written[0].kwarg_only and spec.dtype != target.dtype
             if retyped or spec.shape != view.spec.shape:
-                raise Refusal(f"`{name}` writes to a tensor of another shape or dtype")
+                cause = f"`{name}` writes to a tensor of another shape or dtype"
+                raise Refusal(cause, advice.OUT_OF_PLACE)
             value = self._pure_value(pure_op, args, pure_kwargs, spec)
         result = function(*args, **kwargs)
         self._pure.write(view, value)
@@ -402,7 +412,7 @@ def _attach(tensor: torch.Tensor, view: View, tape: Ref) -> None:
 
 def _record(tensor: torch.Tensor) -> _Record:
     if not hasattr(tensor, "_autofuse_record"):
-        raise Refusal("it uses a tensor whose origin was not traced")
+        raise Refusal("it uses a tensor whose origin was not traced", "Pass it as an argument")
     return tensor._autofuse_record
 
 

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
+from autofuse._capture import advice
 from autofuse._capture.program import ARGS, ROOTS, Step, is_constant, same_constant
 from autofuse._capture.refusal import UNSETTLED, Refusal
 from autofuse._capture.trace import Trace
@@ -158,10 +159,13 @@ class Recurrence:
     def _why_not(self, ref: Ref) -> str:
         op = self.steps.get(ref, Step("", ())).op
         if op == "data":
-            return "it needs a number from a tensor in Python"
+            return f"it needs a number from a tensor in Python. {advice.KEEP_IN_TENSOR}"
         if op == "is" or ref in self.following:
             return UNSETTLED
-        return "it reads Python objects that change as it goes"
+        return (
+            "it reads Python objects that the loop also changes. "
+            "Keep the loop's state in tensors and numbers, each in a variable or attribute"
+        )
 
     def _type(self, arg: Any) -> Any:
         if not (made := self.made(arg)):
@@ -329,12 +333,18 @@ def _check_writes(graph: Graph, loop: Loop) -> None:
         inputs, output = upstream(loop, position)
         on_the_way = [each for each in loop.carried if each.input in inputs]
         if output is None and inputs[-1] not in loop.sliced and any(c.views for c in on_the_way):
-            raise Refusal("it takes views of views as it goes")
+            raise Refusal(
+                "each iteration takes a view of the last one's view", "Index the base tensor"
+            )
         is_written = not set(inputs).isdisjoint(graph.written_inputs)
         if inputs[-1] in loop.sliced and graph.writes:
-            raise Refusal("it keeps a slice for the next iteration, and also writes in place")
+            raise Refusal(
+                "it keeps a slice for the next iteration, and also writes in place",
+                "Keep a `.clone()` of the slice",
+            )
         shared = sum(each.is_output and each.source == output for each in loop.carried) > 1
         if is_written and (shared or output in loop.stacked or any(c.views for c in on_the_way)):
             raise Refusal(
-                "it changes a tensor in place that an earlier iteration has kept or viewed"
+                "it changes a tensor in place that an earlier iteration has kept or viewed",
+                advice.OUT_OF_PLACE,
             )

@@ -1,40 +1,53 @@
-"""The ways in which tracing stops short. None of them is an internal error."""
+"""The exceptions that end a trace early. None of them is an internal error.
+
+Each message states a cause, whose subject "it" is the user's code, and then what to change.
+"""
 
 from __future__ import annotations
 
-import linecache
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
-LOOP = "the loop runs in Python, round the graphs of its body"
+from autofuse._capture.advice import MOVE_OUT
+
+LOOP = "the loop runs in Python, and only its body is fused"
 KEEPS_A_VIEW = (
-    "it needs gradients, and keeps both a view and something computed from that. Keep a `.clone()`"
+    "it needs gradients, and keeps both a view and a result computed from that view. "
+    "Keep a `.clone()` of the view instead"
 )
-UNSETTLED = "the next iteration starts from values of other types, shapes or layouts"
+UNSETTLED = (
+    "the next iteration starts from values of other types, shapes or layouts. "
+    "Give each variable the same dtype, shape and strides in every iteration"
+)
+#: A value on Python's stack has no name in the source, so its label is such as "operand 2".
+STACK_LABEL = "operand {}"
+_QUOTED_STACK_LABEL = re.compile(r"`[^` ]*operand \d+[^`]*`")
 
 
-class Location(NamedTuple):
-    file: str
-    line: int
-    function: str
-
-    def __str__(self) -> str:
-        text = linecache.getline(self.file, self.line).strip()
-        return f"{self.file}:{self.line}" + (f": {text}" if text else "")
+def message(cause: str, advice: str) -> str:
+    cause = _QUOTED_STACK_LABEL.sub("a temporary value", cause)
+    # A loop is left to Python because of something in its body, whose message has the advice.
+    return f"{cause.rstrip('.')}. {advice}" if advice and not cause.startswith(LOOP) else cause
 
 
 class Refusal(Exception):
-    """A Graph cannot hold this, or cannot be fused."""
+    """A Graph cannot hold this operation, or cannot be fused."""
+
+    def __init__(self, cause: str, advice: str = "", *, shape_varies: bool = False) -> None:
+        super().__init__(message(cause, advice))
+        self.cause, self.advice, self.shape_varies = cause, advice, shape_varies
 
 
 class Split(BaseException):
-    """An instruction cannot be traced, so the graph must end before it.
+    """An instruction cannot be traced, so the graph must end before it: Dynamo's "graph break".
 
-    Like the next one, it is no Exception, so that library code on the way does not swallow it.
+    It derives from BaseException, so that `except Exception` in library code does not catch it.
     """
 
     def __init__(
         self,
-        reason: str,
+        cause: str,
+        advice: str = MOVE_OUT,
         *,
         at: int | None = None,
         runs_instruction: bool = True,
@@ -42,24 +55,28 @@ class Split(BaseException):
         is_error: bool = False,
         overlap: tuple[Any, ...] = (),
     ) -> None:
-        super().__init__(reason)
-        self.reason = reason
-        #: How many instructions can be traced, if fewer than have been.
+        super().__init__(cause)
+        self.cause, self.advice = cause, advice
+        #: The instruction count at which the trace must end. None means the current instruction.
         self.at = at
-        #: False if the next trace can begin with that instruction.
+        #: Whether Python must run that instruction. If not, the next trace begins with it.
         self.runs_instruction = runs_instruction
-        #: Whether the instruction may give a tensor of another shape on each call.
+        #: Whether the instruction may return a tensor of another shape on each call.
         self.shape_varies = shape_varies
-        #: Whether it raised, which other values may not make it do.
+        #: Whether the instruction raised an exception, which it may not do for other values.
         self.is_error = is_error
-        #: The two values, if the cause is that they share memory.
+        #: The two tensors or arrays, if the cause is that they share memory.
         self.overlap = overlap
-        #: Whether the cause lies in a generator, a property or the like, which cannot be paused.
+        #: Whether the cause lies in a generator, a property or another callback of the user's.
         self.is_in_callback = False
+
+    @property
+    def reason(self) -> str:
+        return message(self.cause, self.advice)
 
 
 class Raised(BaseException):
-    """The traced code raises `error`."""
+    """Carries an exception that the traced code raises, and that its own `except` may catch."""
 
     def __init__(self, error: BaseException) -> None:
         super().__init__(error)

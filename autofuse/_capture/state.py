@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autofuse import _torch
-from autofuse._capture import library
+from autofuse._capture import advice, library
 from autofuse._capture.containers import SHORT, Container, Dict, List
 from autofuse._capture.program import (
     MAX_LENGTH,
@@ -103,7 +102,8 @@ class State:
         try:
             ref = self.program.add(op, *args)
         except Exception as error:
-            raise Split(f"reading `{label}` raised {summarise(error)}", is_error=True) from None
+            cause = f"reading `{label}` raised {summarise(error)}"
+            raise Split(cause, advice.AVOID_ERROR, is_error=True) from None
         return self.wrap(ref, label, changes)
 
     def wrap(self, ref: Ref, label: str, changes: bool = False) -> Any:
@@ -163,7 +163,7 @@ class State:
             ref = program.add("same", ref)
         cls = self._class(program.add("type", ref))
         varies = id(value) in self.hints.varying or f"{label}.shape" in self.hints.changing
-        if kind in (torch.Tensor, torch.nn.Parameter, _torch.dtensor_class()) and not varies:
+        if library.is_plain_tensor_class(kind) and not varies:
             if library.unsupported(value) is None:
                 return Tensor(self, ref, label)
             program.check("unsupported", ref)
@@ -211,10 +211,11 @@ class State:
 
     def pin(self, symbol: Symbol) -> Any:
         if culprits := symbol.labels & self.hints.unpinnable:
-            reason = (
-                f"`{min(culprits)}` keeps changing, and is used in a way that needs it constant"
+            raise Split(
+                f"`{min(culprits)}` keeps changing, and this operation needs it to be constant",
+                "Use it only in arithmetic or as an index, or pass it as a tensor",
+                shape_varies=True,
             )
-            raise Split(reason, shape_varies=True)
         for label in symbol.labels:
             self.pinned.setdefault(label, describe_constant(symbol.value))
         self.program.add("constant", symbol.ref)
@@ -224,7 +225,7 @@ class State:
         """A step's argument that has this value before the graph runs."""
         if isinstance(value, (StandIn, Container)):
             if value.ref is None:
-                raise Split("it uses an object that it has just made as a key")
+                raise Split("it uses a new object as a key", "Use a number or a string")
             return value.ref
         if is_constant(value) and is_encodable(value):
             return value
@@ -245,7 +246,9 @@ class State:
             return self.program.add("library", library.name_of(value))
         except KeyError:
             at = self.births.get(id(value), (None,))[0]
-            raise Split(f"a {type(value).__name__} outlives the graph", at=at) from None
+            if library.kind_of(value) and callable(value):
+                raise Split(*advice.untraceable_call(value), at=at) from None
+            raise Split(*advice.still_needed(type(value)), at=at) from None
 
     def close(self) -> None:
         """Stand-ins refer to each other in circles, and must not keep tensors alive."""

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from autofuse import _torch
-from autofuse._capture import library, objects
+from autofuse._capture import advice, library, objects
 from autofuse._capture.aten import repeat_interleave, tensors_in
 from autofuse._capture.containers import List
 from autofuse._capture.lifting import call_with_symbols
@@ -40,6 +40,7 @@ _BASIC_INDICES = (int, np.int64, np.int32, slice, type(None), type(...))
 _TAKE_ARRAYS = library.words(
     "__getitem__ __setitem__ as_tensor asarray from_numpy new_tensor tensor"
 )
+_PLAIN_ARGUMENTS = "Pass only tensors, numbers, and lists or tuples of those"
 _FACTORIES = library.words("arange empty linspace new_empty new_zeros ones zeros")
 
 
@@ -120,7 +121,8 @@ class Tensors:
             buffer = self.recorder.add_input(copy, is_differentiable)
             tensor.example, self.inputs[buffer] = copy, Input(tensor, tensor.ref, is_differentiable)
             if is_differentiable and _torch.saves_through_hooks():
-                raise Split("it is under hooks on saved tensors, which needs torch 2.8", at=0)
+                cause = "it runs under hooks on saved tensors, as with `checkpoint`"
+                raise Split(cause, "Upgrade to torch 2.8 or later", at=0)
         return tensor.example
 
     def _view_again(self, tensor: Tensor) -> torch.Tensor:
@@ -170,7 +172,9 @@ class Tensors:
             return member
         state.program.add("same", state.program.add("attribute", state.operand(torch.Tensor), name))
         if not library.is_torchs_own(member):
-            raise Split(f"`Tensor.{name}` has been replaced")
+            raise Split(
+                f"`Tensor.{name}` has been replaced", "Call your version as a plain function"
+            )
         return member
 
     def note_read(self, array: Array) -> None:
@@ -183,7 +187,8 @@ class Tensors:
         if copy is None:
             contents = state.read(f"{array.label}[:]", "array_contents", array.ref)
             if contents is None or not is_constant(contents):
-                raise Split(f"`{array.label}` is a NumPy array that is large or keeps changing")
+                cause = f"`{array.label}` is a NumPy array that is large or keeps changing"
+                raise Split(cause, advice.CONVERT_ARRAY)
             copy = real(array).copy(order="K")
             copy.flags.writeable = False
             self._arrays[array.ref] = (clock, copy)
@@ -243,8 +248,12 @@ class Tensors:
             return
         self._switched_at = self._switched_at or self._state.clock
         if any(tensor.requires_grad for tensor in tensors):
-            reason = "it switches gradients on or off"
-            raise Split(reason, at=self._switched_at, runs_instruction=False)
+            raise Split(
+                "it switches gradients on or off",
+                "Switch them outside the decorated function, or use `.detach()`",
+                at=self._switched_at,
+                runs_instruction=False,
+            )
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
         name = name or function.__name__
@@ -277,7 +286,9 @@ class Tensors:
                 return value
             elif is_tuple(value):
                 return mapped(to_example, tuple(value))
-            raise Split(f"it passes a {type(real(value)).__name__} to `{name}`")
+            if isinstance(value, (Array, np.ndarray)):
+                raise Split("it passes a NumPy array to a tensor operation", advice.CONVERT_ARRAY)
+            raise Split(f"it passes a {type(real(value)).__name__} to `{name}`", _PLAIN_ARGUMENTS)
 
         def to_stand_in(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
@@ -295,7 +306,7 @@ class Tensors:
         for array, copy in arrays:
             if isinstance(result, torch.Tensor) and result.is_cpu and shares_memory(result, copy):
                 if not array.flags.writeable or array.strides != copy.strides:
-                    raise Split(f"`{name}` shares memory with a NumPy array")
+                    raise Split(f"`{name}` shares memory with a NumPy array", advice.CONVERT_ARRAY)
                 record = (self._state.clock, array, array.tobytes())
                 self.borrowed[Recorder.view(result).buffer] = record
         self.check_borrowed()
@@ -308,7 +319,7 @@ class Tensors:
             overriding.append(value)
             return _Overriding(value)
         if (inner := objects.base_value(state, value)) is NULL:
-            raise Split(f"it passes a {value.kind.__name__} to torch")
+            raise Split(f"it passes a {value.kind.__name__} to torch", _PLAIN_ARGUMENTS)
         return mapped(convert, inner)
 
     def _override(
@@ -321,26 +332,30 @@ class Tensors:
         except Exception:
             redirect = None
         if type(redirect) is not _Redirect or not library.kind_of(redirect.function):
-            raise Split(f"it passes a {first.kind.__name__} to `{function.__name__}`")
+            cause = f"it passes a {first.kind.__name__} to `{function.__name__}`"
+            raise Split(cause, _PLAIN_ARGUMENTS)
         if any(each.cls is not first.cls for each in overriding):
-            raise Split("it mixes classes that have a `__torch_function__`")
+            raise Split("it mixes classes that have a `__torch_function__`", _PLAIN_ARGUMENTS)
         args, kwargs = mapped(to_stand_in, (redirect.args, redirect.kwargs))
         method = objects.special_method(state, first, "__torch_function__")
         result = state.call(method, redirect.function, (first.cls,), args, *[kwargs] * bool(kwargs))
         is_operator = function.__name__[:2] == "__" and not isinstance(function, FunctionType)
         if result is NotImplemented and not is_operator:
-            raise Split(f"`{first.kind.__name__}.__torch_function__` declines a call")
+            cause = f"`{first.kind.__name__}.__torch_function__` returns NotImplemented"
+            raise Split(cause, _PLAIN_ARGUMENTS)
         return result
 
     def _record(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in library.WHOLE_LAYERS and _torch.autocast_dtypes():
-            raise Split(f"it calls `{name}` under autocast")
+            raise Split(
+                "it runs an attention layer's fast path under autocast", "Switch autocast off"
+            )
         if "attention" in name or name in library.WHOLE_LAYERS:
             self._state.program.check("attention_kernels")
         if name == "requires_grad":
             self.has_asked_for_gradients = True
             if _torch.are_transforms_active():
-                raise Split("it reads `requires_grad` under a transform")
+                raise Split("it reads `requires_grad` under torch.func", advice.PASS_IN)
         if name == "repeat_interleave" and args:
             function = repeat_interleave
         self._computed_on.clear()
@@ -356,29 +371,33 @@ class Tensors:
                 result = call_with_symbols(function, args, kwargs, self._lift)
         except Exception as error:
             if not self._refusal:
-                raise Split(f"it raised {summarise(error)}", is_error=True) from None
-        if self._refusal:
-            reason = str(self._refusal)
-            raise Split(reason, shape_varies="depends on the data" in reason)
+                cause = f"it raised {summarise(error)}"
+                raise Split(cause, advice.AVOID_ERROR, is_error=True) from None
+        if refusal := self._refusal:
+            remedy = refusal.advice or advice.MOVE_OUT
+            raise Split(refusal.cause, remedy, shape_varies=refusal.shape_varies)
         if name in library.METADATA or result is NotImplemented:
             return result
         returned = list(tensors_in(result))
         for tensor in returned:
             if not Recorder.knows(tensor):
-                raise Split(f"`{name}` makes a tensor in a way that cannot be traced")
+                raise Split(f"`{name}` makes a tensor in an untraceable way", advice.PASS_IN)
             if (
                 tensor.requires_grad
                 and Recorder.view(tensor).buffer not in self.inputs
                 and tensor.is_leaf
             ):
-                raise Split("it makes a tensor that needs gradients")
+                raise Split("it makes a leaf tensor that needs gradients", advice.PASS_IN)
         # A tensor that goes in and reaches no operator had something else read from it.
         read = args[:1] if name in library.LIKE_ANOTHER else (args[name == "new_tensor" :], kwargs)
         accounted_for = self._computed_on | set(map(id, returned))
         if any(id(each) not in accounted_for and each.numel() for each in tensors_in(read)):
-            raise Split(f"`{name}` reads a tensor in a way that cannot be traced")
+            raise Split(
+                f"`{name.strip('_')}` reads a tensor's value into Python",
+                "Join tensors with `torch.stack`, and give sizes as Python integers",
+            )
         if len(self.recorder.gpus) > 1:
-            raise Split("it uses several GPUs")
+            raise Split("it uses several GPUs", advice.ONE_GPU)
         return result
 
     def _run_operator(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -390,7 +409,10 @@ class Tensors:
             # Tracing and checking dropout rewinds the generators that all threads share.
             is_dropout = effects.draws(Node(str(function), args, kwargs, ()))
             if is_dropout and not self._state.program.check("is_only_thread"):
-                raise Refusal("it uses dropout while another thread may draw random numbers")
+                raise Refusal(
+                    "it uses dropout while another thread may draw random numbers",
+                    "Multiply by a mask from `torch.rand` instead",
+                )
             fake_mode = "lift" not in str(function) and self._state.fake_mode  # constants keep data
             with _torch.without_function_modes(), fake_mode or contextlib.nullcontext():
                 result = self.recorder.run(function, args, kwargs)
@@ -408,16 +430,20 @@ class Tensors:
             node = Node(str(function), args, kwargs, TensorSpec.of(result))
             if checks_values(node) and result.is_cuda and self.condition is not None:
                 # The Graph runs to its end whichever way the branch goes, and a GPU cannot recover.
-                self._refusal = Refusal("it indexes with a tensor after a branch on data")
+                self._refusal = Refusal(
+                    "it indexes with a tensor after a branch on data", "Index before the branch"
+                )
             if checks_values(node) and Recorder.view(result).buffer not in self.inputs:
                 self.checked.append(Recorder.view(result).buffer)
         return result
 
     def _note_write(self, written: Input) -> None:
         if real(written.stand_in).is_inference() and not self._is_inference:
-            raise Refusal("it writes to an inference tensor outside inference mode")
+            raise Refusal(
+                "it writes to an inference tensor outside inference mode", advice.OUT_OF_PLACE
+            )
         if written.is_differentiable and _torch.is_leaf_or_its_view(real(written.stand_in)):
-            raise Refusal("it writes to a leaf that needs gradients")
+            raise Refusal("it writes to a leaf that needs gradients", advice.OUT_OF_PLACE)
         if written.written_at is None:
             written.written_at = self._state.clock
 
@@ -448,7 +474,8 @@ class Tensors:
     def check_borrowed(self) -> None:
         for buffer, (clock, array, contents) in self.borrowed.items():
             if buffer in self.recorder.written or array.tobytes() != contents:
-                raise Split("it changes memory that a tensor and a NumPy array share", at=clock)
+                cause = "it changes memory that a tensor and a NumPy array share"
+                raise Split(cause, advice.CONVERT_ARRAY, at=clock)
 
     def check_overlap(self) -> None:
         """A Graph's writes land at its end, so nothing else that it reads may overlap them."""
@@ -471,7 +498,12 @@ class Tensors:
                 conflicts.append((max(written.written_at, clock or 0), (tensor, other)))
         if conflicts:
             at, pair = min(conflicts, key=operator.itemgetter(0))
-            raise Split("a tensor that it writes to overlaps another", at=at, overlap=pair)
+            raise Split(
+                "a tensor that it writes to overlaps another",
+                "Pass only the base tensor and take its views inside, or `.clone()` one of them",
+                at=at,
+                overlap=pair,
+            )
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -483,10 +515,8 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def require_plain_tensor(value: Any) -> None:
-    if isinstance(value, Object) and value.kind in (
-        torch.Tensor,
-        torch.nn.Parameter,
-        _torch.dtensor_class(),
-    ):
-        what = library.unsupported(real(value)) or "of a shape that keeps changing"
-        raise Split(f"`{value.label}` is {what}", shape_varies=True)
+    """Split the call if the value is a tensor that no Graph can take as an input."""
+    if isinstance(value, Object) and library.is_plain_tensor_class(value.kind):
+        changing = "of a shape that keeps changing", "Use a tensor of a fixed shape, with a mask"
+        what, remedy = library.unsupported(real(value)) or changing
+        raise Split(f"`{value.label}` is {what}", remedy, shape_varies=True)

@@ -15,13 +15,18 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture import bytecode, library, program
+from autofuse._capture.interpreter import Frame
+from autofuse._capture.location import Location, locate
 from autofuse._capture.program import Step
-from autofuse._capture.refusal import Location
 from autofuse._graph import codec, effects
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import device_of
 from autofuse._graph.operators import place
 from autofuse._threads import is_only_thread
+
+#: A call stack, outermost call first. Each entry has the step that gives a code object or a
+#: suspended Frame, and a position in its instructions.
+Stack = tuple[tuple[Ref, int], ...]
 
 
 class TensorGuard(NamedTuple):
@@ -58,8 +63,8 @@ class Trace:
     pinned: dict[str, str]
     #: The GPU, if any, and whether that is the current one.
     gpu: tuple[int, bool] | None
-    #: The code and the position in it of the first operator, and of the end.
-    places: tuple[tuple[Ref, int], ...]
+    #: The call stack at the first operator, and at the end of the trace.
+    places: tuple[Stack, Stack]
     pause: Pause | None = None
     #: If set, only the guards count, and a call that passes them runs eagerly for this reason.
     refusal: str | None = None
@@ -164,13 +169,14 @@ class Trace:
         return [draw(method, spec, device, generators[spec.device]) for method, spec in self.draws]
 
     def location(self, values: Sequence[Any], which: int) -> Location | None:
-        """From the code as it is now, since its lines may have moved."""
-        if not self.places:
-            return None
-        ref, position = self.places[which]
-        code = values[ref.index]
-        line = bytecode.decode(code).instructions[position].line
-        return Location(code.co_filename, line, code.co_name)
+        """The source line of the first operator (`which` is 0) or of the trace's end (-1).
+
+        It is looked up in the running code, since lines may have moved after the trace was stored.
+        """
+        found = ((values[ref.index], position) for ref, position in self.places[which])
+        return locate(
+            [(x.code if type(x) is Frame else bytecode.decode(x)).location(at) for x, at in found]
+        )
 
 
 def gpu_of(tensors: Sequence[torch.Tensor]) -> tuple[int, bool] | None:

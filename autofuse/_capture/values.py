@@ -77,7 +77,7 @@ class StandIn:
             raise
 
     def _unseen(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Split("it hands an object to compiled code")
+        raise Split("it passes an object to a built-in function that cannot be traced")
 
     __repr__ = __format__ = __array__ = _unseen
     keys = property(_unseen)  # how `dict` tells a mapping

@@ -265,7 +265,8 @@ def trace_backward(
         ends = [*values[: len(inputs)], *(values[ref.index] for ref in graph.outputs)]
         found = gradients(ends, len(inputs), dict(zip(tangents, seeds, strict=True)), wanted)
         if any(gradient is None for gradient in found):
-            raise Refusal("autograd gives None for one of its gradients, as for `norm(p=0)`")
+            cause = "autograd gives None for one of its gradients, as for `norm(p=0)`"
+            raise Refusal(cause, "Call `.detach()` on the input of that operator")
         # Each gradient gets memory of its own, as the outputs of a Graph must.
         results = [gradient.detach().clone() for gradient in found]
     both = recorder.finish([*buffers.values(), *(recorder.view(each).buffer for each in results)])

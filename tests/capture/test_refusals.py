@@ -129,7 +129,7 @@ def in_a_helper(u):
         (inverse, "`inv_ex`"),
         (numpy_array, "NumPy array"),
         (clock, "`time.time`"),
-        (python_random, "`random`"),
+        (python_random, "`random.Random.random`"),
         (makes_a_leaf, "gradients"),
         (in_a_helper, "`.item()`"),
     ],
