@@ -15,6 +15,7 @@ CONVERT_ARRAY = "Convert the array with `torch.tensor` once, outside the decorat
 DRAW = "Draw with `torch.rand` or `torch.randn` without a `generator`, or pass the numbers in"
 AVOID_ERROR = "If the error is expected, test for the case instead of catching it"
 OUT_OF_PLACE = "Compute a new tensor instead of writing in place"
+PLAIN_ARGUMENTS = "Pass only tensors, numbers, and lists or tuples of those"
 ONE_GPU = "Decorate the work of each GPU separately"
 SMALLER = "Decorate a smaller part of the computation"
 DIFFERENTIATE_OUTSIDE = "Decorate only the forward computation, and apply autograd or vmap to that"

@@ -15,7 +15,7 @@ from autofuse._graph.effects import BATCH_NORMS, draws, is_attention
 from autofuse._graph.graph import Node
 from autofuse._graph.operators import base_name, named_arguments
 
-# These see how values are laid out, which a pure Graph leaves open.
+# Their results depend on strides, which a Graph does not fix for its intermediates.
 _LAYOUT_READERS = ("as_strided", "as_strided_copy", "as_strided_scatter")
 
 
@@ -30,6 +30,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raise Refusal if a Graph cannot hold this ATen call."""
     name = base_name(str(function))
     if function.namespace != "aten":
         raise Refusal(f"it calls the operator {function}, which is not ATen's", advice.MOVE_OUT)
@@ -65,6 +66,7 @@ def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def check_result(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    """Raise Refusal if replaying the call through `torch.ops` would give another dtype."""
     if getattr(result, "dtype", None) == torch.int64 and _torch.passes_bools_as_integers():
         given = named_arguments(Node(str(function), args, kwargs, ()))
         parameters = _torch.schema(function).arguments
@@ -77,7 +79,10 @@ def check_result(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], r
 
 
 def repeat_interleave(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """By a number, as a view and a copy. Older torch gives it a shape that depends on data."""
+    """`torch.repeat_interleave`, as `expand` and `clone` if the count is an integer.
+
+    Older torch tags the operator's output shape as depending on data even then.
+    """
     given = dict(zip(("repeats", "dim"), args, strict=False)) | kwargs
     repeats, dim = given.pop("repeats", None), given.pop("dim", None)
     if given or type(repeats) is not int or repeats < 0 or not tensor.ndim:

@@ -26,7 +26,8 @@ VERSION = sys.version_info[:2]
 _NEWEST = (3, 14)
 _JUMPS = ("jump", "jump_if_true", "jump_if_false", "jump_if_exhausted", "setup", "send")
 _ENDS = ("jump", "return_value", "reraise")
-#: A function that names one of these may look at its own frame, which we only imitate.
+#: A function that uses one of these names may look at its own frame, which the Interpreter only
+#: imitates. A call is never split inside such a function.
 _READS_ITS_FRAME = {"dir", "eval", "exec", "_getframe", "currentframe"}
 _READS_ITS_FRAME |= {"breakpoint", "set_trace", "embed"}
 _COROUTINE = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
@@ -35,6 +36,8 @@ Operation = tuple[str, Any]
 
 
 class Handler(NamedTuple):
+    """An entry of the exception table: where to jump, and what to leave on the stack."""
+
     target: int
     stack_depth: int
     pushes_position: bool
@@ -48,7 +51,10 @@ class Instruction(NamedTuple):
 
 
 def _apply(function: Callable[..., Any], *order: int) -> list[Operation]:
-    """Pop one value for each of `order`, which counts them from the deepest, and push a result."""
+    """Pop `len(order)` values, call the function on them, and push its result.
+
+    `order` has each argument's position among the popped values, where 0 is the deepest.
+    """
     return [("apply", (function, order))]
 
 
@@ -125,7 +131,7 @@ _ADD_TO: dict[str, Callable[..., Any]] = {
 
 
 class Code:
-    """A code object as instructions. Variables, cells included, are numbered as in `names`."""
+    """A code object, translated. Variables and cells are numbered by their place in `names`."""
 
     def __init__(self, code: CodeType) -> None:
         if VERSION > _NEWEST:
@@ -133,30 +139,28 @@ class Code:
             raise Refusal(f"the tracer knows no Python after {newest}", f"Use Python {newest}")
         if code.co_flags & _COROUTINE:
             raise Refusal(f"`{code.co_name}` is `async`", "Decorate a plain function that it calls")
-        self.original = code
+        self.original, self.file = code, code.co_filename
         own = dict.fromkeys(code.co_varnames + code.co_cellvars)
         self.names = (*own, *code.co_freevars)
         self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
-        self.can_pause = _READS_ITS_FRAME.isdisjoint(code.co_names)
+        self.can_split = _READS_ITS_FRAME.isdisjoint(code.co_names)
         self.instructions = self._translate_all()
-        #: For the first instruction of each loop, the last one that jumps back to it.
+        #: For the first instruction of each loop, the last instruction that jumps back to it.
         self.loops = {
             each.argument: position
             for position, each in enumerate(self.instructions)
             if each.op in _JUMPS and each.argument <= position
         }
-        #: For the instruction at which each iteration begins, the loop's first. In a `for` loop,
-        #: that is the one which asks for the next item.
+        #: Maps the instruction at which an iteration begins to its loop's first instruction. An
+        #: iteration of a `for` loop begins where it asks for the next item.
         self.iteration_starts = {start + 2 * self.is_for_loop(start): start for start in self.loops}
 
     def location(self, position: int) -> Location:
-        code = self.original
-        return Location(code.co_filename, self.instructions[position].line, code.co_name)
+        return Location(self.file, self.instructions[position].line, self.original.co_name)
 
     def is_for_loop(self, start: int) -> bool:
-        return [each.op for each in self.instructions[start + 3 : start + 4]] == [
-            "jump_if_exhausted"
-        ]
+        """Whether the loop that begins here starts with the translation of FOR_ITER."""
+        return any(e.op == "jump_if_exhausted" for e in self.instructions[start + 3 : start + 4])
 
     def _translate_all(self) -> list[Instruction]:
         code = self.original
@@ -168,7 +172,8 @@ class Code:
             positions[each.offset] = len(translated)
             if each.opname == "KW_NAMES":
                 keywords = code.co_consts[each.arg or 0]
-            if each.argrepr == "INTRINSIC_STOPITERATION_ERROR":  # round every generator's body
+            # A handler that wraps every generator's body.
+            if each.argrepr == "INTRINSIC_STOPITERATION_ERROR":
                 wrappers.add(each.offset)
             translated += [(op, each.offset) for op in self._translate(each, keywords)]
             keywords = () if each.opname == "CALL" else keywords
@@ -258,12 +263,12 @@ class Code:
         return None
 
     def is_live(self, variable: int, position: int) -> bool:
-        """Whether the code may still read a variable, when it goes on from `position`."""
+        """Whether the code may still read a variable, if it continues from `position`."""
         if not {"locals", "vars"}.isdisjoint(self.original.co_names):
             return True
         if variable == 0 and "__class__" in self.original.co_freevars:  # `super()` reads it
             return True
-        # Python 3.10 has no table of handlers, so any of them may come next.
+        # Python 3.10 has no exception table, so assume that any handler may run next.
         waiting = [position, *(each.argument for each in self.instructions if each.op == "setup")]
         seen = set()
         while waiting:
@@ -365,7 +370,7 @@ def _control_flow(name: str, number: int, to: Any, each: dis.Instruction) -> lis
 
 
 def _call(name: str, number: int, keywords: Any, _: Any) -> list[Operation] | None:
-    """A call takes a number of slots: the callable, perhaps a NULL, and the arguments."""
+    """A call pops a number of stack slots: the callable, perhaps a NULL, and the arguments."""
     slots = 1 if VERSION == (3, 10) else 2
 
     def with_part(part: str) -> list[Operation]:

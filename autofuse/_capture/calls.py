@@ -1,4 +1,4 @@
-"""What a call does in a trace, for each kind of callee."""
+"""Trace any call: of a Python function, a method, a built-in or a torch function."""
 
 from __future__ import annotations
 
@@ -22,77 +22,81 @@ from autofuse._capture import (
     objects,
     operators,
     primitives,
+    proxies,
     readback,
-    values,
 )
 from autofuse._capture.arithmetic import compute, is_plain
-from autofuse._capture.containers import Dict, List
+from autofuse._capture.containers import DictProxy, ListProxy
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.objects import field
-from autofuse._capture.operators import natively
+from autofuse._capture.operators import call_builtin
 from autofuse._capture.primitives import NULL
-from autofuse._capture.refusal import Raised, Refusal, Split
-from autofuse._capture.state import State
-from autofuse._capture.tensors import Tensors, require_plain_tensor
-from autofuse._capture.values import (
-    Array,
-    Generator,
-    Method,
-    Object,
+from autofuse._capture.proxies import (
+    ArrayProxy,
+    GeneratorProxy,
+    InlinedWrapper,
+    MethodProxy,
+    ObjectProxy,
     Symbol,
-    Tensor,
-    Transparent,
+    TensorProxy,
     pin,
     real,
 )
+from autofuse._capture.refusal import Raised, Refusal, Split
+from autofuse._capture.state import TracerState
+from autofuse._capture.tensors import TensorTracer, require_plain_tensor
 from autofuse._graph.graph import Ref
 
 _OPERATOR_METHODS = {f"__{p}{name}__" for name in primitives.INFIX for p in ("", "r", "i")}
 _OPERATOR_METHODS |= {f"__{name}__" for name in ("abs", "index", "invert", "len", "neg")}
-#: The position of the argument that these call.
+#: For built-ins that call one of their arguments, that argument's position.
 _CALLS_ITS_ARGUMENT = {"accumulate": 1, "filter": 0, "map": 0, "reduce": 0, "starmap": 0}
-#: They call the special method of their own name.
+#: Functions that call the special method of the same name, as `abs` calls `__abs__`.
 _UNARY = set(map(id, (abs, complex, float, int, repr, round, str, math.ceil, math.floor)))
 _UNARY |= {id(getattr(operator, name)) for name in ("abs", "index", "invert", "neg", "pos")}
+#: Methods of NumPy arrays that have side effects.
 _ARRAY_EFFECTS = library.words("dump setflags tofile")
+#: Pure functions that consume an iterator, which the tracer first turns into a list.
 _DRAIN_ITERATORS = library.words("Size fsum join prod")
 #: The built-in behind each special method of a container.
 _PROTOCOLS: dict[str, Any] = {"__len__": len, "__iter__": iter, "__next__": next, "__bool__": bool}
 _PROTOCOLS |= {
     f"__{n}__": getattr(operator, n) for n in ("getitem", "setitem", "delitem", "contains")
 }
-_PROTOCOLS |= {"__hash__": values.hash_in_container, "__reversed__": reversed}
+_PROTOCOLS |= {"__hash__": proxies.hash_in_container, "__reversed__": reversed}
 
 
-class Calls(State, abc.ABC):
-    tensors: Tensors
-    #: By the identity of a built-in, the function that stands for it.
+class CallEvaluator(TracerState, abc.ABC):
+    """The part of the tracer that decides what a call does."""
+
+    tensors: TensorTracer
+    #: The handler of each built-in in handlers.py, by the built-in's id.
     handlers: dict[int, Callable[..., Any]]
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         #: The step that gives each code object that has run.
         self.code_refs: dict[bytecode.Code, Ref] = {}
-        self.generators: list[Generator] = []
-        #: In a loop's body, the loop's own iterator, until it has given its item.
+        self.generators: list[GeneratorProxy] = []
+        #: When tracing a loop's body, the loop's iterator, until `next` has been called on it.
         self.iterator: Any = None
-        #: How many containers are asking for a hash.
+        #: Above zero while a dict or a set asks for a hash, when a `__hash__` may call `hash`.
         self.hashing = 0
 
     @abc.abstractmethod
-    def resume(self, generator: Generator, value: Any = None, error: Any = None) -> Any: ...
+    def resume(self, generator: GeneratorProxy, value: Any = None) -> Any: ...
 
     @abc.abstractmethod
     def running_frames(self) -> list[Frame]: ...
 
     def start(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The result, or for a Python function the Frame that will give it."""
+        """Begin a call. Return its result, or for a Python function the Frame that is to be run."""
         if self.has_selections and library.kind_of(function) != "binary":
-            is_store = function is operator.setitem and isinstance(args[0], Tensor)
+            is_store = function is operator.setitem and isinstance(args[0], TensorProxy)
             masking.refuse_selections((function, args[:2] if is_store else args, kwargs))
-        if isinstance(function, Object):
+        if isinstance(function, ObjectProxy):
             return self._start_object(function, args, kwargs)
-        if isinstance(function, Method):
+        if isinstance(function, MethodProxy):
             return self._method(function.owner, function.name, args, kwargs)
         if (handler := self.handlers.get(id(function))) is not None:
             if not _accepts(handler, len(args), tuple(kwargs)):
@@ -107,7 +111,7 @@ class Calls(State, abc.ABC):
             case "pure" if (
                 id(function) in _UNARY
                 and len(args) == 1
-                and isinstance(args[0], (Tensor, Object))
+                and isinstance(args[0], (TensorProxy, ObjectProxy))
                 and not kwargs
             ):
                 return operators.unary(self, self.tensors, function, args[0])
@@ -120,12 +124,12 @@ class Calls(State, abc.ABC):
             case "method" if args and callable(function):
                 return self._builtin_method(function, args[0], args[1:], kwargs)
             case "class method" if function.__self__ is dict and name == "fromkeys":
-                return natively(self, function, args, kwargs)
+                return call_builtin(self, function, args, kwargs)
             case "class" if issubclass(function, BaseException):
-                return natively(self, function, args, kwargs)
+                return call_builtin(self, function, args, kwargs)
         raise Split(*advice.untraceable_call(real(function)))
 
-    def _start_object(self, function: Object, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _start_object(self, function: ObjectProxy, args: Any, kwargs: dict[str, Any]) -> Any:
         kind = function.kind
         if kind is types.FunctionType:
             return self._frame(function, args, kwargs)
@@ -135,9 +139,9 @@ class Calls(State, abc.ABC):
         if kind is functools.partial:
             callee, first, named = (field(self, function, n) for n in ("func", "args", "keywords"))
             return self.start(callee, (*first, *args), {**named, **kwargs})
-        if kind is objects.CACHED_FUNCTION:  # only calling it tells whether its body will run
+        if kind is objects.CACHED_FUNCTION:  # only a real call shows whether its body runs
             raise Split(f"it looks in the cache of `{real(function).__name__}`", advice.PASS_IN)
-        if issubclass(kind, Transparent):
+        if issubclass(kind, InlinedWrapper):
             return self.start(self.call(getattr, function, "__wrapped__"), args, kwargs)
         try:
             method = objects.special_method(self, function, "__call__")
@@ -147,17 +151,19 @@ class Calls(State, abc.ABC):
             raise Split(*advice.untraceable_call(real(function) if function.ref else kind))
         return self.start(method, args, kwargs)
 
-    def _frame(self, function: Object, args: Any, kwargs: dict[str, Any]) -> Frame | Generator:
+    def _frame(
+        self, function: ObjectProxy, args: Any, kwargs: dict[str, Any]
+    ) -> Frame | GeneratorProxy:
         original = field(self, function, "__code__")
         try:
             code = bytecode.decode(original)
         except Refusal as refusal:
             raise Split(refusal.cause, refusal.advice) from None
-        self.code_refs.setdefault(code, self.origins[id(original)][0])
+        self.code_refs.setdefault(code, self.sources[id(original)][0])
         binder = types.FunctionType(_binder(original), {})
         try:
             variables = binder(*args, **kwargs)
-        except TypeError:  # the defaults need a guard only now
+        except TypeError:  # read and guard the defaults only if they are needed
             binder.__defaults__ = field(self, function, "__defaults__")
             if original.co_kwonlyargcount:
                 binder.__kwdefaults__ = dict(field(self, function, "__kwdefaults__") or {})
@@ -170,36 +176,39 @@ class Calls(State, abc.ABC):
         frame = Frame(function, code, variables, [])
         if not code.is_generator:
             return frame
-        self.generators.append(Generator(self, frame))
+        self.generators.append(GeneratorProxy(self, frame))
         return self.generators[-1]
 
     def note_constant_of(self, code: bytecode.Code, value: Any) -> None:
+        """If the value is a code object or a frozenset in `co_consts`, add a step that gives it."""
         for index, constant in enumerate(code.original.co_consts):
             if constant is value and type(value) in (types.CodeType, frozenset):
                 constants = self.program.add("field", self.code_refs[code], "co_consts")
-                self.origins.setdefault(
+                self.sources.setdefault(
                     id(value), (self.program.add("item", constants, index), value)
                 )
 
     def changed(self) -> list[Any]:
-        """The containers and objects from outside that the call has changed."""
-        instances = (each for each in self.outside.values() if isinstance(each, Object))
+        """The external containers and objects that the call has changed."""
+        instances = (each for each in self.external.values() if isinstance(each, ObjectProxy))
         containers = (each for each in self.containers if each.is_changed)
         return [*containers, *(each for each in instances if each.changed_fields)]
 
     def _generic(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Call a built-in such as `sum`, `map` or `sorted`, which can work on proxies."""
         name = function.__name__
         if name == "reversed" and len(args) == 1:
             return operators.iterate(self, self.tensors, args[0], reversed)
         if name in ("max", "min", "sum") and args and "key" not in kwargs:
-            # Numbers alone are one step, with no branch and with Python's own rounding.
+            # On numbers alone it is one step, which needs no guard on a comparison and keeps
+            # Python's own rounding.
             if (len(args) == 1 or name == "sum") and type(args[0]) not in (set, frozenset):
                 args[0] = _numbers_or_all(self.call(iter, args[0]))
-            if all(map(_is_number, values.leaves((args, kwargs)))):
+            if all(map(_is_number, proxies.leaves((args, kwargs)))):
                 return compute(self, self.tensors, function, args, kwargs)
         if (position := _CALLS_ITS_ARGUMENT.get(name, len(args))) < len(args):
             args[position] = self._callback(args[position])
-        return natively(self, function, args, self._with_callbacks(kwargs, name))
+        return call_builtin(self, function, args, self._with_callbacks(kwargs, name))
 
     def _callback(self, function: Any) -> Any:
         return None if function is None else functools.partial(self.call, function)
@@ -209,10 +218,10 @@ class Calls(State, abc.ABC):
         return {key: self._callback(item) if key in calls else item for key, item in kwargs.items()}
 
     def _builtin_method(self, function: Any, owner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """As in `object.__setattr__(self, ...)` or `Tensor.mul(u, 2)`."""
+        """Call an unbound built-in method, as in `object.__setattr__(self, ...)`."""
         name = function.__name__
-        if not isinstance(owner, Object):
-            if isinstance(owner, Tensor) and getattr(torch.Tensor, name, None) is not function:
+        if not isinstance(owner, ObjectProxy):
+            if isinstance(owner, TensorProxy) and getattr(torch.Tensor, name, None) is not function:
                 name = next(
                     n for n in dir(torch.Tensor) if getattr(torch.Tensor, n, None) is function
                 )
@@ -230,7 +239,8 @@ class Calls(State, abc.ABC):
         if home is object and name == "__init__" and not args and not kwargs:
             return None
         if home is object and name == "__hash__":
-            return id(owner.kind)  # they collide, so `==` is asked, and that guards their identity
+            # All instances collide, so the container calls `==`, which guards their identity.
+            return id(owner.kind)
         if home is object and name == "__ne__":
             equal = self.call(objects.special_method(self, owner, "__eq__"), *args)
             return equal if equal is NotImplemented else not self.call(bool, equal)
@@ -241,7 +251,7 @@ class Calls(State, abc.ABC):
             raise Split(f"it {action} an object of the class {owner.kind.__name__}")
         others = (
             objects.base_value(self, a)
-            if name in _OPERATOR_METHODS and isinstance(a, Object)
+            if name in _OPERATOR_METHODS and isinstance(a, ObjectProxy)
             else a
             for a in args
         )
@@ -250,10 +260,11 @@ class Calls(State, abc.ABC):
         )
 
     def _method(self, owner: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call the built-in method `name` of a value."""
         is_public = name[0] != "_" or name in _OPERATOR_METHODS
         if name in _PROTOCOLS:
             return self.start(_PROTOCOLS[name], (owner, *args), kwargs)
-        if isinstance(owner, Tensor):
+        if isinstance(owner, TensorProxy):
             if name == "item" and self.hints.is_iteration and not args and not kwargs:
                 self.tensors.member(name)
                 return readback.read(self, self.tensors, owner)
@@ -265,44 +276,46 @@ class Calls(State, abc.ABC):
             if name in library.DENIED_MEMBERS or name == "__index__" or not is_public:
                 raise Split(f"it calls a tensor's `.{name}`")
             return self.tensors.call(self.tensors.member(name), (owner, *args), kwargs, name)
-        if isinstance(owner, Object):
+        if isinstance(owner, ObjectProxy):
             require_plain_tensor(owner)
             if name == "apply":
                 return self._custom_function(owner, args, kwargs)
-            # Setting a module's buffer discards its name from a set that lacks it.
+            # Setting a buffer of an nn.Module discards its name from a set, which changes nothing.
             if owner.kind is set and self.call(operator.contains, owner, *args) == (name == "add"):
                 return None
-        elif isinstance(owner, Generator):
+        elif isinstance(owner, GeneratorProxy):
             if name == "send" and len(args) == 1:
                 return self.resume(owner, *args)
-        elif isinstance(owner, (Dict, List)):
+        elif isinstance(owner, (DictProxy, ListProxy)):
             if name in owner.methods:
-                method = owner.method(name) if isinstance(owner, List) else getattr(owner, name)
-                return natively(self, method, args, kwargs)
+                method = (
+                    owner.method(name) if isinstance(owner, ListProxy) else getattr(owner, name)
+                )
+                return call_builtin(self, method, args, kwargs)
         elif (
             isinstance(owner, (tuple, list, dict, set, frozenset)) and type(owner) is not torch.Size
         ):
             if is_public:
-                return natively(
+                return call_builtin(
                     self, getattr(owner, name), args, self._with_callbacks(kwargs, name)
                 )
         elif _is_value(owner) and name not in _ARRAY_EFFECTS and is_public:
             return compute(self, self.tensors, None, (owner, *_drained(name, args)), kwargs, name)
         raise Split(f"it calls `.{name}` of a {type(real(owner)).__name__}")
 
-    def _custom_function(self, cls: Object, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An `autograd.Function` is only its `forward`, as long as no gradient is needed."""
-        given = [each for each in args if isinstance(each, Tensor)]
+    def _custom_function(self, cls: ObjectProxy, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Trace an `autograd.Function` as its `forward`, if no gradient is needed."""
+        given = [each for each in args if isinstance(each, TensorProxy)]
         if kwargs or any(self.tensors.example(each).requires_grad for each in given):
             remedy = "If autograd can differentiate its `forward`, write that as a plain function"
             raise Split(f"`{cls.label}` has a backward pass of its own", remedy)
         for each in args:
             require_plain_tensor(each)
-        ignore = Object(self, functools.partial, func=primitives.ignore, args=(), keywords={})
+        ignore = ObjectProxy(self, functools.partial, func=primitives.ignore, args=(), keywords={})
         members = dict.fromkeys(("save_for_backward", "save_for_forward"), ignore)
         members |= dict.fromkeys(("mark_non_differentiable", "set_materialize_grads"), ignore)
         context = self.call(types.SimpleNamespace, needs_input_grad=(False,) * len(args), **members)
-        self.births[id(context)] = (self.clock, context)
+        self.created_at[id(context)] = (self.instruction_count, context)
         forward, setup = (objects.lookup(self, cls, name) for name in ("forward", "setup_context"))
         takes_context = setup is NULL or real(setup) is inspect.getattr_static(
             torch.autograd.Function, "setup_context"
@@ -319,21 +332,23 @@ class Calls(State, abc.ABC):
                 f"`{cls.label}.forward` raises an error, or uses more of `ctx` than saving"
             ) from None
         self.tensors.grad_enabled = was_enabled
-        if any(each is argument for each in values.leaves(result) for argument in given):
+        if any(each is argument for each in proxies.leaves(result) for argument in given):
             raise Split(f"`{cls.label}` returns an argument", "Return a `.clone()` of it")
         return result
 
 
 def _is_value(value: Any) -> bool:
-    return isinstance(value, (Symbol, Array)) or (is_plain(value) and not isinstance(value, type))
+    return isinstance(value, (Symbol, ArrayProxy)) or (
+        is_plain(value) and not isinstance(value, type)
+    )
 
 
 def _is_number(value: Any) -> bool:
-    return type(values.peek(value)) in (*library.NUMBERS, bool)
+    return type(proxies.peek(value)) in (*library.NUMBERS, bool)
 
 
 def _numbers_or_all(items: Any) -> Any:
-    """A list if they are all numbers, or else an iterator that has taken no more than it must."""
+    """The items as a list if all are numbers. Otherwise an iterator, which takes them lazily."""
     taken = []
     while (item := next(items, NULL)) is not NULL:
         taken.append(item)
@@ -344,7 +359,12 @@ def _numbers_or_all(items: Any) -> Any:
 
 def _drained(name: str, args: Any) -> Any:
     def drained(value: Any) -> Any:
-        is_iterator = isinstance(value, Generator) or type(value) in (map, zip, filter, reversed)
+        is_iterator = isinstance(value, GeneratorProxy) or type(value) in (
+            map,
+            zip,
+            filter,
+            reversed,
+        )
         return list(value) if is_iterator else value
 
     return list(map(drained, args)) if name in _DRAIN_ITERATORS else args
@@ -352,7 +372,7 @@ def _drained(name: str, args: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _binder(code: types.CodeType) -> types.CodeType:
-    """Code with the same parameters, which returns the list of them."""
+    """Code with the same parameters, which returns their values, so that CPython binds them."""
     named = code.co_argcount + code.co_kwonlyargcount
     stars = [
         star

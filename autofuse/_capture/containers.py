@@ -1,4 +1,4 @@
-"""Stand-ins for the user's dicts and lists. They guard what is read, and keep what is written.
+"""Proxies for external dicts and lists. They guard what is read, and turn writes into effects.
 
 Only the entries that the call touches are guarded, so a log may grow and a module may gain globals.
 """
@@ -10,24 +10,27 @@ import operator
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+from autofuse._capture.constants import MAX_LENGTH, is_constant
 from autofuse._capture.library import words
 from autofuse._capture.primitives import NULL
-from autofuse._capture.program import MAX_LENGTH, is_constant
+from autofuse._capture.proxies import ObjectProxy, ProxyContext, Symbol, leaves, pin
 from autofuse._capture.refusal import Split
-from autofuse._capture.values import Context, Object, Symbol, leaves, pin
 from autofuse._graph.graph import Ref
 
-#: Gives the operand that holds a value after the graph has run.
+#: Gives the step or constant that holds a value after the Graph has run.
 Build = Callable[[Any], Any]
-#: A multistep method's history grows for a few steps, and each of its lengths gets a graph.
+#: Up to this length, each length of a container gets a trace of its own. That suits the history of
+#: a multistep method, which grows for a few steps.
 SHORT = 5
 
 
-class Container:
+class ContainerProxy:
+    """The base class of these proxies. `write_back` records the call's changes as effects."""
+
     #: The methods that the traced code may call.
     methods: frozenset[str]
 
-    def __init__(self, context: Context, ref: Ref, label: str) -> None:
+    def __init__(self, context: ProxyContext, ref: Ref, label: str) -> None:
         self.context, self.ref, self.label = context, ref, label
         self.kind = type(context.program[ref])
 
@@ -53,17 +56,18 @@ class Container:
         raise Split(f"it turns `{self.label}` into text")
 
 
-class Dict(Container, MutableMapping[Any, Any]):
-    """Also an object's `__dict__`, and a module's globals."""
+class DictProxy(ContainerProxy, MutableMapping[Any, Any]):
+    """An external dict, which may be an object's `__dict__` or a module's globals."""
 
     methods = words("get items keys pop setdefault update values copy")
 
     def __init__(
-        self, context: Context, ref: Ref, label: str, key_format: str = "{}[{!r}]"
+        self, context: ProxyContext, ref: Ref, label: str, key_format: str = "{}[{!r}]"
     ) -> None:
         super().__init__(context, ref, label)
         self.key_format = key_format
-        #: As they were before the call, with NULL for a key that is absent.
+        #: The entries that were read, as they were before the call, with NULL for a missing key.
+        #: The key NULL means that the length, or whether a key is present, has been read.
         self.seen: dict[Any, Any] = {}
         self.changes: dict[Any, Any] = {}
         self._deleted: set[Any] = set()
@@ -75,7 +79,7 @@ class Dict(Container, MutableMapping[Any, Any]):
         return self.key_format.format(self.label, key)
 
     def _is_fixed(self, key: Any) -> bool:
-        """False for a key that has to be looked up anew on each call."""
+        """Whether the key is a constant. Any other key is looked up again on each call."""
         if self._unresolved:
             cause = f"it reads `{self.label}` after storing in it under a key that changes"
             raise Split(cause, "Read before storing")
@@ -88,8 +92,8 @@ class Dict(Container, MutableMapping[Any, Any]):
     def is_changed(self) -> bool:
         return bool(self.changes or self._deleted or self._unresolved)
 
-    def could_see(self, other: Dict) -> bool:
-        """Whether the other's changes would matter here, if the two were one dict."""
+    def could_see(self, other: DictProxy) -> bool:
+        """Whether the changes to `other` would affect this proxy, if both were the same dict."""
         changed = {*other.changes, *other._deleted}
         touched = {*self.seen, *self.changes, *self._deleted}
         is_whole = self._keys is not None or NULL in self.seen or self._unresolved
@@ -113,7 +117,8 @@ class Dict(Container, MutableMapping[Any, Any]):
         if key not in self.seen:
             program, operand = self.context.program, self.context.operand(key)
             is_there = key in program[self.ref]
-            if not is_there or self.kind is collections.defaultdict:  # else reading it is the guard
+            # Otherwise the read itself fails if the key is gone.
+            if not is_there or self.kind is collections.defaultdict:
                 program.check("contains", self.ref, operand)
             label = self.key_label(key)
             self.seen[key] = (
@@ -143,8 +148,8 @@ class Dict(Container, MutableMapping[Any, Any]):
     def __delitem__(self, key: Any) -> None:
         if (old := self.get(key := pin(key), NULL)) is NULL:
             raise KeyError(key)
-        # Older torch leaves inference mode in this way.
-        if type(old) is Object and (
+        # Deleting such an object has an effect. Older torch leaves inference mode in this way.
+        if type(old) is ObjectProxy and (
             hasattr(old.kind, "__del__") or old.kind.__module__ == "torch._C"
         ):
             raise Split(f"it deletes `{old.label}`, which has a finaliser")
@@ -186,7 +191,7 @@ class Dict(Container, MutableMapping[Any, Any]):
         return dict(self)
 
     def __eq__(self, other: object) -> bool:
-        return self.copy() == (other.copy() if isinstance(other, Dict) else other)
+        return self.copy() == (other.copy() if isinstance(other, DictProxy) else other)
 
     def write_back(self, build: Build) -> None:
         for key in self._deleted:
@@ -195,17 +200,17 @@ class Dict(Container, MutableMapping[Any, Any]):
             self.context.program.add_effect("set_item", self.ref, build(key), build(value))
 
 
-class List(Container):
-    """Also a deque. Appending to it, or using one item at a changing index, reads no other item."""
+class ListProxy(ContainerProxy):
+    """An external list or deque. To append, or to use one item, guards none of the other items."""
 
     methods = words("append appendleft clear copy count extend index insert pop popleft reverse")
 
-    def __init__(self, context: Context, ref: Ref, label: str) -> None:
+    def __init__(self, context: ProxyContext, ref: Ref, label: str) -> None:
         super().__init__(context, ref, label)
-        #: Once it has been read whole: its items as they were, and as they are now.
+        #: Once all items have been read: the items before the call, and the items now.
         self.before: tuple[Any, ...] = ()
         self._items: Any = None
-        #: Until then: the calls that change it.
+        #: Until then, the method calls that have changed it.
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
 
     @property
@@ -278,7 +283,8 @@ class List(Container):
     def __setitem__(self, index: Any, value: Any) -> None:
         is_alone = type(index) is Symbol or len(self.context.program[self.ref]) > MAX_LENGTH
         if is_alone and self._items is None and not self.changes_length and _is_integer(index):
-            self.context.program.add("item", self.ref, self.context.operand(index))  # in range
+            # Fails if the index is out of range.
+            self.context.program.add("item", self.ref, self.context.operand(index))
             self._calls.append(("__setitem__", (index, value)))
             return
         self.items[index] = value
@@ -295,7 +301,7 @@ class List(Container):
         return reversed(self.items)
 
     def __eq__(self, other: object) -> bool:
-        return self.items == (other.items if isinstance(other, List) else other)
+        return self.items == (other.items if isinstance(other, ListProxy) else other)
 
     def write_back(self, build: Build) -> None:
         if self.changes_length:
@@ -306,7 +312,7 @@ class List(Container):
         elif self.kind is list:
             items = build(tuple(self._items))
             self.context.program.add_effect("set_item", self.ref, slice(None), items)
-        elif not self.changes_length:  # a loop may be going through it
+        elif not self.changes_length:  # a loop may be iterating over it, so do not clear it
             for index, item in enumerate(self._items):
                 self.context.program.add_effect("set_item", self.ref, index, build(item))
         else:

@@ -1,7 +1,7 @@
-"""Run Python one instruction at a time, so that a call can be paused and resumed.
+"""Run Python one instruction at a time, so that a call can be suspended and resumed.
 
-As it stands here, it works on real values and leaves every callee to CPython. That is how a split
-call runs the instructions between its graphs. The tracer subclasses it to work on stand-ins.
+This class works on real values, and lets CPython run every callee. A split call uses it for the
+instructions between its graphs. The tracer uses a subclass that works on proxies.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ class Frame:
         self.function, self.code, self.variables, self.stack = function, code, variables, stack
         #: The instruction that is running, or is about to.
         self.position = position
-        #: Python 3.10's open `try` blocks: the handler (None within one) and the stack's depth.
+        #: Python 3.10's open `try` blocks, each as its handler and the depth of the stack. The
+        #: handler is None while that handler is running.
         self.blocks = blocks
         #: The exception that an `except` or `finally` clause is dealing with.
         self.handling: Any = None
@@ -43,7 +44,7 @@ class Frame:
 
 
 class Interpreter:
-    """Each operation returns the next position, or None for the instruction that follows."""
+    """Each operation is a method, which returns the position to jump to, or None to go on."""
 
     def __init__(self) -> None:
         self.frames: list[Frame] = []
@@ -57,7 +58,9 @@ class Interpreter:
         frame.position = frame.position + 1 if target is None else target
 
     def unwind(self, error: BaseException) -> bool:
-        """Go on in the nearest handler. False if there is none, and then no frame is left."""
+        """Continue in the nearest exception handler. If there is none, pop all frames and say
+        False.
+        """
         while self.frames:
             frame = self.frames[-1]
             if handler := frame.code.instructions[frame.position].handler:
@@ -80,6 +83,7 @@ class Interpreter:
         return False
 
     def add_to_traceback(self, frame: Frame, error: BaseException) -> None:
+        """Raise the error again from the frame's line, so that its traceback shows that line."""
         context = error.__context__
         try:
             self.evaluate(frame, _throw, (error,), {})
@@ -87,7 +91,9 @@ class Interpreter:
             error.__context__ = context
 
     def evaluate(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Call it from the user's line, so that tracebacks, warnings and logs name that."""
+        """Call a function as if from the user's line, which tracebacks, warnings and logs then
+        name.
+        """
         code = frame.code
         caller_code = _caller(code, code.instructions[frame.position].line)
         caller = FunctionType(caller_code, frame.function.__globals__)
@@ -101,7 +107,7 @@ class Interpreter:
             return caller(function, args, kwargs, *frame.variables)
 
     def invoke(self, frame: Frame, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
-        """`super()` and `locals()` would look at our frame, and not at the user's."""
+        """Make a call. `super()` and `locals()` need help, as the real frame is ours."""
         names = frame.code.names
         if function is super and not args and "__class__" in names:
             args = [self._value(frame, names.index("__class__")), self._value(frame, 0)]
@@ -237,7 +243,7 @@ def _throw(error: BaseException) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _caller(code: Code, line: int) -> CodeType:
-    """Code that makes one call. To the callee it looks like this line of `code`."""
+    """Code that makes one call, and that looks to the callee like this line of `code`."""
     parameters = ", ".join(f"x{index}" for index in range(3 + len(code.names)))
     template = eval(f"lambda {parameters}: x0(*x1, **x2)").__code__
     original = code.original

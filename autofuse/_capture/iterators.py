@@ -1,4 +1,4 @@
-"""Looks ahead in the iterator of a `for` loop, without using it up."""
+"""Look ahead in the iterator of a `for` loop, without consuming it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _OVER_SEQUENCES = {type(order(sequence)) for sequence in _SEQUENCES for order in
 
 
 def ahead(iterator: Any) -> Iterator[Any] | None:
-    """Another iterator with the same items to come, if getting those has no effect."""
+    """A copy of the iterator, or None unless taking its items is known to have no side effect."""
     kind = type(iterator)
     if kind is types.GeneratorType:
         return ahead(_within_progress_bar(iterator))
@@ -42,7 +42,7 @@ def ahead(iterator: Any) -> Iterator[Any] | None:
 
 
 def _within_progress_bar(generator: Any) -> Any:
-    """What tqdm's generator is going through. It yields each item as it comes."""
+    """The iterator that a tqdm bar wraps, whose items the bar yields unchanged. Otherwise None."""
     frame = generator.gi_frame
     is_tqdm = frame and frame.f_globals.get("__name__", "").partition(".")[0] == "tqdm"
     if not is_tqdm or frame.f_code.co_name != "__iter__":
@@ -53,7 +53,7 @@ def _within_progress_bar(generator: Any) -> Any:
 
 
 def sequences(iterator: Any) -> list[Any]:
-    """Those that it takes its items from."""
+    """The sequences from which the iterator takes its items."""
     other: Any = ahead(iterator)
     if type(other) in (enumerate, zip):
         return [each for part in other.__reduce__()[1] for each in sequences(part)]
@@ -61,11 +61,12 @@ def sequences(iterator: Any) -> list[Any]:
 
 
 def upcoming(iterator: Any) -> Any:
+    """The iterator's next item, without advancing it."""
     return next(ahead(iterator))  # type: ignore[arg-type]
 
 
 def remaining(iterator: Any, most: int) -> int | None:
-    """How many items are left, counting no further than `most`. None if that cannot be told."""
+    """How many items are left, or None if that is unknown. It counts at most `most` one by one."""
     if (items := ahead(iterator)) is None:
         return None
     return operator.length_hint(items) or sum(1 for _ in itertools.islice(items, most))

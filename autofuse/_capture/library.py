@@ -1,7 +1,7 @@
-"""The library functions, types and constants that the tracer understands, each under a name.
+"""The library functions, classes and constants that the tracer knows, each with a kind and a name.
 
-A trace that is stored refers to them by these names. Whatever is not here is either Python, which
-the tracer reads, or a call that splits the graph.
+The kind says how calls.py traces a call. A stored trace refers to them by name. Any other callee is
+either Python code, which the tracer inlines, or else splits the call.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-#: Their result depends only on their arguments, if those are numbers, strings or arrays.
+#: Kind "pure": on numbers, strings and arrays, the result depends only on the arguments.
 _PURE = {
     builtins: "abs ascii bin chr complex divmod float format hex int ord pow range repr round str",
     operator: "abs index invert neg pos",
@@ -43,7 +43,7 @@ _PURE = {
     np.linalg: "det inv norm solve",
     torch: "Size device finfo iinfo",
 }
-#: They reach their arguments only through Python's protocols, so they can be given stand-ins.
+#: Kind "generic": they use their arguments only through special methods, so they accept proxies.
 _GENERIC = {
     builtins: """all any dict enumerate filter frozenset list map max min reversed set slice sorted
         sum tuple zip""",
@@ -52,14 +52,14 @@ _GENERIC = {
         repeat starmap zip_longest""",
     primitives: "dict_of merge_keywords unpack",
 }
-#: They read a setting. A guard calls them again.
+#: Kind "setting": they read a global setting, and a guard calls them again.
 _SETTINGS = {
     torch: """get_default_dtype is_autocast_enabled is_autocast_cpu_enabled
         is_inference_mode_enabled""",
     torch._C: "_get_tracing_state _len_torch_dispatch_stack _are_functorch_transforms_active",
     torch.cuda: "is_available",
 }
-#: `handlers.py` has a function for each.
+#: Kind "special": handlers.py implements them.
 _SPECIAL = {
     builtins: """bool callable delattr getattr hasattr hash isinstance issubclass iter len
         locals next setattr super type vars""",
@@ -75,10 +75,11 @@ _SPECIAL = {
     functools: "partial",
 }
 _EINOPS = words("einsum pack parse_shape rearrange reduce repeat unpack")
-# They bring in data or state that no guard sees.
+# Functions of torch that read data or state which no guard could check.
 _DENIED_FUNCTIONS = words("from_file frombuffer get_device")
-#: What torch's attention modules call for inference. Autocast reaches inside them, unseen.
-WHOLE_LAYERS = words("_native_multi_head_attention _transformer_encoder_layer_fwd")
+#: The fast paths of torch's attention modules. Autocast acts inside them, where the tracer cannot
+#: record it.
+ATTENTION_FAST_PATHS = words("_native_multi_head_attention _transformer_encoder_layer_fwd")
 
 #: Members of a tensor that expose values, addresses or autograd's state.
 DENIED_MEMBERS = words(
@@ -88,7 +89,7 @@ DENIED_MEMBERS = words(
     storage storage_offset tolist untyped_storage
     """
 )
-#: Functions that may take a tensor without computing on it: the guards fix their answers.
+#: Functions that read only a tensor's metadata, which its guard already checks.
 METADATA = words(
     """
     __len__ device dim dtype element_size is_complex is_contiguous is_cpu is_cuda is_floating_point
@@ -97,13 +98,13 @@ METADATA = words(
     """
 )
 #: Functions that read only the metadata of their second tensor.
-LIKE_ANOTHER = words("expand_as reshape_as to type_as view_as")
+METADATA_OF_SECOND = words("expand_as reshape_as to type_as view_as")
 
 NUMPY_SCALARS = (np.float64, np.float32, np.int64, np.int32, np.complex128, np.complex64)
 NUMBERS = (float, int, complex, *NUMPY_SCALARS)
-#: There is one object for each value, so `is` can compare them.
+#: Types with one object for each value, so that a guard can compare with `is`.
 SINGLETONS = (bool, np.bool_, *map(type, (None, ..., NotImplemented)), *TORCH_ENUMERATIONS)
-#: A guard compares these by value, and one that keeps changing becomes a variable.
+#: Types that a guard compares by value. A value that keeps changing becomes a symbol.
 VALUES = (*NUMBERS, str, bytes, range, slice, torch.Size)
 #: The methods and attributes of built-in classes.
 DESCRIPTORS = (
@@ -115,7 +116,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def is_builtin_class(value: Any) -> bool:
-    """Nothing can be added to it or changed, so reading its members needs no guard."""
+    """Whether it is an immutable class, whose members can be read without a guard."""
     if not issubclass(type(value), type):
         return False
     return not value.__flags__ & _HEAP_TYPE or bool(value.__flags__ & _IMMUTABLE_TYPE)
@@ -123,7 +124,7 @@ def is_builtin_class(value: Any) -> bool:
 
 @functools.cache
 def _table() -> dict[int, tuple[str, str, Any]]:
-    """Each one's kind and name. By identity, since a user's value may have its own `==`."""
+    """The kind, name and value of each function. Keyed by id, as a user's value may define `==`."""
     found = []
     groups = {"pure": _PURE, "generic": _GENERIC, "setting": _SETTINGS, "special": _SPECIAL}
     for kind, modules in groups.items():
@@ -143,20 +144,20 @@ def _table() -> dict[int, tuple[str, str, Any]]:
     for module, members in [(torch, functions), *((module, vars(module)) for module in homes)]:
         for name in members:
             item = vars(module).get(name)
-            if (name[0] != "_" or name in WHOLE_LAYERS) and _is_torch_function(item):
+            if (name[0] != "_" or name in ATTENTION_FAST_PATHS) and _is_torch_function(item):
                 table[f"{module.__name__}.{name}"] = ("torch", item)
     # Sorted, so that a function with two names has the same one in every process.
     return {id(item): (kind, name, item) for name, (kind, item) in sorted(table.items())}
 
 
 def _is_original(item: Any, module: Any) -> bool:
-    """False for a user's monkey patch."""
+    """Whether the item is the module's own, and not a user's monkey patch."""
     home = getattr(item, "__globals__", {}).get("__name__", module.__name__)
     return callable(item) and home.partition(".")[0] == module.__name__.partition(".")[0]
 
 
 def is_torchs_own(member: Any) -> bool:
-    """For a member of Tensor. False for a user's monkey patch."""
+    """Whether a member of torch.Tensor is torch's own, and not a user's monkey patch."""
     is_python = type(member) is types.FunctionType
     return (
         member.__globals__.get("__name__") == "torch._tensor"
@@ -200,7 +201,7 @@ def _entry(value: Any) -> tuple[str | None, str | None]:
 
 
 def kind_of(value: Any) -> str | None:
-    """How the tracer treats a call of it. None if it is not of a library that we know."""
+    """How the tracer treats a call of the value. None if the value is not a known library's."""
     return _entry(value)[0]
 
 
@@ -209,7 +210,7 @@ def name_of(value: Any) -> str | None:
 
 
 def named(name: str) -> Any:
-    """The inverse of `name_of`. It raises KeyError for what can only be found through a path."""
+    """The inverse of `name_of`. Raises KeyError for a name that is in no table."""
     return _by_name()[name]
 
 

@@ -1,7 +1,9 @@
-"""`u[mask] = 2 * v[mask]`, whose middle has a shape that depends on data, as one `where`.
+"""Trace writes through a mask as `where`, though `v[mask]` has a shape that depends on data.
 
-`v[mask]` stands for the whole of `v` with its mask. Arithmetic is done on every element, and the
-mask is applied where the result is stored. Any other use runs the indexing in Python.
+    u[mask] = 2 * v[mask]    →    u.copy_(where(mask, 2 * v, u))
+
+Arithmetic runs on every element, and the mask is applied at the store. Any other use of `v[mask]`
+splits the call where the indexing happened.
 """
 
 from __future__ import annotations
@@ -11,35 +13,37 @@ from typing import Any
 import torch
 
 from autofuse._capture import advice, library
-from autofuse._capture.purify import View
+from autofuse._capture.functionalize import View
+from autofuse._capture.proxies import Proxy, TensorProxy, leaves, peek
 from autofuse._capture.recorder import Recorder
 from autofuse._capture.refusal import Split
-from autofuse._capture.state import State
-from autofuse._capture.tensors import Tensors
-from autofuse._capture.values import StandIn, Tensor, leaves, peek
+from autofuse._capture.state import TracerState
+from autofuse._capture.tensors import TensorTracer
 from autofuse._graph.graph import Ref
 
 _ARITHMETIC = library.words("add mul sub truediv iadd imul isub itruediv")
 
 
-class Selection(StandIn):
-    def __init__(self, state: State, whole: Tensor, mask: Any, born: int) -> None:
+class Selection(Proxy):
+    """The proxy for `whole[mask]`."""
+
+    def __init__(self, state: TracerState, whole: TensorProxy, mask: Any, created_at: int) -> None:
         super().__init__(state)
-        self.whole, self.mask, self.born = whole, mask, born
+        self.whole, self.mask, self.created_at = whole, mask, created_at
         state.has_selections = True
 
     def refuse(self) -> Split:
         cause = "it indexes with a mask, so the shape of the result depends on the data"
-        return Split(cause, advice.KEEP_SHAPE, at=self.born, shape_varies=True)
+        return Split(cause, advice.KEEP_SHAPE, at=self.created_at, shape_varies=True)
 
 
 def refuse_selections(values: Any) -> None:
     if selections := [each for each in leaves(values) if isinstance(each, Selection)]:
-        raise min(selections, key=lambda each: each.born).refuse()
+        raise min(selections, key=lambda each: each.created_at).refuse()
 
 
-def _identity(tensors: Tensors, mask: Tensor) -> tuple[Any, ...]:
-    """Equal for masks that are computed alike from the same values, as if written twice."""
+def _identity(tensors: TensorTracer, mask: TensorProxy) -> tuple[Any, ...]:
+    """A key that is equal for equal masks, even if the code spells `u > 0` out twice."""
     view: View = Recorder.view(tensors.example(mask))
     node = tensors.recorder.producer(view.buffer.value)
 
@@ -51,9 +55,11 @@ def _identity(tensors: Tensors, mask: Tensor) -> tuple[Any, ...]:
     return node.op, *map(formula, node.args), repr(node.kwargs), node.spec
 
 
-def select(state: State, tensors: Tensors, tensor: Tensor, key: Any) -> Selection | None:
-    """`tensor[key]`, if the key is a mask of the tensor's own shape."""
-    if not isinstance(key, Tensor):
+def select(
+    state: TracerState, tensors: TensorTracer, tensor: TensorProxy, key: Any
+) -> Selection | None:
+    """The Selection `tensor[key]`, or None unless the key is a mask of the tensor's own shape."""
+    if not isinstance(key, TensorProxy):
         return None
     values, mask = tensors.example(tensor), tensors.example(key)
     is_plain = values.is_floating_point() and not values.requires_grad and values.ndim
@@ -64,17 +70,20 @@ def select(state: State, tensors: Tensors, tensor: Tensor, key: Any) -> Selectio
     ):
         return None
     copy = tensors.call(torch.clone, (tensor,), {})
-    return Selection(state, copy, _identity(tensors, key), state.clock)
+    return Selection(state, copy, _identity(tensors, key), state.instruction_count)
 
 
-def combine(state: State, tensors: Tensors, function: Any, left: Any, right: Any) -> Selection:
+def combine(
+    state: TracerState, tensors: TensorTracer, function: Any, left: Any, right: Any
+) -> Selection:
+    """A binary operator on Selections with the same mask, or on a Selection and a scalar."""
     selections = [each for each in (left, right) if isinstance(each, Selection)]
-    first = min(selections, key=lambda each: each.born)
+    first = min(selections, key=lambda each: each.created_at)
 
     def whole(operand: Any) -> Any:
         if isinstance(operand, Selection) and operand.mask == first.mask:
             return operand.whole
-        is_single = isinstance(operand, Tensor) and not tensors.example(operand).ndim
+        is_single = isinstance(operand, TensorProxy) and not tensors.example(operand).ndim
         if is_single or type(peek(operand)) in (int, float):
             return operand
         raise first.refuse()
@@ -86,12 +95,12 @@ def combine(state: State, tensors: Tensors, function: Any, left: Any, right: Any
     if tensors.example(result).requires_grad:
         raise first.refuse()
     if name[0] == "i":
-        left.born = first.born
+        left.created_at = first.created_at
         return left
-    return Selection(state, result, first.mask, first.born)
+    return Selection(state, result, first.mask, first.created_at)
 
 
-def store(tensors: Tensors, tensor: Tensor, key: Any, value: Selection) -> None:
+def store(tensors: TensorTracer, tensor: TensorProxy, key: Any, value: Selection) -> None:
     """`tensor[key] = value`."""
     target, source = tensors.example(tensor), tensors.example(value.whole)
     is_alike = (target.shape, target.dtype, target.device) == (
@@ -99,7 +108,7 @@ def store(tensors: Tensors, tensor: Tensor, key: Any, value: Selection) -> None:
         source.dtype,
         source.device,
     )
-    if not (isinstance(key, Tensor) and is_alike and _identity(tensors, key) == value.mask):
+    if not (isinstance(key, TensorProxy) and is_alike and _identity(tensors, key) == value.mask):
         raise value.refuse()
     if target.requires_grad:
         raise value.refuse()

@@ -1,7 +1,7 @@
-"""Python's rules for attributes and classes, on stand-ins.
+"""Python's rules for attributes and classes, applied to proxies.
 
-Each lookup guards every place that it searched, so a default that is later set on a subclass, or a
-method that is replaced, is noticed.
+Each lookup guards every class and dict that it searched. So a trace no longer applies once a method
+is replaced, or a default is overridden in a subclass.
 """
 
 from __future__ import annotations
@@ -17,15 +17,24 @@ import numpy as np
 import torch
 
 from autofuse._capture import advice, library
-from autofuse._capture.containers import Container, Dict
+from autofuse._capture.containers import ContainerProxy, DictProxy
 from autofuse._capture.primitives import NULL
+from autofuse._capture.proxies import (
+    ArrayProxy,
+    GeneratorProxy,
+    MethodProxy,
+    ObjectProxy,
+    Proxy,
+    Symbol,
+    TensorProxy,
+    real,
+)
 from autofuse._capture.refusal import Raised, Split
-from autofuse._capture.state import State
-from autofuse._capture.values import Array, Generator, Method, Object, StandIn, Symbol, Tensor, real
+from autofuse._capture.state import TracerState
 
 CACHED_FUNCTION: Any = type(functools.lru_cache(abs))
 _VALUE_BASES = (tuple, str, int, float)
-#: The built-in classes whose instances hold nothing that we cannot read.
+#: The built-in classes whose instances keep all their state where the tracer can read it.
 _BASES = (
     *(object, type, dict, super, property, staticmethod, classmethod, functools.partial),
     *(types.SimpleNamespace, types.ModuleType, types.FunctionType, types.MethodType),
@@ -35,23 +44,25 @@ _READ_ONLY = library.words(
     "__builtins__ __closure__ __func__ __globals__ __self__ args fget fset func keywords"
 )
 _DICT_PROTOCOL = ("__contains__", "__getitem__", "__iter__", "__len__", "__setitem__", "pop")
+#: How to label an entry of each of these dicts, from the owner's label and the key.
 _LABELS = {"__globals__": "{1}", "__builtins__": "{1}", "__dict__": "{}.{}"}
 
 
-def exact_type_of(state: State, value: Any) -> Any:
-    if isinstance(value, Tensor) and not value.ref and state.fake_mode:
+def exact_type_of(state: TracerState, value: Any) -> Any:
+    """`type(value)`, for code that can tell a DTensor from a plain tensor."""
+    if isinstance(value, TensorProxy) and not value.ref and state.fake_mode:
         raise Split("it asks whether a computed tensor is a DTensor", "Ask that of an argument")
     return type_of(state, value)
 
 
-def type_of(state: State, value: Any) -> Any:
-    if isinstance(value, Object):
+def type_of(state: TracerState, value: Any) -> Any:
+    if isinstance(value, ObjectProxy):
         return value.cls
-    if isinstance(value, Container):
+    if isinstance(value, ContainerProxy):
         return value.kind
-    if isinstance(value, (Symbol, Array, Tensor)):
+    if isinstance(value, (Symbol, ArrayProxy, TensorProxy)):
         return type(real(value)) if value.ref else torch.Tensor
-    if isinstance(value, Generator):
+    if isinstance(value, GeneratorProxy):
         return types.GeneratorType
     if not library.is_builtin_class(type(value)) or type(value) is types.GeneratorType:
         raise Split("it asks for the type of a method, a view or a class of torch's")
@@ -59,11 +70,11 @@ def type_of(state: State, value: Any) -> Any:
 
 
 def is_class(value: Any) -> bool:
-    return issubclass(value.kind if isinstance(value, Object) else type(value), type)
+    return issubclass(value.kind if isinstance(value, ObjectProxy) else type(value), type)
 
 
-def field(state: State, owner: Object, name: str, label: str | None = None) -> Any:
-    """What the object itself holds under this name."""
+def field(state: TracerState, owner: ObjectProxy, name: str, label: str | None = None) -> Any:
+    """Read the object's own storage, such as a slot or `__dict__`, without Python's lookup."""
     if name not in owner.fields:
         if owner.ref is None:
             return NULL
@@ -72,14 +83,14 @@ def field(state: State, owner: Object, name: str, label: str | None = None) -> A
             owner.label if name in ("__dict__", "__self__") else f"{owner.label}.{name}"
         )
         value = state.read(label, "field" if is_fixed else "attribute", owner.ref, name)
-        if isinstance(value, Dict) and name in _LABELS and not value.seen:
+        if isinstance(value, DictProxy) and name in _LABELS and not value.seen:
             value.key_format = _LABELS[name]
         owner.fields[name] = value
     return owner.fields[name]
 
 
-def _bases(state: State, cls: Any) -> list[Any]:
-    if not isinstance(cls, Object):
+def _bases(state: TracerState, cls: Any) -> list[Any]:
+    if not isinstance(cls, ObjectProxy):
         return list(cls.__mro__)
     if "__mro__" not in cls.fields:
         program = state.program
@@ -91,16 +102,16 @@ def _bases(state: State, cls: Any) -> list[Any]:
     return cls.fields["__mro__"]
 
 
-def _members(state: State, cls: Object) -> Dict:
+def _members(state: TracerState, cls: ObjectProxy) -> DictProxy:
     if "members" not in cls.fields:
-        cls.fields["members"] = Dict(
+        cls.fields["members"] = DictProxy(
             state, state.program.add("members", cls.ref), cls.label, "{}.{}"
         )
     return cls.fields["members"]
 
 
-def lookup(state: State, cls: Any, name: str, after: Any = None) -> Any:
-    """A member of the class or of its bases, or NULL."""
+def lookup(state: TracerState, cls: Any, name: str, after: Any = None) -> Any:
+    """A member of the class or of its bases, or NULL. Like `super`, it can start `after` a base."""
     key = (id(cls), name, id(after))
     if key not in state.lookups:  # a trace never changes a class
         bases = _bases(state, cls)
@@ -109,9 +120,9 @@ def lookup(state: State, cls: Any, name: str, after: Any = None) -> Any:
     return state.lookups[key]
 
 
-def _search(state: State, bases: list[Any], name: str) -> Any:
+def _search(state: TracerState, bases: list[Any], name: str) -> Any:
     for base in bases:
-        if isinstance(base, Object):
+        if isinstance(base, ObjectProxy):
             if (member := _members(state, base).get(name, NULL)) is not NULL:
                 return member
         elif name in vars(base):
@@ -131,8 +142,8 @@ def _is_written_in_python(cls: type) -> bool:
     )
 
 
-def require_readable(state: State, cls: Any, label: str) -> None:
-    """Instances of other classes keep their state in compiled code."""
+def require_readable(state: TracerState, cls: Any, label: str) -> None:
+    """Split the call unless the tracer can read the attributes of this class's instances."""
     if id(cls) in state.readable:
         return
     kind = real(cls)
@@ -143,13 +154,13 @@ def require_readable(state: State, cls: Any, label: str) -> None:
         cause = f"it uses `{label or kind.__name__}`, whose class {kind.__name__} is compiled code"
         is_random = kind is torch.Generator
         raise Split(cause, advice.DRAW if is_random else advice.for_module(kind.__module__))
-    if isinstance(lookup(state, cls, "__getattribute__"), Object):
+    if isinstance(lookup(state, cls, "__getattribute__"), ObjectProxy):
         raise Split(f"{kind.__name__} has its own `__getattribute__`", "Use `__getattr__` instead")
     state.readable.add(id(cls))
 
 
-def base_value(state: State, owner: Object) -> Any:
-    """The tuple, dict, string or number within an instance of a class that derives from one."""
+def base_value(state: TracerState, owner: ObjectProxy) -> Any:
+    """The plain value of an instance whose class derives from tuple, dict, str or a number."""
     if owner.base_value is NULL and owner.ref:
         base = next((base for base in _VALUE_BASES if issubclass(owner.kind, base)), None)
         if base and owner.kind is not base:
@@ -158,31 +169,31 @@ def base_value(state: State, owner: Object) -> Any:
             lookup(state, owner.cls, name) is vars(dict).get(name, NULL)
             for name in (*_DICT_PROTOCOL, "__missing__")
         ):
-            owner.base_value = Dict(state, owner.ref, owner.label)
+            owner.base_value = DictProxy(state, owner.ref, owner.label)
             state.containers.append(owner.base_value)
     return owner.base_value
 
 
-def _instance_dict(state: State, owner: Object) -> Any:
+def _instance_dict(state: TracerState, owner: ObjectProxy) -> Any:
     if not owner.kind.__dictoffset__:
         return None
     if type(lookup(state, owner.cls, "__dict__")) not in (type(NULL), *library.DESCRIPTORS):
         raise Split(f"{owner.kind.__name__} has its own `__dict__`")
     held = field(state, owner, "__dict__") if owner.ref else owner.fields.setdefault("__dict__", {})
-    if isinstance(held, Object) and (held := base_value(state, held)) is NULL:
+    if isinstance(held, ObjectProxy) and (held := base_value(state, held)) is NULL:
         raise Split(f"the `__dict__` of `{owner.label}` is no plain dict")
     return held
 
 
-def _is_data_descriptor(state: State, member: Any) -> bool:
-    if not isinstance(member, Object):
+def _is_data_descriptor(state: TracerState, member: Any) -> bool:
+    if not isinstance(member, ObjectProxy):
         return type(member) in library.DESCRIPTORS and hasattr(member, "__set__")
     return any(lookup(state, member.cls, name) is not NULL for name in ("__set__", "__delete__"))
 
 
-def bind(state: State, member: Any, owner: Any, cls: Any) -> Any:
-    """`member.__get__(owner, cls)`. The owner is NULL where the class itself is asked."""
-    if isinstance(member, Object):
+def bind(state: TracerState, member: Any, owner: Any, cls: Any) -> Any:
+    """`member.__get__(owner, cls)`. The owner is NULL for an attribute of the class itself."""
+    if isinstance(member, ObjectProxy):
         if member.kind in (types.FunctionType, CACHED_FUNCTION):
             return member if owner is NULL else method(state, member, owner)
         if member.kind is staticmethod:
@@ -193,14 +204,14 @@ def bind(state: State, member: Any, owner: Any, cls: Any) -> Any:
             return member if owner is NULL else state.call(field(state, member, "fget"), owner)
         if (getter := lookup(state, member.cls, "__get__")) is NULL:
             return member
-        if not isinstance(getter, Object):
+        if not isinstance(getter, ObjectProxy):
             raise Split(f"it uses `{member.label}`, a compiled descriptor")
         return state.call(getter, member, None if owner is NULL else owner, cls)
     kind = type(member)
     if kind is types.FunctionType and owner is not NULL:
         return method(state, member, owner)
     if kind is types.ClassMethodDescriptorType:
-        return Method(state, cls, member.__name__)
+        return MethodProxy(state, cls, member.__name__)
     if kind not in library.DESCRIPTORS or owner is NULL:
         return member
     if kind is library.TUPLE_FIELD:
@@ -218,18 +229,19 @@ def bind(state: State, member: Any, owner: Any, cls: Any) -> Any:
     return value
 
 
-def method(state: State, function: Any, owner: Any) -> Object:
-    return Object(state, types.MethodType, __func__=function, __self__=owner)
+def method(state: TracerState, function: Any, owner: Any) -> ObjectProxy:
+    return ObjectProxy(state, types.MethodType, __func__=function, __self__=owner)
 
 
-def special_method(state: State, owner: Object, name: str) -> Any:
-    """As Python's operators find it: on the class alone. NULL if there is none."""
+def special_method(state: TracerState, owner: ObjectProxy, name: str) -> Any:
+    """The bound special method, looked up on the class alone as operators do. NULL if missing."""
     require_readable(state, owner.cls, owner.label)
     member = lookup(state, owner.cls, name)
     return member if member is NULL else bind(state, member, owner, owner.cls)
 
 
-def get_attribute(state: State, owner: Object, name: str) -> Any:
+def get_attribute(state: TracerState, owner: ObjectProxy, name: str) -> Any:
+    """`getattr(owner, name)`."""
     require_readable(state, owner.cls, owner.label)
     try:
         return plain_attribute(state, owner, name)
@@ -246,8 +258,8 @@ def get_attribute(state: State, owner: Object, name: str) -> Any:
         raise
 
 
-def plain_attribute(state: State, owner: Object, name: str) -> Any:
-    """Without `__getattr__`."""
+def plain_attribute(state: TracerState, owner: ObjectProxy, name: str) -> Any:
+    """`object.__getattribute__`, which does not fall back on `__getattr__`."""
     if owner.kind is super:
         after, instance = owner.fields["arguments"]
         is_of_class = is_class(instance) and is_subclass(state, instance, after)
@@ -270,7 +282,7 @@ def plain_attribute(state: State, owner: Object, name: str) -> Any:
     return bind(state, member, owner, owner.cls)
 
 
-def set_attribute(state: State, owner: Object, name: str, value: Any = NULL) -> None:
+def set_attribute(state: TracerState, owner: ObjectProxy, name: str, value: Any = NULL) -> None:
     """`object.__setattr__`, or with no value `object.__delattr__`."""
     member, given = lookup(state, owner.cls, name), () if value is NULL else (value,)
     is_slot = type(member) is types.MemberDescriptorType and member.__objclass__ not in _BASES
@@ -287,15 +299,17 @@ def set_attribute(state: State, owner: Object, name: str, value: Any = NULL) -> 
         if not given and name not in held:
             raise Raised(AttributeError(name))
         state.call(operator.setitem if given else operator.delitem, held, name, *given)
-    elif isinstance(member, Object) and member.kind is property and given:
+    elif isinstance(member, ObjectProxy) and member.kind is property and given:
         state.call(field(state, member, "fset"), owner, value)
-    elif isinstance(member, Object) and given:
+    elif isinstance(member, ObjectProxy) and given:
         state.call(special_method(state, member, "__set__"), owner, value)
     else:
         raise Split(f"it changes `.{name}` of a {owner.kind.__name__}")
 
 
-def new_instance(state: State, cls: Any, base: type = object, value: Any = NULL) -> Object:
+def new_instance(
+    state: TracerState, cls: Any, base: type = object, value: Any = NULL
+) -> ObjectProxy:
     """`base.__new__(cls)`."""
     require_readable(state, cls, "")
     kind = real(cls)
@@ -304,12 +318,12 @@ def new_instance(state: State, cls: Any, base: type = object, value: Any = NULL)
         raise Split(f"it makes an object of the class {kind.__name__}", advice.PASS_IN)
     if lookup(state, cls, "__del__") is not NULL:
         raise Split(f"it makes a {kind.__name__}, which has a `__del__`", advice.PASS_IN)
-    instance = Object(state, cls)
+    instance = ObjectProxy(state, cls)
     instance.base_value = value
     return instance
 
 
-def construct(state: State, cls: Object, args: Any, kwargs: dict[str, Any]) -> Any:
+def construct(state: TracerState, cls: ObjectProxy, args: Any, kwargs: dict[str, Any]) -> Any:
     """`type.__call__`."""
     require_readable(state, cls, cls.label)
     new = bind(state, lookup(state, cls, "__new__"), NULL, cls)
@@ -325,48 +339,54 @@ def construct(state: State, cls: Object, args: Any, kwargs: dict[str, Any]) -> A
     return instance
 
 
-def is_subclass(state: State, cls: Any, base: Any) -> bool:
-    """By inheritance alone."""
-    if not isinstance(cls, Object):
-        return not isinstance(base, Object) and base in cls.__mro__
+def is_subclass(state: TracerState, cls: Any, base: Any) -> bool:
+    """Whether `cls` inherits from `base`. It ignores `__subclasscheck__`."""
+    if not isinstance(cls, ObjectProxy):
+        return not isinstance(base, ObjectProxy) and base in cls.__mro__
     _bases(state, cls)
     return state.program.check("derives", cls.ref, state.operand(base))
 
 
-def is_instance(state: State, value: Any, classes: Any, of_class: bool = False) -> bool:
-    """`isinstance`, or `issubclass` if the value is `of_class`."""
+def is_instance(state: TracerState, value: Any, classes: Any, of_class: bool = False) -> bool:
+    """`isinstance(value, classes)`, or with `of_class`, `issubclass(value, classes)`."""
     if type(classes) in (tuple, types.UnionType):
         options = classes if type(classes) is tuple else classes.__args__
         return any(is_instance(state, value, each, of_class) for each in options)
     if of_class and not is_class(value):
         raise Split("it calls `issubclass` on a value that is not a class")
-    if isinstance(classes, Object) and issubclass(
+    if isinstance(classes, ObjectProxy) and issubclass(
         real(classes) if is_class(classes) else object, torch.Tensor
     ):
-        if isinstance(value, Tensor) and value.ref:  # as for `nn.Buffer`, which looks for a mark
+        if (
+            isinstance(value, TensorProxy) and value.ref
+        ):  # `nn.Buffer` tests an attribute of the tensor
             return state.program.check("call", *map(state.operand, (isinstance, value, classes)))
         exact_type_of(state, value)
-    elif isinstance(classes, Object) and classes.kind is not type:
+    elif isinstance(classes, ObjectProxy) and classes.kind is not type:
         name = "__subclasscheck__" if of_class else "__instancecheck__"
-        if classes.kind is not abc.ABCMeta and isinstance(lookup(state, classes.cls, name), Object):
+        if classes.kind is not abc.ABCMeta and isinstance(
+            lookup(state, classes.cls, name), ObjectProxy
+        ):
             is_abstract = getattr(classes.kind, name) is getattr(abc.ABCMeta, name)
             if not is_abstract:
                 return bool(state.call(special_method(state, classes, name), value))
     elif not is_class(classes):
         raise Split("it calls `isinstance` with a value that is not a class")
-    if isinstance(value, Object) and isinstance(lookup(state, value.cls, "__class__"), Object):
+    if isinstance(value, ObjectProxy) and isinstance(
+        lookup(state, value.cls, "__class__"), ObjectProxy
+    ):
         raise Split(f"{value.kind.__name__} has its own `__class__`")
     cls = value if of_class else type_of(state, value)
-    if isinstance(classes, Object) and issubclass(classes.kind, abc.ABCMeta):
+    if isinstance(classes, ObjectProxy) and issubclass(classes.kind, abc.ABCMeta):
         return state.program.check("call", *map(state.operand, (issubclass, cls, classes)))
     return is_subclass(state, cls, classes)
 
 
-def is_same(state: State, first: Any, second: Any) -> bool:
+def is_same(state: TracerState, first: Any, second: Any) -> bool:
     """`first is second`."""
     pair = (first, second)
-    from_outside = [isinstance(each, (StandIn, Container)) and bool(each.ref) for each in pair]
-    has_peer = all(from_outside) or (any(from_outside) and any(map(library.kind_of, pair)))
+    are_external = [isinstance(each, (Proxy, ContainerProxy)) and bool(each.ref) for each in pair]
+    has_peer = all(are_external) or (any(are_external) and any(map(library.kind_of, pair)))
     if first is not second and has_peer:
         return state.program.check("is", *map(state.operand, pair))
     kind = type(real(first))
@@ -376,6 +396,6 @@ def is_same(state: State, first: Any, second: Any) -> bool:
         np.ndarray,
         torch.device,
     )
-    if is_unguarded and not all(from_outside):
+    if is_unguarded and not all(are_external):
         raise Split(f"it compares two {kind.__name__} values with `is`", "Use `==` instead")
     return first is second

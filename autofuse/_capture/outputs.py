@@ -1,4 +1,4 @@
-"""Steps that make real objects of what a trace leaves behind: results, stores and paused frames."""
+"""Record the effects that build a trace's results, stores and suspended frames as real objects."""
 
 from __future__ import annotations
 
@@ -10,51 +10,53 @@ from dataclasses import dataclass
 from typing import Any
 
 from autofuse._capture import advice, primitives
-from autofuse._capture.calls import Calls
-from autofuse._capture.containers import Container, Dict, List
+from autofuse._capture.calls import CallEvaluator
+from autofuse._capture.constants import is_constant
+from autofuse._capture.containers import ContainerProxy, DictProxy, ListProxy
+from autofuse._capture.functionalize import Buffer
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.masking import Selection
 from autofuse._capture.primitives import NULL
-from autofuse._capture.program import is_constant
-from autofuse._capture.purify import Buffer
+from autofuse._capture.proxies import MethodProxy, ObjectProxy, Proxy, Symbol, TensorProxy, leaves
 from autofuse._capture.recorder import Recorder
 from autofuse._capture.refusal import LOOP, Split
 from autofuse._capture.state import is_tuple
-from autofuse._capture.values import Method, Object, StandIn, Symbol, Tensor, leaves
 from autofuse._graph.graph import Ref
 
 
 @dataclass(eq=False)
 class Unread:
-    """A value in a resumed frame that the trace has not looked at. It needs no guard."""
+    """A variable of a resumed frame that the trace has not read. It needs no guard."""
 
     holder: Ref
     index: int
     label: str
 
 
-class Outputs:
-    def __init__(self, state: Calls) -> None:
+class OutputBuilder:
+    """Turns proxies into the effects that give their values after the Graph has run."""
+
+    def __init__(self, state: CallEvaluator) -> None:
         self._state, self._effect = state, state.program.add_effect
-        #: The new allocations that are referred to: the Graph's outputs.
+        #: The new buffers that effects refer to. They are the Graph's outputs.
         self.buffers: list[Buffer] = []
         #: The new tensors, as traced, and the steps that give them.
         self.tensors: list[tuple[Any, Ref]] = []
         self._built: dict[int, tuple[Any, Any]] = {}
 
     def write_back(self) -> list[Ref]:
-        """Replay the changes to the user's objects. It returns those objects."""
+        """Record the changes to external objects as effects, and return those objects' steps."""
         state, changed = self._state, self._state.changed()
         for owner in changed:
-            if isinstance(owner, Object):
+            if isinstance(owner, ObjectProxy):
                 for name in sorted(owner.changed_fields):
                     self._effect("set_slot", owner.ref, name, self.build(owner.fields[name]))
             else:
                 owner.write_back(self.build)
-        # The trace took these for distinct objects, and would differ if two were one.
+        # The trace assumed that these objects are distinct, so guard that they are.
         everything: list[Any] = [
             *state.containers,
-            *(e for e in state.outside.values() if type(e) is Object),
+            *(e for e in state.external.values() if type(e) is ObjectProxy),
         ]
         refs = dict.fromkeys(
             each.ref
@@ -68,11 +70,12 @@ class Outputs:
         return [owner.ref for owner in changed]
 
     def views_computed_from(self) -> list[Ref]:
-        """The views that it leaves behind, and through which another result's gradient flows.
+        """The output views through which the gradient of another result flows.
 
-        A view is taken after the Graph has run, so autograd could not give the gradient by it.
+        Effects take a view after the Graph has run, so autograd could give no gradient with respect
+        to it.
         """
-        inputs = (each.stand_in.example for each in self._state.tensors.inputs.values())
+        inputs = (each.proxy.example for each in self._state.tensors.inputs.values())
         results = [*(example for example, _ in self.tensors), *inputs]
         views = [(x, ref) for x, ref in self.tensors if x.grad_fn and Recorder.view(x).chain]
         computed = (x.grad_fn for x in results if views and x is not None and x.grad_fn)
@@ -84,12 +87,15 @@ class Outputs:
         return [ref for example, ref in views if example.grad_fn in seen]
 
     def frames(self, frames: Sequence[Frame]) -> list[Ref]:
-        """A variable that is never read again is left out, or the graph would have to store it."""
+        """Effects that rebuild the frames. Dead variables are dropped, so the Graph need not store
+        them.
+        """
         state, dead = self._state, []
         for frame in frames:
             for value in frame.stack:
                 state.note_constant_of(frame.code, value)
-            # As in `numexpr.evaluate("a + b")`, which looks the names up in its caller's frame.
+            # A string may name variables, as in `numexpr.evaluate("a + b")`, which reads its
+            # caller's frame.
             named = {
                 w for text in frame.stack if type(text) is str for w in re.findall(r"\w+", text)
             }
@@ -106,7 +112,8 @@ class Outputs:
                     dead.append(value)
             for value in (frame.function, frame.handling, *frame.stack):
                 self.build(value)
-        # The next instruction may take an address or a weak reference, and count on its owner.
+        # The next instruction may take an address or a weak reference, and rely on a dead variable
+        # to keep the object alive.
         for value in () if state.hints.is_iteration else dead:
             if self._holds_something_built(value, set()):
                 self.build(value)
@@ -122,10 +129,10 @@ class Outputs:
 
     def _holds_something_built(self, value: Any, seen: set[int]) -> bool:
         for each in leaves(value):
-            if type(each) not in (Tensor, Object) or each.ref or id(each) in seen:
+            if type(each) not in (TensorProxy, ObjectProxy) or each.ref or id(each) in seen:
                 continue
             seen.add(id(each))
-            if type(each) is Tensor:
+            if type(each) is TensorProxy:
                 is_held = Recorder.view(self._state.tensors.example(each)).buffer in self.buffers
             else:
                 is_held = self._holds_something_built([each.fields, each.base_value], seen)
@@ -134,13 +141,13 @@ class Outputs:
         return False
 
     def build(self, value: Any) -> Any:
-        """The operand that holds this value once the graph has run."""
+        """The step or constant that gives this value once the Graph has run."""
         if id(value) not in self._built:
             self._remember(value, self._new(value))
         return self._built[id(value)][0]
 
     def _remember(self, value: Any, operand: Any) -> Any:
-        self._built[id(value)] = (operand, value)  # the value is kept, so that its id stays its own
+        self._built[id(value)] = (operand, value)  # keep the value, so that its id is not reused
         return operand
 
     def _call(self, function: Any, *args: Any) -> Ref:
@@ -156,22 +163,22 @@ class Outputs:
             return self._effect(
                 "number", state.operand(type(value.value)), self.build(value.tensor)
             )
-        if kind is Tensor and value.ref is not None and state.hints.is_iteration:
-            state.tensors.take_in(value)  # it may be passed on to the next iteration
-        if isinstance(value, (StandIn, Container)) and value.ref is not None:
+        if kind is TensorProxy and value.ref is not None and state.hints.is_iteration:
+            state.tensors.use_as_input(value)  # it may be passed on to the next iteration
+        if isinstance(value, (Proxy, ContainerProxy)) and value.ref is not None:
             return value.ref
-        if id(value) in state.origins:
-            return state.origins[id(value)][0]
-        if id(value) in state.births:
-            at = state.births[id(value)][0]
-            if hasattr(kind, "__next__") and kind is not Object:
+        if id(value) in state.sources:
+            return state.sources[id(value)][0]
+        if id(value) in state.created_at:
+            at = state.created_at[id(value)][0]
+            if hasattr(kind, "__next__") and kind is not ObjectProxy:
                 raise Split(LOOP, at=at)
             raise Split(*advice.still_needed(getattr(value, "kind", kind)), at=at)
-        if kind is Tensor:
+        if kind is TensorProxy:
             return self._tensor(value.example)
-        if kind is Method:
+        if kind is MethodProxy:
             return self._effect("attribute", self.build(value.owner), value.name)
-        if kind is Object:
+        if kind is ObjectProxy:
             return self._object(value)
         if is_constant(value):
             return state.operand(value)
@@ -199,8 +206,8 @@ class Outputs:
 
     def _tensor(self, example: Any) -> Ref:
         view, tensors = Recorder.view(example), self._state.tensors
-        if view.buffer in tensors.borrowed:
-            at = tensors.borrowed[view.buffer][0]
+        if view.buffer in tensors.numpy_backed:
+            at = tensors.numpy_backed[view.buffer][0]
             cause = "it keeps a tensor that shares memory with a NumPy array"
             raise Split(cause, advice.CONVERT_ARRAY, at=at)
         if view.buffer in tensors.inputs:
@@ -213,7 +220,7 @@ class Outputs:
         self.tensors.append((example, ref))
         return ref
 
-    def _object(self, value: Object) -> Ref:
+    def _object(self, value: ObjectProxy) -> Ref:
         kind, fields = value.kind, value.fields
         if kind is types.MethodType:
             return self._call(kind, fields["__func__"], fields["__self__"])
@@ -248,8 +255,9 @@ class Outputs:
 
 
 def _could_be(other: Any, owner: Any) -> bool:
+    """Whether the trace would be wrong if `other` were the same object as the changed `owner`."""
     if other.kind is not owner.kind:
         return False
-    if isinstance(owner, Dict):
-        return isinstance(other, Dict) and other.could_see(owner)
-    return isinstance(owner, List) or bool(other.fields)
+    if isinstance(owner, DictProxy):
+        return isinstance(other, DictProxy) and other.could_see(owner)
+    return isinstance(owner, ListProxy) or bool(other.fields)

@@ -1,4 +1,4 @@
-"""What Python's instructions do, as functions, where `operator` and the built-ins have none."""
+"""Functions for the bytecode instructions that have no equivalent in `operator` or `builtins`."""
 
 from __future__ import annotations
 
@@ -84,7 +84,9 @@ def make_function(code: CodeType, namespace: dict[str, Any]) -> FunctionType:
 
 
 def with_part(function: FunctionType, name: str, value: Any) -> FunctionType:
-    if name == "__closure__":  # it is read-only, and only the name has been set before it
+    """Set the defaults, closure or annotations of a function that `make_function` has just made."""
+    # `__closure__` is read-only, so make a new function. Only the name is set so far.
+    if name == "__closure__":
         qualified = function.__qualname__
         function = FunctionType(function.__code__, function.__globals__, closure=value)
         name, value = "__qualname__", qualified

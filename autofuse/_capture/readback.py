@@ -1,9 +1,10 @@
-"""Numbers that a loop's body reads from tensors, as with `.item()`, and its branches on them.
+"""Keep the numbers that a loop's body reads from tensors, and its branches on them, in the Graph.
 
-    dt = 0.5 / speed.item()    →    0-d float64 arithmetic in the Graph
-    if residual < 1e-6: break  →    a condition: the iteration counts only if it goes as traced
+    dt = 0.5 / speed.item()    →    arithmetic on 0-d float64 tensors
+    if residual < 1e-6: break  →    a condition: the iteration is valid only if this stays false
 
-Where Python would raise, as on a division by zero, a condition fails and Python takes over.
+Where Python would raise, as on a division by zero, a condition fails too. Python then runs that
+iteration.
 """
 
 from __future__ import annotations
@@ -19,22 +20,24 @@ import torch
 from autofuse import _torch
 from autofuse._capture import advice
 from autofuse._capture.primitives import COMPARISONS
+from autofuse._capture.proxies import Symbol, TensorProxy, peek
 from autofuse._capture.refusal import Split
-from autofuse._capture.state import State
-from autofuse._capture.tensors import Tensors
-from autofuse._capture.values import Symbol, Tensor, peek
+from autofuse._capture.state import TracerState
+from autofuse._capture.tensors import TensorTracer
 from autofuse._graph.operators import LIBRARY_FUNCTIONS
 
 _REALS = (float, np.float64)
-#: These give what Python gives, for every operand.
+#: Python's functions, each with the torch function that gives the same result for every operand.
 _EXACT = {"add": "add", "sub": "sub", "mul": "mul", "neg": "neg", "abs": "abs", "fabs": "abs"}
 _EXACT |= {name: name for name in (*COMPARISONS, "isnan", "isinf", "isfinite")}
-#: And these do wherever the result is finite, the library's functions to within rounding.
+#: These agree only where the result is finite, and those of `math` only to within rounding.
 _IF_FINITE = {"truediv": "div"} | {name: name for name in LIBRARY_FUNCTIONS}
 
 
-def read(state: State, tensors: Tensors, tensor: Tensor, kind: Any = None) -> Any:
-    """`tensor.item()`, or `float` or `bool` of it."""
+def read(state: TracerState, tensors: TensorTracer, tensor: TensorProxy, kind: Any = None) -> Any:
+    """`tensor.item()`, or `kind(tensor)` for float or bool. Outside a loop's body it splits the
+    call.
+    """
     may_read = state.hints.is_iteration and not _torch.are_transforms_active()
     example = tensors.example(tensor) if may_read else None
     if example is None or state.fake_mode or example.numel() != 1 or example.is_complex():
@@ -50,7 +53,8 @@ def read(state: State, tensors: Tensors, tensor: Tensor, kind: Any = None) -> An
     return _result(state, tensors, number, value)
 
 
-def _result(state: State, tensors: Tensors, tensor: Tensor, value: Any) -> Any:
+def _result(state: TracerState, tensors: TensorTracer, tensor: TensorProxy, value: Any) -> Any:
+    """A symbol for a number. A bool is returned as it is, and becomes part of the condition."""
     if type(value) in (bool, np.bool_):
         tensors.require(tensor, bool(value))
         state.has_branched = True
@@ -59,7 +63,9 @@ def _result(state: State, tensors: Tensors, tensor: Tensor, value: Any) -> Any:
     return state.number_from_data(value, tensors.call(torch.clone, (tensor,), {}))
 
 
-def compute(state: State, tensors: Tensors, function: Any, args: Sequence[Any], result: Any) -> Any:
+def compute(
+    state: TracerState, tensors: TensorTracer, function: Any, args: Sequence[Any], result: Any
+) -> Any:
     """A pure function of numbers, of which some come from data."""
     name = getattr(function, "__name__", "").rstrip("_")
     name = name[1:] if name[1:] in ("add", "sub", "mul", "truediv", "pow") else name
@@ -77,7 +83,8 @@ def compute(state: State, tensors: Tensors, function: Any, args: Sequence[Any], 
     operands = [_as_tensor(tensors, each, device) for each in args]
     first = operands[0]
     if function in (min, max):
-        if len({type(peek(each)) for each in args}) > 1:  # the result has the type of the winner
+        # The result's type depends on which operand is chosen, so that is a condition.
+        if len({type(peek(each)) for each in args}) > 1:
             winner = next(n for n, each in enumerate(args) if peek(each) is result)
             first = operands.pop(winner)
             for other in operands:
@@ -108,7 +115,7 @@ def _is_from_data(number: Any) -> bool:
     return type(number) is Symbol and number.tensor is not None
 
 
-def _as_tensor(tensors: Tensors, number: Any, device: torch.device) -> Tensor:
+def _as_tensor(tensors: TensorTracer, number: Any, device: torch.device) -> TensorProxy:
     options = {"dtype": torch.float64, "device": device}
     if _is_from_data(number):
         return tensors.call(torch.Tensor.to, (number.tensor,), options)

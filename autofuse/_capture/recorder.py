@@ -1,4 +1,4 @@
-"""Record ATen calls twice: as eager ran them, and as a pure Graph."""
+"""Record ATen calls twice: on a tape, as eager ran them, and functionalized, as a Graph's nodes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from autofuse import _torch
 from autofuse._capture import advice
 from autofuse._capture.aten import check_operator, check_result, functional_overload, tensors_in
-from autofuse._capture.purify import PARENT, Buffer, Purifier, View
+from autofuse._capture.functionalize import PARENT, Buffer, Functionalizer, View
 from autofuse._capture.refusal import Refusal
 from autofuse._graph import codec, effects
 from autofuse._graph.graph import (
@@ -42,20 +42,24 @@ MAX_CONSTANT_SIZE = 1 << 20
 
 _FILLED = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "full": None}
 _DRAWS = {"rand": "uniform_", "randn": "normal_"}
-# Their answers depend on metadata alone.
-_QUESTIONS = ("can_cast", "is_same_size", "promote_types", "result_type")
+# Queries whose answers depend only on metadata. They are not recorded.
+_METADATA_QUERIES = ("can_cast", "is_same_size", "promote_types", "result_type")
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
 
 
 @dataclass(frozen=True)
 class _Record:
+    """Attached to each traced tensor: its View, and its node on the tape."""
+
     view: View
     tape: Ref
 
 
 class Recorder:
+    """`run` is the handler for a dispatch mode, and `finish` returns the Graph."""
+
     def __init__(self, tensors: Sequence[torch.Tensor] = ()) -> None:
-        self._pure = Purifier()
+        self._pure = Functionalizer()
         self._tape: list[Node] = []
         self._buffers_on_tape: dict[Buffer, Ref] = {}
         self._scalars: dict[int, Ref] = {}
@@ -89,6 +93,7 @@ class Recorder:
 
     @staticmethod
     def knows(tensor: torch.Tensor) -> bool:
+        """Whether the tensor is an input, or the result of a recorded operator."""
         return hasattr(tensor, "_autofuse_record")
 
     def _new_input(self) -> Ref:
@@ -104,11 +109,12 @@ class Recorder:
     def _on_tape(self, op: str, args: Any, kwargs: dict[str, Any], spec: Any) -> Ref:
         if len(self._tape) >= MAX_OPERATORS:
             raise Refusal(f"one call runs over {MAX_OPERATORS:,} operators", advice.SMALLER)
-        args, kwargs = _frozen((args, kwargs), lambda tensor: _record(tensor).tape)
+        args, kwargs = _node_arguments((args, kwargs), lambda tensor: _record(tensor).tape)
         self._tape.append(Node(op, args, kwargs, spec))
         return Ref(len(self._tape) - 1)
 
-    def _fresh(self, tensor: torch.Tensor, value: Ref, tape: Ref) -> None:
+    def _new_buffer(self, tensor: torch.Tensor, value: Ref, tape: Ref) -> None:
+        """Register a tensor with memory of its own, whose contents are the pure node `value`."""
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise Refusal("it makes a sparse, nested or quantised tensor", "Use a dense tensor")
         if tensor.device.type not in ("cpu", "cuda"):
@@ -149,14 +155,14 @@ class Recorder:
         args, spec = (self._scalars[position],), TensorSpec.of(tensor)
         kwargs = {"dtype": dtype, "device": torch.device(device.type)}
         pure = self._pure.add(SCALAR, args, spec, **kwargs)
-        self._fresh(tensor, pure, self._on_tape(SCALAR, args, kwargs, spec))
+        self._new_buffer(tensor, pure, self._on_tape(SCALAR, args, kwargs, spec))
         return tensor
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one ATen operator, and record it."""
         op = str(function)
         name = base_name(op)
-        if name in _QUESTIONS:
+        if name in _METADATA_QUERIES:
             return function(*args, **kwargs)
         if name in ("lift_fresh", "lift"):
             return self._constant(args[0])
@@ -195,7 +201,8 @@ class Recorder:
             self._viewed(op, args, kwargs, result)
         else:
             self._computed(op, args, kwargs, result)
-            if is_uninitialised(op):  # what is left unwritten must still compare equal
+            # Zero it, so that candidates agree on elements that are never written.
+            if is_uninitialised(op):
                 self._on_tape("aten.zero_.default", (result.zero_(),), {}, TensorSpec.of(result))
         return result
 
@@ -208,11 +215,11 @@ class Recorder:
             # Eager makes the tensor anew on every call, and may go on to change it.
             kept = self._on_tape(CONSTANT, args, {}, spec)
             tape = self._on_tape("aten.clone.default", (kept,), {}, spec)
-            self._fresh(tensor, self._pure.add(CONSTANT, args, spec), tape)
+            self._new_buffer(tensor, self._pure.add(CONSTANT, args, spec), tape)
         return tensor
 
     def _draw(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-        """Random numbers are drawn eagerly before the Graph runs, so they are its inputs."""
+        """Record `rand` or `randn` as an input of the Graph, drawn before the Graph runs."""
         if self.has_dropout:
             raise Refusal(
                 f"it draws random numbers with `{name}` after dropout", "Draw them before it"
@@ -225,14 +232,14 @@ class Recorder:
         ref, buffer = self._input(tensor, None)
         self._drawn.append(ref)
         self.draws.append((method, buffer.spec))
-        self._fresh(tensor, ref, self._on_tape("aten.clone.default", (ref,), {}, buffer.spec))
+        self._new_buffer(tensor, ref, self._on_tape("aten.clone.default", (ref,), {}, buffer.spec))
         return tensor
 
     def _viewed(self, op: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if not isinstance(result, torch.Tensor) or len(list(tensors_in((args, kwargs)))) != 1:
             raise Refusal(f"the view `{base_name(op)}` cannot be traced", "Use slices instead")
         spec = TensorSpec.of(result)
-        step = Node(op, *_frozen((args, kwargs), lambda _: PARENT), spec)  # type: ignore[call-arg]
+        step = Node(op, *_node_arguments((args, kwargs), lambda _: PARENT), spec)  # type: ignore[call-arg]
         _attach(result, self.view(args[0]).through(step), self._on_tape(op, args, kwargs, spec))
 
     def _view_in_place(self, function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
@@ -243,6 +250,7 @@ class Recorder:
         return result
 
     def _split(self, name: str, args: Any, kwargs: dict[str, Any], pieces: Any) -> None:
+        """Record the pieces of `split` or `unbind` as separate slices."""
         rest = args[1:] if name == "unbind" else args[2:]
         dim = rest[0] if rest else kwargs.get("dim", 0)
         start = 0
@@ -267,12 +275,13 @@ class Recorder:
         specs = tuple(TensorSpec.of(item) if torch.is_tensor(item) else None for item in results)
         if isinstance(result, torch.Tensor):
             value = self._pure_value(op, args, kwargs, specs[0])
-            self._fresh(result, value, self._on_tape(op, args, kwargs, specs[0]))
+            self._new_buffer(result, value, self._on_tape(op, args, kwargs, specs[0]))
             return
         value = self._pure_value(op, args, kwargs, specs)
-        self._several(results, value, self._on_tape(op, args, kwargs, specs))
+        self._add_results(results, value, self._on_tape(op, args, kwargs, specs))
 
-    def _several(self, results: Sequence[Any], value: Ref, tape: Ref) -> None:
+    def _add_results(self, results: Sequence[Any], value: Ref, tape: Ref) -> None:
+        """Register each tensor that an operator with several results has returned."""
         unset = effects.unset_results(self._tape[tape.index])
         for position, item in enumerate(results):
             if isinstance(item, torch.Tensor):
@@ -281,10 +290,10 @@ class Recorder:
                     selected = self._pure.full(spec, 0)
                 else:
                     selected = self._pure.add(GETITEM, (value, position), spec)
-                self._fresh(item, selected, self._on_tape(GETITEM, (tape, position), {}, spec))
+                self._new_buffer(item, selected, self._on_tape(GETITEM, (tape, position), {}, spec))
 
     def _batch_norm(self, function: Any, args: tuple[Any, ...]) -> Any:
-        """In training mode, where it writes to its running statistics."""
+        """Record batch normalisation in training mode, which writes to its running statistics."""
         statistics, op = args[3:5], effects.BATCH_NORMS[str(function)]
         is_whole = all(tensor is not None for tensor in statistics)
         if not is_whole or not hasattr(torch.ops.aten, base_name(op)):
@@ -294,7 +303,7 @@ class Recorder:
         value = self._pure_value(op, pure_args, {}, specs)
         results = function(*args)
         tape = self._on_tape(str(function), args, {}, tuple(map(TensorSpec.of, results)))
-        self._several(results, value, tape)
+        self._add_results(results, value, tape)
         for position, tensor in enumerate(statistics, len(specs) - 2):
             updated = self._pure.add(GETITEM, (value, position), specs[position])
             self._pure.write(self.view(tensor), updated)
@@ -302,6 +311,7 @@ class Recorder:
         return results
 
     def _pure_value(self, op: str, args: Any, kwargs: dict[str, Any], spec: Any) -> Ref:
+        """Add the pure nodes for an operator that mutates nothing."""
         name = base_name(op).removeprefix("new_").removesuffix("_like")
         if name in _FILLED:
             return self._pure.full(spec, args[-1] if name == "full" else _FILLED[name])
@@ -318,15 +328,19 @@ class Recorder:
             value = self._pure.read(self.view(tensor))
             producer = self._pure.producer(value)
             if name in ("index", "index_put", "_to_copy") and producer and producer.op == CONSTANT:
-                # Eager sends a list of indices to the GPU on every call. Here it starts there.
+                # Eager copies a list of indices to the GPU on every call. The Graph keeps it there.
                 return self._pure.converted(value, tensor.dtype, spec.device)
             return value
 
-        args, kwargs = _frozen((args, kwargs), read)
+        args, kwargs = _node_arguments((args, kwargs), read)
         return self._pure.add(op, args, spec, **kwargs)
 
     def _mask(self, spec: TensorSpec, probability: float) -> Ref:
-        """`bernoulli_` fills a tensor in the order of its memory, which a Graph leaves open."""
+        """A dropout mask with this layout.
+
+        `bernoulli_` fills a tensor in memory order, and a Graph does not fix the strides of an
+        intermediate. So the mask is drawn contiguously and then permuted.
+        """
         order = sorted(range(len(spec.shape)), key=lambda axis: -spec.stride[axis])
         shape = tuple(spec.shape[axis] for axis in order)
         dense = dataclasses.replace(
@@ -337,6 +351,7 @@ class Recorder:
         return self._pure.add("aten.permute.default", (mask, back), spec)
 
     def _mutation(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record an in-place or `out=` operator as its pure form and a write."""
         op, name = str(function), base_name(str(function))
         written = _torch.written_parameters(function)
         target = kwargs.get(written[0].name) if written[0].kwarg_only else args[0]
@@ -369,9 +384,10 @@ class Recorder:
         return result
 
     def finish(self, outputs: Sequence[Buffer], unused: Collection[Buffer] = ()) -> Graph:
-        """The Graph. Its inputs are the call's tensors, the run-time scalars, then the draws.
+        """The Graph. Its inputs are the call's tensors, the run-time scalars, then the random
+        tensors.
 
-        The `unused` inputs, of which only views were taken, are left out.
+        It leaves out the `unused` inputs, of which the call has only taken views.
         """
         arguments = [pair for pair in self._arguments if pair[1] not in unused]
         refs, writes = self._pure.results(outputs, [buffer for _, buffer in arguments])
@@ -398,7 +414,7 @@ class Recorder:
 def _moves_nothing(
     tensor: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> bool:
-    """As when pooling to one element marks its result as channels-last."""
+    """Whether `as_strided_` leaves every element in place, as after pooling to one element."""
     if tuple(shape) != tensor.shape or offset not in (None, tensor.storage_offset()):
         return False
     steps = zip(shape, stride, tensor.stride(), strict=True)
@@ -406,7 +422,7 @@ def _moves_nothing(
 
 
 def _attach(tensor: torch.Tensor, view: View, tape: Ref) -> None:
-    # On the tensor itself, because a table would keep every intermediate alive.
+    # Stored on the tensor, because a table would keep every intermediate alive.
     tensor._autofuse_record = _Record(view, tape)  # type: ignore[attr-defined]
 
 
@@ -416,14 +432,14 @@ def _record(tensor: torch.Tensor) -> _Record:
     return tensor._autofuse_record
 
 
-def _frozen(value: Any, ref_of: Any) -> Any:
-    """An operator's arguments in a Graph's terms."""
+def _node_arguments(value: Any, ref_of: Any) -> Any:
+    """An operator's arguments as a Node holds them: Refs for tensors, and tuples for lists."""
     if isinstance(value, torch.Tensor):
         return ref_of(value)
     if isinstance(value, (tuple, list)):
-        return tuple(_frozen(item, ref_of) for item in value)
+        return tuple(_node_arguments(item, ref_of) for item in value)
     if isinstance(value, dict):
-        return {name: _frozen(item, ref_of) for name, item in value.items()}
+        return {name: _node_arguments(item, ref_of) for name, item in value.items()}
     if isinstance(value, torch.device):
         return torch.device(value.type)
     try:
@@ -434,6 +450,7 @@ def _frozen(value: Any, ref_of: Any) -> Any:
 
 
 def _needed(nodes: Sequence[Node], results: Sequence[Ref]) -> list[int]:
+    """The positions of the nodes that the results depend on."""
     live = {ref.index for ref in results}
     for index in reversed(range(len(nodes))):
         if index in live:

@@ -1,14 +1,14 @@
-"""From the trace of one iteration to a loop: what each of its reads will find in the next one.
+"""Turn the trace of one iteration into a Loop, by finding what each read gives in the next one.
 
-For `u, old = step(u, old) + wavelet[n], u`, the writes answer the reads like this:
+For `u, old = step(u, old) + wavelet[n], u`, the next iteration reads:
 
-    n             the iterator's next item     computed anew
+    n             the iterator's next item     computed in advance
     wavelet[n]    follows from n               a sliced input
     u             the Graph's output           a carried input
     old           this iteration's u           a carried input
     step          nothing writes to it         unchanged, so its guard need not be repeated
 
-A loop is rolled only if every guard is then unchanged, or can be computed before any kernel runs.
+A loop is compiled only if every guard is unchanged, or can be computed before any kernel runs.
 """
 
 from __future__ import annotations
@@ -22,30 +22,34 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture import advice
-from autofuse._capture.program import ARGS, ROOTS, Step, is_constant, same_constant
+from autofuse._capture.constants import is_constant, same_constant
 from autofuse._capture.refusal import UNSETTLED, Refusal
+from autofuse._capture.steps import ARGS, ROOTS, Step
 from autofuse._capture.trace import Trace
 from autofuse._graph.graph import Carry, Graph, Loop, Node, Ref, TensorSpec
 from autofuse._graph.loops import upstream
 
-_READS = ("item", "attribute", "field", "slot", "length", "contains", "base_value")
+_READS = ("item", "attribute", "field", "length", "contains", "base_value")
+#: The position of each attribute of a Frame among the arguments of a "frame" effect.
 _FRAME = {"function": 0, "variables": 2, "stack": 3}
+#: The type of the object that each kind of effect makes.
 _MAKES = {"output": torch.Tensor, "view": torch.Tensor, "tuple": tuple, "list": list, "dict": dict}
-#: What a read finds, if that cannot be told; and if it is what it found before.
+#: Results of a read in the next iteration: it cannot be predicted, or it is unchanged.
 _UNKNOWN, _SAME = object(), object()
 
 
 class Recurrence:
-    """It raises Refusal if the iterations are not alike."""
+    """The analysis of one iteration's steps. It raises Refusal if the iterations are not alike."""
 
     def __init__(self, trace: Trace, values: Sequence[Any], graph: Graph) -> None:
         self._trace, self._values, self._graph = trace, values, graph
         self.steps = {Ref(index): step for index, step in enumerate(trace.steps, len(ROOTS))}
-        #: For each read that finds something else next time, the operand that holds that now.
+        #: For each read whose value changes, the operand that gives its value in the next
+        #: iteration.
         self.following: dict[Ref, Any] = {ARGS: trace.result}
-        #: Those of them that are numbers or the like.
+        #: The entries of `following` that are numbers or other constants.
         self.carried: dict[Ref, Any] = {}
-        #: The steps that follow from those or from the iterator, guards included, in order.
+        #: The steps and guards that depend on those numbers or on the iterator, in order.
         self.computed: dict[Ref, Step] = {}
         self._unknown: set[Ref] = set()
         self._known = {
@@ -53,7 +57,8 @@ class Recurrence:
         }
         self._guarded = {step.args[0] for step in trace.steps if step.op == "constant"}
 
-        #: By object, the value that each of its keys is given, and what else is done to it.
+        #: For each object that effects change: the value stored under each constant key, and the
+        #: method calls with their last arguments.
         self._stores: dict[Any, dict[Any, Any]] = collections.defaultdict(dict)
         self._methods: dict[Any, list[tuple[str, Any]]] = collections.defaultdict(list)
         reads = [(ref, step) for ref, step in self.steps.items() if not step.is_effect]
@@ -61,14 +66,15 @@ class Recurrence:
         accumulating = [ref for ref, step in effects.items() if self._note_effect(step)]
         for ref, step in reads:
             self._follow(ref, step)
-        #: The effects that each iteration has, such as an `append`, and those that they need.
+        #: The effects that must run for every iteration, such as `append`, and those that they
+        #: need.
         self.repeated = self._needed_by(accumulating)
-        #: The reads that change, and that some effect uses.
+        #: The reads whose values change and that some effect uses.
         self.used = self._changing_operands(effects.values())
         self.loop = self._loop()
 
     def plain(self, arg: Any) -> Any:
-        """A guard gives the value that it checks."""
+        """The operand without any guards round it. A guard's value is the value that it checks."""
         while (
             type(arg) is Ref and (step := self.steps.get(arg)) and step.op in ("same", "constant")
         ):
@@ -79,6 +85,7 @@ class Recurrence:
         return step.op, *(a if type(a) is Ref else repr(a) for a in map(self.plain, step.args))
 
     def made(self, arg: Any) -> Step | None:
+        """The effect that gives the operand, or None if it is a read or a constant."""
         step = self.steps.get(arg) if type(arg) is Ref else None
         return step if step and step.is_effect else None
 
@@ -86,13 +93,14 @@ class Recurrence:
         return self._values[arg.index] if type(arg) is Ref else arg
 
     def _object(self, ref: Ref) -> Any:
+        """A key that identifies the object which a step gives."""
         made = self.made(ref)
         if made and made.op == "attribute":
             return made.args
         return ref if made else id(self._value(ref))
 
     def _note_effect(self, step: Step) -> bool:
-        """Whether it is one that the next iteration's does not simply replace."""
+        """Note what an effect changes. True if it accumulates, and is not overwritten next time."""
         if step.op in ("set_item", "set_slot"):
             owner, key, value = step.args
             if type(key) is not Ref:
@@ -112,16 +120,18 @@ class Recurrence:
         )
 
     def _follow(self, ref: Ref, step: Step) -> None:
+        """Classify a read or a guard as unchanged, changed, computed in advance or unknown."""
         args = list(map(self.plain, step.args))
         refs = [arg for arg in args if type(arg) is Ref]
         is_guard = step.op in ("same", "type", "constant")
         varying = (arg for arg in refs if arg in self.computed or arg in self.carried)
-        is_computed = any(self.steps[arg].op != "type" for arg in varying)  # its guard fixes it
+        # A guarded type cannot change.
+        is_computed = any(self.steps[arg].op != "type" for arg in varying)
         if step.op == "data" or not self._unknown.isdisjoint(refs):
             found: Any = _UNKNOWN
         elif step.op == "type" and args[0] in self.following:
             kinds = {self._type(self.following[args[0]]), self._value(ref)}
-            # The runner gives each carried tensor the kind that it came as.
+            # A traced result is a plain tensor, but the runner turns it back into a DTensor.
             is_same = len(kinds) == 1 or kinds == {torch.Tensor, _torch.dtensor_class()}
             found = _SAME if is_same else _UNKNOWN
         elif step.op == "upcoming" or is_computed:
@@ -177,7 +187,7 @@ class Recurrence:
         return _MAKES.get(made.op)
 
     def _found_by(self, ref: Ref, step: Step, args: list[Any]) -> Any:
-        """What the step gives for these operands, once the effects have happened."""
+        """What the step gives for the next iteration's operands, once the effects have run."""
         op, made = step.op, self.made(args[0]) if args else None
         is_moved = args != list(map(self.plain, step.args))
         if op == "number_tensor" and made:
@@ -206,7 +216,7 @@ class Recurrence:
     def _after_effects(
         self, ref: Ref, op: str, made: Step | None, owner: Ref, key: Any = None
     ) -> Any:
-        """What a read finds in an object that an effect has made or changed, or else `_SAME`."""
+        """What a read finds in an object that an effect has made or changed. Otherwise `_SAME`."""
         stores = self._stores.get(self._object(owner), {})
         methods = self._methods.get(self._object(owner), [])
         if whole := stores.get(repr(slice(None))):
@@ -218,7 +228,7 @@ class Recurrence:
         if methods:
             is_last = op == "item" and key == -1 and methods[-1][0] == "append"
             return methods[-1][1] if is_last else _UNKNOWN
-        if op in ("item", "attribute", "field", "slot") and repr(key) in stores:
+        if op in ("item", "attribute", "field") and repr(key) in stores:
             return stores[repr(key)]
         if made is None:
             is_affected = stores and (
@@ -247,7 +257,7 @@ class Recurrence:
         return _UNKNOWN
 
     def _needed_by(self, refs: Iterable[Ref]) -> dict[Ref, Step]:
-        """These effects, those that make their operands, and those that fill what is made."""
+        """These effects, those that make their operands, and those that fill the new objects."""
         needed = set(refs)
         while True:
             made = {a for ref in needed for a in self.steps[ref].args if self.made(a)}
@@ -282,7 +292,7 @@ class Recurrence:
         moved = [ref for ref in inputs if ref in self.following and ref not in numbers]
         following = [self.following.get(ref, ref) for ref in inputs if graph.inputs[inputs[ref]]]
         if len(set(following)) < len(following):
-            raise Refusal(UNSETTLED)  # two of its tensors would be one
+            raise Refusal(UNSETTLED)  # two inputs would become the same tensor
         carried = tuple(self._carry(ref, self.following[ref]) for ref in moved)
         loop = Loop(
             carried,
@@ -306,6 +316,9 @@ class Recurrence:
         return tuple(sorted({step.args[0] for step in effects if step.op == "output"}))
 
     def _carry(self, ref: Ref, source: Any) -> Carry:
+        """Where the next iteration's value of the input `ref` comes from, given as the operand
+        `source`.
+        """
         graph, position, views = self._graph, self.positions[ref], list[Node]()
         while (made := self.made(source)) and made.op == "view":
             source, views = self.plain(made.args[0]), [made.args[1], *views]
@@ -328,7 +341,7 @@ def _is_data(value: Any) -> bool:
 
 
 def _check_writes(graph: Graph, loop: Loop) -> None:
-    """Memory that it changes in place must be reached in one way only."""
+    """Raise Refusal if the loop writes in place to memory that it can also reach in another way."""
     for position in (each.input for each in loop.carried):
         inputs, output = upstream(loop, position)
         on_the_way = [each for each in loop.carried if each.input in inputs]

@@ -1,4 +1,4 @@
-"""One attempt at a trace: what it has read from outside, and the guards on that."""
+"""The state of one run of the tracer: the external values that it has read, and their guards."""
 
 from __future__ import annotations
 
@@ -12,16 +12,20 @@ import numpy as np
 import torch
 
 from autofuse._capture import advice, library
-from autofuse._capture.containers import SHORT, Container, Dict, List
-from autofuse._capture.program import (
-    MAX_LENGTH,
-    Program,
-    describe_constant,
-    is_constant,
-    same_constant,
+from autofuse._capture.constants import MAX_LENGTH, describe_constant, is_constant, same_constant
+from autofuse._capture.containers import SHORT, ContainerProxy, DictProxy, ListProxy
+from autofuse._capture.proxies import (
+    ArrayProxy,
+    MethodProxy,
+    ObjectProxy,
+    Proxy,
+    Symbol,
+    TensorProxy,
+    peek,
+    real,
 )
 from autofuse._capture.refusal import Split
-from autofuse._capture.values import Array, Method, Object, StandIn, Symbol, Tensor, peek, real
+from autofuse._capture.steps import StepProgram
 from autofuse._errors import summarise
 from autofuse._graph import codec
 from autofuse._graph.graph import Ref
@@ -33,72 +37,77 @@ _RECORDED_BY_VALUE = (*library.VALUES, tuple)
 
 @dataclass(frozen=True)
 class Hints:
-    """What earlier traces have shown. Values are named by their labels."""
+    """What earlier runs of the tracer have found out. Values are named by their labels."""
 
-    #: These have had another value, so they are symbols and not constants.
+    #: Values that have been seen to change, and so are symbols instead of constants.
     changing: frozenset[str] = frozenset()
-    #: These have had so many that an instruction which needs one constant splits the graph.
+    #: Symbols with too many values to pin. An operation that needs one constant splits the call.
     unpinnable: frozenset[str] = frozenset()
-    #: The identities of tensors whose shape depends on data, and of lists that a loop has filled.
-    #: Operators on them run eagerly.
+    #: The ids of tensors whose shape depends on data, and of lists that a loop has filled.
+    #: Operations on them run eagerly.
     varying: Collection[int] = ()
-    #: Whether the Graph takes the tensor arguments in their order, used or not.
+    #: Whether every tensor argument is an input of the Graph, in order, even if it is unused.
     takes_all_arguments: bool = False
-    #: Whether to trace one iteration of the loop at which the call is paused, as a loop's body.
+    #: Whether to trace one iteration of the loop at which the call is suspended.
     is_iteration: bool = False
-    #: The numbers that such a loop computes from its tensors, each with the device.
+    #: The numbers that this loop reads from its tensors, each with the tensor's device.
     from_data: frozenset[tuple[str, str]] = frozenset()
     #: The tensors that need no gradients in this iteration, and will in later ones.
     differentiable: frozenset[str] = frozenset()
-    #: These set how long a loop runs. Python makes the tensors whose size they give.
-    counts: frozenset[str] = frozenset()
-    #: Whether every number is a symbol, so as to learn which ones the Graph needs.
+    #: The numbers that set a loop's trip count. A tensor whose size they give is made in Python.
+    trip_counts: frozenset[str] = frozenset()
+    #: Whether every number is a symbol, to find out which ones the Graph needs.
     all_change: bool = False
 
 
 def is_tuple(value: Any) -> bool:
+    """Whether it is a plain tuple, or a named tuple that a torch function returns."""
     kind = type(value)
     return kind is tuple or kind.__module__ == "torch.return_types"
 
 
-class State:
+class TracerState:
+    """Makes the proxy for each external value, and records the steps that read and guard it."""
+
     #: Calls a function as the traced code would.
     call: Callable[..., Any]
 
     def __init__(self, roots: Sequence[Any], hints: Hints) -> None:
-        self.program, self.hints = Program(roots), hints
-        #: How many instructions have run, not counting those within callbacks.
-        self.clock = 0
-        #: By label: the values that are taken as constants, those that are not, and pinned symbols.
+        self.program, self.hints = StepProgram(roots), hints
+        #: How many instructions have run, not counting those in nested interpreters.
+        self.instruction_count = 0
+        #: These become the Trace's `constants`, `symbols` and `pinned`.
         self.constants: dict[str, str] = {}
         self.changing: dict[str, Ref] = {}
         self.pinned: dict[str, str] = {}
-        #: The labels of numbers that the call itself advances, such as a clock.
-        self.advanced: set[str] = set()
-        #: The labels that were given a number from data, each with its device.
+        #: The labels of the numbers that the call itself updates, such as a simulation's time.
+        self.updated: set[str] = set()
+        #: The labels that were assigned a number read from a tensor, each with the device.
         self.from_data: set[tuple[str, str]] = set()
-        #: Set once it has met a DTensor. From then on its tensors have no data.
+        #: A FakeTensorMode, once the trace has met a DTensor. Later tensors have no data.
         self.fake_mode: Any = None
-        #: Whether it has indexed by a mask, and whether it has taken a branch on data.
+        #: Whether the code has indexed with a mask, and whether it has branched on data.
         self.has_selections = self.has_branched = False
         self._numbers: dict[str, Any] = {}
         self._shapes: dict[str, torch.Size] = {}
-        #: Whether the current instruction has done something that cannot be taken back.
-        self.is_midway = False
-        #: The stand-in of each mutable object from outside, by the object's identity.
-        self.outside: dict[int, Any] = {}
-        self.containers: list[Dict | List] = []
-        #: By identity: the step that gave a tuple or a library function, which stands for itself.
-        self.origins: dict[int, tuple[Ref, Any]] = {}
-        #: By identity: when a value that cannot outlive the trace, such as an iterator, was made.
-        self.births: dict[int, tuple[int, Any]] = {}
-        #: What has been found in classes, and the classes whose instances can be read.
+        #: Whether the current instruction has changed the tracer's state. To split before that
+        #: instruction then takes a restart.
+        self.has_changed_state = False
+        #: The proxy of each mutable external object, by the object's id.
+        self.external: dict[int, Any] = {}
+        self.containers: list[DictProxy | ListProxy] = []
+        #: By id: the step that read a value which needs no proxy, such as a tuple or a library
+        #: function. The value is kept too, so that its id is not reused.
+        self.sources: dict[int, tuple[Ref, Any]] = {}
+        #: By id: the instruction count at which the code made a value that effects cannot rebuild.
+        self.created_at: dict[int, tuple[int, Any]] = {}
+        #: Caches for objects.py: the members found in classes, and the classes that can be traced.
         self.lookups: dict[tuple[int, str, int], Any] = {}
         self.readable: set[int] = set()
         self._wrapped: dict[Ref, Any] = {}
 
     def read(self, label: str, op: str, *args: Any, changes: bool = False) -> Any:
-        """The stand-in for the value of a new step."""
+        """Record a step that reads an external value, and return the value's proxy."""
         try:
             ref = self.program.add(op, *args)
         except Exception as error:
@@ -107,6 +116,7 @@ class State:
         return self.wrap(ref, label, changes)
 
     def wrap(self, ref: Ref, label: str, changes: bool = False) -> Any:
+        """The proxy for a step's value, with its guards. With `changes`, a number is a symbol."""
         if ref not in self._wrapped:
             self._wrapped[ref] = self._wrap(ref, label, changes or label in self.hints.changing)
         return self._wrapped[ref]
@@ -115,12 +125,12 @@ class State:
         program = self.program
         value = program[ref]
         kind = type(value)
-        if (known := self.outside.get(id(value))) is not None:
+        if (known := self.external.get(id(value))) is not None:
             program.check("is", ref, known.ref)
             return known
-        if kind is tuple and len(value) > SHORT:  # it may be a history that grows
+        if kind is tuple and len(value) > SHORT:  # it may be a history that grows on each call
             if f"len({label})" in self.hints.changing:
-                return Object(self, self._class(program.add("type", ref)), ref, label)
+                return ObjectProxy(self, self._class(program.add("type", ref)), ref, label)
             self.constants[f"len({label})"] = str(len(value))
         if kind is torch.Tensor and not value.is_nested:
             self._shapes[label] = value.shape
@@ -148,16 +158,17 @@ class State:
             return self._from(ref, kind(items))
         if library.kind_of(value) or kind is types.CodeType or issubclass(kind, np.dtype):
             return self._from(program.add("same", ref), value)
-        stand_in = self._stand_in(ref, label, value)
-        self.outside[id(value)] = stand_in
-        return stand_in
+        proxy = self._new_proxy(ref, label, value)
+        self.external[id(value)] = proxy
+        return proxy
 
-    def number_from_data(self, value: Any, tensor: Tensor) -> Symbol:
+    def number_from_data(self, value: Any, tensor: TensorProxy) -> Symbol:
+        """The symbol for a number that the Graph computes, in this 0-d tensor."""
         symbol = Symbol(self, self.program.add("data", len(self.program.steps), value), frozenset())
         symbol.tensor = tensor
         return symbol
 
-    def _stand_in(self, ref: Ref, label: str, value: Any) -> Any:
+    def _new_proxy(self, ref: Ref, label: str, value: Any) -> Any:
         program, kind = self.program, type(value)
         if issubclass(kind, type):
             ref = program.add("same", ref)
@@ -165,24 +176,24 @@ class State:
         varies = id(value) in self.hints.varying or f"{label}.shape" in self.hints.changing
         if library.is_plain_tensor_class(kind) and not varies:
             if library.unsupported(value) is None:
-                return Tensor(self, ref, label)
+                return TensorProxy(self, ref, label)
             program.check("unsupported", ref)
         elif kind is types.BuiltinMethodType and type(value.__self__) in _OWNERS_OF_METHODS:
             owner = self.read(label, "field", ref, "__self__")
-            return Method(self, owner, program.check("field", ref, "__name__"), ref)
+            return MethodProxy(self, owner, program.check("field", ref, "__name__"), ref)
         elif kind is np.ndarray:
-            return Array(self, ref, label)
+            return ArrayProxy(self, ref, label)
         elif kind in (*_DICTS, list, collections.deque):
-            self.containers.append((Dict if kind in _DICTS else List)(self, ref, label))
+            self.containers.append((DictProxy if kind in _DICTS else ListProxy)(self, ref, label))
             return self.containers[-1]
-        return Object(self, cls, ref, label)
+        return ObjectProxy(self, cls, ref, label)
 
     def _class(self, ref: Ref) -> Any:
         kind = self.program[ref]
         return self._from(ref, kind) if library.kind_of(kind) else self.wrap(ref, kind.__name__)
 
     def _from(self, ref: Ref, value: Any) -> Any:
-        self.origins.setdefault(id(value), (ref, value))
+        self.sources.setdefault(id(value), (ref, value))
         return value
 
     def _note_constant(self, label: str, value: Any) -> None:
@@ -193,23 +204,25 @@ class State:
             self.constants[label] = describe_constant(value)
 
     def note_store(self, label: str, value: Any) -> None:
-        if type(value) is Tensor and value.example is not None and label in self._shapes:
+        """Notice a store that gives a label another number or a longer tensor."""
+        if type(value) is TensorProxy and value.example is not None and label in self._shapes:
             old, new = self._shapes[label], value.example.shape
             growth = [
                 after - before for before, after in zip(old, new, strict=False) if after != before
             ]
             if len(old) == len(new) and len(growth) == 1 and growth[0] > 0:  # as by `torch.cat`
                 self.constants[f"{label}.shape"] = str(old)
-                self.advanced.add(f"{label}.shape")
+                self.updated.add(f"{label}.shape")
         is_number = type(peek(value)) in library.NUMBERS
         if type(value) is Symbol and value.tensor is not None and label in self._numbers:
             held = value.tensor.example if value.tensor.ref is None else real(value.tensor)
             self.from_data.add((label, str(held.device)))  # type: ignore[union-attr]
-            self.advanced.add(label)
+            self.updated.add(label)
         if is_number and not same_constant(self._numbers.get(label, peek(value)), peek(value)):
-            self.advanced.add(label)
+            self.updated.add(label)
 
     def pin(self, symbol: Symbol) -> Any:
+        """The symbol's value, with a guard that later calls have the same one."""
         if culprits := symbol.labels & self.hints.unpinnable:
             raise Split(
                 f"`{min(culprits)}` keeps changing, and this operation needs it to be constant",
@@ -222,15 +235,15 @@ class State:
         return symbol.value
 
     def operand(self, value: Any) -> Any:
-        """A step's argument that has this value before the graph runs."""
-        if isinstance(value, (StandIn, Container)):
+        """A step or a constant that gives this value before the Graph runs."""
+        if isinstance(value, (Proxy, ContainerProxy)):
             if value.ref is None:
                 raise Split("it uses a new object as a key", "Use a number or a string")
             return value.ref
         if is_constant(value) and is_encodable(value):
             return value
-        if id(value) in self.origins:
-            return self.origins[id(value)][0]
+        if id(value) in self.sources:
+            return self.sources[id(value)][0]
         if type(value) in (tuple, list):
             return self.program.add(type(value).__name__, *map(self.operand, value))
         if type(value) is slice:
@@ -245,15 +258,15 @@ class State:
         try:
             return self.program.add("library", library.name_of(value))
         except KeyError:
-            at = self.births.get(id(value), (None,))[0]
+            at = self.created_at.get(id(value), (None,))[0]
             if library.kind_of(value) and callable(value):
                 raise Split(*advice.untraceable_call(value), at=at) from None
             raise Split(*advice.still_needed(type(value)), at=at) from None
 
     def close(self) -> None:
-        """Stand-ins refer to each other in circles, and must not keep tensors alive."""
-        for stand_in in [*self.outside.values(), *self.containers, self]:
-            vars(stand_in).clear()
+        """Break the reference cycles among proxies, which would keep tensors alive."""
+        for proxy in [*self.external.values(), *self.containers, self]:
+            vars(proxy).clear()
 
 
 def is_encodable(value: Any) -> bool:

@@ -1,8 +1,7 @@
-"""A stretch of a call as data: its guards, its Graph and its effects."""
+"""The result of tracing, as plain data that can be cached: guards, a Graph and effects."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -14,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 
 from autofuse import _torch
-from autofuse._capture import bytecode, library, program
+from autofuse._capture import bytecode, library
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.location import Location, locate
-from autofuse._capture.program import Step
-from autofuse._graph import codec, effects
+from autofuse._capture.steps import Step, link
+from autofuse._graph import codec
+from autofuse._graph.effects import draw, rewind  # noqa: F401
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import device_of
 from autofuse._graph.operators import place
-from autofuse._threads import is_only_thread
 
 #: A call stack, outermost call first. Each entry has the step that gives a code object or a
 #: suspended Frame, and a position in its instructions.
@@ -30,6 +29,8 @@ Stack = tuple[tuple[Ref, int], ...]
 
 
 class TensorGuard(NamedTuple):
+    """The properties that an input tensor must have."""
+
     ref: Ref
     label: str
     spec: TensorSpec
@@ -43,11 +44,10 @@ class TensorGuard(NamedTuple):
         return TensorGuard(ref, label, TensorSpec.of(tensor), *flags, _torch.sharding_of(tensor))
 
 
-class Pause(NamedTuple):
-    """Why a trace ends before the call does."""
+class SplitPoint(NamedTuple):
+    """Why a trace ends before the call does. The flags are those of Split."""
 
     reason: str
-    #: Whether Python must run the next instruction, before another trace can begin.
     runs_instruction: bool = True
     shape_varies: bool = False
     is_error: bool = False
@@ -55,48 +55,56 @@ class Pause(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Trace:
+    """A whole call, or the part of one between two splits, or one iteration of a loop."""
+
     steps: tuple[Step, ...]
     tensors: tuple[TensorGuard, ...]
-    #: By label: the values that it takes as constants, those that it does not, and pinned symbols.
+    #: By label: the external values that are taken as constants, as text.
     constants: dict[str, str]
+    #: The label and the step of each external value that may change.
     symbols: tuple[tuple[str, Ref], ...]
+    #: By label: the symbols that some operation needed to be constant, as text.
     pinned: dict[str, str]
-    #: The GPU, if any, and whether that is the current one.
+    #: The index of the GPU, if any, and whether that is the current device.
     gpu: tuple[int, bool] | None
     #: The call stack at the first operator, and at the end of the trace.
     places: tuple[Stack, Stack]
-    pause: Pause | None = None
-    #: If set, only the guards count, and a call that passes them runs eagerly for this reason.
+    split_point: SplitPoint | None = None
+    #: If set, a call that passes the guards runs eagerly, for this reason.
     refusal: str | None = None
     #: The Graph as JSON, which a warm start need not decode. Empty if no tensor is computed.
     graph_text: str = ""
-    #: The Graph's inputs: tensors, then scalars. After them come random tensors: for each, the
-    #: method that fills it and its spec.
+    #: The steps that give the Graph's inputs: tensors, then scalars.
     inputs: tuple[Ref, ...] = ()
+    #: The Graph's remaining inputs, which are random: the method that fills each, and its spec.
     draws: tuple[tuple[str, TensorSpec], ...] = ()
-    #: The positions of the inputs that it writes to.
+    #: The positions of the inputs that the Graph writes to.
     written: tuple[int, ...] = ()
     operators: int = 0
-    #: The operand that holds the call's result, or after a pause its frames.
+    #: The step or constant that gives the call's result, or after a split its suspended frames.
     result: Any = None
-    #: The user's containers and objects that it changes.
+    #: The user's containers and objects that the effects change.
     changed: tuple[Ref, ...] = ()
-    #: Whether it is of one iteration of a loop. If it branches on data, it holds only where the
-    #: Graph's last output is true, and as a refusal it says nothing of other iterations.
+    #: Whether this is the trace of one iteration of a loop.
     is_iteration: bool = False
+    #: Whether that iteration branches on data. The Graph's last output then says whether the
+    #: branches went as they were traced.
     has_condition: bool = False
+
+    pause = property(lambda self: self.split_point)  # former name
+    is_by_chance = property(lambda self: self.is_data_dependent_refusal)  # former name
 
     @property
     def is_error(self) -> bool:
-        return bool(self.pause and self.pause.is_error)
+        return bool(self.split_point and self.split_point.is_error)
 
     @property
     def has_dtensors(self) -> bool:
         return any(guard.sharding for guard in self.tensors)
 
     @property
-    def is_by_chance(self) -> bool:
-        """Whether it is a refusal whose cause no guard shows."""
+    def is_data_dependent_refusal(self) -> bool:
+        """Whether it is a refusal after a branch on data. No guard detects that case again."""
         return bool(self.refusal) and self.has_condition and not self.graph_text
 
     @property
@@ -116,7 +124,8 @@ class Trace:
         tuples: dict[str, Any] = {
             name: tuple(map(tuple, fields[name])) for name in ("steps", "tensors")
         }
-        tuples["pause"] = self.pause and tuple(self.pause)
+        # Stored traces have the split point under the key "pause".
+        tuples["pause"] = (split_point := fields.pop("split_point")) and tuple(split_point)
         return {
             name: value if type(value) is dict else codec.encode(value)
             for name, value in (fields | tuples).items()
@@ -130,12 +139,12 @@ class Trace:
         }
         fields["steps"] = tuple(Step(*each) for each in fields["steps"])
         fields["tensors"] = tuple(TensorGuard(*each) for each in fields["tensors"])
-        fields["pause"] = fields["pause"] and Pause(*fields["pause"])
+        fields["split_point"] = (stored := fields.pop("pause")) and SplitPoint(*stored)
         return Trace(**fields)
 
     def link(self, roots: Sequence[Any]) -> list[Any] | None:
-        """The value of each step in this call, or None if the trace does not hold for it."""
-        if (values := program.link(self.steps, roots)) is None:
+        """The value of each step in this call, or None if a guard fails."""
+        if (values := link(self.steps, roots)) is None:
             return None
         tensors = [values[each.ref.index] for each in self.tensors]
         holds = (
@@ -151,6 +160,7 @@ class Trace:
         return values if holds else None
 
     def has_tensors_like(self, other: Trace) -> bool:
+        """Whether the tensors that both traces read have the same shapes, dtypes and flags."""
         ours = {guard.label: guard[2:] for guard in self.tensors}
         return all(ours.get(guard.label, guard[2:]) == guard[2:] for guard in other.tensors)
 
@@ -158,7 +168,7 @@ class Trace:
         return torch.device("cpu") if self.gpu is None else torch.device("cuda", self.gpu[0])
 
     def graph_inputs(self, values: Sequence[Any]) -> list[Any]:
-        """For tuning: without gradients, and with draws from a generator of their own."""
+        """The Graph's inputs for tuning: detached, and drawn without the default generator."""
         given = (values[ref.index] for ref in self.inputs)
         detached = (_torch.first_sample(x).detach() if torch.is_tensor(x) else x for x in given)
         return [*detached, *self.private_draws()]
@@ -186,28 +196,3 @@ def gpu_of(tensors: Sequence[torch.Tensor]) -> tuple[int, bool] | None:
         if device.type == "cpu"
         else (device.index, device.index == torch.cuda.current_device())
     )
-
-
-def rewind(
-    draws: Sequence[tuple[str, TensorSpec]], device: torch.device, states: Sequence[torch.Tensor]
-) -> None:
-    """Takes back the draws since the generators had these states, unless another thread drew too.
-
-    That thread would get its numbers again, and the order of the stream is left to chance anyway.
-    """
-    for generator, state in zip(effects.generators_on(device), states, strict=True):
-        twin, now = torch.Generator(generator.device).set_state(state), generator.get_state()
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            for method, spec in () if is_only_thread() else draws:
-                if spec.device == generator.device.type:
-                    draw(method, spec, device, twin)
-        if is_only_thread() or twin.get_state().equal(now):
-            generator.set_state(state)
-
-
-def draw(
-    method: str, spec: TensorSpec, device: torch.device, generator: torch.Generator | None = None
-) -> torch.Tensor:
-    where = place(spec.device, device)
-    empty = torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=where)
-    return (empty.normal_ if method == "normal_" else empty.uniform_)(generator=generator)

@@ -1,4 +1,8 @@
-"""Take a trace: repeat it until it ends where the call can pause, with the right constants."""
+"""The tracer's entry points. They repeat a trace until its end and its constants are settled.
+
+A trace restarts for two reasons. It may have run past the last point at which the call can be
+split. Or it may have shown that a number which it took as a constant changes between calls.
+"""
 
 from __future__ import annotations
 
@@ -8,63 +12,70 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autofuse._capture.attempt import Attempt
-from autofuse._capture.iteration import IterationAttempt
+from autofuse._capture.call_tracer import CallTracer
+from autofuse._capture.loop_tracer import LoopTracer
 from autofuse._capture.refusal import Refusal, Split
 from autofuse._capture.state import Hints
 from autofuse._capture.trace import Trace
 from autofuse._graph.graph import Graph, Ref
 
-#: A value that must be constant gets this many graphs. After that its instruction runs in Python.
+#: An operation that needs a constant gets a graph for each of this many values of it. Beyond that,
+#: the operation runs in Python.
 MAX_PINNED_VALUES = 3
 
 
 class Traced(NamedTuple):
+    """A new Trace, with what the caller needs to check it against eager."""
+
     trace: Trace
     #: The value of each step in this call.
     values: list[Any]
-    #: The tensors that the trace gave, each with its step, and then its inputs as it left them.
+    #: The tensors that tracing computed, and then the inputs as it left them, each with its step.
     results: list[tuple[torch.Tensor, Ref]]
     hints: Hints
     stop: Split | None
 
 
-class _Lessons(NamedTuple):
-    """What an attempt has shown of the numbers, by their labels."""
+class _Observations(NamedTuple):
+    """What one run of the tracer has found out. The fields are those of CallTracer."""
 
-    advanced: Set[str] = frozenset()
+    updated: Set[str] = frozenset()
     from_data: Set[tuple[str, str]] = frozenset()
-    lifted: Set[str] = frozenset()
-    counts: frozenset[str] = frozenset()
+    scalar_labels: Set[str] = frozenset()
+    trip_counts: frozenset[str] = frozenset()
     is_near_loop: bool = False
     differentiable: Set[str] = frozenset()
 
 
 def trace_with(
     roots: Sequence[Any], hints: Hints, stop: Split | None, perturbs: bool = False
-) -> tuple[Traced, _Lessons]:
+) -> tuple[Traced, _Observations]:
+    """Trace with fixed hints, restarting with an earlier `stop` until the trace can end there.
+
+    With `perturbs`, the operators run on other values than the call's own.
+    """
     while True:
-        attempt = (IterationAttempt if hints.is_iteration else Attempt)(roots, hints, perturbs)
+        tracer = (LoopTracer if hints.is_iteration else CallTracer)(roots, hints, perturbs)
         try:
-            trace = attempt.run(stop)
-            inputs = [(each.stand_in.example, each.ref) for each in attempt.tensors.inputs.values()]
-            results: Any = [*attempt.outputs.tensors, *inputs]
-            return Traced(trace, attempt.program.values, results, hints, stop), _Lessons(
-                attempt.advanced,
-                attempt.from_data,
-                attempt.tensors.lifted,
-                attempt.counts,
-                attempt.is_near_loop,
-                attempt.differentiable,
+            trace = tracer.run(stop)
+            inputs = [(each.proxy.example, each.ref) for each in tracer.tensors.inputs.values()]
+            results: Any = [*tracer.outputs.tensors, *inputs]
+            return Traced(trace, tracer.program.values, results, hints, stop), _Observations(
+                tracer.updated,
+                tracer.from_data,
+                tracer.tensors.scalar_labels,
+                tracer.trip_counts,
+                tracer.is_near_loop,
+                tracer.differentiable,
             )
         except Split as split:
-            if not split.at:  # there is no place to pause
-                refused = attempt.refused(split.reason, split)
-                return Traced(refused, attempt.program.values, [], hints, None), _Lessons()
-            assert stop is None or split.at < (stop.at or 0), "the attempts must come to an end"
+            if not split.at:  # the call cannot be split anywhere
+                refused = tracer.refused(split.reason, split)
+                return Traced(refused, tracer.program.values, [], hints, None), _Observations()
+            assert stop is None or split.at < (stop.at or 0), "each restart must stop earlier"
             stop = split.with_traceback(None)
         finally:
-            attempt.close()
+            tracer.close()
 
 
 def trace(
@@ -74,32 +85,33 @@ def trace(
     varying: Collection[int] = (),
     is_iteration: bool = False,
 ) -> Traced:
-    """A number is a constant until the call advances it, or an earlier trace had another value.
+    """Trace the call `roots = (function, args, kwargs)`, or `(None, frames, None)` to resume one.
 
-    `recent` are the earlier traces of this process, and `stored` those of others.
+    A number is a constant until the call updates it, or an earlier trace saw another value.
+    `recent` are the earlier traces of this process, and `stored` are those in the cache.
     """
     hints, stop, has_probed = Hints(varying=varying, is_iteration=is_iteration), None, False
     while True:
-        traced, lessons = trace_with(roots, hints, stop)
-        new, stop, advanced = traced.trace, traced.stop, lessons.advanced
-        changing, values = set(advanced), dict[str, set[str]]()
+        traced, observed = trace_with(roots, hints, stop)
+        new, stop, updated = traced.trace, traced.stop, observed.updated
+        changing, values = set(updated), dict[str, set[str]]()
         for old in filter(new.has_tensors_like, (*stored, *recent)):
             changing.update(old.changing)
             changing.update(k for k, v in old.constants.items() if new.constants.get(k, v) != v)
             for label, value in (old.constants | old.pinned).items() if old in recent else ():
                 values.setdefault(label, set()).add(value)
-        unpinnable = advanced | {
+        unpinnable = updated | {
             label
             for label, value in new.pinned.items()
             if len(values.get(label, set()) | {value}) > MAX_PINNED_VALUES
         }
         wider = dataclasses.replace(
             hints,
-            from_data=hints.from_data | lessons.from_data,
-            differentiable=hints.differentiable | lessons.differentiable,
+            from_data=hints.from_data | observed.from_data,
+            differentiable=hints.differentiable | observed.differentiable,
         )
-        if lessons.is_near_loop and not has_probed:
-            wider, has_probed = _for_any_count(roots, wider, stop), True
+        if observed.is_near_loop and not has_probed:
+            wider, has_probed = _for_any_trip_count(roots, wider, stop), True
         if (
             wider == hints
             and changing.isdisjoint(new.constants)
@@ -114,13 +126,18 @@ def trace(
         hints = wider
 
 
-def _for_any_count(roots: Sequence[Any], hints: Hints, stop: Split | None) -> Hints:
-    """Near a loop, the numbers that no operator needs are symbols, so any count fits the trace."""
-    probe, lessons = trace_with(roots, dataclasses.replace(hints, all_change=True), stop)
-    needed = {label.removesuffix(" % ...") for label in (*probe.trace.pinned, *lessons.lifted)}
-    free = probe.trace.changing - needed | lessons.counts | lessons.advanced
+def _for_any_trip_count(roots: Sequence[Any], hints: Hints, stop: Split | None) -> Hints:
+    """Hints under which one trace serves every trip count of a nearby loop.
+
+    A probe with every number as a symbol shows which numbers no operator needs. Those stay symbols.
+    """
+    probe, observed = trace_with(roots, dataclasses.replace(hints, all_change=True), stop)
+    needed = {
+        label.removesuffix(" % ...") for label in (*probe.trace.pinned, *observed.scalar_labels)
+    }
+    free = probe.trace.changing - needed | observed.trip_counts | observed.updated
     return dataclasses.replace(
-        hints, changing=hints.changing | free, counts=hints.counts | lessons.counts
+        hints, changing=hints.changing | free, trip_counts=hints.trip_counts | observed.trip_counts
     )
 
 
@@ -138,6 +155,8 @@ def trace_graph(
         )
         traced, _ = trace_with(roots, Hints(frozenset(floats), takes_all_arguments=True), None)
     new = traced.trace
-    if new.refusal or new.pause or not new.graph_text:
-        raise Refusal(new.refusal or (new.pause.reason if new.pause else "it computes nothing"))
+    if new.refusal or new.split_point or not new.graph_text:
+        raise Refusal(
+            new.refusal or (new.split_point.reason if new.split_point else "it computes nothing")
+        )
     return new.graph, new.graph_inputs(traced.values)

@@ -1,4 +1,4 @@
-"""Which loops are unrolled into one Graph. The others are rolled, or else stay in Python."""
+"""Decide whether a loop is unrolled into one Graph. Any other is compiled, or stays in Python."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 from autofuse._graph.graph import Node, Ref, TensorSpec
 from autofuse._graph.operators import base_name
 
-#: Up to this many iterations are unrolled even if they are alike, as a few sweeps or stages are.
+#: A loop of up to this many iterations is always unrolled, as for the stages of Runge-Kutta.
 MAX_ALIKE = 16
-#: Any loop is unrolled until it has come to this many operators, instructions or steps.
+#: Unrolling stops beyond this many operators, instructions or steps.
 MAX_UNROLLED = (2048, 200_000, 8192)
 _TAKE_NUMBERS = ("add", "sub", "rsub", "mul", "div", "fill", "constant", "scalar_tensor")
 
 
-class Progress(NamedTuple):
-    """How far a trace has come."""
+class TraceSize(NamedTuple):
+    """The size of a trace so far. The first three fields match MAX_UNROLLED."""
 
     operators: int
-    clock: int
+    instruction_count: int
     steps: int
     inputs: int
     tape: int
@@ -29,29 +29,29 @@ class Progress(NamedTuple):
 
 @dataclass
 class Unrolling:
-    """One run of a loop, as far as it has been traced."""
+    """Watches one loop while the tracer unrolls it."""
 
-    start: Progress
+    start: TraceSize
     iterations: int = 0
-    _latest: Progress | None = None
-    _outline: Any = None
+    _latest: TraceSize | None = None
+    _structure: Any = None
 
     def is_too_long(
-        self, now: Progress, tape: Sequence[Node], remaining: int | None, may_roll: bool
+        self, now: TraceSize, tape: Sequence[Node], remaining: int | None, may_compile: bool
     ) -> bool:
-        """It is asked after each iteration."""
+        """Whether to stop unrolling. The tracer asks after each iteration."""
         before, self._latest = self._latest or self.start, now
         self.iterations += 1
         sizes = zip(now, self.start, MAX_UNROLLED, strict=False)
         if any(new - old > limit for new, old, limit in sizes):
             return True
         total, operators = self.iterations + (remaining or 0), now.operators - before.operators
-        # An iteration that brings in tensors of its own is like a layer of a network.
-        outline = now.inputs == before.inputs and _outline(tape[before.tape :])
-        is_alike, self._outline = outline == self._outline, outline
+        # An iteration that reads new tensors is more like a network's layer than a time step.
+        structure = now.inputs == before.inputs and _structure(tape[before.tape :])
+        is_alike, self._structure = structure == self._structure, structure
         if total <= MAX_ALIKE or not operators or self.iterations == 1:
             return False
-        return operators * total > MAX_UNROLLED[0] or bool(may_roll and outline and is_alike)
+        return operators * total > MAX_UNROLLED[0] or bool(may_compile and structure and is_alike)
 
 
 def _reads_neighbours(node: Node) -> bool:
@@ -60,10 +60,12 @@ def _reads_neighbours(node: Node) -> bool:
     return is_shifted or name in ("roll", "convolution") or "fft" in name
 
 
-def _outline(nodes: Sequence[Node]) -> list[Any]:
-    """Without what a time loop changes: numbers in arithmetic, and its place in a table.
+def _structure(nodes: Sequence[Node]) -> list[Any]:
+    """What to compare iterations by. It omits what a time loop changes: scalars and table rows.
 
-    A solver that walks a column also takes a slice each time, but reads no neighbours in it.
+    A solver that walks along the columns of a field also selects a new slice each time. Its slices
+    are large and it reads no neighbours in them, so their positions are kept, and its iterations
+    differ.
     """
     sizes = [node.spec.numel if isinstance(node.spec, TensorSpec) else 0 for node in nodes]
     largest = max(sizes, default=0) if not any(map(_reads_neighbours, nodes)) else math.inf

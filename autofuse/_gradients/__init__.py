@@ -1,1 +1,4 @@
-"""From a Graph or a loop to the Graphs of its gradient. Nothing here builds or times them."""
+"""From a Graph or a loop to the Graphs of its gradient. Nothing here compiles or times them.
+
+A *tangent* is the gradient that arrives for an output, as in AOTAutograd.
+"""

@@ -1,4 +1,10 @@
-"""The backward Graph of a forward one."""
+"""Derive the backward Graph of a forward Graph, by recording the operators that autograd runs.
+
+    y = exp(x) * w    →    a = exp(x); y = a * w; grad_w = tangent * a; grad_x = tangent * w * a
+
+The result is one joint Graph. saving.py then chooses which forward values the backward pass is
+given.
+"""
 
 from __future__ import annotations
 
@@ -26,30 +32,32 @@ from autofuse._graph.replay import last_uses, replay_tape
 class EagerAutograd:
     """What autograd records when eager runs a Graph's operators."""
 
-    #: For each output, where its gradient flows next: inputs, and outputs numbered after them.
+    #: For each output, the values that its gradient flows to next. Inputs are numbered first, and
+    #: then outputs.
     reaches: list[tuple[int, ...]]
-    #: The inputs and outputs that it saves. Changing one before the backward pass is an error.
+    #: The inputs and outputs that autograd saves. Changing one before the backward pass is an
+    #: error.
     saved_as_is: set[Ref]
     saved_bytes: int
 
 
 @dataclass(frozen=True)
 class Adjoint:
-    """A forward Graph's nodes and those of one backward pass, as one Graph."""
+    """The joint Graph: a forward Graph's nodes, followed by those of one backward pass."""
 
     graph: Graph
-    #: Where the forward's values are in it, but for views and constants.
+    #: Maps the forward Graph's values, except views and constants, to those of the joint Graph.
     forward: dict[Ref, Ref]
     tangents: list[Ref]
     gradients: tuple[Ref, ...]
 
     def reads(self) -> list[Ref]:
-        """The forward's values that the backward pass reads."""
+        """The forward values that the backward pass reads."""
         read = set(behind(self.graph, self.gradients, set(self.forward.values())))
         return [ref for ref, here in self.forward.items() if here in read]
 
     def new_work(self, given: Collection[Ref]) -> float:
-        """The share of the backward pass that is no repeat of the forward, so eager does it too."""
+        """The share of the backward pass's nodes that do not recompute a forward value."""
         stops, repeatable = {self.forward[ref] for ref in given}, set(self.forward.values())
         run = set(behind(self.graph, self.gradients, stops)) - stops
         computed = [
@@ -58,13 +66,14 @@ class Adjoint:
         return sum(ref not in repeatable for ref in computed) / len(computed)
 
     def backward(self, given: Mapping[Ref, TensorSpec | None]) -> Part:
-        """The backward pass. It is offered these values of the forward, and then the tangents."""
+        """The backward pass alone. It is offered the given forward values, then the tangents."""
         layouts = {self.forward[ref]: spec for ref, spec in given.items() if spec}
         offered = [*(self.forward[ref] for ref in given), *self.tangents]
         return simplified(part_of(self.graph, offered, self.gradients, layouts=layouts))
 
 
 def leaves(inputs: Sequence[Any], differentiable: Collection[int]) -> list[Any]:
+    """Copies of the inputs as autograd leaves. The `differentiable` ones need gradients."""
     with _torch.tuning_state():
         copies = copy_inputs([x.detach() if torch.is_tensor(x) else x for x in inputs])
     for index in differentiable:
@@ -73,7 +82,7 @@ def leaves(inputs: Sequence[Any], differentiable: Collection[int]) -> list[Any]:
 
 
 def random_like(specs: Sequence[TensorSpec], device: torch.device) -> list[torch.Tensor]:
-    """Made-up tangents, the same in every run."""
+    """Random tangents, which are the same in every run."""
     tangents = []
     for seed, spec in enumerate(specs):
         where = place(spec.device, device)
@@ -83,7 +92,7 @@ def random_like(specs: Sequence[TensorSpec], device: torch.device) -> list[torch
 
 
 def differentiably(node: Node, values: Sequence[Any], device: torch.device) -> Any:
-    """Like `evaluate`. Autograd knows the pure forms of slice writes only for real numbers."""
+    """Like `evaluate`. It splits a complex `slice_scatter` in two real ones, for autograd."""
     is_write = base_name(node.op) in ("slice_scatter", "select_scatter", "diagonal_scatter")
     if not is_write or not values[node.args[0].index].is_complex():
         return evaluate(node, values, device)
@@ -96,7 +105,7 @@ def differentiably(node: Node, values: Sequence[Any], device: torch.device) -> A
 def writes_history(
     graph: Graph, inputs: Sequence[Any], differentiable: Collection[int], device: torch.device
 ) -> bool:
-    """Whether some input that is written needs a gradient, before or afterwards."""
+    """Whether an input that the Graph writes to needs a gradient, before the write or after it."""
     if not set(differentiable).isdisjoint(graph.written_inputs):
         return True
     with _torch.plain_operators():
@@ -107,15 +116,20 @@ def writes_history(
 def with_writes_as_outputs(
     graph: Graph, positions: Sequence[int], inputs: Sequence[Any], device: torch.device
 ) -> Graph:
-    """It leaves those inputs alone, and gives their new values after its other outputs."""
+    """A Graph that leaves these inputs unchanged, and returns their new values as extra outputs.
+
+    u += d    →    return u + d
+    """
     tape, values = replace(graph, nodes=graph.tape.nodes), leaves(inputs, ())
-    recorder, lifted = recording_of(tape, values, (), device)
+    recorder, scalar_tensors = recording_of(tape, values, (), device)
     recorder.keep_dependences()
     with _torch.tuning_state(), _torch.dispatch_mode(recorder.run):
         for position in positions:
             values[position] = values[position].clone()
         for ref, node in tape.numbered_nodes():
-            values.append(lifted[ref] if ref in lifted else evaluate(node, values, device))
+            values.append(
+                scalar_tensors[ref] if ref in scalar_tensors else evaluate(node, values, device)
+            )
     results = (values[index] for index in (*(ref.index for ref in graph.tape.outputs), *positions))
     return recorder.finish([recorder.view(each).buffer for each in results])
 
@@ -123,6 +137,7 @@ def with_writes_as_outputs(
 def observe_eager(
     graph: Graph, inputs: Sequence[Any], differentiable: Collection[int], device: torch.device
 ) -> EagerAutograd:
+    """Run the tape under autograd, to see what it saves and how its nodes are connected."""
     copies = leaves(inputs, differentiable)
     saved: dict[int, torch.Tensor] = {}
 
@@ -150,7 +165,7 @@ def observe_eager(
 
 
 def nearest(start: Any, sources: dict[tuple[Any, int], int]) -> tuple[int, ...]:
-    """The sources that a gradient reaches from this node without passing another."""
+    """The sources that a gradient reaches from an autograd node without passing another source."""
     found, seen = set(), {None}
     pending = [start]
     while pending:
@@ -171,10 +186,10 @@ def gradients(
     wanted: Sequence[int],
     create_graph: bool = False,
 ) -> list[Any]:
-    """From some outputs to the `wanted` values, with None where nothing flows.
+    """The gradients of the `wanted` values for these outputs' tangents, or None where none flows.
 
-    `values` are the inputs and then the outputs. A gradient stops at a wanted output, because
-    autograd will carry it on from there.
+    `values` are the inputs and then the outputs. A gradient stops at a wanted output, because the
+    caller's autograd will carry it on from there.
     """
     ends = {o: values[input_count + o] for o in tangents if values[input_count + o].requires_grad}
     starts = [index for index in wanted if values[index].requires_grad]
@@ -202,18 +217,18 @@ def _blocked(position: int, incoming: tuple[Any, ...]) -> tuple[Any, ...]:
 def recording_of(
     graph: Graph, inputs: Sequence[Any], others: Sequence[torch.Tensor], device: torch.device
 ) -> tuple[Recorder, dict[Ref, torch.Tensor]]:
-    """A Recorder for running the Graph again, and the tensors that hold its run-time scalars."""
+    """A Recorder for running the Graph again, and the 0-d tensors of its run-time scalars."""
     recorder = Recorder([*filter(torch.is_tensor, inputs), *others])
     scalars = [index for index, spec in enumerate(graph.inputs) if spec is None]
     for position in range(len(scalars)):
         recorder.declare_scalar(position)
-    lifted = {
+    scalar_tensors = {
         ref: recorder.scalar(scalars.index(i), inputs[i], graph.spec(ref).dtype, on)
         for ref, node in graph.numbered_nodes()
         if node.op == SCALAR
         for i, on in [(node.args[0].index, place(graph.spec(ref).device, device))]
     }
-    return recorder, lifted
+    return recorder, scalar_tensors
 
 
 def trace_backward(
@@ -224,12 +239,12 @@ def trace_backward(
     wanted: Sequence[int],
     device: torch.device,
 ) -> Adjoint:
-    """From the tangents of these outputs to the gradients of the `wanted` values."""
+    """The joint Graph, from some outputs' tangents to the gradients of the `wanted` values."""
     values = leaves([*inputs, *tangents.values()], differentiable)
     values, seeds = values[: len(inputs)], values[len(inputs) :]
     tensors = [index for index, spec in enumerate(graph.inputs) if spec]
     scalars = [index for index, spec in enumerate(graph.inputs) if spec is None]
-    recorder, lifted = recording_of(graph, values, seeds, device)
+    recorder, scalar_tensors = recording_of(graph, values, seeds, device)
     dying = last_uses(graph.nodes, len(inputs), graph.outputs)
     buffers = {}
 
@@ -240,7 +255,7 @@ def trace_backward(
         return recorder.run(operator, args, kwargs) if result is None else result
 
     def in_primitives(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Within a mode's handler, torch does not take `pad` or `reshape` apart by itself."""
+        """Decompose `pad`, `reshape` and the like, which torch skips inside a mode's handler."""
         with _torch.dispatch_mode(in_primitives):
             result = operator.decompose(*args, **kwargs)
         return recorder.run(operator, args, kwargs) if result is NotImplemented else result
@@ -253,7 +268,11 @@ def trace_backward(
         _torch.dispatch_mode(decomposing),
     ):
         for (ref, node), dead in zip(graph.numbered_nodes(), dying, strict=True):
-            values.append(lifted[ref] if ref in lifted else differentiably(node, values, device))
+            values.append(
+                scalar_tensors[ref]
+                if ref in scalar_tensors
+                else differentiably(node, values, device)
+            )
             if (
                 torch.is_tensor(values[-1])
                 and node.op not in (CONSTANT, SCALAR)

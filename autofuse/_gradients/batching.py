@@ -1,4 +1,7 @@
-"""A Scan over a batch of samples, as `torch.vmap` would run it."""
+"""Rewrite a Scan to run a batch of samples, as `torch.vmap` would.
+
+u: [n], c: [n];  u + c * u.roll(1, 0)    →    u: [batch, n], c: [n];  u + c * u.roll(1, 1)
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from autofuse._graph.rewrite import with_all_results
 
 
 def batched_values(scan: Scan, inputs: Collection[int]) -> set[Ref]:
-    """Those that differ between samples in some step, if these inputs do in the first."""
+    """The values that differ between samples in some step, if these inputs differ in the first."""
     found, count = set(map(Ref, inputs)), -1
     while len(found) > count:
         count = len(found)
@@ -31,14 +34,16 @@ def batched_values(scan: Scan, inputs: Collection[int]) -> set[Ref]:
 def batched_scan(
     scan: Scan, values: Collection[Ref], inputs: Sequence[Any], size: int, device: torch.device
 ) -> Scan:
-    """Those values have the batch as their first axis. `inputs` are contiguous, for one step."""
+    """The Scan in which `values` have a leading batch axis. `inputs` are one step's, and
+    contiguous.
+    """
     body, known = scan.body, [torch.clone(x) if torch.is_tensor(x) else x for x in inputs]
-    recorder, lifted = recording_of(body, known, (), device)
+    recorder, scalar_tensors = recording_of(body, known, (), device)
     recorder.keep_dependences()
     with _torch.tuning_state(), _torch.dispatch_mode(recorder.run):
         for ref, node in body.numbered_nodes():
-            if ref in lifted:
-                known.append(lifted[ref])
+            if ref in scalar_tensors:
+                known.append(scalar_tensors[ref])
             elif ref in values and node.op != GETITEM:
                 known.append(_over_batch(node, known, values, size, device))
             else:
@@ -54,10 +59,8 @@ def batched_scan(
 def _over_batch(
     node: Node, known: Sequence[Any], batched: Collection[Ref], size: int, device: torch.device
 ) -> Any:
-    if base_name(node.op) in (
-        "slice_scatter",
-        "select_scatter",
-    ):  # vmap would make scatters of them
+    # vmap would turn these into general scatters, which fuse badly.
+    if base_name(node.op) in ("slice_scatter", "select_scatter"):
         whole, part, dim, *rest = named_arguments(node).values()
         pair = (known[r.index] for r in (whole, part))
         pair = (

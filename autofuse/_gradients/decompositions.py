@@ -1,7 +1,10 @@
-"""Autograd's own operators for small windows and pads, written as the stencils that they are.
+"""Decompose autograd's operators for small convolutions, pools and pads into stencils.
 
-A kernel can fuse these, and they do not read the forward's input merely for its shape. Each gives
-None for a case that a library does better.
+    convolution_backward(g, x, w)             →    convolution(pad(g), flip(w))
+    replication_pad1d_backward(g, x, (1, 1))  →    g[1:-1], plus g[0] and g[-1] at its two ends
+
+A kernel can fuse the results, and they do not read the forward's input merely for its shape. A rule
+returns None for a case in which torch's own operator is better.
 """
 
 from __future__ import annotations
@@ -16,9 +19,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-#: The stencil compiler's own limits on a convolution: channels that it gives, and terms.
+#: The largest convolution that the stencil compiler fuses: its output channels, and its terms.
 _MOST_CHANNELS, _MOST_TAPS = 4, 81
-#: The gradient of each weight is a sum over the grid.
+#: The gradient of each weight is a separate sum over the grid, so their number is limited.
 _MOST_WEIGHTS = 36
 
 
@@ -27,6 +30,7 @@ def _each_axis(values: Sequence[int], rank: int) -> list[int]:
 
 
 def _widths(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    """The widths on each axis, in the order that `F.pad` takes them."""
     return [width for pair in reversed(list(zip(before, after, strict=True))) for width in pair]
 
 
@@ -65,7 +69,7 @@ def _convolution(
 
 
 def _edge_pad(is_mirrored: bool, gradient: Tensor, _: Tensor, widths: Sequence[int]) -> Any:
-    """Each ghost cell's gradient goes back to the cell that it copied."""
+    """For reflection and replication: add each ghost cell's gradient to the cell that it copied."""
     if min(widths) < 0:
         return None
     for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):

@@ -1,4 +1,7 @@
-"""Where gradients flow in a Scan. Sets of inputs and of outputs are bit masks."""
+"""Find where gradients flow in a Scan, over any number of steps.
+
+Sets of inputs and of outputs are bit masks, in which bit n stands for position n.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ class Dependence:
     def __init__(
         self, scan: Scan, inputs: Sequence[Any], needing: Collection[int], device: torch.device
     ) -> None:
-        """`needing` are the inputs that need gradients at the first step."""
+        """`needing` are the inputs that need gradients in the first step."""
         self._scan = scan
         specs = enumerate(scan.body.inputs)
         inexact = [
@@ -38,7 +41,7 @@ class Dependence:
             edges = {_torch.gradient_edge(leaves[n]): n for n in inexact}
             outputs = scan.step(leaves, device)
         reads = [mask_of(adjoint.nearest(each.grad_fn, edges)) for each in outputs]
-        #: The inputs that need gradients at any step.
+        #: The inputs that need gradients in some step. `outputs` is the same for the outputs.
         self.inputs, self._reads = mask_of(needing), reads
         while (wider := self.inputs | self._as_inputs(self._affected(self.inputs))) != self.inputs:
             self.inputs = wider
@@ -47,25 +50,32 @@ class Dependence:
         self.reached, self.groups = functools.cache(self._reached), functools.cache(self._groups)
 
     def _affected(self, inputs: int) -> int:
+        """The outputs that depend on these inputs, within one step."""
         return mask_of(output for output, read in enumerate(self._reads) if read & inputs)
 
     def _as_inputs(self, outputs: int) -> int:
+        """The inputs that these outputs become in the next step."""
         return mask_of(n for output, n in enumerate(self._scan.state) if outputs >> output & 1)
 
     def _reached(self, outputs: int) -> tuple[int, int]:
-        """The inputs that gradients reach from these outputs, and the step before's outputs."""
+        """The inputs that these outputs' gradients reach, and the previous step's outputs among
+        them.
+        """
         inputs = functools.reduce(operator.or_, (self._reads[n] for n in members(outputs)), 0)
         state = (output for output, n in enumerate(self._scan.state) if inputs >> n & 1)
         return inputs, mask_of(state) & self.outputs
 
     def closure(self, outputs: int) -> int:
-        """The outputs that have a gradient at some step, if these do at the last."""
+        """The outputs that have a gradient in some step, if these have one in the last step."""
         while (wider := outputs | self.reached(outputs)[1]) != outputs:
             outputs = wider
         return outputs
 
     def outputs_by_step(self, inputs: int, count: int) -> list[int]:
-        """Those that need gradients if these inputs do. It ends where all later steps are alike."""
+        """For each step, the outputs that need gradients if these inputs do in the first.
+
+        The list ends early once all later steps are alike.
+        """
         masks: list[int] = []
         fixed = inputs & ~mask_of(self._scan.state)
         while len(masks) < count:
@@ -76,10 +86,10 @@ class Dependence:
         return masks
 
     def _groups(self, needing: int) -> dict[int, list[int]]:
-        """The outputs, by which of these inputs their gradients can reach.
+        """Group the outputs by which of the `needing` inputs their gradients can reach.
 
-        Each group needs its own node. Autograd would else visit, and free, the history of inputs
-        that a backward pass has no gradient for.
+        Each group needs its own autograd node. Otherwise a backward pass would visit, and free, the
+        graph of inputs that it has no gradient for.
         """
         groups: dict[int, list[int]] = {}
         for output in members(self.outputs):

@@ -1,4 +1,4 @@
-"""Autograd's own graph for a call, rebuilt from its saved values, for second derivatives."""
+"""Rebuild autograd's own graph for a call from its saved values, for second derivatives."""
 
 from __future__ import annotations
 
@@ -16,11 +16,14 @@ from autofuse._graph.operators import place
 
 
 class Links:
-    """Keeps the place of some tensors in autograd's graph, and none of their memory."""
+    """Keeps the autograd edges of some tensors alive, without keeping their memory.
+
+    A *link* is a tensor of zeros with stride 0, whose gradient flows back to those tensors.
+    """
 
     def __init__(self, specs: Sequence[TensorSpec], device: torch.device) -> None:
         self._specs = specs
-        #: One link stands for all the tensors of a dtype and device, end to end.
+        #: The tensors of each dtype and device share one link, in which they lie end to end.
         self._kinds: dict[tuple[torch.dtype, str], list[int]] = {}
         for position, spec in enumerate(specs):
             self._kinds.setdefault((spec.dtype, spec.device), []).append(position)
@@ -30,15 +33,15 @@ class Links:
             )
             for (dtype, where), members in self._kinds.items()
         ]
-        #: Takes the tensors, and gives the links.
+        #: A function that takes the tensors, and returns the links.
         self.to = functools.partial(_torch.bare_apply(_Link), self)
 
     def apart(self, links: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """For each tensor, its stretch of the links, or of their gradients."""
+        """Split the links, or their gradients, into one piece for each tensor."""
         found: dict[int, torch.Tensor] = {}
         for link, members in zip(links, self._kinds.values(), strict=True):
-            stretches = link.split([self._specs[position].numel for position in members])
-            found.update(zip(members, stretches, strict=True))
+            pieces = link.split([self._specs[position].numel for position in members])
+            found.update(zip(members, pieces, strict=True))
         return [found[position].reshape(spec.shape) for position, spec in enumerate(self._specs)]
 
 
@@ -55,7 +58,7 @@ class _Link(torch.autograd.Function):
 
 
 def completed(graph: Graph, known: Mapping[Ref, Any], device: torch.device) -> list[Any]:
-    """The Graph's inputs, with ones for those that were not saved."""
+    """The Graph's inputs, with tensors of ones in place of those that were not saved."""
 
     def ones(spec: TensorSpec) -> torch.Tensor:
         where = place(spec.device, device)
@@ -72,10 +75,11 @@ def replayed(
     histories: Mapping[Ref, torch.Tensor | None],
     device: torch.device,
 ) -> list[Any]:
-    """The inputs and then the outputs, with a graph between them that autograd has recorded.
+    """Run the Graph under autograd, and return its inputs and then its outputs.
 
-    Only what follows from the `known` values is right, but no gradient reads anything else.
-    Gradients start at the values in `histories`, and flow on into those that are tensors.
+    Only the values that follow from the `known` ones are right, but no gradient reads any other.
+    Each value in `histories` needs a gradient: as a leaf if its entry is None, and otherwise as a
+    function of that tensor.
     """
 
     def settled(ref: Ref, value: Any) -> Any:
@@ -95,6 +99,6 @@ def replayed(
 
 
 def _overwritten(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """Behind autograd's back, since the operator that made the tensor may have saved it."""
+    """Replace the data without a version bump, since the tensor's operator may have saved it."""
     tensor.data.copy_(value.detach())
     return tensor

@@ -1,4 +1,7 @@
-"""Which values a forward pass saves. The backward pass computes the rest again."""
+"""Choose which values a forward pass saves. The backward pass recomputes the rest.
+
+a = exp(x); b = sin(a); c = b * b      eager saves a and b  →  save x, and recompute both
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from autofuse._graph.graph import GETITEM, Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import byte_span
 from autofuse._graph.operators import base_name, is_view
 
-#: Library calls do not fuse with their readers, so a second run would cost as much as the first.
+#: Words in the names of operators that do not fuse, and so are too costly to recompute.
 _LIBRARY_WORDS = words(
     """
     addbmm addmm addmv attention baddbmm bmm convolution fft linalg mm mv norm rnn softmax
@@ -26,10 +29,10 @@ def values_to_save(
     as_is: Collection[Ref],
     among: Collection[Ref] | None = None,
 ) -> list[Ref]:
-    """Those that give the `needed` ones for the fewest bytes moved.
+    """The values from which the `needed` ones can be recomputed, at the fewest bytes moved.
 
-    The `as_is` tensors exist anyway and need only be read. Any other is written first.
-    Values that are not `among` these can be had for nothing.
+    The `as_is` tensors exist anyway and need only be read, while any other must also be written. If
+    `among` is given, values outside it are available for free.
     """
     sources = {Ref(index) for index, spec in enumerate(graph.inputs) if spec}
     sources |= {ref for ref, node in graph.numbered_nodes() if _runs_once(node)}
@@ -43,7 +46,7 @@ def values_to_save(
         is_source = (
             node is None or ref in sources or (node.op == GETITEM and node.args[0] in sources)
         )
-        # A mask or an index would be an output that rounding can flip, and so fail verification.
+        # A saved mask or index would be an output that rounding can flip, which fails verification.
         if not (is_source or is_inexact(spec.dtype)):
             return None
         return byte_span(spec) * (1 if ref in as_is else 2)

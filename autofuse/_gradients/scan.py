@@ -1,8 +1,12 @@
-"""A loop with no writes and no views, in the form of `lax.scan`, which can be differentiated.
+"""Turn a loop into a Scan: a body with no writes and no views, as in `lax.scan`.
 
-For `u[1:-1] = f(u, old); old = ...; traces.append(u[5])`, the body becomes
+    for n in range(count):                    def body(u, old, s):
+        old[1:-1] = f(u, old) + source[n]  →      new = slice_scatter(old, f(u, old) + s)
+        u, old = old, u                           return (new, u), new[5]
+        traces.append(u[5].clone())
 
-    (u, old), slices, constants  →  (next u, next old), rows, values of the last step
+Here (u, old) is the *state*, `s` is a *sliced* input, and `new[5]` is a *row*. Such a body can be
+differentiated step by step.
 """
 
 from __future__ import annotations
@@ -24,7 +28,7 @@ from autofuse._graph.slices import with_input_specs
 
 
 class Value(NamedTuple):
-    """An output of a loop's body, or an input as the body leaves it, or a view of either."""
+    """An output of a loop's body, or an input after the body's writes, or a view of either."""
 
     position: int
     is_output: bool
@@ -36,17 +40,17 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    """A run takes each sliced tensor as one block of rows, and each sliced number as a list."""
+    """A Scan takes each sliced tensor as one block of rows, and each sliced number as a list."""
 
-    #: Its outputs are the next state, the rows, the last values, and the condition if it has one.
+    #: Its outputs are the next state, the rows, the `lasts`, and the condition if there is one.
     body: Graph
-    #: The positions of the inputs that its first outputs become.
+    #: The positions of the inputs that the body's first outputs become in the next step.
     state: tuple[int, ...]
     sliced: tuple[int, ...]
     #: The positions of the outputs that are kept from every step, and from the last.
     rows: range
     lasts: range
-    #: The rows whose gradients can only come for all steps at once. A run gives each as one tensor.
+    #: The rows whose gradients arrive for all steps at once. A run returns each as one tensor.
     blocks: frozenset[int]
 
     @property
@@ -59,23 +63,27 @@ class Scan:
         return [n for n in range(len(self.body.inputs)) if n not in changing]
 
     def step(self, inputs: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
-        """One step in ATen's operators, which autograd can follow."""
+        """Run one step with ATen's operators, which autograd can record."""
         values = list(inputs)
         for node in self.body.nodes:
             values.append(differentiably(node, values, device))
         return [values[ref.index] for ref in self.body.outputs]
 
     def advanced(self, inputs: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+        """The inputs with their state replaced."""
         new = dict(zip(self.state, state, strict=False))
         return [new.get(position, each) for position, each in enumerate(inputs)]
 
     def at_step(self, inputs: Sequence[Any], step: int) -> list[Any]:
-        """The body's inputs, from those of a run."""
+        """The body's inputs in one step, from the inputs of a whole run."""
         return [each[step] if n in self.sliced else each for n, each in enumerate(inputs)]
 
 
 def scan_of(graph: Graph, rows: Sequence[Value], are_stacked: bool) -> tuple[Scan, list[Value]]:
-    """With what each output stands for. After the given rows come the slices that it writes to."""
+    """The Scan of a loop's Graph, and the value of the loop that each of its outputs stands for.
+
+    Its rows are the given ones, followed by the sliced inputs that the loop writes to.
+    """
     loop, written = graph.loop, graph.written_inputs
     assert loop is not None
     state = {n: Value(n, False) for n in written if n not in loop.sliced}

@@ -1,8 +1,10 @@
-"""The loops that run a Scan forwards, and its gradient backwards. Each is compiled as any other.
+"""The loop that runs a Scan forwards, and the loop that runs its gradient backwards.
 
-forwards     state, slices, constants                       →  state, rows, history
-backwards    state's gradient, rows' gradients, history,    →  state's gradient,
-             slices, constants, constants' gradients           slices' and constants' gradients
+    forwards     state, slices, constants                      →  state, rows, history
+    backwards    state's gradient, rows' gradients, history,   →  state's gradient,
+                 slices, constants, constants' gradients          slices' and constants' gradients
+
+The *history* holds the values that each step saves. Both loops are ordinary Graphs with a Loop.
 """
 
 from __future__ import annotations
@@ -27,22 +29,25 @@ from autofuse._graph.replay import replay_tape
 
 
 class Saved(NamedTuple):
-    """Where the history has a value: in an output, as many steps earlier as there are `firsts`."""
+    """Where the history holds a value: in this output, `len(firsts)` steps earlier."""
 
     output: int
-    #: The inputs that hold it in the first steps.
+    #: The inputs that hold the value in the first steps, before any output does.
     firsts: Sequence[int]
     spec: TensorSpec
 
 
 class ForwardLoop:
-    """It takes the body's inputs. The state is saved by computing it in the history."""
+    """It takes the body's inputs. Saved state is computed straight into the history, without a
+    copy.
+    """
 
     def __init__(self, scan: Scan, to_save: Sequence[Ref] = ()) -> None:
         body = scan.body
         passed_on = {n: source for n in range(len(scan.state)) if (source := _passed_on(scan, n))}
         outputs = [ref for n, ref in enumerate(body.outputs) if n not in passed_on]
-        #: For each output of the body: whether an output of the loop or an input has it, and which.
+        #: For each output of the body: whether an output or an input of the loop holds it, and
+        #: which.
         self.places = [
             (False, passed_on[n].index) if n in passed_on else (True, outputs.index(ref))
             for n, ref in enumerate(body.outputs)
@@ -74,7 +79,7 @@ class ForwardLoop:
 
 
 def _passed_on(scan: Scan, output: int) -> Ref | None:
-    """The part of the state that becomes another part, as in `old = u`."""
+    """The input of the state that this output merely copies, as in `old = u`, or None."""
     node = producer(scan.body, scan.body.outputs[output])
     source = node.args[0] if node and node.op == CLONE else None
     is_state = source is not None and source.index in scan.state
@@ -87,7 +92,7 @@ def tangent_spec(scan: Scan, output: int) -> TensorSpec:
 
 
 class StepGradient:
-    """The backward Graph of one step, for gradients that come from some of its outputs."""
+    """The backward Graph of one step, for the tangents of the outputs in the bit mask `outputs`."""
 
     def __init__(
         self,
@@ -107,7 +112,7 @@ class StepGradient:
         )
 
     def to_save(self) -> list[Ref]:
-        """What follows from the slices and constants alone is computed again."""
+        """The values for the history. Functions of slices and constants are recomputed."""
         body = self._scan.body
         varying = set(map(Ref, self._scan.state))
         for ref, node in body.numbered_nodes():
@@ -116,13 +121,15 @@ class StepGradient:
         return values_to_save(body, needed, set(map(Ref, self._scan.state)), varying)
 
     def part(self, saved: Mapping[Ref, Saved]) -> Part:
-        """It is offered the body's inputs, the other saved values, and then the tangents."""
+        """The backward step. It is offered the body's inputs, other saved values, then the
+        tangents.
+        """
         given: dict[Ref, Any] = dict(enumerate_inputs(self._scan.body))
         given |= {ref: each.spec for ref, each in saved.items()}
         return self._adjoint.backward(given)
 
     def replay(self, inputs: Sequence[Any], device: torch.device) -> Sequence[torch.Tensor]:
-        """The gradients for its own tangents, with nothing saved."""
+        """The gradients for the random `tangents`, computed by ATen with nothing saved."""
         part, offered = self.part({}), [*inputs, *self.tangents.values()]
         return replay_tape(part.graph, device)(*(offered[index] for index in part.takes))
 
@@ -132,7 +139,7 @@ def enumerate_inputs(graph: Graph) -> list[tuple[Ref, TensorSpec | None]]:
 
 
 class BackwardLoop:
-    """Its steps run from the last to the first."""
+    """Runs the steps from last to first. It sums the gradients of the constants."""
 
     def __init__(self, scan: Scan, step: StepGradient, saved: Mapping[Ref, Saved]) -> None:
         part, body = step.part(saved), scan.body
@@ -165,7 +172,8 @@ class BackwardLoop:
             self.gives.append(position)
 
         whole = simplified(builder.part(list(offered.values()), outputs))
-        #: For each input: "input", "total", "tangent" or "saved", and of which value.
+        #: For each input of the Graph: its kind, and the value or position that it is for. The
+        #: kinds are "input", "saved", "tangent", and "total" for a constant's gradient so far.
         self.takes = [list(offered)[index] for index in whole.takes]
         stacked = tuple(n for n, position in enumerate(self.gives) if position in scan.sliced)
         loop = Loop(

@@ -1,4 +1,4 @@
-"""Removes the fields of zeros that autograd makes for views and gathers.
+"""Remove the tensors of zeros that autograd makes for views and gathers.
 
     g + index_put(zeros, i, v)                                   →   index_put(g, i, v)
     slice_scatter(g, zeros, r) + slice_scatter(zeros, h, r)      →   slice_scatter(g, h, r)
@@ -22,6 +22,7 @@ from autofuse._graph.operators import UNCHECKED_PUT, base_name, named_arguments
 _ADD, _PUT = "aten.add.Tensor", "aten.index_put.default"
 #: The forward pass has checked the indices. A GPU may add these terms in any order.
 _UNCHECKED_PUT = UNCHECKED_PUT if hasattr(torch.ops.aten, base_name(UNCHECKED_PUT)) else _PUT
+_SCATTERS = ("_index_put_impl", "_unsafe_index_put", "index_put", "index_add", "scatter_add")
 _WRITES = {"slice_scatter": "slice", "select_scatter": "select"}
 
 
@@ -45,6 +46,7 @@ class _Simplifier(Builder):
         self._onto_zeros: dict[Ref, Node] = {}
 
     def simplest(self, node: Node) -> Ref:
+        """Add the node, or something simpler with the same value."""
         name = base_name(node.op)
         if name == "clone":
             return node.args[0]
@@ -52,13 +54,7 @@ class _Simplifier(Builder):
             return self._written(node)
         if node.op == _ADD and (found := self._sum(node)):
             return found
-        if name in (
-            "_index_put_impl",
-            "_unsafe_index_put",
-            "index_put",
-            "index_add",
-            "scatter_add",
-        ):
+        if name in _SCATTERS:
             return self._scattered(node)
         return self.add(node.op, node.args, node.spec, **node.kwargs)
 
@@ -67,7 +63,7 @@ class _Simplifier(Builder):
         return node is not None and node.op == "aten.full.default" and node.args[1] == 0
 
     def _region(self, node: Node, shape: tuple[int, ...]) -> tuple[int, Any]:
-        """The axis, and the positions on it, of a view or of a write to one."""
+        """The axis that a slice, select or scatter acts on, and the positions on that axis."""
         arguments = named_arguments(node)
         axis = arguments["dim"] % len(shape)
         if "index" in arguments:

@@ -1,4 +1,9 @@
-"""A backward pass that puts its gradients where the saved tensors were, to keep its peak low."""
+"""Split a backward pass into stages that overwrite its saved tensors, to lower its peak memory.
+
+a = g * saved                  saved[...] = g * saved             in place
+grad_c = a                →    grad_u = laplacian(saved)          reads neighbours
+grad_u = laplacian(a)          grad_c is saved
+"""
 
 from __future__ import annotations
 
@@ -12,56 +17,63 @@ from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, Write
 from autofuse._graph.memory import byte_span
 from autofuse._graph.operators import base_name, is_view, overload
 
-#: For a smaller tensor, the memory is not worth the time that a further call takes.
+#: For a smaller tensor, the saving is not worth the time of a further call.
 FEWEST_BYTES = 8 << 20
 
 
-class Stages(NamedTuple):
-    """Each part takes values from one list, which starts as the inputs, and appends its outputs."""
+class BackwardStages(NamedTuple):
+    """Subgraphs that share one list of values. It starts as the inputs, and each appends its
+    outputs.
+    """
 
     parts: list[Part]
     #: Where the results are in the list at the end.
     results: list[int]
 
 
-def in_one_stage(graph: Graph) -> Stages:
+def in_one_stage(graph: Graph) -> BackwardStages:
     count = len(graph.inputs)
-    return Stages([Part(graph, list(range(count)))], [count + i for i in range(len(graph.outputs))])
+    return BackwardStages(
+        [Part(graph, list(range(count)))], [count + i for i in range(len(graph.outputs))]
+    )
 
 
-def in_stages(graph: Graph, spent: Collection[int]) -> Stages:
-    """It may overwrite the `spent` inputs, which is free only where no neighbour is read.
+def in_stages(graph: Graph, spent: Collection[int]) -> BackwardStages:
+    """Stages that may overwrite the `spent` inputs.
 
-    So the pointwise work on them goes first, in place. Then comes the rest, and last those
-    pointwise results that can take the memory which the rest has finished with.
+    A kernel can overwrite an input only if it reads no neighbours in it. So the first stage does
+    the pointwise work on those inputs, in place. The second does the rest, and the third stores
+    pointwise results in the memory that the second no longer needs.
     """
     large = [Ref(i) for i in spent if byte_span(graph.spec(Ref(i))) >= FEWEST_BYTES]
     carried = _carried(graph, large)
     free = [ref for ref in large if ref not in carried]
-    early = _housed(graph, [ref for ref in carried if ref not in large], free)
+    early = _assign_buffers(graph, [ref for ref in carried if ref not in large], free)
     if not early.keys() & graph.outputs or not {*early, *large}.issuperset(carried):
         return in_one_stage(graph)
     others = {Ref(index) for index in range(len(graph.inputs))}.difference(large)
     pointwise = _pointwise_in(graph, others, beside=())
     left = [ref for ref in large if ref not in {early.get(output) for output in graph.outputs}]
-    late = _housed(graph, [ref for ref in graph.outputs if ref in pointwise], left)
+    late = _assign_buffers(graph, [ref for ref in graph.outputs if ref in pointwise], left)
     rest = [ref for ref in graph.outputs if ref not in early and ref not in late]
 
     inputs = [Ref(index) for index in range(len(graph.inputs))]
-    tenants = {home: ref for ref, home in early.items()}
-    layouts = {ref: graph.spec(home) for ref, home in early.items()}
+    contents = {buffer: ref for ref, buffer in early.items()}
+    layouts = {ref: graph.spec(buffer) for ref, buffer in early.items()}
     parts = [
         part_of(graph, inputs, (), _writes(graph, early)),
-        part_of(graph, [tenants.get(ref, ref) for ref in inputs], rest, layouts=layouts),
+        part_of(graph, [contents.get(ref, ref) for ref in inputs], rest, layouts=layouts),
         part_of(graph, inputs, (), _writes(graph, late)),
     ]
-    places = {ref: home.index for ref, home in (early | late).items()}
+    places = {ref: buffer.index for ref, buffer in (early | late).items()}
     places |= {ref: index for index, ref in enumerate(rest, len(inputs))}
-    return Stages([p for p in parts if p.graph.results], [places[ref] for ref in graph.outputs])
+    return BackwardStages(
+        [p for p in parts if p.graph.results], [places[ref] for ref in graph.outputs]
+    )
 
 
 def _carried(graph: Graph, large: list[Ref]) -> list[Ref]:
-    """The fewest values that hold all that the rest needs of these inputs."""
+    """The smallest values that hold all that the later stages need of these inputs."""
     downstream = set(large)
     for ref, node in graph.numbered_nodes():
         if not downstream.isdisjoint(node.refs()):
@@ -79,7 +91,7 @@ def _carried(graph: Graph, large: list[Ref]) -> list[Ref]:
 
 
 def _pointwise_in(graph: Graph, start: Collection[Ref], beside: Collection[Ref]) -> set[Ref]:
-    """These values, and those that pointwise operators make of them and of the ones `beside`."""
+    """The `start` values, and all that pointwise operators compute from them and those `beside`."""
     found = set(start)
     for ref, node in graph.numbered_nodes():
         operands = [operand for operand in node.refs() if operand not in beside]
@@ -97,24 +109,26 @@ def _is_pointwise(graph: Graph, node: Node, operands: list[Ref]) -> bool:
     return all(graph.spec(operand).shape == node.spec.shape for operand in operands)
 
 
-def _housed(graph: Graph, values: list[Ref], homes: list[Ref]) -> dict[Ref, Ref]:
-    """For as many values as can have one, an input to be stored in."""
+def _assign_buffers(graph: Graph, values: list[Ref], buffers: list[Ref]) -> dict[Ref, Ref]:
+    """Assign each value an input of the same shape and dtype to be stored in, while any is left."""
 
-    def fits(ref: Ref, home: Ref) -> bool:
-        spec, room = graph.spec(ref), graph.spec(home)
-        return room == (
-            spec if ref in graph.outputs else dataclasses.replace(spec, stride=room.stride)
+    def fits(ref: Ref, buffer: Ref) -> bool:
+        spec, available = graph.spec(ref), graph.spec(buffer)
+        return available == (
+            spec if ref in graph.outputs else dataclasses.replace(spec, stride=available.stride)
         )
 
-    housed: dict[Ref, Ref] = {}
+    assigned: dict[Ref, Ref] = {}
     for ref in values:
-        if home := next((h for h in homes if h not in housed.values() and fits(ref, h)), None):
-            housed[ref] = home
-    return housed
+        if buffer := next(
+            (h for h in buffers if h not in assigned.values() and fits(ref, h)), None
+        ):
+            assigned[ref] = buffer
+    return assigned
 
 
-def _writes(graph: Graph, housed: dict[Ref, Ref]) -> list[Write]:
+def _writes(graph: Graph, assigned: dict[Ref, Ref]) -> list[Write]:
     return [
-        Write(home.index, tuple((0, size, 1) for size in graph.spec(home).shape), ref)
-        for ref, home in housed.items()
+        Write(buffer.index, tuple((0, size, 1) for size in graph.spec(buffer).shape), ref)
+        for ref, buffer in assigned.items()
     ]

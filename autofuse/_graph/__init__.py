@@ -1,1 +1,1 @@
-"""The Graph, its operators and its serialised form."""
+"""The Graph (graph.py), with its analyses, rewrites, interpreters and JSON form."""

@@ -1,4 +1,4 @@
-"""Questions about a Graph that the backends and the race share."""
+"""Analyses of a Graph that the backends and the race share."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _INDEX_PARAMETERS = ("index", "indices", "target")
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether the dtype is floating-point or complex."""
     return dtype.is_floating_point or dtype.is_complex
 
 
@@ -29,7 +30,7 @@ def largest(tensor: torch.Tensor) -> float:
 
 
 def checked_operands(node: Node) -> Iterator[Ref]:
-    """The operands for some of whose values eager raises: indices, and divisors of integers."""
+    """The operands whose values can make eager raise: indices, and divisors of integers."""
     if not node.op.startswith("aten."):
         return
     yield from operands_named(node, _INDEX_PARAMETERS)
@@ -38,7 +39,7 @@ def checked_operands(node: Node) -> Iterator[Ref]:
 
 
 def checks_values(node: Node) -> bool:
-    """Whether eager raises for some values of its operands. They may be tensors, and not Refs."""
+    """Whether the node has such an operand. Its arguments may be real tensors instead of Refs."""
     if not node.op.startswith("aten."):
         return False
     arguments = named_arguments(node)
@@ -53,16 +54,20 @@ def checked_inputs(graph: Graph) -> set[int]:
 
 
 def advanced_indices(graph: Graph) -> set[int]:
-    """Those of them that it changes, as a step counter. Repeated calls would go out of range."""
+    """The checked inputs that the Graph also writes to, as it would to a step counter.
+
+    Repeated calls for timing would take those out of range.
+    """
     return checked_inputs(graph).intersection(graph.written_inputs) if graph.writes else set()
 
 
 def inputs_behind(graph: Graph, values: Iterable[Ref]) -> set[int]:
+    """The positions of the inputs that these values are computed from."""
     return {ref.index for ref in behind(graph, values, ()) if ref.index < len(graph.inputs)}
 
 
 def stepwise(graph: Graph, inputs: Sequence[Any]) -> Iterator[tuple[Node, list[Any]]]:
-    """Each node, before it is evaluated, and the values so far."""
+    """Evaluate the Graph, and yield each node with the values so far just before it runs."""
     values, device = list(inputs), device_of(inputs)
     dying = last_uses(graph.nodes, len(inputs), ())
     for node, dead in zip(graph.nodes, dying, strict=True):
@@ -85,7 +90,9 @@ def thresholds(graph: Graph) -> list[float]:
 
 
 def rounds_a_float_quotient(node: Node) -> bool:
-    """`//` and `%` of floats. Eager goes through `fmod`, so `0.5 // 0.1` is 4; fusers do not."""
+    """Whether it is `//` or `%` of floats. Eager's `0.5 // 0.1` is 4, by `fmod`, and a fuser's is
+    5.
+    """
     name = base_name(node.op)
     floored = name in ("floor_divide", "remainder") or node.kwargs.get("rounding_mode") == "floor"
     return floored and has_inexact_result(node)

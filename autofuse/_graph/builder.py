@@ -1,4 +1,4 @@
-"""Adds nodes to a Graph, for the passes that derive one Graph from another."""
+"""Build a Graph node by node, for the passes that derive one Graph from another."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ CLONE = "aten.clone.default"
 
 
 class Builder:
-    """Equal nodes are added once, so it is not for operators that draw random numbers."""
+    """`add` reuses an equal node, so an operator that draws random numbers must use `append`."""
 
     def __init__(self, inputs: Sequence[TensorSpec | None], nodes: Sequence[Node] = ()) -> None:
         self.inputs, self.nodes = tuple(inputs), list(nodes)
@@ -41,7 +41,7 @@ class Builder:
         return self._known[key]
 
     def placeholder(self, spec: TensorSpec) -> Ref:
-        """A value that `part` is to be offered."""
+        """A value without a computation, which must be among those offered to `part`."""
         return self.append(Node("placeholder", (), {}, spec))
 
     def zeros(self, spec: TensorSpec) -> Ref:
@@ -61,22 +61,24 @@ class Builder:
         return ref
 
     def laid_out(self, ref: Ref, spec: TensorSpec) -> Ref:
+        """The value with the strides of `spec`, cloned if it has others."""
         return ref if self.spec(ref) == spec else self.add(CLONE, (ref,), spec)
 
     def original(self, ref: Ref) -> Ref:
-        """What the value is a copy of."""
+        """The value before any clones of it."""
         while (node := self.producer(ref)) and node.op == CLONE:
             ref = node.args[0]
         return ref
 
     def after_writes(self, graph: Graph, position: int) -> Ref:
-        """The value of one of its inputs, once the Graph has run."""
+        """The contents of an input of `graph`, once that Graph's writes have been made."""
         value = Ref(position)
         for write in (each for each in graph.writes if each.input == position):
             value = self.overwritten(value, write.region, self.original(write.value))
         return value
 
     def overwritten(self, whole: Ref, region: Sequence[Any], part: Ref, axis: int = 0) -> Ref:
+        """The value of `whole` after `whole[region] = part`, as nested `slice_scatter`s."""
         spec = self.spec(whole)
         if axis == len(region):
             return part
@@ -92,5 +94,6 @@ class Builder:
     def part(
         self, offered: Sequence[Ref | None], outputs: Sequence[Ref], kept: Sequence[Ref] = ()
     ) -> Part:
+        """The subgraph that computes the outputs from the offered values, as `part_of` gives it."""
         whole = Graph(self.inputs, tuple(self.nodes), (), (), Tape((), ()))
         return part_of(whole, offered, outputs, kept=kept)

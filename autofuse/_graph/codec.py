@@ -22,7 +22,7 @@ class NotPlain(TypeError):
 
 
 def encode(value: Any) -> Any:
-    """A tuple becomes a list, and what JSON lacks becomes an object with one tag."""
+    """The value as JSON. A tuple becomes a list, and a type that JSON lacks `{tag: data}`."""
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value

@@ -1,4 +1,7 @@
-"""Where to cut a Graph in two, and the Graph of one side."""
+"""Cut a Graph in two: find the cheapest values to cut at, and extract a subgraph.
+
+a = exp(x); b = a * y; c = b + 1        offered (a, y), outputs (c)  →  b = a * y; c = b + 1
+"""
 
 from __future__ import annotations
 
@@ -13,18 +16,21 @@ from autofuse._graph.rewrite import renumbered
 
 
 class Part(NamedTuple):
+    """A Graph that `part_of` has extracted from a larger one."""
+
     graph: Graph
-    #: For each of its inputs, the position among the values that it was offered.
+    #: For each of the Graph's inputs, its position among the offered values.
     takes: list[int]
 
 
 def producer(graph: Graph, ref: Ref) -> Node | None:
+    """The node that computes a value, or None for an input."""
     position = ref.index - len(graph.inputs)
     return graph.nodes[position] if position >= 0 else None
 
 
 def behind(graph: Graph, refs: Iterable[Ref], stops: Collection[Ref]) -> list[Ref]:
-    """These values and all that they are computed from, up to and including `stops`, in order."""
+    """These values and their ancestors, in order. The search includes `stops`, and ends at them."""
     if not (found := set(refs)):
         return []
     for ref, node in reversed(list(graph.numbered_nodes())):
@@ -39,8 +45,9 @@ def cheapest_cut(
     sinks: Collection[Ref],
     cost: Callable[[Ref], int | None],
 ) -> list[Ref]:
-    """The values that stand between the sources and the sinks at the least cost, and of equal
-    choices the one that leaves least to compute. A value without a cost is never chosen.
+    """The minimum cut: the values of least total cost that separate the sources from the sinks.
+
+    Among equal cuts it takes the one nearest the sinks. A value whose cost is None is never chosen.
     """
     import networkx
 
@@ -69,10 +76,11 @@ def part_of(
     kept: Sequence[Ref] = (),
     layouts: Mapping[Ref, TensorSpec] | None = None,
 ) -> Part:
-    """The nodes between some values and others. It takes tensors before scalars.
+    """The subgraph that computes the outputs and writes from the offered values.
 
-    A write's `input` is a position in `offered`, and `kept` nodes run even if nothing reads them.
-    `layouts` is for offered tensors whose strides are not the Graph's.
+    Its inputs are the offered values that it needs, with tensors before scalars. A write's `input`
+    is a position in `offered`. The `kept` values stay even if nothing reads them. `layouts` has the
+    specs of offered tensors whose strides differ from the Graph's.
     """
 
     def spec(ref: Ref) -> Any:
@@ -98,16 +106,16 @@ def part_of(
     pure, number = renumbered(nodes, inputs)
     takes, numbered = [position[ref] for ref in inputs], [number[ref] for ref in results]
     ends = tuple(numbered[: len(outputs)])
-    landing = tuple(
+    new_writes = tuple(
         Write(takes.index(write.input), write.region, value)
         for write, value in zip(writes, numbered[len(outputs) :], strict=True)
     )
-    unrun = Graph(tuple(map(spec, inputs)), pure, ends, landing, Tape((), ()))
-    return Part(dataclasses.replace(unrun, tape=_tape(unrun)), takes)
+    untaped = Graph(tuple(map(spec, inputs)), pure, ends, new_writes, Tape((), ()))
+    return Part(dataclasses.replace(untaped, tape=_tape(untaped)), takes)
 
 
 def _tape(graph: Graph) -> Tape:
-    """The pure nodes, and then the writes."""
+    """A tape for a Graph that eager never ran: the pure nodes, then a `copy_` for each write."""
     nodes = list(graph.nodes)
     for write in graph.writes:
         target, spec = Ref(write.input), graph.spec(write.value)

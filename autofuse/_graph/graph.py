@@ -1,4 +1,12 @@
-"""A traced function as data: pure ATen operators with explicit inputs, outputs and writes."""
+"""A traced function as data: pure ATen operators with explicit inputs, outputs and writes.
+
+For `def step(u, dt): u[1:] += dt * u[:-1]`, with 8 elements and a `dt` that changes:
+
+    inputs    %0: float32[8], %1: a run-time scalar
+    nodes     %2 = slice(%0, 1:8)    %3 = slice(%0, 0:7)    %4 = scalar_tensor(%1)
+              %5 = mul(%3, %4)       %6 = add(%2, %5)
+    writes    %0[1:8] = %6
+"""
 
 from __future__ import annotations
 
@@ -11,7 +19,7 @@ import torch
 
 #: A tensor written out in the source. Its one argument is the flat tuple of its elements.
 CONSTANT = "constant"
-#: One result of an operator that has several. Its arguments are that node and a position.
+#: Selects one result of an operator that has several. Its arguments are that node and a position.
 GETITEM = "getitem"
 #: The only operator that reads a run-time scalar. It makes a 0-d tensor of the node's dtype.
 SCALAR = "aten.scalar_tensor.default"
@@ -35,7 +43,7 @@ class TensorSpec:
 
     @property
     def span(self) -> int:
-        """Elements of storage from the first that the tensor touches to the last."""
+        """The number of storage elements from the tensor's first element to its last."""
         if self.numel == 0:
             return 0
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
@@ -43,7 +51,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Ref:
-    """A value. The inputs are numbered first, then the nodes."""
+    """The number of a value. The inputs are numbered first, then the nodes."""
 
     index: int
 
@@ -55,9 +63,9 @@ class Node:
     #: Refs, Python numbers, None, strings, torch enumerations, and tuples of these.
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(hash=False)
-    #: A tuple where the operator has several results. Shape and dtype are binding. The strides
-    #: of an intermediate are a hint, since no operator in a Graph can observe them.
-    #: In a tuple, None stands for a result that is not a tensor, and that no node reads.
+    #: The result's spec. Shape and dtype are binding, but the strides of an intermediate are only a
+    #: hint, since no operator in a Graph can observe them. An operator with several results has a
+    #: tuple, in which None stands for a result that is not a tensor.
     spec: TensorSpec | tuple[TensorSpec | None, ...]
 
     def refs(self) -> Iterator[Ref]:
@@ -80,7 +88,9 @@ class Write:
 
 @dataclass(frozen=True)
 class Tape:
-    """The operators as eager ran them, mutation and all: the reference for results and time."""
+    """The operators as eager ran them, with their mutations. It is the reference for results and
+    time.
+    """
 
     nodes: tuple[Node, ...]
     outputs: tuple[Ref, ...]
@@ -90,10 +100,10 @@ class Carry(NamedTuple):
     """Where an input of a loop's body comes from, from the second iteration on."""
 
     input: int
-    #: Of the iteration before: the position of an output, or else that of an input.
+    #: The position of an output of the previous iteration if `is_output`, or else of an input.
     source: int
     is_output: bool
-    #: Views that are taken of it in turn. The first argument of each stands for the one before.
+    #: View operators to apply to the source in turn. Each takes the previous result first.
     views: tuple[Node, ...] = ()
 
 
@@ -105,12 +115,13 @@ class Loop:
     """
 
     carried: tuple[Carry, ...]
-    #: The inputs of which each iteration is given its own, such as `wavelet[n]` or a clock.
+    #: The inputs for which each iteration is given its own value, such as `wavelet[n]` or the time.
     sliced: tuple[int, ...]
-    #: The outputs that are kept from every iteration, and those that are kept from the last.
+    #: The outputs that the caller needs from every iteration.
     stacked: tuple[int, ...]
+    #: The outputs that the caller needs from the last iteration.
     kept_outputs: tuple[int, ...]
-    #: The carried inputs that are kept as the last iteration was given them.
+    #: The carried inputs of the last iteration that the caller needs.
     kept_inputs: tuple[int, ...]
     #: A 0-d bool output. An iteration in which it is false has no effect, and ends the loop.
     condition: int | None
@@ -120,7 +131,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class Graph:
-    """Every node is computed from the inputs as they were on entry. Then the writes land, in order.
+    """Every node is computed from the inputs as they were on entry. Then the writes run, in order.
 
     An input that is written overlaps no other input, nor itself. Inputs that are only read may
     overlap, and any input may start at any storage offset.

@@ -1,4 +1,8 @@
-"""Memory for the history of a loop. On a CPU, mapping fresh pages takes longer than a step does."""
+"""Allocate the blocks in which a loop stores a value from every step, for its backward pass.
+
+On a CPU, mapping fresh pages takes longer than a step does. So blocks are reused, and ask for huge
+pages.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ _spare = contextvars.ContextVar[list[torch.Tensor] | None]("spare", default=None
 
 @contextlib.contextmanager
 def reusing() -> Iterator[list[torch.Tensor]]:
-    """Meanwhile, blocks that are put in the list are handed out again."""
+    """Yields a list. Within the context, `new_block` reuses the blocks put in that list."""
     token = _spare.set(spare := list[torch.Tensor]())
     try:
         yield spare
@@ -28,7 +32,7 @@ def reusing() -> Iterator[list[torch.Tensor]]:
 
 
 def new_block(count: int, spec: TensorSpec, device: torch.device) -> torch.Tensor:
-    """With `count` rows or more."""
+    """An uninitialised tensor with at least `count` rows, each of which has this spec."""
     spare = _spare.get() or []
     for position, block in enumerate(spare):
         if len(block) >= count and TensorSpec.of(block[0]) == spec:

@@ -1,4 +1,4 @@
-"""Runs a Graph that is a loop's body many times. This is what every faster way must match."""
+"""Run a loop's body many times. `repeat_in_python` is the reference for faster loops."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ import torch
 from autofuse._graph.graph import Graph, Loop, Node
 from autofuse._graph.operators import evaluate
 
-#: The most iterations of one run.
+#: The most iterations in one call of a Repeat.
 MAX_COUNT = 4096
-#: For sliced inputs, by position, the value in each iteration. One that is missing never changes.
+#: The value of each sliced input in each iteration, by position. A missing input stays constant.
 Sliced = Mapping[int, Sequence[Any]]
 
 
 class Finished(NamedTuple):
-    """What is left of a run. Of its last iteration, only what the Loop keeps is there."""
+    """The result of running a loop. It may lack the values that the Loop does not keep."""
 
+    #: The number of iterations that ran, and the inputs and outputs of the last one.
     done: int
     inputs: Sequence[Any] = ()
     outputs: Sequence[Any] = ()
     #: For each stacked output, its value in each iteration.
     stacked: Mapping[int, Sequence[torch.Tensor]] = {}
-    #: What the next iteration raised, without having changed anything.
+    #: The exception that the next iteration raised, if any. That iteration has changed nothing.
     error: Exception | None = None
 
 
@@ -33,16 +34,16 @@ class Repeat(Protocol):
     def __call__(
         self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
     ) -> Finished:
-        """Up to `count` iterations. Unless it `stops`, the loop's condition is not acted on."""
+        """Run up to `count` iterations. With `stops=False`, ignore the loop's condition."""
 
 
 def repeater(graph: Graph, runner: Callable[..., Sequence[torch.Tensor]]) -> Repeat:
-    """The runner's own way to loop, if it has one."""
+    """The runner's own `repeat` method, or else a loop in Python that calls the runner."""
     return getattr(runner, "repeat", None) or functools.partial(repeat_in_python, graph, runner)
 
 
 def steps_a_pass(runner: Callable[..., Sequence[torch.Tensor]]) -> int:
-    """Its loop is fastest for a multiple of this many iterations."""
+    """The iterations that the runner fuses into one pass. Multiples of this count run fastest."""
     return getattr(runner, "steps_a_pass", 1)
 
 
@@ -86,7 +87,7 @@ def with_slices(inputs: Sequence[Any], sliced: Sliced, iteration: int) -> Sequen
 
 
 def carry(loop: Loop, inputs: Sequence[Any], outputs: Any) -> list[Any]:
-    """The inputs of the next iteration, but for the sliced ones."""
+    """The inputs of the next iteration, except that the sliced ones are not yet replaced."""
     following = list(inputs)
     for position, source, is_output, views in loop.carried:
         following[position] = viewed((outputs if is_output else inputs)[source], views)
@@ -102,7 +103,7 @@ def viewed(tensor: Any, views: Sequence[Node]) -> Any:
 def inputs_of_each(
     graph: Graph, first: Sequence[Any], sliced: Sliced, finished: Finished
 ) -> Iterator[Sequence[Any]]:
-    """Of every iteration of a run. One that came from an output which is not stacked is None."""
+    """The inputs of each iteration that ran. One that came from an unstacked output is None."""
     assert graph.loop is not None
     for iteration in range(finished.done):
         yield (given := with_slices(first, sliced, iteration))
@@ -110,8 +111,8 @@ def inputs_of_each(
         first = carry(graph.loop, given, [row and row[iteration] for row in rows])
 
 
-class Origin(NamedTuple):
-    """An output or an input of some iteration, and the views that are taken of it."""
+class InputOrigin(NamedTuple):
+    """An output or an input of some iteration, and the views to take of it."""
 
     position: int
     is_output: bool
@@ -119,21 +120,24 @@ class Origin(NamedTuple):
     views: Sequence[Node]
 
 
-def origin(loop: Loop, position: int, iteration: int) -> Origin:
-    """Where an input of that iteration came from: an earlier output, or an input of the run."""
+def origin(loop: Loop, position: int, iteration: int) -> InputOrigin:
+    """Where an input of this iteration came from: an earlier output, or an input of the loop."""
     sources, views = {each.input: each for each in loop.carried}, list[Node]()
     ring, output = upstream(loop, position)
     if output is None and ring[-1] in sources and sources[ring[-1]].source == position:
-        iteration %= len(ring)  # they only change places
+        iteration %= len(ring)  # these inputs only rotate among themselves
     while iteration and (each := sources.get(position)):
         views, position, iteration = [*each.views, *views], each.source, iteration - 1
         if each.is_output:
-            return Origin(position, True, iteration, views)
-    return Origin(position, False, iteration, views)
+            return InputOrigin(position, True, iteration, views)
+    return InputOrigin(position, False, iteration, views)
 
 
 def upstream(loop: Loop, position: int) -> tuple[list[int], int | None]:
-    """The inputs through which values reach this one, itself first, and their output."""
+    """Follow a carried input back through earlier iterations.
+
+    Returns the inputs on the way, this one first, and the output at which the chain ends, if any.
+    """
     sources, found = {each.input: each for each in loop.carried}, [position]
     while (each := sources.get(found[-1])) and not each.is_output and each.source not in found:
         found.append(each.source)

@@ -1,4 +1,4 @@
-"""Where tensors lie in memory: faithful copies, and overlap."""
+"""Memory layouts: copies that keep strides, alignment and aliasing, and tests for overlap."""
 
 from __future__ import annotations
 
@@ -40,40 +40,41 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def pack(inputs: Sequence[Any]) -> tuple[list[torch.Tensor], tuple[Any, ...]]:
-    """The stretches of storage that the tensors reach, as bytes, and where each value lies.
+    """The blocks of storage that the tensors cover, as byte tensors, and a layout for `unpack`.
 
-    A field is often one slice of a long history, so whole storages would be far too much.
+    The layout has (spec, block's index, offset) for a tensor, and any other value as it is. Whole
+    storages would be too large, since a field is often one slice of a long history.
     """
     layout = [
         (TensorSpec.of(value), None, 0) if isinstance(value, torch.Tensor) else value
         for value in inputs
     ]
-    stretches: list[torch.Tensor] = []
-    for positions, start, stop in _stretches(inputs):
+    blocks: list[torch.Tensor] = []
+    for positions, start, stop in _storage_ranges(inputs):
         first = inputs[positions[0]]
         for position in positions:
             tensor = inputs[position]
             offset = tensor.storage_offset() - start // tensor.element_size()
-            layout[position] = (TensorSpec.of(tensor), len(stretches), offset)
-        stretch = torch.empty(0, dtype=torch.uint8, device=first.device)
-        stretches.append(stretch.set_(_torch.storage_of(first), start, (stop - start,), (1,)))
-    return stretches, tuple(layout)
+            layout[position] = (TensorSpec.of(tensor), len(blocks), offset)
+        block = torch.empty(0, dtype=torch.uint8, device=first.device)
+        blocks.append(block.set_(_torch.storage_of(first), start, (stop - start,), (1,)))
+    return blocks, tuple(layout)
 
 
 def unpack(
-    stretches: Sequence[torch.Tensor], layout: Sequence[Any], device: torch.device
+    blocks: Sequence[torch.Tensor], layout: Sequence[Any], device: torch.device
 ) -> list[Any]:
     """New tensors with the packed ones' values, strides, alignment and overlap."""
     storages: dict[int, Any] = {}
 
-    def rebuilt(spec: TensorSpec, stretch: int | None, offset: int) -> torch.Tensor:
+    def rebuilt(spec: TensorSpec, block: int | None, offset: int) -> torch.Tensor:
         where = place(spec.device, device)
-        if stretch is None:
+        if block is None:
             return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=where)
-        if stretch not in storages:
-            storages[stretch] = _torch.storage_of(stretches[stretch].to(where, copy=True))
+        if block not in storages:
+            storages[block] = _torch.storage_of(blocks[block].to(where, copy=True))
         empty = torch.empty(0, dtype=spec.dtype, device=where)
-        return empty.set_(storages[stretch], offset, spec.shape, spec.stride)
+        return empty.set_(storages[block], offset, spec.shape, spec.stride)
 
     return [rebuilt(*item) if isinstance(item, tuple) else item for item in layout]
 
@@ -85,7 +86,7 @@ def device_of(inputs: Sequence[Any]) -> torch.device:
 
 
 def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
-    """Faithful copies of the tensors. Numbers pass through."""
+    """Copies of the tensors, with the same strides, alignment and overlap. Numbers pass through."""
     return unpack(*pack(inputs), device_of(inputs))
 
 
@@ -95,24 +96,24 @@ def restrided(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
 
 
-def _stretches(inputs: Sequence[Any]) -> list[tuple[list[int], int, int]]:
-    """Groups of tensors whose bytes touch, each with the range of its storage that it covers."""
+def _storage_ranges(inputs: Sequence[Any]) -> list[tuple[list[int], int, int]]:
+    """Group the tensors whose bytes overlap. Each group has their positions and its byte range."""
     ranges = []
     for position, tensor in enumerate(inputs):
         if isinstance(tensor, torch.Tensor) and tensor.numel():
             start = int(tensor.storage_offset()) * tensor.element_size()
             stop = start + byte_span(TensorSpec.of(tensor))
             ranges.append((storage_id(tensor), start - start % _ALIGNMENT, stop, position))
-    stretches: list[tuple[list[int], int, int]] = []
+    blocks: list[tuple[list[int], int, int]] = []
     previous_storage = None
     for storage, start, stop, position in sorted(ranges):
-        if storage == previous_storage and start < stretches[-1][2]:
-            positions, first, last = stretches.pop()
-            stretches.append(([*positions, position], first, max(last, stop)))
+        if storage == previous_storage and start < blocks[-1][2]:
+            positions, first, last = blocks.pop()
+            blocks.append(([*positions, position], first, max(last, stop)))
         else:
-            stretches.append(([position], start, stop))
+            blocks.append(([position], start, stop))
         previous_storage = storage
-    return stretches
+    return blocks
 
 
 def overlaps_itself(spec: TensorSpec) -> bool:
@@ -147,3 +148,30 @@ def may_overlap(first: TensorSpec, second: TensorSpec, distance: int) -> bool:
     origin = _ALIGNMENT + abs(distance)
     arrays = np.asarray(Placed(first, origin)), np.asarray(Placed(second, origin + distance))
     return np.may_share_memory(*arrays, max_work=_MAX_OVERLAP_WORK)  # type: ignore[arg-type]
+
+
+def shares_memory(first: Any, second: Any) -> bool:
+    """Whether the address ranges of two tensors or NumPy arrays intersect."""
+    (low, high), (other_low, other_high) = _addresses(first), _addresses(second)
+    return low < other_high and other_low < high
+
+
+def _addresses(value: Any) -> tuple[int, int]:
+    strides: Sequence[int]
+    if type(value) is np.ndarray:
+        start, size, strides = value.__array_interface__["data"][0], value.itemsize, value.strides
+    else:
+        value = _torch.memory_of(value)
+        start, size = value.data_ptr(), value.element_size()
+        strides = [step * size for step in value.stride()]
+    reach = [(count - 1) * step for count, step in zip(value.shape, strides, strict=True)]
+    return start + sum(r for r in reach if r < 0), start + sum(r for r in reach if r > 0) + size
+
+
+def tensors_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors on one device share a byte."""
+    first, second = _torch.memory_of(first), _torch.memory_of(second)
+    if not (first.numel() and second.numel() and shares_memory(first, second)):
+        return False
+    distance = second.data_ptr() - first.data_ptr()
+    return may_overlap(TensorSpec.of(first), TensorSpec.of(second), distance)

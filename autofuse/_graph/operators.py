@@ -1,4 +1,4 @@
-"""From a node to the torch call that computes it."""
+"""Look up a node's ATen operator and its schema, and evaluate the node."""
 
 from __future__ import annotations
 
@@ -14,22 +14,12 @@ from autofuse._graph.graph import CONSTANT, GETITEM, Node, Ref, TensorSpec, map_
 
 UNCHECKED_PUT = "aten._unsafe_index_put.default"
 CONVOLUTIONS = ("convolution", "convolution_backward")
-#: Libraries sum their products in any order, and may round the factors to TF32.
+#: Operators for which a library may sum products in any order, and round the factors to TF32.
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", *CONVOLUTIONS)
-#: Those that Python's `math` has too, though it may round them differently.
+#: Functions that Python's `math` has too, though it may round them differently.
 LIBRARY_FUNCTIONS = (
-    "pow",
-    "hypot",
-    "atan2",
-    "sqrt",
-    "exp",
-    "log",
-    "log10",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-)
+    "pow", "hypot", "atan2", "sqrt", "exp", "log", "log10", "sin", "cos", "tan", "tanh",
+)  # fmt: skip
 
 
 @functools.cache
@@ -49,7 +39,7 @@ def base_name(op: str) -> str:
 
 
 def place(device_type: str, device: torch.device) -> torch.device:
-    """The device that a spec means, in a call that runs on `device`."""
+    """The real device for a spec's device type, in a call that runs on `device`."""
     return device if device_type == device.type else torch.device(device_type)
 
 
@@ -96,7 +86,7 @@ def named_arguments(node: Node) -> dict[str, Any]:
 
 
 def operands_named(node: Node, names: tuple[str, ...]) -> Iterator[Ref]:
-    """Those of an ATen node's operands that have one of these names in the schema."""
+    """The operands of an ATen node that have one of these names in its schema."""
     if not _parameter_names(node.op).isdisjoint(names):
         yield from refs_in(tuple(map(named_arguments(node).get, names)))
 

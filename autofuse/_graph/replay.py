@@ -1,4 +1,4 @@
-"""Run nodes one ATen call at a time."""
+"""Generate a Python function that runs nodes one ATen call at a time."""
 
 from __future__ import annotations
 
@@ -61,6 +61,8 @@ def replay(
     device: torch.device,
     substitutes: Substitutes | None = None,
 ) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """A function from the inputs to the results, which frees each value after its last use."""
+
     def variable(ref: Ref) -> str:
         return f"x{ref.index}"
 
@@ -78,14 +80,14 @@ def replay(
 def replay_tape(
     graph: Graph, device: torch.device, substitutes: Substitutes | None = None
 ) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """Eager's own sequence of operators. It changes its inputs as the user's function does."""
+    """A function that runs eager's own operators, and writes to its inputs as eager does."""
     return replay(graph.tape.nodes, len(graph.inputs), graph.tape.outputs, device, substitutes)
 
 
 def replay_with_strides(
     graph: Graph, device: torch.device, substitutes: Substitutes | None = None
 ) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """For a tape that is not quite eager's, and so may lay an output out differently."""
+    """Like `replay_tape`, and it restores the outputs' strides, which substitutes may change."""
     run = replay_tape(graph, device, substitutes)
     strides = [graph.spec(ref).stride for ref in graph.outputs]
     return lambda *inputs: tuple(map(restrided, run(*inputs), strides))

@@ -1,4 +1,4 @@
-"""Graphs made from other Graphs."""
+"""Small rewrites of a Graph."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def renumbered(
 
 
 def with_inputs(graph: Graph, inputs: Sequence[int]) -> Graph:
-    """A Graph without writes, with its inputs in another order."""
+    """The same Graph with its inputs in another order. It must have no writes."""
     assert not graph.writes
     refs = [Ref(index) for index in inputs]
     nodes, number = renumbered(dict(graph.numbered_nodes()), refs)
@@ -39,7 +39,10 @@ def with_inputs(graph: Graph, inputs: Sequence[int]) -> Graph:
 
 
 def with_all_results(graph: Graph) -> Graph:
-    """With a node for each result that nothing reads, since a backward pass may."""
+    """Add a GETITEM node for each unused result of an operator, since a backward pass may read it.
+
+    a = max(x, 0); b = a[0]    →    a = max(x, 0); b = a[0]; c = a[1]
+    """
     present = {node.args for node in graph.nodes if node.op == GETITEM}
     missing = [
         Node(GETITEM, (ref, position), {}, spec)
@@ -52,7 +55,7 @@ def with_all_results(graph: Graph) -> Graph:
 
 
 def without_detach(graph: Graph) -> Graph:
-    """For values alone, `detach` is a reshape that changes nothing."""
+    """Replace `detach(x)` by `reshape(x, x.shape)`, for a Graph that will not be differentiated."""
 
     def plain(ref: Ref, node: Node) -> Node:
         if node.op != "aten.detach.default":

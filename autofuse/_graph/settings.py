@@ -59,13 +59,13 @@ _CUDNN_READERS = [read for name, (read, _) in _SWITCHES.items() if name.startswi
 
 
 def of_cudnn() -> list[bool]:
-    """The switches that torch's own guard does not watch."""
+    """The cuDNN switches, which torch's guard on global state does not check."""
     return [read() for read in _CUDNN_READERS]
 
 
 @contextlib.contextmanager
 def overridden(name: str, value: Any) -> Iterator[None]:
-    """Every thread sees the change."""
+    """Set a switch within the context. The switches are global, so every thread sees the change."""
     read, write = _SWITCHES[name]
     users = read()
     write(value)
@@ -76,12 +76,15 @@ def overridden(name: str, value: Any) -> Iterator[None]:
 
 
 def adopt(settings: dict[str, Any]) -> None:
+    """Set the switches to what `current` returned, as a worker does with those of the user's
+    process.
+    """
     for name, (read, write) in _SWITCHES.items():
         if read() != settings[name]:
             write(settings[name])
 
 
 def attention_kernels() -> list[bool]:
-    """Which of them torch may choose. They differ in their dropout, and in second derivatives."""
+    """Which attention kernels are enabled. They differ in their dropout and second derivatives."""
     names = ("flash", "mem_efficient", "math", "cudnn")
     return [getattr(_backends.cuda, f"{name}_sdp_enabled", bool)() for name in names]

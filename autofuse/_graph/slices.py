@@ -1,4 +1,4 @@
-"""The tensors that a loop's iterations each have one of, such as `wavelet[n]`."""
+"""The sliced inputs of a loop, such as `wavelet[n]`, as sequences with a tensor for each step."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from autofuse._graph.operators import evaluate, is_mutating, is_view
 
 
 class Slices(Sequence[torch.Tensor]):
-    """`base[key]` for a key whose integers change, without making each view."""
+    """`base[key]` for each iteration, where some integers in the key change. Views are lazy."""
 
     def __init__(self, base: torch.Tensor, key: Sequence[Any], moving: Mapping[int, Any]) -> None:
-        """`moving` has, for some places in the key, the integer of each iteration."""
+        """`moving` maps a position in the key to its integer in each iteration."""
         self.base, self._key, self._moving = base, key, moving
         taken = [part is not None and part is not ... for part in key]
         skipped = base.ndim - sum(taken)
-        #: For each of those places: the base's axis, and the integers counted from its start.
+        #: For each of those positions: the base's axis, and the indices made non-negative.
         self._indices: dict[int, tuple[int, np.ndarray]] = {}
         is_valid: Any = True
         for place, integers in moving.items():
@@ -31,7 +31,7 @@ class Slices(Sequence[torch.Tensor]):
             index, extent = np.array(integers, dtype=np.int64), base.shape[axis]
             is_valid = is_valid & (index >= -extent) & (index < extent)
             self._indices[place] = axis, index % extent
-        #: Its items end before the first index that is out of range.
+        #: The sequence ends before the first index that is out of range.
         self._length = len(is_valid) if is_valid.all() else int(is_valid.argmin())
 
     @staticmethod
@@ -66,7 +66,7 @@ class Slices(Sequence[torch.Tensor]):
 
 
 class Reordered(Sequence[torch.Tensor]):
-    """Some of the tensors of `first` and then `rest`, in any order."""
+    """The tensors of `[*first, *rest]` at the positions in `order`."""
 
     def __init__(
         self, first: Sequence[torch.Tensor], rest: Sequence[torch.Tensor], order: np.ndarray
@@ -86,6 +86,7 @@ class Reordered(Sequence[torch.Tensor]):
 
 
 def addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
+    """The `data_ptr` of each tensor."""
     if isinstance(tensors, (Slices, Reordered)):
         return tensors.addresses
     is_wrapped = _torch.are_transforms_active() or (len(tensors) and _torch.is_dtensor(tensors[0]))
@@ -102,7 +103,7 @@ def packed(slices: Sequence[torch.Tensor], first: int, stop: int) -> torch.Tenso
 
 
 def unpack(slices: Sequence[torch.Tensor], first: int, rows: torch.Tensor) -> None:
-    """Writes the rows back. No two of their slices may be the same."""
+    """Copy the rows back to the slices from `first` on, which must all be different."""
     if isinstance(slices, Slices):
         view, key = slices.as_one_index(first, first + len(rows))
         view[key] = rows
@@ -112,7 +113,7 @@ def unpack(slices: Sequence[torch.Tensor], first: int, rows: torch.Tensor) -> No
 
 
 def with_input_specs(graph: Graph, specs: Mapping[int, TensorSpec]) -> Graph:
-    """The same Graph, whatever the strides of those inputs were."""
+    """The same Graph for inputs with other strides. The specs of their views are updated too."""
     inputs = tuple(specs.get(position, spec) for position, spec in enumerate(graph.inputs))
 
     def restrided(nodes: Sequence[Node]) -> tuple[Node, ...]:

@@ -1,4 +1,4 @@
-"""Generated straight-line Python, for the paths where a loop over data would be too slow."""
+"""Generate straight-line Python, for hot paths where interpreting a list would be too slow."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Source:
         namespace = {"__name__": __name__, **self._namespace}
         exec(compile(text, "<autofuse>", "exec"), namespace)
         function = namespace["generated"]
-        namespace["generated"] = weakref.proxy(function)  # or it would keep itself alive
+        namespace["generated"] = weakref.proxy(function)  # avoids a reference cycle
         return function
 
 

@@ -1,10 +1,10 @@
-"""Writes several iterations of a loop as the body of one, so that a compiler can fuse across them.
+"""Unroll several iterations of a loop into one body, so that a compiler can fuse across them.
 
     for ...:                         →      for ...:
         u, old = step(u, old), u                a = step(u, old)
                                                 u, old = step(a, u), a
 
-The new body has the old one's inputs, and then the sliced ones again for each further iteration.
+The new body takes the old body's inputs, and then the sliced inputs of each further step.
 """
 
 from __future__ import annotations
@@ -22,11 +22,13 @@ from autofuse._graph.graph import Carry, Graph, Loop, Node, Ref, Tape, Write, ma
 
 @dataclass(frozen=True)
 class Unrolled:
+    """The new body, and where to find the old body's values among its inputs and outputs."""
+
     graph: Graph
     steps: int
-    #: For each of the old body's stacked outputs, its position among the new one's in each step.
+    #: For each stacked output of the old body, the new output that holds it in each step.
     stacked: dict[int, list[int]]
-    #: Where the last step's inputs and outputs are: whether in an output, and the position.
+    #: For the last step's inputs and outputs: whether a new output or input holds each, and which.
     last_inputs: dict[int, tuple[bool, int]]
     last_outputs: dict[int, tuple[bool, int]]
 
@@ -42,9 +44,11 @@ class Unrolled:
 
 
 @dataclass(eq=False)
-class _Tensor:
+class _UnrolledTensor:
+    """A tensor while the steps are unrolled. A write replaces its `value`."""
+
     value: Ref
-    #: The input that it is, if any.
+    #: Its position among the new body's inputs, or None if a step computes it.
     position: int | None = None
     #: The latest value of each region that has been written, oldest first.
     written: dict[tuple[tuple[int, int, int], ...], Ref] = dataclasses.field(default_factory=dict)
@@ -58,13 +62,17 @@ def can_unroll(graph: Graph) -> bool:
 
 
 def unrolled(graph: Graph, steps: int, finals: Mapping[int, Ref]) -> Unrolled:
-    """`finals` has, for some written inputs, the Graph's own value of what the writes leave."""
+    """Unroll `steps` iterations.
+
+    `finals` maps a written input to a node of the Graph that already holds its contents after the
+    writes, if there is one.
+    """
     loop = graph.loop
     assert loop is not None and can_unroll(graph)
     builder = Builder([*graph.inputs, *[graph.inputs[n] for n in loop.sliced] * (steps - 1)])
-    tensors = [_Tensor(Ref(n), n) for n in range(len(builder.inputs))]
+    tensors = [_UnrolledTensor(Ref(n), n) for n in range(len(builder.inputs))]
     following, further = tensors[: len(graph.inputs)], iter(tensors[len(graph.inputs) :])
-    rows: dict[int, list[_Tensor]] = {n: [] for n in loop.stacked}
+    rows: dict[int, list[_UnrolledTensor]] = {n: [] for n in loop.stacked}
     refs: dict[Ref, Ref] = {}
     for step in range(steps):
         given = [next(further) if step and n in loop.sliced else x for n, x in enumerate(following)]
@@ -75,9 +83,9 @@ def unrolled(graph: Graph, steps: int, finals: Mapping[int, Ref]) -> Unrolled:
         for each in loop.carried:
             following[each.input] = (outputs if each.is_output else given)[each.source]
 
-    results: dict[_Tensor, int] = {}
+    results: dict[_UnrolledTensor, int] = {}
 
-    def place(tensor: _Tensor) -> tuple[bool, int]:
+    def place(tensor: _UnrolledTensor) -> tuple[bool, int]:
         if tensor.position is not None:
             return False, tensor.position
         return True, results.setdefault(tensor, len(results))
@@ -108,14 +116,16 @@ def unrolled(graph: Graph, steps: int, finals: Mapping[int, Ref]) -> Unrolled:
 def _append_iteration(
     builder: Builder,
     graph: Graph,
-    given: list[_Tensor],
+    given: list[_UnrolledTensor],
     refs: dict[Ref, Ref],
     finals: Mapping[int, Ref],
-) -> list[_Tensor]:
-    """`refs` has the builder's value for each of the Graph's, as of the latest iteration."""
+) -> list[_UnrolledTensor]:
+    """Add one iteration, and return its outputs. `refs` maps the Graph's values to their latest
+    copies.
+    """
     refs |= {Ref(n): each.value for n, each in enumerate(given)}
     for ref, node in graph.numbered_nodes():
-        if ref not in refs or any(node.refs()):  # one constant serves all
+        if ref not in refs or any(node.refs()):  # a node without operands is added only once
             args, kwargs = (map_refs(each, refs.__getitem__) for each in (node.args, node.kwargs))
             refs[ref] = builder.append(Node(node.op, args, kwargs, node.spec))
     for write in graph.writes:
@@ -126,11 +136,11 @@ def _append_iteration(
             tensor.value = refs[finals[write.input]]
         else:
             tensor.value = builder.overwritten(tensor.value, write.region, value)
-    return [_Tensor(refs[ref]) for ref in graph.outputs]
+    return [_UnrolledTensor(refs[ref]) for ref in graph.outputs]
 
 
-def _writes(builder: Builder, tensor: _Tensor) -> list[Write]:
-    """Where most of it is written, one write of the whole."""
+def _writes(builder: Builder, tensor: _UnrolledTensor) -> list[Write]:
+    """The writes to an input. If they cover most of it, they become one write of all of it."""
     if not tensor.written:
         return []
     assert tensor.position is not None

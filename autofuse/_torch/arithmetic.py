@@ -1,4 +1,4 @@
-"""Details of eager's arithmetic that depend on the release or the device, found by trying."""
+"""Details of eager's arithmetic that depend on the release or the device, found by experiment."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from autofuse._torch.modes import plain_operators
 
 @contextlib.contextmanager
 def _unobserved() -> Iterator[torch.Tensor]:
-    """Hides an experiment from any tracer. It gives a ramp that is long enough for vector code."""
+    """Hide an experiment from any tracer. Yields a ramp that is long enough for vectorised code."""
     with plain_operators(), contextlib.ExitStack() as restore:
         for _ in range(torch._C._len_torch_dispatch_stack()):
             restore.enter_context(_pop_mode_temporarily())
@@ -56,7 +56,7 @@ def scales_first(name: str, by_one: bool, device_type: str) -> bool:
 
 @functools.cache
 def inverts_divisors_in_double(device_type: str) -> bool:
-    """Whether a GPU, which multiplies by a number's inverse, rounds only after inverting."""
+    """Whether `tensor / number` on a GPU inverts the number in float64, before rounding it."""
     with _unobserved() as ramp:
         return torch.equal((x := ramp.to(device_type)) / 0.001, x * 1000)
 

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 _autograd: Any = torch._C._autograd
-CAN_LIFT_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")
-#: Whether the backward pass that is running may be followed by another. None if torch cannot say.
+_CAN_POP_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")
+#: Whether the running backward pass has `retain_graph` set. None if torch cannot say.
 graph_is_kept: Callable[[], bool] | None = getattr(
     _autograd, "_get_current_graph_task_keep_graph", None
 )
 
 
 def saves_through_hooks() -> bool:
-    """As under checkpointing, which needs every run of a function to save the same tensors."""
-    if CAN_LIFT_HOOKS:
+    """Whether hooks on saved tensors are set, as they are under `checkpoint`."""
+    if _CAN_POP_HOOKS:
         return _autograd._top_saved_tensors_default_hooks(True) is not None
     if not _autograd._saved_tensors_hooks_is_enabled():
         return False
@@ -34,12 +34,12 @@ def saves_through_hooks() -> bool:
 
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    """The user's are lifted, if torch can put them back, and so is torch.func's ban on others."""
+    """Remove the user's hooks, if torch can restore them, and torch.func's ban on new hooks."""
     with contextlib.ExitStack() as restore:
         if (ban := _autograd._saved_tensors_hooks_get_disabled_error_message()) is not None:
             _autograd._saved_tensors_hooks_enable()
             restore.callback(_autograd._saved_tensors_hooks_disable, ban)
-        while CAN_LIFT_HOOKS and (hooks := _autograd._top_saved_tensors_default_hooks(True)):
+        while _CAN_POP_HOOKS and (hooks := _autograd._top_saved_tensors_default_hooks(True)):
             _autograd._pop_saved_tensors_default_hooks()
             restore.callback(_autograd._push_saved_tensors_default_hooks, *hooks)
         yield
@@ -56,18 +56,18 @@ class _Computed(torch.autograd.Function):
 
 
 def with_history(tensor: torch.Tensor) -> torch.Tensor:
-    """It now needs gradients, and unlike a leaf it may be changed in place."""
+    """The tensor as a non-leaf that needs gradients, and so may be changed in place."""
     with torch.enable_grad():
         return bare_apply(_Computed)([tensor], torch.empty(0, device="cpu", requires_grad=True))
 
 
 def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
-    """Autograd lets nothing write to those, if they need gradients."""
+    """Whether it is a leaf that needs gradients, or a view of one. Neither may be written to."""
     return tensor.requires_grad and (tensor if tensor._base is None else tensor._base).is_leaf
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Its `apply`, without the Python that looks for torch.func transforms in every argument."""
+    """`function.apply`, without the Python code that looks for torch.func in every argument."""
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
@@ -81,14 +81,17 @@ def gradient_edge(tensor: torch.Tensor) -> tuple[Any, int]:
 
 
 def backward_on_this_thread() -> contextlib.AbstractContextManager[Any]:
-    """Without the switch, a GPU's backward pass has its own thread, which inherits our modes."""
+    """Run backward passes on the calling thread, if this torch can.
+
+    Otherwise a GPU's backward pass runs on a thread of its own, which inherits our dispatch mode.
+    """
     switch = getattr(torch.autograd, "set_multithreading_enabled", None)
     return switch(False) if switch else contextlib.nullcontext()
 
 
 @functools.cache
 def version_bumper() -> Callable[[Sequence[torch.Tensor]], None]:
-    """A function that tells autograd that these tensors were written behind its back."""
+    """A function that tells autograd that a kernel of ours has written to these tensors."""
     try:
         torch.autograd.graph.increment_version(())
     except (AttributeError, TypeError, RuntimeError):  # it is missing, or takes only one tensor

@@ -1,4 +1,4 @@
-"""How to keep the user's own `torch.compile` out of our code."""
+"""Keep the user's own `torch.compile` from compiling our code."""
 
 from __future__ import annotations
 

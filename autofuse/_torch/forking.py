@@ -17,7 +17,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class ForkSafeLock:
-    """Use `with lock.current`. A forked child gets a new one, since the holder may be gone."""
+    """Use `with lock.current`. A forked child gets a new lock, since the holding thread is gone."""
 
     def __init__(self) -> None:
         self._renew()

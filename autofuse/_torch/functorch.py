@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 _functorch: Any = torch._C._functorch
-_CAN_LIFT = hasattr(_functorch, "pop_dynamic_layer_stack") and hasattr(torch, "func")
+_CAN_POP = hasattr(_functorch, "pop_dynamic_layer_stack") and hasattr(torch, "func")
 are_transforms_active = torch._C._are_functorch_transforms_active
 
 
 def is_under_vmap_or_grad() -> bool:
-    """And under no other transform."""
-    if not (_CAN_LIFT and are_transforms_active()):
+    """Whether transforms are active, and all of them are `vmap` or `grad`."""
+    if not (_CAN_POP and are_transforms_active()):
         return False
     kinds = _functorch.TransformType.Vmap, _functorch.TransformType.Grad
     return all(each.key() in kinds for each in _functorch.get_interpreter_stack())
@@ -23,14 +23,14 @@ def is_under_vmap_or_grad() -> bool:
 
 @contextlib.contextmanager
 def without_transforms() -> Iterator[None]:
-    lifted = []
+    popped = []
     try:
-        while _CAN_LIFT and are_transforms_active():
-            lifted.append(_functorch.pop_dynamic_layer_stack())
+        while _CAN_POP and are_transforms_active():
+            popped.append(_functorch.pop_dynamic_layer_stack())
         yield
     finally:
-        while lifted:
-            _functorch.push_dynamic_layer_stack(lifted.pop())
+        while popped:
+            _functorch.push_dynamic_layer_stack(popped.pop())
 
 
 def _is_wrapped(tensor: torch.Tensor) -> bool:
@@ -38,19 +38,19 @@ def _is_wrapped(tensor: torch.Tensor) -> bool:
 
 
 def outside_transforms(value: Any) -> Any:
-    """What a tensor wraps, if its transform has ended, as for the function that `vjp` gives."""
+    """Unwrap a tensor whose transform has ended, as in the function that `vjp` returns."""
     return _functorch.unwrap_if_dead(value) if torch.is_tensor(value) else value
 
 
 def needs_gradient(tensor: torch.Tensor) -> bool:
-    """At any level. A batched tensor itself always says no."""
+    """Whether the tensor needs gradients at any level. A batched tensor's flag is always False."""
     while not tensor.requires_grad and _is_wrapped(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor.requires_grad
 
 
 def first_sample(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain tensor with a wrapped one's shape and strides, on its memory."""
+    """A plain view of a wrapped tensor: under `vmap`, of the first sample of its batch."""
     if not _is_wrapped(tensor):
         return tensor
     axes = []

@@ -22,7 +22,7 @@ _MUST_WATCH = {
 
 @functools.cache
 def has_native_guards() -> bool:
-    """Early ones exist but overlook some state. Later ones can say what they watch."""
+    """Whether Dynamo's C++ guards check all the state that we need. Early releases miss some."""
     try:
         watched = json.loads(_C._dynamo.guards.GlobalStateGuard().__getstate__())
     except (AttributeError, TypeError):
@@ -31,7 +31,8 @@ def has_native_guards() -> bool:
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """True for distinct tensors with the same type, metadata and dispatch keys as these.
+    """A function that checks for distinct tensors with the type, metadata and dispatch keys of
+    these.
 
     The keys include the thread's own: autocast, inference mode, tracers and dispatch modes.
     """
@@ -57,7 +58,7 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def global_state_guard() -> Callable[[], bool]:
-    """True while grad mode, autocast, default dtype, math flags and thread count are as now."""
+    """A function that checks grad mode, autocast, default dtype, math flags and thread count."""
     if has_native_guards():
         return _C._dynamo.guards.GlobalStateGuard().check
     state = _global_state()

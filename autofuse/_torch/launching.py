@@ -1,4 +1,4 @@
-"""Short cuts for the code that allocates and launches. Each saves a microsecond or more a call."""
+"""Fast ways to allocate tensors and to find the CUDA stream. Each saves a microsecond or more."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def current_allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 def allocator(
     shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], torch.Tensor]:
-    """For use while the device that is current now is the current one."""
+    """A function that allocates such a tensor. It is valid while the current GPU stays the same."""
     if device.type == "cpu" or device.index == torch.cuda.current_device():
         return functools.partial(current_allocator(device), tuple(shape), tuple(stride), dtype)
     return functools.partial(torch.empty_strided, shape, stride, dtype=dtype, device=device)

@@ -15,7 +15,7 @@ bf16_reduction: Callable[[], Any] = getattr(
 
 
 def cpu_capability() -> str:
-    """The vector instructions that torch uses, or else what could override the CPU's own."""
+    """The vector instructions that torch uses. For older torch, the setting that overrides them."""
     if hasattr(torch.backends, "cpu"):
         return torch.backends.cpu.get_cpu_capability()
     return os.environ.get("ATEN_CPU_CAPABILITY", "native").upper()

@@ -1,4 +1,4 @@
-"""What watches or changes torch's operators on this thread: modes, tracers and autocast."""
+"""The thread's state that observes or changes torch's operators: modes, tracers and autocast."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ def function_modes() -> list[Any]:
 
 
 def default_devices() -> list[Any]:
-    """All that could put a new tensor elsewhere than on the CPU, with None for any other mode."""
+    """The default devices that are set, with None for a function mode of any other kind."""
     of_type = [] if (kind := default_tensor_device()) == "cpu" else [kind]
     return [*of_type, *(getattr(mode, "device", None) for mode in function_modes())]
 
 
 def active_transform(allows_vmap_and_grad: bool = False) -> str | None:
-    """What is watching or changing torch's operators on this thread, if anything."""
+    """A description of the tracer, transform or mode that is active on this thread, if any."""
     if _tracing_state() is not None:
         return "torch.jit.trace"
     if are_transforms_active() and not (allows_vmap_and_grad and is_under_vmap_or_grad()):
@@ -58,7 +58,7 @@ def active_transform(allows_vmap_and_grad: bool = False) -> str | None:
 
 
 def autocast_dtypes() -> dict[str, torch.dtype]:
-    """For each kind of device on which autocast is on."""
+    """The autocast dtype of each device type for which autocast is on."""
     if _AUTOCAST_TAKES_A_DEVICE:
         kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
         return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
@@ -94,7 +94,7 @@ without_autocast: Callable[[], contextlib.AbstractContextManager[Any]] = (
     if hasattr(getattr(_C, "_DisableAutocast", None), "__enter__")
     else _autocast_switched_off
 )
-# Until subclasses got a switch of their own, this one was theirs, and it left modes running.
+# Before DisableTorchFunctionSubclass existed, DisableTorchFunction left modes running.
 without_function_modes: Callable[[], contextlib.AbstractContextManager[Any]] = (
     _C.DisableTorchFunction
     if hasattr(_C, "DisableTorchFunctionSubclass")
@@ -117,9 +117,11 @@ def tuning_state() -> Iterator[None]:
 
 
 def quietly(function: Callable[..., Result], *args: Any) -> Result:
-    """`torch.ops` prints its warnings to standard error, unless some other binding is running.
+    """Call a function, and drop the warnings that `torch.ops` would print to standard error.
 
-    That one collects them, and makes Python warnings of them as it returns. Here it is `Size`.
+    Torch prints them only if none of its Python bindings is running. A running binding collects
+    them, and issues them as Python warnings when it returns. So the function runs inside
+    `torch.Size`.
     """
     results = []
 
@@ -153,7 +155,9 @@ def dispatch_mode(handler: Callable[..., Any]) -> TorchDispatchMode:
 
 
 def _accepting(operator: Any, args: Any) -> Any:
-    """Older torch shows `x | 1` as an overload for two tensors, which then rejects the number."""
+    """The overload that accepts these arguments. Older torch reports `x | 1` as
+    `bitwise_or.Tensor`.
+    """
     if len(args) == 2 and type(args[1]) in (int, bool):
         packet, _, overload = operator.__name__.partition(".")
         if packet.startswith("bitwise_") and overload == "Tensor":

@@ -1,4 +1,4 @@
-"""The OpenMP runtime that torch runs on. A second one would fight it for the cores."""
+"""The OpenMP runtime that torch uses. Our kernels share it, as two would compete for cores."""
 
 from __future__ import annotations
 
@@ -10,14 +10,16 @@ import torch
 
 @functools.cache
 def openmp() -> ctypes.CDLL | None:
-    """GNU's, LLVM's and Intel's all have GNU's entry points. None for a torch without OpenMP."""
+    """The loaded runtime, or None. Those of GNU, LLVM and Intel all have GNU's entry points."""
     # In the loader's own order: one that was preloaded comes before torch's dependencies.
     libraries = (ctypes.CDLL(name) for name in (None, torch._C.__file__))
     return next((each for each in libraries if hasattr(each, "GOMP_parallel")), None)
 
 
 def openmp_places() -> set[int]:
-    """The cores that OMP_PROC_BIND and the like deal out to threads, whether started or not."""
+    """The cores to which OMP_PROC_BIND and the like bind threads, including threads not yet
+    started.
+    """
     runtime, cores = openmp(), set[int]()
     for place in range(runtime.omp_get_num_places() if runtime else 0):
         assert runtime is not None

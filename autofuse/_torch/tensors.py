@@ -27,12 +27,12 @@ def id_of_storage(storage: torch.UntypedStorage) -> int:
 
 
 def storage_holders(storage_id: int) -> int:
-    """It rises with every tensor on the storage, and every NumPy array that is taken from one."""
+    """The storage's reference count, which includes each tensor and NumPy array that uses it."""
     return torch._C._storage_Use_Count(storage_id)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """False for a subclass, and for a batch of gradients."""
+    """Whether it is an ordinary tensor, and neither a subclass nor a batch of gradients."""
     return type(tensor) is torch.Tensor and has_storage(tensor)
 
 
@@ -55,6 +55,6 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def load_tensors(path: Path) -> Any:
-    """What `torch.save` wrote, mapped rather than read where torch can."""
+    """Load what `torch.save` wrote, with the file memory-mapped if torch can do that."""
     mapped: Any = {"mmap": True} if "mmap" in inspect.signature(torch.load).parameters else {}
     return torch.load(str(path), weights_only=True, **mapped)

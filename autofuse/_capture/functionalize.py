@@ -1,4 +1,10 @@
-"""Turn a sequence of views and mutations into pure nodes and explicit writes."""
+"""Functionalization: turn views and in-place operators into pure nodes and explicit writes.
+
+u[1:-1] += d        a = slice(u, 1, -1)
+return u * 2   →    b = add(a, d)
+                    c = slice_scatter(u, b, 1, -1)
+                    output mul(c, 2), and write b to u[1:-1]
+"""
 
 from __future__ import annotations
 
@@ -15,7 +21,7 @@ from autofuse._graph.memory import contiguous
 from autofuse._graph.operators import base_name, is_view, named_arguments
 
 RESHAPE = "aten.reshape.default"
-#: In a chain of views, each node's first argument is this, and means the step before.
+#: The first argument of each node in a chain of views. It stands for the previous view.
 PARENT = Ref(0)
 
 Region = tuple[tuple[int, int, int], ...]
@@ -24,18 +30,18 @@ _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 
 @dataclass(eq=False)
 class Buffer:
-    """One allocation. `value` is its contents as of now."""
+    """One allocation. `value` is the node that gives its current contents."""
 
     spec: TensorSpec
     value: Ref
-    #: Its position among the call's tensors, if the caller owns it.
+    #: Its position among the call's tensors, or None if the call allocates it.
     input: int | None = None
     writes: list[tuple[Region, Ref]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class View:
-    """What a tensor object is: a buffer, seen through a chain of view operators."""
+    """A tensor object, as a buffer and the chain of view operators that leads from it."""
 
     buffer: Buffer
     chain: tuple[Node, ...] = ()
@@ -48,8 +54,8 @@ class View:
         return View(self.buffer, (*self.chain, step))
 
 
-class Purifier:
-    """Inputs have negative Refs here, since their number is known only at the end."""
+class Functionalizer:
+    """Builds the pure nodes. Inputs have negative Refs, as their count is not yet known."""
 
     def __init__(self) -> None:
         self._aliases: tuple[str, ...] = ("alias", "detach")
@@ -58,8 +64,10 @@ class Purifier:
         self._views: dict[tuple[Any, ...], Ref] = {}
 
     def keep_dependences(self) -> None:
-        """For a Graph that will be differentiated. It keeps `detach`, and a part of a tensor that
-        has just been written is read from the whole, and not from the value that was written.
+        """Keep the structure that autograd sees, for a Graph that will be differentiated.
+
+        `detach` stays a node. A slice that has just been written is read from the whole tensor, and
+        not from the written value.
         """
         self._aliases = ("alias",)
 
@@ -84,6 +92,7 @@ class Purifier:
         )
 
     def read(self, view: View) -> Ref:
+        """The node that gives the view's current contents."""
         return self._values_along(view)[-1]
 
     def _values_along(self, view: View) -> list[Ref]:
@@ -101,7 +110,7 @@ class Purifier:
         if name in self._aliases or (name in ("slice", "expand") and keeps_shape):
             return parent
         if step.op != "aten.view.dtype" and name in ("view", "_unsafe_view", "_reshape_alias"):
-            # A pure value may be laid out differently from the tensor that eager viewed.
+            # A pure value may have other strides than eager's tensor, so `view` could fail.
             return self._reshaped(parent, spec.shape)
         if name == "_conj" and producer is not None and producer.op == step.op:
             return producer.args[0]
@@ -137,13 +146,13 @@ class Purifier:
                 view.buffer.writes.append((region, self._reshaped(value, shape)))
             if depth > 0:
                 step = view.chain[depth - 1]
-                child, value = value, self._put_back(step, values[depth - 1], value)
+                child, value = value, self._scatter_back(step, values[depth - 1], value)
                 if "detach" in self._aliases:
                     self._views[_view_key(step, value)] = child
         view.buffer.value = value
 
-    def _put_back(self, step: Node, parent: Ref, child: Ref) -> Ref:
-        """The parent, after the view `step` of it has been overwritten with `child`."""
+    def _scatter_back(self, step: Node, parent: Ref, child: Ref) -> Ref:
+        """The new value of `parent`, after its view `step` has been overwritten with `child`."""
         name, spec = base_name(step.op), _dense(self.spec(parent))
         covers_all = _spec(step).numel == spec.numel and _spec(step).dtype == spec.dtype
         if covers_all and name in (*self._aliases, *_RESHAPES, "expand", "slice", "select"):
@@ -161,7 +170,9 @@ class Purifier:
     def results(
         self, outputs: Sequence[Buffer], inputs: Sequence[Buffer]
     ) -> tuple[list[Ref], list[Write]]:
-        """Give each output and each surviving write a node of its own that is not a view."""
+        """The outputs, and the writes that no later write covers. Each gets its own node, not a
+        view.
+        """
         taken: set[Ref] = set()
 
         def own(value: Ref, spec: TensorSpec | None) -> Ref:
@@ -201,7 +212,7 @@ def _view_key(step: Node, parent: Ref) -> tuple[Any, ...]:
 
 
 def _region(view: View, aliases: Sequence[str]) -> tuple[Region, int]:
-    """The box of the buffer that the view's leading slices select, and how many steps those are."""
+    """The box of the buffer that the view's leading slices select, and how many those are."""
     ranges = [range(size) for size in view.buffer.spec.shape]
     axes = list(range(len(ranges)))
     depth = 0

@@ -1,6 +1,9 @@
-"""Let a changing number into a torch function as a 0-d tensor, where that gives the same result.
+"""Pass a changing number to a torch function as a 0-d tensor, so that one Graph serves all values.
 
-The tensor gets the dtype that eager would convert the number to, so promotion does not change.
+    u * dt                 →    u * scalar_tensor(dt, dtype=u.dtype)
+    u.add_(v, alpha=dt)    →    u.addcmul_(v, scalar_tensor(dt, dtype=u.dtype))
+
+Each rule keeps eager's bits and dtype promotion, and returns NotImplemented where it cannot.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture.library import NUMBERS
-from autofuse._capture.values import Symbol, peek, pin
+from autofuse._capture.proxies import Symbol, peek, pin
 
 #: Makes the 0-d tensor of a symbol, with this dtype on this device.
 Lift = Callable[[Symbol, torch.dtype, torch.device], torch.Tensor]
@@ -22,7 +25,7 @@ Lift = Callable[[Symbol, torch.dtype, torch.device], torch.Tensor]
 _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide"}
 _ARITHMETIC |= {"truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
 _ARITHMETIC |= {"iadd", "isub", "imul", "idiv", "itruediv"}
-# With the tensor first, these either round the number to half precision or compute in float32.
+# On a half-precision tensor, these either round the number to half or compute in float32.
 _IN_HALF = {prefix + name: name for name in ("add", "sub", "mul", "div") for prefix in ("", "i")}
 _IN_HALF |= {"radd": "add", "rmul": "mul", "truediv": "div", "itruediv": "div"}
 _DIVISIONS = {"div", "divide", "true_divide", "truediv", "idiv", "itruediv"}
@@ -41,10 +44,10 @@ _NARROW = (torch.float16, torch.bfloat16)
 def call_with_symbols(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], lift: Lift
 ) -> Any:
-    """Call a torch function. Symbols enter as tensors where a rule allows, and else are pinned."""
+    """Call a torch function. Symbols become tensors where a rule applies, or else are pinned."""
     values = [each.value for each in (*args, *kwargs.values()) if type(each) is Symbol]
     if values and all(type(value) in NUMBERS for value in values):
-        call = _Call(function, args, kwargs, lift)
+        call = _ScalarCall(function, args, kwargs, lift)
         for_reals = (_scaled, _bounded, _where, _fill, _factory)
         for rule in (_binary, *(() if any(map(np.iscomplexobj, values)) else for_reals)):
             if (result := rule(call)) is not NotImplemented:
@@ -53,7 +56,9 @@ def call_with_symbols(
 
 
 @dataclass(frozen=True)
-class _Call:
+class _ScalarCall:
+    """A call of a torch function with a symbol among its arguments."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -73,11 +78,11 @@ class _Call:
         return [argument for argument in self.args if isinstance(argument, torch.Tensor)]
 
     def converted(self, value: Any, dtype: torch.dtype, device: torch.device) -> Any:
-        """An operand of an operator that raises if a number does not fit the dtype."""
+        """A number as a 0-d tensor. Like eager, it raises if the number overflows the dtype."""
         if type(value) is not Symbol:
             is_number = isinstance(value, (int, float))
             return torch.full((), value, dtype=dtype, device=device) if is_number else value
-        is_known = value.tensor is None  # for one from data, `lift` makes this a condition
+        is_known = value.tensor is None  # `lift` checks a number that was read from a tensor
         if (
             dtype != torch.float64
             and is_known
@@ -90,7 +95,7 @@ class _Call:
         return self.converted(value, tensor.dtype, tensor.device)
 
 
-def _binary(call: _Call) -> Any:
+def _binary(call: _ScalarCall) -> Any:
     """`u * dt`, `u < limit`."""
     is_binary = len(call.args) == 2 and len(call.tensors) == 1 and not call.kwargs
     if not is_binary or call.name not in _ARITHMETIC | _COMPARISONS:
@@ -98,8 +103,10 @@ def _binary(call: _Call) -> Any:
     (tensor,) = call.tensors
 
     def apply(operand: torch.Tensor, dtype: torch.dtype) -> Any:
-        lifted = (operand if a is tensor else call.lift(a, dtype, tensor.device) for a in call.args)
-        return call.function(*lifted)
+        arguments = (
+            operand if a is tensor else call.lift(a, dtype, tensor.device) for a in call.args
+        )
+        return call.function(*arguments)
 
     values = [peek(argument) for argument in call.args]
     # Torch reads only the real part of NumPy's single-precision complex numbers.
@@ -125,8 +132,8 @@ def _binary(call: _Call) -> Any:
     return NotImplemented
 
 
-def _times_inverse(call: _Call, tensor: torch.Tensor, dtype: torch.dtype) -> Any:
-    """That is how eager divides by a number on a GPU. It would divide by a tensor exactly."""
+def _times_inverse(call: _ScalarCall, tensor: torch.Tensor, dtype: torch.dtype) -> Any:
+    """`u / dt` on a GPU, where eager multiplies by a number's inverse but divides by a tensor."""
     number, real = call.args[1], _torch.real_dtype(dtype)
     if isinstance(number.value, complex) or not (real in _WIDE or tensor.dtype in _NARROW):
         return NotImplemented
@@ -139,7 +146,7 @@ def _times_inverse(call: _Call, tensor: torch.Tensor, dtype: torch.dtype) -> Any
     return tensor.copy_(product) if call.is_in_place else product.to(dtype)
 
 
-def _scaled(call: _Call) -> Any:
+def _scaled(call: _ScalarCall) -> Any:
     """`u.add_(rhs, alpha=dt)`."""
     dtypes = {tensor.dtype for tensor in call.tensors}
     all_wide = len(call.tensors) == len(call.args) > 1 and len(dtypes) == 1 and dtypes <= {*_WIDE}
@@ -151,12 +158,12 @@ def _scaled(call: _Call) -> Any:
         return call.function(first, second * factor, *rest)
     if rest:
         second = second * rest[0] if call.name == "addcmul" else second / rest[0]
-    # It rounds once, as eager does, wherever any operator on three tensors does.
+    # `addcmul` rounds once wherever eager's `add` with `alpha` does.
     add_product = first.addcmul_ if call.is_in_place else first.addcmul
     return add_product(second, -factor if call.name == "sub" else factor)
 
 
-def _bounded(call: _Call) -> Any:
+def _bounded(call: _ScalarCall) -> Any:
     """`u.clamp(max=dt)`, `torch.lerp(u, v, weight)`."""
     if call.name not in _BOUNDS or "out" in call.kwargs or not call.tensors:
         return NotImplemented
@@ -167,7 +174,7 @@ def _bounded(call: _Call) -> Any:
     return call.function(*(call.like(first, value) for value in call.args), **kwargs)
 
 
-def _where(call: _Call) -> Any:
+def _where(call: _ScalarCall) -> Any:
     if call.function is not torch.where or len(call.args) != 3 or call.kwargs:
         return NotImplemented
     condition, *choices = call.args
@@ -177,14 +184,14 @@ def _where(call: _Call) -> Any:
     return torch.where(condition, *(call.converted(c, dtype, condition.device) for c in choices))
 
 
-def _fill(call: _Call) -> Any:
+def _fill(call: _ScalarCall) -> Any:
     """`u[0] = value`."""
     if call.kwargs or not _ends_with_symbol(call, _FILLS) or not call.args[0].is_floating_point():
         return NotImplemented
     return call.function(*pin(call.args[:-1]), call.like(call.args[0], call.args[-1]))
 
 
-def _factory(call: _Call) -> Any:
+def _factory(call: _ScalarCall) -> Any:
     """`torch.full_like(u, value)`."""
     if not _ends_with_symbol(call, _FACTORIES):
         return NotImplemented
@@ -193,5 +200,5 @@ def _factory(call: _Call) -> Any:
     return result.fill_(call.like(result, value)) if result.is_floating_point() else NotImplemented
 
 
-def _ends_with_symbol(call: _Call, positions: dict[str, int]) -> bool:
+def _ends_with_symbol(call: _ScalarCall, positions: dict[str, int]) -> bool:
     return positions.get(call.name) == len(call.args) - 1 and type(call.args[-1]) is Symbol
