@@ -1,9 +1,10 @@
-"""Random solvers with state, each run beside an eager twin while its user meddles with it.
+"""Generate solvers with state, and compare each with eager while its state is changed between
+calls.
 
     python tests/stateful_programs.py FIRST COUNT [DEVICE]
 
-runs many, and gives the share of their operators that ran fused. Each graph is served by its pure
-form without a race, so that no verifier stands between a fault and the comparison.
+runs COUNT seeds, and prints the share of their operators that ran fused. Each Graph's pure nodes
+run without a race, so that the verifier cannot hide a fault of the tracer from the comparison.
 """
 
 import collections
@@ -306,7 +307,7 @@ class World:
 
 
 def compare(ours, theirs, where, seen):
-    """Values and types, and also which objects are one and which tensors share memory."""
+    """Values and types, and also which objects are identical and which tensors share memory."""
     assert type(ours).__name__ == type(theirs).__name__, (where, ours, theirs)
     if isinstance(theirs, (float, complex)):
         assert abs(ours - theirs) <= 1e-7 * (1 + abs(theirs)), (where, ours, theirs)
@@ -366,7 +367,7 @@ def run(seed, tally, device="cpu"):
     ours, theirs = World(text, device), World(text, device)
     try:
         for count in range(CALLS):
-            if count in (0, 5):  # the second starts from the traces that the first has stored
+            if count in (0, 5):  # the second decorator loads the first one's traces
                 ours.step = autofuse(ours.names["step"])
             with counting() as operators:
                 expected = theirs.call(count, meddling[count])

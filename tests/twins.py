@@ -1,4 +1,4 @@
-"""A small solver's state, and a way to run a step on it beside an eager twin."""
+"""A small solver's state, and a way to run a step on it both fused and in eager."""
 
 import torch
 from helpers import assert_same, field
@@ -15,14 +15,18 @@ class State:
 
 
 def diffuse(s):
-    """A write in place, a new tensor and a counter."""
+    """A step that writes in place, makes a new tensor and updates a counter."""
     s.u += s.dt * laplacian(s.u)
     s.f = 0.5 * s.f + 0.1 * laplacian(s.f)
     s.n += 1
 
 
 def follow(fuse, step, make=State, calls=6, causes=None):
-    """`causes` are parts of the notes on what splits the last call. By default there may be any."""
+    """Run the step fused and in eager on equal states, compare after each call, and give the
+    report.
+
+    `causes` has a substring of each note on a split of the last call. None allows any splits.
+    """
     ours, theirs, fused = make(), make(), fuse(step)
     for count in range(calls):
         results = []

@@ -62,7 +62,7 @@ def check_operator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         and node.op not in (*BATCH_NORMS, *BATCH_NORMS.values())
         and named_arguments(node).get("training")
     ):
-        raise Refusal(f"it runs `{name}` in training mode", "Call `.eval()` on the layer")
+        raise Refusal(f"it runs `{name}` in training mode", advice.MOVE_OUT)
 
 
 def check_result(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:

@@ -257,7 +257,7 @@ def _unsupported_dtensor(tensor: Any) -> tuple[str, str] | None:
             "Take the view inside the decorated function",
         )
     if _torch.mesh_of([tensor]) is None:
-        return "a DTensor on a GPU, or on a mesh without this rank", "Pass `.to_local()` of it"
+        return "a DTensor on an unsupported device, or on a mesh without this rank", advice.MOVE_OUT
     if _torch.are_transforms_active():
         return "a DTensor under torch.func", "Use `backward()` or `torch.autograd.grad` instead"
     return None

@@ -148,7 +148,7 @@ def require_readable(state: TracerState, cls: Any, label: str) -> None:
         return
     kind = real(cls)
     if issubclass(kind, torch.Tensor):
-        remedy = "Pass `.as_subclass(torch.Tensor)` of it"
+        remedy = "If the subclass is not needed here, pass `.as_subclass(torch.Tensor)` of it"
         raise Split(f"`{label}` is a tensor subclass, {kind.__name__}", remedy)
     if not all(base in _BASES or _is_written_in_python(base) for base in kind.__mro__):
         cause = f"it uses `{label or kind.__name__}`, whose class {kind.__name__} is compiled code"

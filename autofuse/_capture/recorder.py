@@ -297,7 +297,7 @@ class Recorder:
         statistics, op = args[3:5], effects.BATCH_NORMS[str(function)]
         is_whole = all(tensor is not None for tensor in statistics)
         if not is_whole or not hasattr(torch.ops.aten, base_name(op)):
-            raise Refusal("it runs batch normalisation in training mode", "Call `.eval()` on it")
+            raise Refusal("it runs batch normalisation in training mode", advice.MOVE_OUT)
         pure_args = args if "native" in op else (*args[:5], *args[6:])  # without `training`
         specs = tuple(map(TensorSpec.of, overload(op)(*pure_args)))
         value = self._pure_value(op, pure_args, {}, specs)

@@ -226,7 +226,7 @@ class TracerState:
         if culprits := symbol.labels & self.hints.unpinnable:
             raise Split(
                 f"`{min(culprits)}` keeps changing, and this operation needs it to be constant",
-                "Use it only in arithmetic or as an index, or pass it as a tensor",
+                "Use it only in arithmetic or as an index, or pass a tensor if that is allowed",
                 shape_varies=True,
             )
         for label in symbol.labels:

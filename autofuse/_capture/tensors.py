@@ -348,9 +348,7 @@ class TensorTracer:
     def _record(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call a torch function on real tensors, and check that all it did has been recorded."""
         if name in library.ATTENTION_FAST_PATHS and _torch.autocast_dtypes():
-            raise Split(
-                "it runs an attention layer's fast path under autocast", "Switch autocast off"
-            )
+            raise Split("it runs an attention layer's fast path under autocast")
         if "attention" in name or name in library.ATTENTION_FAST_PATHS:
             self._state.program.check("attention_kernels")
         if name == "requires_grad":
@@ -376,6 +374,8 @@ class TensorTracer:
                 raise Split(cause, advice.AVOID_ERROR, is_error=True) from None
         if refusal := self._refusal:
             remedy = refusal.advice or advice.MOVE_OUT
+            if name in ("__getitem__", "__setitem__") and refusal.cause == advice.READS_A_VALUE[0]:
+                remedy = "Index with a 1-d tensor, as in `u[i[None]]`, and slice with integers"
             raise Split(refusal.cause, remedy, shape_varies=refusal.shape_varies)
         if name in library.METADATA or result is NotImplemented:
             return result

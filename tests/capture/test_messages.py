@@ -55,6 +55,7 @@ def place_of(function, offset=0):
         (lambda u: np.sin(u), "`sin` reads a tensor's value", "Use torch's functions"),
         (lambda u: u * torch.from_numpy(ARRAY), "NumPy array", "`torch.tensor` once"),
         (lambda u: u * max(u.max(), 1.0), "reads a tensor's value", "`torch.where`"),
+        (lambda u: u[u.argmax()], "reads a tensor's value", "Index with a 1-d tensor"),
         (lambda u: u[u > 0].mean(), "depends on the data", "Keep the full shape"),
         (lambda u: torch.linalg.inv(u.view(2, 2)), "raises on a bad matrix", "`inv_ex`"),
         (lambda u: torch.distributions.Normal(u, 1.0).mean, "normal.Normal`", "`torch.randn`"),

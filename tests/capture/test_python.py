@@ -479,7 +479,7 @@ def test_a_module_sets_its_buffers_and_switches_gradients_off(fuse):
         fused(), twin()
     assert_same(net.memory, twin.memory)
     (graph,) = fused.report().graphs
-    assert len(fused.report().notes) == 2  # the switch alone
+    assert len(fused.report().notes) == 2  # only the switch of the grad mode splits the call
     assert graph.winner == "pure" and "12 of the 12" in fused.report().notes[0]
 
 
@@ -507,7 +507,7 @@ def test_timing_leaves_the_users_objects_alone():
 
 
 def test_a_counter_that_is_a_tensor_can_be_timed(device, monkeypatch):
-    # The timings really run, but on so small a grid their outcome is left to chance.
+    # The timings really run, but on so small a grid either side may win.
     duel = timing.duel
     monkeypatch.setattr(timing, "duel", lambda *a, **k: duel(*a, **k)._replace(ratio=0.25))
 

@@ -66,7 +66,7 @@ def through_an_address(tensor):
 def through_the_address_of_a_temporary(tensor):
     owners = {"doubled": tensor * 2}
     address = owners["doubled"][1].data_ptr()
-    tensor.clone().fill_(7).sum().item()  # which would take its memory
+    tensor.clone().fill_(7).sum().item()  # this would reuse the memory, if it had been freed
     return ctypes.c_double.from_address(address).value
 
 
@@ -306,7 +306,7 @@ def breaks(s):
 @pytest.mark.parametrize("step", [relaxes, breaks])
 def test_a_loop_that_ends_on_a_residual_needs_no_graph_for_each_count(fuse, races, device, step):
     follow(fuse, step, lambda: State(device), calls=20)
-    # Each of the loop and its last iteration: with `s.n` constant, and then changing.
+    # Two graphs each for the loop and its last iteration: with `s.n` constant, and as a symbol.
     assert sum(graph.loop is not None for graph in races) == 2 and len(races) <= 4
 
 
@@ -616,7 +616,7 @@ def test_no_interrupt_is_lost(fuse, splits):
     assert fused.report().winner == "pure" and s.f.isfinite().all()
 
 
-def test_a_function_that_looks_at_its_own_frame_is_not_paused(fuse):
+def test_a_function_that_looks_at_its_own_frame_is_not_split(fuse):
     def helper(u):
         doubled = u * 2
         return eval("doubled") + len(locals())

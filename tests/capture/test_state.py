@@ -213,7 +213,7 @@ def test_a_list_that_grows_costs_no_compilations(fuse, step):
     fused, ours, theirs = fuse(step), Solver(), Solver()
     ours.other, theirs.other = [0], [0]
     for count in range(12):
-        if count == 10:  # two lists become one
+        if count == 10:  # from now on, both names refer to one list
             assert fused.report().winner == "pure"
             assert step is swaps_its_log or len(fused.report().notes) == 1
             ours.other, theirs.other = ours.log, theirs.log

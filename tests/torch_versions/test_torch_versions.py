@@ -73,7 +73,7 @@ def test_an_inductor_that_cannot_load_its_builds_is_unavailable(rigged, monkeypa
 
 @pytest.mark.recent_torch
 def test_a_recent_torch_needs_no_substitute():
-    """Or a renamed private API would quietly skip tests and slow the hot path."""
+    """Otherwise a renamed private API would quietly skip tests and slow the hot path."""
     assert guards.has_native_guards()
     assert inductor.why_not_inductor() is None
 
@@ -128,7 +128,7 @@ def test_nvfuser_enters_only_on_a_gpu_that_torch_can_use_it_on(monkeypatch):
 
 
 def test_an_nvfuser_that_raises_on_entry_leaves_the_other_fusers_on(rigged, monkeypatch):
-    """`torch.jit.fuser("fuser2")` does not."""
+    """Torch's own `torch.jit.fuser("fuser2")` would not restore them."""
 
     def switch(value):
         if value:
