@@ -21,18 +21,11 @@ from autofuse._capture.location import is_tensor_code, is_users_code, package_of
 from autofuse._capture.outputs import OutputBuilder
 from autofuse._capture.proxies import Symbol, real
 from autofuse._capture.recorder import Recorder
-from autofuse._capture.refusal import (
-    KEEPS_A_VIEW,
-    LOOP,
-    Raised,
-    Refusal,
-    Split,
-    message,
-)
+from autofuse._capture.refusal import KEEPS_A_VIEW, LOOP, Raised, Refusal, Split, message
 from autofuse._capture.state import Hints
 from autofuse._capture.steps import FUNCTION
 from autofuse._capture.trace import SplitPoint, Stack, TensorGuard, Trace, gpu_of
-from autofuse._capture.unrolling import MAX_UNROLLED, TraceSize, Unrolling
+from autofuse._capture.unrolling import MAX_OPERATORS, TraceSize, Unrolling
 from autofuse._graph import codec
 from autofuse._graph.analysis import checks_values
 from autofuse._graph.graph import Ref
@@ -136,7 +129,7 @@ class CallTracer(FrameRunner):
             here = Split(LOOP, at=self.instruction_count, runs_instruction=False)
             return None if is_for_loop else here
         unrolling = loops.setdefault(start, Unrolling(self._size()))
-        left = iterators.remaining(frame.stack[-1], MAX_UNROLLED[0]) if is_for_loop else None
+        left = iterators.remaining(frame.stack[-1], MAX_OPERATORS) if is_for_loop else None
         may_compile = not self.hints.takes_all_arguments
         if unrolling.is_too_long(self._size(), self.tensors.recorder.tape, left, may_compile):
             return Split(LOOP, at=unrolling.start.instruction_count, runs_instruction=False)

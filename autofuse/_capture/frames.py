@@ -16,12 +16,7 @@ from autofuse._capture.interpreter import Frame, Interpreter
 from autofuse._capture.location import innermost_source, is_tensor_code, is_users_code
 from autofuse._capture.outputs import Unread
 from autofuse._capture.proxies import GeneratorProxy, ObjectProxy, Proxy, TensorProxy, real
-from autofuse._capture.refusal import (
-    LOOP,
-    STACK_LABEL,
-    Raised,
-    Split,
-)
+from autofuse._capture.refusal import LOOP, STACK_LABEL, Raised, Split
 from autofuse._capture.state import Hints, is_tuple
 from autofuse._capture.steps import ARGS, FUNCTION, KWARGS
 from autofuse._capture.tensors import TensorTracer
@@ -280,8 +275,7 @@ def _explain_in_callback(split: Split, frames: list[Frame]) -> None:
     callback.
     """
     last_own = max(
-        (n for n, frame in enumerate(frames) if is_tensor_code(frame.code.file)),
-        default=-1,
+        (n for n, frame in enumerate(frames) if is_tensor_code(frame.code.file)), default=-1
     )
     if frames[last_own + 1 :] and split.cause != LOOP:
         split.cause, split.advice = explain_library_call(frames[last_own + 1])

@@ -24,13 +24,7 @@ from autofuse._capture.containers import DictProxy
 from autofuse._capture.objects import field
 from autofuse._capture.operators import call_builtin
 from autofuse._capture.primitives import NULL
-from autofuse._capture.proxies import (
-    GeneratorProxy,
-    MethodProxy,
-    ObjectProxy,
-    pin,
-    real,
-)
+from autofuse._capture.proxies import GeneratorProxy, MethodProxy, ObjectProxy, pin, real
 from autofuse._capture.refusal import LOOP, Raised, Split
 from autofuse._capture.tensors import require_plain_tensor
 

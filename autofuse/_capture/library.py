@@ -181,7 +181,8 @@ def _entry(value: Any) -> tuple[str | None, str | None]:
     kind = type(value)
     if id(value) in _table():
         return _table()[id(value)][:2]
-    if kind is np.ufunc and value.__name__.isidentifier():  # `frompyfunc` wraps any Python
+    # Excludes `frompyfunc`, which runs Python.
+    if kind is np.ufunc and value.__name__.isidentifier():
         return "pure", f"ufunc {value.__name__} {value is getattr(np, value.__name__, None)}"
     if kind is types.FunctionType:
         home, name = value.__globals__.get("__name__", ""), value.__name__

@@ -93,7 +93,7 @@ def binary(state: TracerState, tensors: TensorTracer, function: Any, left: Any, 
     if not is_sequence or is_numeric or type(real(left)) is str:
         if can_compute((left, right)) or name not in ("eq", "ne") or is_sequence:
             return compute(state, tensors, function, (left, right), {})
-        return (left is right) == (name == "eq")  # as for two library functions
+        return (left is right) == (name == "eq")  # two library functions compare by identity
     if isinstance(left, ContainerProxy) and stem != name:
         raise Split(f"it changes `{left.label}` with an operator", "Call its methods instead")
     left, right = _as_builtin(left, name), _as_builtin(right, name)

@@ -188,7 +188,7 @@ class OutputBuilder:
             return self._call(kind, tuple(value))
         if kind is slice:
             return self._call(slice, value.start, value.stop, value.step)
-        # These are made before their contents, which may refer to them.
+        # A list or a dict is made before its contents, which may refer back to it.
         if kind is list:
             made = self._remember(value, self._effect("list"))
             if value:
@@ -234,7 +234,8 @@ class OutputBuilder:
             for name, part in fields.get("parts", {}).items():
                 with_part = self._state.operand(primitives.with_part)
                 made = self._effect("call", with_part, made, name, self.build(part))
-                if id(value) in self._built:  # it is in its own closure
+                # A recursive function was built along with its own closure.
+                if id(value) in self._built:
                     return self._built[id(value)][0]
             made = self._remember(value, made)
         elif kind in (types.CellType, types.SimpleNamespace):

@@ -61,7 +61,7 @@ def import_from(module: Any, name: str) -> Any:
 def context_method(manager: Any, name: str) -> Any:
     kind = type(manager)
     if not (hasattr(kind, "__enter__") and hasattr(kind, "__exit__")):
-        with manager:  # for Python's own error
+        with manager:  # raises Python's own TypeError
             pass
     method = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
     return method.__get__(manager, kind) if hasattr(type(method), "__get__") else method

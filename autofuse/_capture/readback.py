@@ -66,7 +66,7 @@ def _result(state: TracerState, tensors: TensorTracer, tensor: TensorProxy, valu
 def compute(
     state: TracerState, tensors: TensorTracer, function: Any, args: Sequence[Any], result: Any
 ) -> Any:
-    """A pure function of numbers, of which some come from data."""
+    """Trace a pure function of numbers, of which some were read from tensors."""
     name = getattr(function, "__name__", "").rstrip("_")
     name = name[1:] if name[1:] in ("add", "sub", "mul", "truediv", "pow") else name
     if function in (min, max) and len(args) == 1:

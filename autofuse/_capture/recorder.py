@@ -15,16 +15,7 @@ from autofuse._capture.aten import check_operator, check_result, functional_over
 from autofuse._capture.functionalize import PARENT, Buffer, Functionalizer, View
 from autofuse._capture.refusal import Refusal
 from autofuse._graph import codec, effects
-from autofuse._graph.graph import (
-    CONSTANT,
-    GETITEM,
-    SCALAR,
-    Graph,
-    Node,
-    Ref,
-    Tape,
-    TensorSpec,
-)
+from autofuse._graph.graph import CONSTANT, GETITEM, SCALAR, Graph, Node, Ref, Tape, TensorSpec
 from autofuse._graph.memory import overlaps_itself, storage_id
 from autofuse._graph.operators import (
     base_name,
@@ -265,7 +256,7 @@ class Recorder:
     def _computed(self, op: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         results = list(result) if isinstance(result, (tuple, list)) else [result]
         storages = [storage_id(item) for item in tensors_in(results)]
-        # A gradient that nobody wants is None, and attention also returns its lengths.
+        # A backward operator returns None for an unwanted gradient, and attention returns integers.
         plain: Any = (torch.Tensor, type(None), *([int] if effects.is_attention(op) else []))
         if not storages or not all(isinstance(item, plain) for item in results):
             raise Refusal(f"`{base_name(op)}` returns something other than tensors")

@@ -20,7 +20,7 @@ from autofuse._capture.library import NUMBERS
 from autofuse._capture.proxies import Symbol, peek, pin
 
 #: Makes the 0-d tensor of a symbol, with this dtype on this device.
-Lift = Callable[[Symbol, torch.dtype, torch.device], torch.Tensor]
+ToTensor = Callable[[Symbol, torch.dtype, torch.device], torch.Tensor]
 
 _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide"}
 _ARITHMETIC |= {"truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
@@ -42,12 +42,12 @@ _NARROW = (torch.float16, torch.bfloat16)
 
 
 def call_with_symbols(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], lift: Lift
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], to_tensor: ToTensor
 ) -> Any:
     """Call a torch function. Symbols become tensors where a rule applies, or else are pinned."""
     values = [each.value for each in (*args, *kwargs.values()) if type(each) is Symbol]
     if values and all(type(value) in NUMBERS for value in values):
-        call = _ScalarCall(function, args, kwargs, lift)
+        call = _ScalarCall(function, args, kwargs, to_tensor)
         for_reals = (_scaled, _bounded, _where, _fill, _factory)
         for rule in (_binary, *(() if any(map(np.iscomplexobj, values)) else for_reals)):
             if (result := rule(call)) is not NotImplemented:
@@ -62,7 +62,7 @@ class _ScalarCall:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    lift: Lift
+    to_tensor: ToTensor
 
     @property
     def name(self) -> str:
@@ -82,14 +82,14 @@ class _ScalarCall:
         if type(value) is not Symbol:
             is_number = isinstance(value, (int, float))
             return torch.full((), value, dtype=dtype, device=device) if is_number else value
-        is_known = value.tensor is None  # `lift` checks a number that was read from a tensor
+        is_known = value.tensor is None  # `to_tensor` checks a number that was read from a tensor
         if (
             dtype != torch.float64
             and is_known
             and value.context.call(abs, value) > torch.finfo(dtype).max
         ):
             raise OverflowError(f"{value.value} does not fit {dtype}")
-        return self.lift(value, dtype, device)
+        return self.to_tensor(value, dtype, device)
 
     def like(self, tensor: torch.Tensor, value: Any) -> Any:
         return self.converted(value, tensor.dtype, tensor.device)
@@ -104,7 +104,7 @@ def _binary(call: _ScalarCall) -> Any:
 
     def apply(operand: torch.Tensor, dtype: torch.dtype) -> Any:
         arguments = (
-            operand if a is tensor else call.lift(a, dtype, tensor.device) for a in call.args
+            operand if a is tensor else call.to_tensor(a, dtype, tensor.device) for a in call.args
         )
         return call.function(*arguments)
 
@@ -141,7 +141,7 @@ def _times_inverse(call: _ScalarCall, tensor: torch.Tensor, dtype: torch.dtype) 
         return NotImplemented
     real = real if real in _WIDE else torch.float32
     precise = torch.float64 if _torch.inverts_divisors_in_double("cuda") else real
-    inverse = call.lift(number, precise, tensor.device).reciprocal().to(real)
+    inverse = call.to_tensor(number, precise, tensor.device).reciprocal().to(real)
     product = (tensor.float() if dtype in _NARROW else tensor) * inverse
     return tensor.copy_(product) if call.is_in_place else product.to(dtype)
 

@@ -367,7 +367,7 @@ class TensorTracer:
                 torch.set_grad_enabled(self.grad_enabled),
                 self._mode,
             ):
-                result = call_with_symbols(function, args, kwargs, self._lift)
+                result = call_with_symbols(function, args, kwargs, self._symbol_to_tensor)
         except Exception as error:
             if not self._refusal:
                 cause = f"it raised {summarise(error)}"
@@ -419,7 +419,8 @@ class TensorTracer:
                     "it uses dropout while another thread may draw random numbers",
                     "Multiply by a mask from `torch.rand` instead",
                 )
-            fake_mode = "lift" not in str(function) and self._state.fake_mode  # constants keep data
+            # A constant, from `aten.lift_fresh`, keeps its data.
+            fake_mode = "lift" not in str(function) and self._state.fake_mode
             with _torch.without_function_modes(), fake_mode or contextlib.nullcontext():
                 result = self.recorder.run(function, args, kwargs)
             buffers = [Recorder.view(each).buffer for each in operands]
@@ -454,7 +455,9 @@ class TensorTracer:
         if written.written_at is None:
             written.written_at = self._state.instruction_count
 
-    def _lift(self, symbol: Symbol, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    def _symbol_to_tensor(
+        self, symbol: Symbol, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
         """A 0-d tensor with the symbol's value, which the Graph takes as a run-time scalar."""
         program = self._state.program
         if symbol.tensor is not None:
@@ -467,7 +470,7 @@ class TensorTracer:
             parts = (program.add("attribute", symbol.ref, part) for part in ("real", "imag"))
             symbols = [Symbol(self._state, ref, symbol.labels) for ref in parts]
             return torch.complex(
-                *(self._lift(s, _torch.real_dtype(dtype), device) for s in symbols)
+                *(self._symbol_to_tensor(s, _torch.real_dtype(dtype), device) for s in symbols)
             )
         ref = symbol.ref
         if type(symbol.value) is not float:

@@ -6,11 +6,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from autofuse._capture import advice, library, objects
-from autofuse._capture.proxies import (
-    ObjectProxy,
-    Symbol,
-    mapped,
-)
+from autofuse._capture.proxies import ObjectProxy, Symbol, mapped
 from autofuse._capture.refusal import Split
 from autofuse._capture.state import TracerState
 

@@ -13,12 +13,12 @@ from autofuse._graph.operators import base_name
 #: A loop of up to this many iterations is always unrolled, as for the stages of Runge-Kutta.
 MAX_ALIKE = 16
 #: Unrolling stops beyond this many operators, instructions or steps.
-MAX_UNROLLED = (2048, 200_000, 8192)
+MAX_OPERATORS, _MAX_INSTRUCTIONS, _MAX_STEPS = 2048, 200_000, 8192
 _TAKE_NUMBERS = ("add", "sub", "rsub", "mul", "div", "fill", "constant", "scalar_tensor")
 
 
 class TraceSize(NamedTuple):
-    """The size of a trace so far. The first three fields match MAX_UNROLLED."""
+    """The size of a trace so far."""
 
     operators: int
     instruction_count: int
@@ -42,8 +42,11 @@ class Unrolling:
         """Whether to stop unrolling. The tracer asks after each iteration."""
         before, self._latest = self._latest or self.start, now
         self.iterations += 1
-        sizes = zip(now, self.start, MAX_UNROLLED, strict=False)
-        if any(new - old > limit for new, old, limit in sizes):
+        if (
+            now.operators - self.start.operators > MAX_OPERATORS
+            or now.instruction_count - self.start.instruction_count > _MAX_INSTRUCTIONS
+            or now.steps - self.start.steps > _MAX_STEPS
+        ):
             return True
         total, operators = self.iterations + (remaining or 0), now.operators - before.operators
         # An iteration that reads new tensors is more like a network's layer than a time step.
@@ -51,7 +54,7 @@ class Unrolling:
         is_alike, self._structure = structure == self._structure, structure
         if total <= MAX_ALIKE or not operators or self.iterations == 1:
             return False
-        return operators * total > MAX_UNROLLED[0] or bool(may_compile and structure and is_alike)
+        return operators * total > MAX_OPERATORS or bool(may_compile and structure and is_alike)
 
 
 def _reads_neighbours(node: Node) -> bool:

@@ -12,7 +12,7 @@ _C: Any = torch._C
 
 
 def current_allocator(device: torch.device) -> Callable[..., torch.Tensor]:
-    """`empty_strided(shape, stride, dtype)`, for use while this device is the current one."""
+    """A fast `empty_strided(shape, stride, dtype)`, valid while this device is the current one."""
     try:
         return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
     except AttributeError:
