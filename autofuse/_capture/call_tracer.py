@@ -218,9 +218,11 @@ class CallTracer(FrameRunner):
     # Where a trace ends.
 
     def _stack(self) -> Stack:
+        """The running frames that a message could name. Each costs a warm start some decoding."""
         return tuple(
             (self._waiting.get(frame) or self.code_refs[frame.code], frame.position)
             for frame in self._main.frames
+            if is_tensor_code(frame.code.file) and not frame.code.file.startswith(TORCH)
         )
 
     def _function_start(self) -> Stack:
