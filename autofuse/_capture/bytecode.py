@@ -11,19 +11,23 @@ import functools
 import hashlib
 import inspect
 import operator
+import os
 import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
 from autofuse._capture import primitives
+from autofuse._capture.location import Location
 from autofuse._capture.primitives import NULL
+from autofuse._capture.refusal import Refusal
 
 VERSION = sys.version_info[:2]
 _NEWEST = (3, 14)
 _JUMPS = ("jump", "jump_if_true", "jump_if_false", "jump_if_exhausted", "setup", "send")
 _ENDS = ("jump", "return_value", "reraise")
-#: A function that names one of these may look at its own frame, which we only imitate.
+#: A function that uses one of these names may look at its own frame, which the Interpreter only
+#: imitates. A call is never split inside such a function.
 _READS_ITS_FRAME = {"dir", "eval", "exec", "_getframe", "currentframe"}
 _READS_ITS_FRAME |= {"breakpoint", "set_trace", "embed"}
 _COROUTINE = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
@@ -31,11 +35,9 @@ _COROUTINE = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITER
 Operation = tuple[str, Any]
 
 
-class Unsupported(Exception):
-    """The code cannot be interpreted. The message says what it uses."""
-
-
 class Handler(NamedTuple):
+    """An entry of the exception table: where to jump, and what to leave on the stack."""
+
     target: int
     stack_depth: int
     pushes_position: bool
@@ -49,7 +51,10 @@ class Instruction(NamedTuple):
 
 
 def _apply(function: Callable[..., Any], *order: int) -> list[Operation]:
-    """Pop one value for each of `order`, which counts them from the deepest, and push a result."""
+    """Pop `len(order)` values, call the function on them, and push its result.
+
+    `order` has each argument's position among the popped values, where 0 is the deepest.
+    """
     return [("apply", (function, order))]
 
 
@@ -126,33 +131,36 @@ _ADD_TO: dict[str, Callable[..., Any]] = {
 
 
 class Code:
-    """A code object as instructions. Variables, cells included, are numbered as in `names`."""
+    """A code object, translated. Variables and cells are numbered by their place in `names`."""
 
     def __init__(self, code: CodeType) -> None:
         if VERSION > _NEWEST:
-            raise Unsupported(f"a Python after {'.'.join(map(str, _NEWEST))}")
+            newest = ".".join(map(str, _NEWEST))
+            raise Refusal(f"the tracer knows no Python after {newest}", f"Use Python {newest}")
         if code.co_flags & _COROUTINE:
-            raise Unsupported("`async`")
-        self.original = code
+            raise Refusal(f"`{code.co_name}` is `async`", "Decorate a plain function that it calls")
+        self.original, self.file = code, code.co_filename
         own = dict.fromkeys(code.co_varnames + code.co_cellvars)
         self.names = (*own, *code.co_freevars)
         self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
-        self.can_pause = _READS_ITS_FRAME.isdisjoint(code.co_names)
+        self.can_split = _READS_ITS_FRAME.isdisjoint(code.co_names)
         self.instructions = self._translate_all()
-        #: For the first instruction of each loop, the last one that jumps back to it.
+        #: For the first instruction of each loop, the last instruction that jumps back to it.
         self.loops = {
             each.argument: position
             for position, each in enumerate(self.instructions)
             if each.op in _JUMPS and each.argument <= position
         }
-        #: For the instruction at which each iteration begins, the loop's first. In a `for` loop,
-        #: that is the one which asks for the next item.
+        #: Maps the instruction at which an iteration begins to its loop's first instruction. An
+        #: iteration of a `for` loop begins where it asks for the next item.
         self.iteration_starts = {start + 2 * self.is_for_loop(start): start for start in self.loops}
 
+    def location(self, position: int) -> Location:
+        return Location(self.file, self.instructions[position].line, self.original.co_name)
+
     def is_for_loop(self, start: int) -> bool:
-        return [each.op for each in self.instructions[start + 3 : start + 4]] == [
-            "jump_if_exhausted"
-        ]
+        """Whether the loop that begins here starts with the translation of FOR_ITER."""
+        return any(e.op == "jump_if_exhausted" for e in self.instructions[start + 3 : start + 4])
 
     def _translate_all(self) -> list[Instruction]:
         code = self.original
@@ -164,7 +172,8 @@ class Code:
             positions[each.offset] = len(translated)
             if each.opname == "KW_NAMES":
                 keywords = code.co_consts[each.arg or 0]
-            if each.argrepr == "INTRINSIC_STOPITERATION_ERROR":  # round every generator's body
+            # A handler that wraps every generator's body.
+            if each.argrepr == "INTRINSIC_STOPITERATION_ERROR":
                 wrappers.add(each.offset)
             translated += [(op, each.offset) for op in self._translate(each, keywords)]
             keywords = () if each.opname == "CALL" else keywords
@@ -189,8 +198,15 @@ class Code:
         for family in (self._variable, _operator, _builder, _control_flow, _call):
             if operations := family(name, number, value if name != "CALL" else keywords, each):
                 return operations
-        what = {"LOAD_BUILD_CLASS": "a `class` statement"}.get(name)
-        raise Unsupported(what or f"the Python instruction {name}")
+        code = self.original
+        line = next(line for _, stop, line in code.co_lines() if each.offset < stop)
+        what, advice = f"the Python instruction {name}", "Move that line to a function of its own"
+        if name == "LOAD_BUILD_CLASS":
+            what, advice = "a `class` statement", "Define the class outside the function"
+        elif name.startswith("MATCH_"):
+            what, advice = "a `match` statement that unpacks its subject", "Use `if` instead"
+        place = f"{os.path.basename(code.co_filename)}:{line}"
+        raise Refusal(f"`{code.co_name}` has {what}, at {place}", advice)
 
     def _variable(self, name: str, number: int, value: Any, _: Any) -> list[Operation] | None:
         if VERSION == (3, 10) and (name.endswith("_DEREF") or name == "LOAD_CLOSURE"):
@@ -247,12 +263,12 @@ class Code:
         return None
 
     def is_live(self, variable: int, position: int) -> bool:
-        """Whether the code may still read a variable, when it goes on from `position`."""
+        """Whether the code may still read a variable, if it continues from `position`."""
         if not {"locals", "vars"}.isdisjoint(self.original.co_names):
             return True
         if variable == 0 and "__class__" in self.original.co_freevars:  # `super()` reads it
             return True
-        # Python 3.10 has no table of handlers, so any of them may come next.
+        # Python 3.10 has no exception table, so assume that any handler may run next.
         waiting = [position, *(each.argument for each in self.instructions if each.op == "setup")]
         seen = set()
         while waiting:
@@ -354,7 +370,7 @@ def _control_flow(name: str, number: int, to: Any, each: dis.Instruction) -> lis
 
 
 def _call(name: str, number: int, keywords: Any, _: Any) -> list[Operation] | None:
-    """A call takes a number of slots: the callable, perhaps a NULL, and the arguments."""
+    """A call pops a number of stack slots: the callable, perhaps a NULL, and the arguments."""
     slots = 1 if VERSION == (3, 10) else 2
 
     def with_part(part: str) -> list[Operation]:

@@ -1,4 +1,4 @@
-"""What Python's instructions do, as functions, where `operator` and the built-ins have none."""
+"""Functions for the bytecode instructions that have no equivalent in `operator` or `builtins`."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def import_from(module: Any, name: str) -> Any:
 def context_method(manager: Any, name: str) -> Any:
     kind = type(manager)
     if not (hasattr(kind, "__enter__") and hasattr(kind, "__exit__")):
-        with manager:  # for Python's own error
+        with manager:  # raises Python's own TypeError
             pass
     method = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
     return method.__get__(manager, kind) if hasattr(type(method), "__get__") else method
@@ -84,7 +84,9 @@ def make_function(code: CodeType, namespace: dict[str, Any]) -> FunctionType:
 
 
 def with_part(function: FunctionType, name: str, value: Any) -> FunctionType:
-    if name == "__closure__":  # it is read-only, and only the name has been set before it
+    """Set the defaults, closure or annotations of a function that `make_function` has just made."""
+    # `__closure__` is read-only, so make a new function. Only the name is set so far.
+    if name == "__closure__":
         qualified = function.__qualname__
         function = FunctionType(function.__code__, function.__globals__, closure=value)
         name, value = "__qualname__", qualified
