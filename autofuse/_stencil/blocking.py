@@ -8,14 +8,14 @@ from autofuse._graph.unrolled import Unrolled, can_unroll, unrolled
 from autofuse._stencil.algebra.variants import variants
 from autofuse._stencil.expression import postorder
 from autofuse._stencil.loops import cpu
-from autofuse._stencil.lowering.program import Program
+from autofuse._stencil.lowering.program import LoweredProgram
 from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.costs import MACHINES, price
-from autofuse._stencil.planning.kernel import Kernel, NotStreamed, Plan
+from autofuse._stencil.planning.kernel import Kernel, KernelPlan, NotStreamed
 from autofuse._stencil.planning.nest import Nest
-from autofuse._stencil.planning.rings import Rings
+from autofuse._stencil.planning.rings import RegisterRings
 from autofuse._stencil.planning.schedule import Schedule
-from autofuse._stencil.planning.streaming import stencils_in_a_row, streamed
+from autofuse._stencil.planning.streaming import chain_length, streamed
 
 #: Fields that take less than this between them stay in the cache from one step to the next.
 LEAST_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
@@ -24,57 +24,56 @@ _DEPTHS = (8, 6, 4, 3, 2)
 _MOST_ARITHMETIC = 1.25
 
 
-def deepest(graph: Graph, rounding: Rounding, schedule: Schedule) -> tuple[Unrolled | None, Plan]:
+def plan_streaming(
+    graph: Graph, rounding: Rounding, schedule: Schedule
+) -> tuple[Unrolled | None, KernelPlan]:
     """A plan for several steps, or else for the chain of stencils in one. Or NotStreamed."""
     specs = [*filter(None, graph.inputs), *map(graph.spec, graph.results)]
     if sum(map(byte_span, specs)) < LEAST_BYTES[schedule.target]:
         raise NotStreamed("its fields fit in the cache")
 
-    def lowered(body: Graph) -> Program:
+    def lowered(body: Graph) -> LoweredProgram:
         return next(variants(body, rounding, [schedule]))[0]
 
     finals = _final_values(program := lowered(graph))
     traffic = sum(map(byte_span, specs)) * MACHINES[schedule.target].memory_byte
-    share = _arithmetic(program) / traffic / _MOST_ARITHMETIC
-    if share > (stages := stencils_in_a_row(program)):
+    arithmetic_ratio = _arithmetic(program) / traffic / _MOST_ARITHMETIC
+    if arithmetic_ratio > (stages := chain_length(program)):
         raise NotStreamed("arithmetic bounds it")
     nest = _nest(plan := streamed(program, schedule))
     if nest.tiles and not _fits(nest, schedule):
         raise NotStreamed("its tiles do not fit")
     if (
-        share <= 1
+        arithmetic_ratio <= 1
         and program.runs_natively
         and can_unroll(graph)
         and not _keeps_fields(graph, nest)
     ):
         for steps in (each for each in _DEPTHS if each <= schedule.steps):
-            several = unrolled(graph, steps, finals)
-            if _copies_fields(several.graph):
+            several_steps = unrolled(graph, steps, finals)
+            if _copies_fields(several_steps.graph):
                 continue
-            deep = streamed(lowered(several.graph), schedule)
+            deep = streamed(lowered(several_steps.graph), schedule)
             if (deep_nest := _nest(deep)).tiles and _fits(deep_nest, schedule):
-                return several, deep
+                return several_steps, deep
     if stages < 2:
         raise NotStreamed("it has one stage, and takes one step at a time")
     return None, plan
 
 
-def _nest(plan: Plan) -> Nest:
+def _nest(plan: KernelPlan) -> Nest:
     kernel = next(step for step in plan.steps if isinstance(step, Kernel) and step.is_streamed)
     return Nest(kernel, plan.levels)
 
 
-def _final_values(program: Program) -> dict[int, Ref]:
+def _final_values(program: LoweredProgram) -> dict[int, Ref]:
     """Of the inputs that a step rewrites, where the Graph has a node for the result."""
-    graph, fields = (
-        program.graph,
-        {n: program.tensors[r.index] for n, r in program.replaced.items()},
-    )
-    count = len(graph.inputs) + len(graph.nodes)
+    count = len(program.graph.inputs) + len(program.graph.nodes)
+    fields = {n: program.tensors[ref.index] for n, ref in program.replaced.items()}
     return {n: Ref(field.value) for n, field in fields.items() if field.value < count}
 
 
-def _arithmetic(program: Program) -> float:
+def _arithmetic(program: LoweredProgram) -> float:
     """With each element of each field computed once."""
     return sum(
         field.numel * price(expr)
@@ -86,7 +85,7 @@ def _arithmetic(program: Program) -> float:
 
 def _fits(nest: Nest, schedule: Schedule) -> bool:
     if schedule.target == "cuda":
-        return Rings.of(nest, schedule).fit(nest, schedule)
+        return RegisterRings.of(nest, schedule).fits_hardware(nest, schedule)
     return cpu.has_room_for_tiles(nest, schedule.tile_bytes)
 
 

@@ -13,23 +13,24 @@ from autofuse._graph.graph import CONSTANT, GETITEM, Graph
 from autofuse._graph.unrolled import Unrolled
 from autofuse._stencil import blocking, cxx, nvrtc
 from autofuse._stencil.algebra.variants import variants
+from autofuse._stencil.complex_pairs import split_complex
 from autofuse._stencil.emit import cpu, cuda
-from autofuse._stencil.emit.host import HostStep, host_plan
+from autofuse._stencil.emit.host import HostStep, Launch, host_plan
 from autofuse._stencil.emit.scalars import LIBRARY
-from autofuse._stencil.emit.symbols import NAME
+from autofuse._stencil.emit.symbols import KERNEL_NAME
+from autofuse._stencil.fft import split_inverse_ffts
 from autofuse._stencil.loops import cpu as cpu_passes
 from autofuse._stencil.loops import cuda as cuda_passes
 from autofuse._stencil.loops import cuda_streaming
 from autofuse._stencil.loops.ir import LoopKernel
-from autofuse._stencil.lowering.program import Call, Program, lower
+from autofuse._stencil.lowering.program import AtenCall, LoweredProgram, lower
 from autofuse._stencil.lowering.rounding import Rounding
-from autofuse._stencil.planning.kernel import NotStreamed, Plan
+from autofuse._stencil.planning.kernel import KernelPlan, NotStreamed
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Nest
 from autofuse._stencil.planning.partition import partition
 from autofuse._stencil.planning.schedule import SCHEDULES, Schedule
-from autofuse._stencil.planning.writes import land_writes
-from autofuse._stencil.transforms import rewritten
+from autofuse._stencil.planning.writes import place_writes
 
 
 @dataclass(frozen=True)
@@ -56,48 +57,55 @@ class Translation:
 PASSES = {"cpu": cpu_passes.PASSES, "cuda": cuda_passes.PASSES}
 STREAMING_PASSES = PASSES | {"cuda": cuda_streaming.PASSES}
 #: Is shown the result of each pass, with its name.
-Watcher = Callable[[str, Any], None]
+PassObserver = Callable[[str, Any], None]
+
+
+def rewrite_graph(graph: Graph) -> Graph:
+    """Runs the passes that come before lowering. Returns the same object if neither applies."""
+    return split_complex(split_inverse_ffts(graph))
 
 
 def translate(
-    program: Program, schedule: Schedule, watch: Watcher = lambda *_: None
+    program: LoweredProgram, schedule: Schedule, watch: PassObserver = lambda *_: None
 ) -> Translation:
     watch("lower", program)
-    return _emitted(partition(program, schedule), schedule, watch, {})
+    return _schedule_and_emit(partition(program, schedule), schedule, watch, {})
 
 
 def translate_streamed(
-    graph: Graph, rounding: Rounding, schedule: Schedule, watch: Watcher = lambda *_: None
+    graph: Graph, rounding: Rounding, schedule: Schedule, watch: PassObserver = lambda *_: None
 ) -> Translation:
     """Or NotStreamed. A loop also gets kernels for a single step, with the first schedule."""
-    several, plan = blocking.deepest(graph, rounding, schedule)
-    name = schedule.name + "-contracted" * (rounding >= Rounding.CONTRACTED)
+    unrolled, plan = blocking.plan_streaming(graph, rounding, schedule)
+    name = schedule.name + rounding.suffix
     texts: dict[str, int] = {}
     # One step's blocks are quick to start, and more of them even out the traffic.
-    schedule = dataclasses.replace(schedule, name=name, waves=schedule.waves if several else 3)
-    streamed = _emitted(plan, schedule, watch, texts)
-    if several is None:
+    schedule = dataclasses.replace(schedule, name=name, waves=schedule.waves if unrolled else 3)
+    streamed = _schedule_and_emit(plan, schedule, watch, texts)
+    if unrolled is None:
         if streamed.copies:
             raise NotStreamed("it would write in place through copies")
         return streamed
     program, first = next(variants(graph, rounding, SCHEDULES[schedule.target]))
-    single = _emitted(partition(program, first), first, lambda *_: None, texts)
+    single = _schedule_and_emit(partition(program, first), first, lambda *_: None, texts)
     return dataclasses.replace(
         single,
         schedule=streamed.schedule,
         is_in_bounds=single.is_in_bounds and streamed.is_in_bounds,
-        blocked=(several, streamed.host),
+        blocked=(unrolled, streamed.host),
     )
 
 
-def _emitted(plan: Plan, schedule: Schedule, watch: Watcher, texts: dict[str, int]) -> Translation:
+def _schedule_and_emit(
+    plan: KernelPlan, schedule: Schedule, watch: PassObserver, texts: dict[str, int]
+) -> Translation:
     """`texts` numbers the distinct kernels, and may hold some already."""
     watch("partition", plan)
     program = plan.program
-    steps = [step if isinstance(step, Call) else Nest(step, plan.levels) for step in plan.steps]
-    landing = land_writes(plan, steps)
-    layouts = Layouts(plan, landing.in_place)
-    steps = [step for step in steps if step not in landing.idle]
+    steps = [step if isinstance(step, AtenCall) else Nest(step, plan.levels) for step in plan.steps]
+    placement = place_writes(plan, steps)
+    layouts = Layouts(plan, placement.in_place)
+    steps = [step for step in steps if step not in placement.redundant]
 
     def scheduled(nest: Nest) -> LoopKernel:
         watch("expand", kernel := LoopKernel.of(nest, layouts, schedule))
@@ -107,27 +115,28 @@ def _emitted(plan: Plan, schedule: Schedule, watch: Watcher, texts: dict[str, in
         return kernel
 
     host_steps: list[HostStep] = []
-    for kind, group in itertools.groupby([*steps, *landing.copies], key=type):
+    for kind, group in itertools.groupby([*steps, *placement.copies], key=type):
         alike: list[Any] = list(group)
-        if kind is Call:
+        if kind is AtenCall:
             host_steps += alike
             continue
         kernels = list(map(scheduled, alike))
         on_gpu = schedule.target == "cuda"
         for code in cuda.emit(kernels, program) if on_gpu else map(cpu.emit, kernels):
-            host_steps.append((code, texts.setdefault(code.text, len(texts))))
+            host_steps.append(Launch(code, texts.setdefault(code.text, len(texts))))
 
-    calls = [step for step in steps if isinstance(step, Call)]
+    calls = [step for step in steps if isinstance(step, AtenCall)]
+    launches = [step for step in host_steps if isinstance(step, Launch)]
     computing = [call for call in calls if call.node.op not in (CONSTANT, GETITEM)]
     return Translation(
         schedule,
-        kernels=[text.replace(NAME, f"kernel{n}") for text, n in texts.items()],
+        kernels=[text.replace(KERNEL_NAME, f"kernel{n}") for text, n in texts.items()],
         host=host_plan(program, host_steps, layouts),
-        launches=len(host_steps) - len(calls),
+        launches=len(launches),
         aten_calls=[call.node.op for call in computing],
         reasons={call.node.op: call.reason for call in computing},
-        copies=bool(landing.copies),
-        is_in_bounds=all(step[0].is_in_bounds for step in host_steps if not isinstance(step, Call)),
+        copies=bool(placement.copies),
+        is_in_bounds=all(launch.code.is_in_bounds for launch in launches),
     )
 
 
@@ -136,20 +145,20 @@ def translations(
 ) -> Iterator[Translation]:
     """Those of the schedules that come out differently."""
     seen: list[Any] = []
-    for each in _in_order(graph, rounding, schedules or SCHEDULES[graph.device]):
+    for each in _candidates(graph, rounding, schedules or SCHEDULES[graph.device]):
         if (outcome := (each.kernels, each.host)) not in seen:
             seen.append(outcome)
             yield each
 
 
-def _in_order(
+def _candidates(
     graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
 ) -> Iterator[Translation]:
-    last = []
+    deferred = []
     for is_streamed, group in itertools.groupby(schedules, lambda each: bool(each.steps)):
         alike = list(group)
         if not is_streamed:
-            yield from _tiled(graph, rounding, alike)
+            yield from _unstreamed(graph, rounding, alike)
             continue
         for schedule in alike:
             try:
@@ -157,30 +166,34 @@ def _in_order(
             except NotStreamed:
                 continue
             if graph.loop and not translation.blocked:  # it is no better a guess than the others
-                last.append(translation)
+                deferred.append(translation)
             else:
                 yield translation
-    yield from last
+    yield from deferred
 
 
-def _tiled(
+def _unstreamed(
     graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
 ) -> Iterator[Translation]:
-    real = rewritten(graph)
-    own_graph = None if real is graph else real
+    rewritten_graph = rewrite_graph(graph)
+    own_graph = None if rewritten_graph is graph else rewritten_graph
 
     def renamed(change: str) -> Schedule:
-        suffix = "-contracted" * (rounding >= Rounding.CONTRACTED)
-        return dataclasses.replace(schedules[0], name=f"{schedules[0].name}-{change}{suffix}")
+        name = f"{schedules[0].name}-{change}{rounding.suffix}"
+        return dataclasses.replace(schedules[0], name=name)
 
-    for number, (program, schedule) in enumerate(variants(real, rounding, schedules)):
+    for number, (program, schedule) in enumerate(variants(rewritten_graph, rounding, schedules)):
         translation = translate(program, schedule)
         if number and schedule.lanes > 1 and not _is_mostly_packed(translation):
             continue  # It is much like one that has been raced.
         yield dataclasses.replace(translation, graph=own_graph)
-    if translation.copies and len(program.writes) + len(program.aten_writes) < len(real.writes):
+    if translation.copies and len(program.writes) + len(program.aten_writes) < len(
+        rewritten_graph.writes
+    ):
         # Apart, the largest of the writes may be able to land in place.
-        translation = translate(lower(real, rounding, merge_writes=False), renamed("unmerged"))
+        translation = translate(
+            lower(rewritten_graph, rounding, merge_writes=False), renamed("unmerged")
+        )
         yield dataclasses.replace(translation, graph=own_graph)
     if own_graph:
         # A lone complex operator between two calls may be better left to ATen.

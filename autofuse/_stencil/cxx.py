@@ -27,7 +27,7 @@ _FLAGS = (
 _GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink")
 # These passes look for work done twice, of which our kernels have little. On a long kernel they
 # take up to 60% of GCC's time, and gain 2% at most.
-_GCC_HASTE = (
+_GCC_FAST_COMPILE = (
     *("-fno-tree-pre", "-fno-gcse", "-fno-code-hoisting"),
     "--param=sccvn-max-alias-queries-per-access=100",
 )
@@ -76,7 +76,7 @@ def _flags(compiler: Sequence[str], kernels: Sequence[str]) -> list[str]:
     macros, flags = _macros(tuple(compiler)), list(_FLAGS)
     if "__clang__" not in macros and "__NVCOMPILER" not in macros:
         is_long = any(len(kernel) > _CHARACTERS_OF_A_LONG_KERNEL for kernel in kernels)
-        flags += _GCC_FLAGS + _GCC_HASTE * is_long
+        flags += _GCC_FLAGS + _GCC_FAST_COMPILE * is_long
     is_x86 = "__x86_64__" in macros
     if not any(word.startswith(("-march=", "-mcpu=")) for word in compiler):
         flags.append("-march=native" if is_x86 else "-mcpu=native")

@@ -6,23 +6,23 @@ import bisect
 from collections.abc import Sequence
 
 from autofuse._stencil.index import (
-    FAR,
+    UNBOUNDED,
     Atom,
     Index,
     Point,
-    Test,
+    RangeTest,
     atomic,
     congruent,
     dot,
     fixed,
-    total,
+    index_sum,
 )
 
 #: The first and the last position, both included.
 Range = tuple[int, int]
 
 
-def whole(shape: Sequence[int]) -> list[Range]:
+def full_box(shape: Sequence[int]) -> list[Range]:
     return [(0, extent - 1) for extent in shape]
 
 
@@ -52,7 +52,7 @@ def _atom_bounds(atom: Atom, box: Sequence[Range]) -> Range:
     return min(max(low, first), last), min(max(high, first), last)
 
 
-def _holds(test: Test, box: Sequence[Range]) -> bool:
+def _holds(test: RangeTest, box: Sequence[Range]) -> bool:
     low, high = bounds(test.subject, box)
     return test.lowest <= low and high <= test.highest
 
@@ -62,21 +62,23 @@ class Domain:
 
     def __init__(self, box: Sequence[Range]) -> None:
         self.box = list(box)
-        self._moved: dict[tuple[Point, Point], Point] = {}
+        self._substituted: dict[tuple[Point, Point], Point] = {}
 
     def within(self, index: Index, lowest: int, highest: int) -> bool:
-        return _holds(Test(index, lowest, highest), self.box)
+        return _holds(RangeTest(index, lowest, highest), self.box)
 
     def typical(self, index: Index) -> int:
         """A value that the index is likely to stay near."""
         return bounds(index, self.box)[0]
 
-    def decide(self, test: Test) -> bool | None:
+    def decide(self, test: RangeTest) -> bool | None:
         """The outcome, if it is the same at every point."""
         subject, lowest, highest = test
         if self.within(subject, lowest, highest):
             return True
-        if self.within(subject, -FAR, lowest - 1) or self.within(subject, highest + 1, FAR):
+        if self.within(subject, -UNBOUNDED, lowest - 1) or self.within(
+            subject, highest + 1, UNBOUNDED
+        ):
             return False
         return None
 
@@ -86,7 +88,7 @@ class Domain:
         rest = Index(tuple(t for t in index.terms if t[1] % divisor), index.offset % divisor)
         quotient = self._quotient(rest, divisor)
         part = atomic("div", rest, divisor) if quotient is None else fixed(quotient)
-        return total((Index(exact, index.offset // divisor), part))
+        return index_sum((Index(exact, index.offset // divisor), part))
 
     def mod(self, index: Index, modulus: int) -> Index:
         index = congruent(index, modulus)
@@ -105,16 +107,16 @@ class Domain:
             return fixed(lowest)
         if self.within(index, lowest, highest):
             return index
-        if self.within(index, -FAR, lowest):
+        if self.within(index, -UNBOUNDED, lowest):
             return fixed(lowest)
-        if self.within(index, highest, FAR):
+        if self.within(index, highest, UNBOUNDED):
             return fixed(highest)
         return atomic("clamp", index, lowest, highest)
 
     def abs(self, index: Index) -> Index:
-        if self.within(index, 0, FAR):
+        if self.within(index, 0, UNBOUNDED):
             return index
-        return index.scaled(-1) if self.within(index, -FAR, 0) else atomic("abs", index)
+        return index.scaled(-1) if self.within(index, -UNBOUNDED, 0) else atomic("abs", index)
 
     def table(self, index: Index, *entries: int) -> Index:
         index = self.clamp(index, 0, len(entries) - 1)
@@ -128,8 +130,8 @@ class Domain:
                 share = weight // atom.parameters[0]
                 remainder = self.mod(atom.operand, atom.parameters[0]).scaled(share)
                 if remainder.terms and {(atom, weight), *remainder.terms} <= set(flat.terms):
-                    digits = total((Index(((atom, weight),), 0), remainder))
-                    flat = total((flat, digits.scaled(-1), atom.operand.scaled(share)))
+                    digits = index_sum((Index(((atom, weight),), 0), remainder))
+                    flat = index_sum((flat, digits.scaled(-1), atom.operand.scaled(share)))
         return flat
 
     def substitute(self, index: Index, point: Point) -> Index:
@@ -143,18 +145,18 @@ class Domain:
             else:
                 value = getattr(self, kind)(self.substitute(operand, point), *parameters)
             parts.append(value.scaled(weight))
-        return total(parts)
+        return index_sum(parts)
 
-    def move(self, indices: Point, point: Point) -> Point:
-        moved = self._moved.get((indices, point))
+    def substitute_all(self, indices: Point, point: Point) -> Point:
+        moved = self._substituted.get((indices, point))
         if moved is None:
             moved = tuple(self.substitute(index, point) for index in indices)
-            self._moved[indices, point] = moved
+            self._substituted[indices, point] = moved
         return moved
 
-    def move_test(self, test: Test, point: Point) -> Test:
+    def substitute_test(self, test: RangeTest, point: Point) -> RangeTest:
         terms, offset = self.substitute(test.subject, point)
-        return Test(Index(terms, 0), test.lowest - offset, test.highest - offset)
+        return RangeTest(Index(terms, 0), test.lowest - offset, test.highest - offset)
 
 
 class Interior(Domain):
@@ -168,13 +170,13 @@ class Interior(Domain):
         super().__init__(box)
         self.core = list(core)
         #: Thin slabs that are left out too, such as the row of a point source.
-        self.holes: list[Test] = []
+        self.holes: list[RangeTest] = []
 
     def typical(self, index: Index) -> int:
         return bounds(index, self.core)[0]
 
     def within(self, index: Index, lowest: int, highest: int) -> bool:
-        test = Test(index, lowest, highest)
+        test = RangeTest(index, lowest, highest)
         if _holds(test, self.box):
             return True
         if not _holds(test, self.core) or len(involved := index.axes()) != 1:
@@ -192,7 +194,7 @@ class Interior(Domain):
         self.box[number] = first, last
         return True
 
-    def decide(self, test: Test) -> bool | None:
+    def decide(self, test: RangeTest) -> bool | None:
         outcome = super().decide(test)
         number = test.subject.axis
         if outcome is not None or number is None or self.core[number] == self.box[number]:

@@ -44,17 +44,17 @@ class Evaluator:
         domain, detail = self._domain, expr.detail
         match expr.op:
             case "load":
-                field, source = detail[0], domain.move(detail[1], point)
+                field, source = detail[0], domain.substitute_all(detail[1], point)
                 kept = _known_element(field, source) or self._read(field, source)
                 if kept is None:
                     return (yield field.body, source)
                 return self._intern(kept.op, kept.dtype, (), kept.detail)
             case "tile":
-                detail = detail[0], domain.move(detail[1], point)
+                detail = detail[0], domain.substitute_all(detail[1], point)
             case "index":
                 detail = domain.substitute(detail, point)
             case "branch":
-                detail = domain.move_test(detail, point)
+                detail = domain.substitute_test(detail, point)
                 if (outcome := domain.decide(detail)) is not None:
                     return (yield expr.args[0 if outcome else 1], point)
         args = []
@@ -79,7 +79,7 @@ def reachable(roots: Iterable[Expr], domain: Domain, point: Point | None = None)
         if expr.op != "branch":
             return expr.args
         outcome = domain.decide(
-            expr.detail if point is None else domain.move_test(expr.detail, point)
+            expr.detail if point is None else domain.substitute_test(expr.detail, point)
         )
         return expr.args if outcome is None else (expr.args[0 if outcome else 1],)
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from autofuse._stencil.index import ZERO, Point, Test, axes
+from autofuse import _torch
+from autofuse._stencil.index import ZERO, Point, RangeTest, axes
 
 #: Held in float32 variables. Only a cast makes one, and it rounds.
 HALVES = (torch.float16, torch.bfloat16)
@@ -108,16 +109,21 @@ class Field:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def tile_itemsize(self) -> int:
+        """The bytes that planning allows for one element in a tile, where halves are floats."""
+        return max(_torch.itemsize(self.dtype), 4)
+
     def load(self, point: Point) -> Expr:
         return Expr("load", self.dtype, detail=(self, point))
 
     def reads(self) -> list[tuple[Field, Point]]:
         """What it reads at unknown points counts as read at its first."""
         body = [self.body] if self.body else []
-        anywhere = [(field, (ZERO,) * len(field.shape)) for field in read_anywhere(body)]
+        anywhere = [(field, (ZERO,) * len(field.shape)) for field in read_indirectly(body)]
         return loads(body) + anywhere
 
-    def is_read_whole(self, point: Point, shape: Sequence[int]) -> bool:
+    def is_identity_read(self, point: Point, shape: Sequence[int]) -> bool:
         """Whether a field of this shape that reads it at this point gets its own element."""
         if self.shape != tuple(shape):
             return False
@@ -183,7 +189,7 @@ def where(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     return Expr("where", chosen.dtype, (condition, chosen, otherwise))
 
 
-def branch(test: Test, inside: Expr, outside: Expr) -> Expr:
+def branch(test: RangeTest, inside: Expr, outside: Expr) -> Expr:
     return Expr("branch", inside.dtype, (inside, outside), test)
 
 
@@ -205,13 +211,13 @@ def postorder(
     return order
 
 
-def read_elsewhere(readers: Iterable[Field]) -> set[Field]:
+def read_at_other_points(readers: Iterable[Field]) -> set[Field]:
     """The fields of which some reader takes another element than the one at its own index."""
     return {
         source
         for reader in readers
         for source, point in reader.reads()
-        if not source.is_read_whole(point, reader.shape)
+        if not source.is_identity_read(point, reader.shape)
     }
 
 
@@ -219,7 +225,7 @@ def loads(roots: Iterable[Expr]) -> list[tuple[Field, Point]]:
     return [expr.detail for expr in postorder(roots) if expr.op == "load"]
 
 
-def read_anywhere(roots: Iterable[Expr]) -> list[Field]:
+def read_indirectly(roots: Iterable[Expr]) -> list[Field]:
     """The fields that are used at points which no index gives, and so must be in memory."""
     return [
         expr.detail[0] if expr.op == "scatter" else expr.detail

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 #: Stands for the open end of a range.
-FAR = 1 << 62
+UNBOUNDED = 1 << 62
 #: Reshapes and reflections nest. A field is stored before its indices grow past this many atoms.
 LARGEST_INDEX = 24
 
@@ -40,6 +40,11 @@ class Index(NamedTuple):
         atom = self.atom
         return atom.parameters[0] if atom and atom.kind == "axis" else None
 
+    @property
+    def interior_shift(self) -> int:
+        """The shift that it is away from the boundary: -1 for `i - 1` and for `(i - 1) % n`."""
+        return self.offset + sum(atom.operand.offset for atom in self.atoms()) if self.terms else 0
+
     def atoms(self) -> Iterator[Atom]:
         """Every atom, however deep."""
         for atom, _ in self.terms:
@@ -68,7 +73,7 @@ class Atom(NamedTuple):
     size: int
 
 
-class Test(NamedTuple):
+class RangeTest(NamedTuple):
     """Whether lowest <= subject <= highest."""
 
     subject: Index
@@ -100,7 +105,7 @@ def axes(rank: int) -> Point:
     return tuple(map(axis, range(rank)))
 
 
-def total(indices: Iterable[Index]) -> Index:
+def index_sum(indices: Iterable[Index]) -> Index:
     weights: dict[Atom, int] = {}
     offset = 0
     for index in indices:
@@ -111,7 +116,7 @@ def total(indices: Iterable[Index]) -> Index:
 
 
 def dot(point: Sequence[Index], strides: Sequence[int]) -> Index:
-    return total(index.scaled(stride) for index, stride in zip(point, strides, strict=True))
+    return index_sum(index.scaled(stride) for index, stride in zip(point, strides, strict=True))
 
 
 def replaced(point: Point, number: int, index: Index) -> Point:
@@ -127,7 +132,7 @@ def congruent(index: Index, modulus: int) -> Index:
             parts.append(atom.operand.scaled(weight))
         else:
             parts.append(Index(((atom, weight),), 0))
-    terms, offset = total(parts)
+    terms, offset = index_sum(parts)
     half = (modulus - 1) // 2
     kept = tuple(term for term in terms if term[1] % modulus)
     return Index(kept, (offset + half) % modulus - half)

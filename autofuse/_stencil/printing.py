@@ -9,14 +9,13 @@ from autofuse._graph.graph import Graph
 from autofuse._stencil import compiler
 from autofuse._stencil.emit.body import indented
 from autofuse._stencil.expression import Expr, Field
-from autofuse._stencil.index import FAR, Index
+from autofuse._stencil.index import UNBOUNDED, Index
 from autofuse._stencil.loops import ir
-from autofuse._stencil.lowering.program import Call, Program, lower
+from autofuse._stencil.lowering.program import AtenCall, LoweredProgram, lower
 from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.costs import operation_count
-from autofuse._stencil.planning.kernel import Plan
+from autofuse._stencil.planning.kernel import KernelPlan
 from autofuse._stencil.planning.schedule import SCHEDULES, Schedule
-from autofuse._stencil.transforms import rewritten
 
 
 def stages(graph: Graph, schedule: Schedule | None = None) -> str:
@@ -24,7 +23,7 @@ def stages(graph: Graph, schedule: Schedule | None = None) -> str:
     lines: list[str] = []
 
     def show(name: str, result: Any) -> None:
-        printers: dict[type, Any] = {Program: _program, Plan: _plan}
+        printers: dict[type, Any] = {LoweredProgram: _program, KernelPlan: _plan}
         text = printers.get(type(result), lambda kernel: _statements(kernel.body))
         lines.extend([f"== {name}", *text(result), ""])
 
@@ -32,27 +31,28 @@ def stages(graph: Graph, schedule: Schedule | None = None) -> str:
     if schedule.steps:
         translation = compiler.translate_streamed(graph, Rounding.EAGER, schedule, show)
     else:
-        translation = compiler.translate(lower(rewritten(graph), Rounding.EAGER), schedule, show)
+        program = lower(compiler.rewrite_graph(graph), Rounding.EAGER)
+        translation = compiler.translate(program, schedule, show)
     return "\n".join([*lines, "== emit", *translation.kernels])
 
 
-def _program(program: Program) -> list[str]:
+def _program(program: LoweredProgram) -> list[str]:
     return [
         _call(item)
-        if isinstance(item, Call)
+        if isinstance(item, AtenCall)
         else f"{_name(item)}{list(item.shape)} = {_expression(item.body)}"
         for item in program.items
     ]
 
 
-def _call(call: Call) -> str:
+def _call(call: AtenCall) -> str:
     return f"x{call.value} = {call.node.op}, left to ATen: {call.reason}"
 
 
-def _plan(plan: Plan) -> list[str]:
+def _plan(plan: KernelPlan) -> list[str]:
     lines = []
     for step in plan.steps:
-        if isinstance(step, Call):
+        if isinstance(step, AtenCall):
             lines.append(_call(step))
         else:
             stored = ", ".join(dict.fromkeys(_name(store.field) for store in step.stores))
@@ -75,8 +75,8 @@ def _statements(body: Sequence[ir.Statement]) -> list[str]:
 
 def _heading(statement: ir.Statement) -> str:
     match statement:
-        case ir.Points(phase, box, run):
-            return f"points of phase {phase} in {list(box)}, {run.points} at a time"
+        case ir.Points(phase, box, group):
+            return f"points of phase {phase} in {list(box)}, {group.points} at a time"
         case ir.Compute(assignments, domain):
             targets = ", ".join(_expression(each.target) for each in assignments)
             count = operation_count(each.value for each in assignments)
@@ -96,7 +96,7 @@ def _heading(statement: ir.Statement) -> str:
             return f"vector loop: {_heading(compute)}"
         case ir.EdgeVectors(compute, lanes, starts):
             return f"vectors of {lanes} at {list(starts)}: {_heading(compute)}"
-        case ir.Reduce(stage, field):
+        case ir.AccumulatorStep(stage, field):
             return f"{stage.replace('_', ' ')}: accumulator of {_name(field)}"
     return type(statement).__name__.lower()
 
@@ -120,7 +120,7 @@ def _expression(expr: Expr | None) -> str:
         case "tile":
             return f"tile of {_name(detail[0].field)}[{_joined(map(_index, detail[1]))}]"
         case "branch":
-            lowest, highest = (bound if abs(bound) < FAR // 2 else "" for bound in detail[1:])
+            lowest, highest = (bound if abs(bound) < UNBOUNDED // 2 else "" for bound in detail[1:])
             return f"({args[0]} if {_index(detail.subject)} in {lowest}..{highest} else {args[1]})"
         case "gather" | "total" | "accumulator":
             args.insert(0, _name(detail))

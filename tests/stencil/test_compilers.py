@@ -122,7 +122,7 @@ def test_kernels_for_arm_match_eager_under_qemu(monkeypatch, tmp_path):
             self.source.lines.append(call)
 
     monkeypatch.setenv("CXX", f"{ARM_COMPILER} -mcpu=neoverse-n1")
-    monkeypatch.setattr(cpu, "Launcher", Emulating)
+    monkeypatch.setattr(cpu, "CpuLauncher", Emulating)
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     monkeypatch.setattr(cpu._torch, "cpu_capability", lambda: "DEFAULT")
     assert cpu_vectors.vector_bytes() == 16

@@ -5,7 +5,7 @@ import torch
 from stencil.harness import check, check_job, job_for, noise, whole_numbers
 
 from autofuse import _torch
-from autofuse._stencil import transforms
+from autofuse._stencil import fft
 
 VIEWS = {"resolve_conj", "view_as_real", "view_as_complex"}
 
@@ -66,7 +66,7 @@ def test_the_kernel_after_an_inverse_transform_normalises_it_as_eager_would(norm
         return real, torch.fft.ifft(spectrum, dim=0, norm=norm) * 2
 
     job = job_for(filtered, noise(12, 15, device="cuda"))
-    inverses = [node for node in transforms.rewritten(job.graph).nodes if "_fft_c2" in node.op]
+    inverses = [node for node in fft.split_inverse_ffts(job.graph).nodes if "_fft_c2" in node.op]
     assert [node.args[2] for node in inverses] == [0, 0]
     check_job(job, aten_calls=None, ulps=0)
 
@@ -82,7 +82,7 @@ def test_the_kernel_after_an_inverse_transform_normalises_it_as_eager_would(norm
     ],
 )
 def test_a_kernel_transposes_between_the_passes_of_an_inverse_transform(monkeypatch, options):
-    monkeypatch.setattr(transforms, "_WORTH_TRANSPOSING", 1)
+    monkeypatch.setattr(fft, "_WORTH_TRANSPOSING", 1)
     # It is not Hermitian, which shows the order of the passes.
     spectrum = torch.complex(noise(5, 6, 7), noise(5, 6, 7, seed=1))
     job = job_for(lambda z: torch.fft.irfftn(z, **options) * 2, spectrum)

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from autofuse._stencil.algebra.formulas import Formulas, Term
+from autofuse._stencil.algebra.formulas import FormulaTable, ShiftedFormula
 
 #: Halving a weight within this factor of one is exact.
 _LARGEST_WEIGHT = 2.0**30
@@ -26,13 +26,13 @@ _LARGEST_WEIGHT = 2.0**30
 
 class _Tap(NamedTuple):
     weight: float
-    term: Term
+    term: ShiftedFormula
 
     def times(self, factor: float) -> _Tap:
         return _Tap(self.weight * factor, self.term)
 
 
-def up_to_sign(term: Term, formulas: Formulas) -> Term:
+def up_to_sign(term: ShiftedFormula, formulas: FormulaTable) -> ShiftedFormula:
     """The term or its negative, in the form above if it has one."""
     taps = sorted(_taps(term), key=lambda tap: tap.term.order)
     is_stencil = len({tap.term for tap in taps}) == 3 and len({t.term.formula for t in taps}) == 1
@@ -46,7 +46,7 @@ def up_to_sign(term: Term, formulas: Formulas) -> Term:
         """The weights decide which comes last, since that product is the one to be fused."""
         left, right = sorted((left, right), key=lambda tap: -abs(tap.weight))
         sign = -1 if left.weight < 0 else 1
-        op = "loose_sub" if sign * right.weight < 0 else "loose_add"
+        op = "fusible_sub" if sign * right.weight < 0 else "fusible_add"
         sizes = [_scaled(tap.term, abs(tap.weight), formulas) for tap in (left, right)]
         return _Tap(sign, formulas.apply(op, term.formula.dtype, sizes))
 
@@ -60,12 +60,12 @@ def up_to_sign(term: Term, formulas: Formulas) -> Term:
     return plus(plus(first, middle[0]), last).term
 
 
-def _taps(term: Term, sums: int = 2) -> list[_Tap]:
+def _taps(term: ShiftedFormula, sums: int = 2) -> list[_Tap]:
     """The terms of this many nested sums, as far as they need not round just as eager does."""
     op, operands = term.formula.op, term.operands
-    if sums and op in ("loose_add", "loose_sub"):
+    if sums and op in ("fusible_add", "fusible_sub"):
         left, right = (_taps(operand, sums - 1) for operand in operands)
-        return [*left, *(tap.times(-1 if op == "loose_sub" else 1) for tap in right)]
+        return [*left, *(tap.times(-1 if op == "fusible_sub" else 1) for tap in right)]
     if op == "neg":
         return [_Tap(-1, operands[0])]
     if op == "mul":
@@ -76,7 +76,7 @@ def _taps(term: Term, sums: int = 2) -> list[_Tap]:
     return [_Tap(1, term)]
 
 
-def _scaled(term: Term, weight: float, formulas: Formulas) -> Term:
+def _scaled(term: ShiftedFormula, weight: float, formulas: FormulaTable) -> ShiftedFormula:
     if weight == 1:
         return term
     dtype = term.formula.dtype

@@ -20,19 +20,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autofuse._stencil.expression import Expr, Field, apply, constant, loads, read_elsewhere
-from autofuse._stencil.lowering.program import Program
+from autofuse._stencil.expression import Expr, Field, apply, constant, loads, read_at_other_points
+from autofuse._stencil.lowering.program import LoweredProgram
 
-_SUMS = ("loose_add", "loose_sub")
+_SUMS = ("fusible_add", "fusible_sub")
 _MOST_DIVISORS = 6
 #: Larger sums are not looked into, which keeps the pass linear.
 _LARGEST_SUM = 64
 _DEEPEST_BODY = 6
 #: The merged divisors multiply to within 2 to the power of this, either way.
-_REACH = 384
+_MAX_EXPONENT = 384
 
 
-class _Range(NamedTuple):
+class _ExponentRange(NamedTuple):
     """From 2^lowest to below 2^(lowest + width). The width is a power of two."""
 
     lowest: int
@@ -44,44 +44,48 @@ class _Range(NamedTuple):
 
 
 #: The inverse of these is a normal number.
-_INVERTIBLE = _Range(-512, 1024, has_either_sign=True)
+_INVERTIBLE = _ExponentRange(-512, 1024, has_either_sign=True)
 #: A merged denominator is at most 2^(2·reach) times eager's, so eager's has not underflowed.
-_MERGED = _Range(2 * _REACH - 1000, 1024, has_either_sign=True)
+_MERGED = _ExponentRange(2 * _MAX_EXPONENT - 1000, 1024, has_either_sign=True)
 
 
-class _Quotients(NamedTuple):
+class _QuotientSum(NamedTuple):
     """The divisors of the terms of a sum, and its operations."""
 
     divisors: dict[Hashable, Expr]
     size: int
 
 
-_NONE = _Quotients({}, 1)
+_NONE = _QuotientSum({}, 1)
 
 
-def merge_divisions(program: Program, target: str) -> bool:
+def merge_divisions(program: LoweredProgram, target: str) -> bool:
     """Whether there were any to merge."""
     live = program.live_fields()
-    fields = [field for field in live if field in program.loose and field.dtype == torch.float64]
-    operands = read_elsewhere(live)
-    sums = _Sums(field for field in fields if field not in operands)
+    fields = [
+        field for field in live if field in program.contractible and field.dtype == torch.float64
+    ]
+    operands = read_at_other_points(live)
+    finder = _QuotientFinder(field for field in fields if field not in operands)
     divisions = {f: f.body for f in fields if f.body and _is_division(f.body)}
     uses = Counter(_key(body.args[1]) for body in divisions.values())
 
     bodies = {}
     for field, body in divisions.items():
-        divisors = sums.quotients(body.args[1]).divisors
+        divisors = finder.quotients(body.args[1]).divisors
         is_inverted = target == "cuda" or uses[_key(body.args[1])] > 1
         if 2 <= len(divisors) <= _MOST_DIVISORS:
-            merger = _Merger(sums, divisors)
-            top, bottom = (merger.scaled(side) for side in body.args)
-            quick = _times_inverse(top, bottom, target) if is_inverted else top / bottom
-            tests = merger.test, _MERGED.holds(bottom), apply("lt", apply("abs", quick), math.inf)
-            written = ("div", *map(merger.as_written, body.args))
-            bodies[field] = _guarded(functools.reduce(_both, tests), quick, written)
+            common = _CommonDenominator(finder, divisors)
+            top, bottom = (common.scaled(side) for side in body.args)
+            fast = _times_inverse(top, bottom, target) if is_inverted else top / bottom
+            tests = common.test, _MERGED.holds(bottom), apply("lt", apply("abs", fast), math.inf)
+            written = ("div", *map(common.as_written, body.args))
+            bodies[field] = _guarded(
+                functools.reduce(functools.partial(apply, "and"), tests), fast, written
+            )
         elif is_inverted:
-            quick = _times_inverse(body.args[0], body.args[1], target)
-            bodies[field] = _guarded(_INVERTIBLE.holds(body.args[1]), quick, ("div", *body.args))
+            fast = _times_inverse(body.args[0], body.args[1], target)
+            bodies[field] = _guarded(_INVERTIBLE.holds(body.args[1]), fast, ("div", *body.args))
     return program.rewrite(bodies)
 
 
@@ -94,22 +98,18 @@ def _key(expr: Expr) -> Hashable:
     return expr.detail if expr.op == "load" else expr
 
 
-def _both(first: Expr, second: Expr) -> Expr:
-    return apply("and", first, second)
-
-
 def _times_inverse(top: Expr, bottom: Expr, target: str) -> Expr:
     if target == "cuda":
         # The step cubes the error, from 2^-19 to below the last place.
         rough = apply("rough_inverse", bottom)
-        error = apply("loose_sub", 1, bottom * rough)
-        inverse = apply("loose_add", rough, rough * apply("loose_add", error, error * error))
+        error = apply("fusible_sub", 1, bottom * rough)
+        inverse = apply("fusible_add", rough, rough * apply("fusible_add", error, error * error))
     else:
         inverse = apply("div", 1, bottom)
     return inverse if top.op == "constant" and top.detail == 1 else top * inverse
 
 
-def _guarded(test: Expr, quick: Expr, written: tuple[Any, ...]) -> Expr:
+def _guarded(test: Expr, fast: Expr, written: tuple[Any, ...]) -> Expr:
     """`written` is a tree of operators over expressions. As a detail it is not planned for."""
     operands: dict[Expr, int] = {}
 
@@ -119,31 +119,31 @@ def _guarded(test: Expr, quick: Expr, written: tuple[Any, ...]) -> Expr:
         return tree[0], *map(numbered, tree[1:])
 
     formula = numbered(written)
-    return Expr("guarded", quick.dtype, (test, quick, *operands), formula)
+    return Expr("guarded", fast.dtype, (test, fast, *operands), formula)
 
 
-class _Sums:
+class _QuotientFinder:
     """Finds which of some fields are linear in quotients. Each is read only at its own index."""
 
     def __init__(self, fields: Iterable[Field]) -> None:
-        self._found: dict[Field, _Quotients] = {}
+        self._found: dict[Field, _QuotientSum] = {}
         for field in fields:
             assert field.body is not None
             self._found[field] = self.quotients(field.body)
 
-    def opened(self, expr: Expr) -> Expr:
+    def inlined(self, expr: Expr) -> Expr:
         """The body of such a field, in place of a load of it."""
         while expr.op == "load" and self.quotients(expr).divisors:
             expr = expr.detail[0].body
         return expr
 
-    def quotients(self, expr: Expr, depth: int = 0) -> _Quotients:
+    def quotients(self, expr: Expr, depth: int = 0) -> _QuotientSum:
         if expr.op == "load":
             return self._found.get(expr.detail[0], _NONE)
         if _is_division(expr):
             divisor = expr.args[1]
             is_merged = len(self.quotients(divisor).divisors) > 1
-            return _NONE if is_merged else _Quotients({_key(divisor): divisor}, 1)
+            return _NONE if is_merged else _QuotientSum({_key(divisor): divisor}, 1)
         if expr.op not in (*_SUMS, "mul", "neg") or depth > _DEEPEST_BODY:
             return _NONE
         parts = [self.quotients(arg, depth + 1) for arg in expr.args]
@@ -152,25 +152,25 @@ class _Sums:
         is_power = expr.op == "mul" and len(divisors) < sum(len(part.divisors) for part in parts)
         if not divisors or is_power or size > _LARGEST_SUM:
             return _NONE
-        return _Quotients(divisors, size)
+        return _QuotientSum(divisors, size)
 
 
-class _Merger:
+class _CommonDenominator:
     """Multiplies sums by the product of their divisors, and by a power of two.
 
     That power makes the factor at least one. So every step underflows only if eager's does, and
     overflows if eager's does, which then shows in the result.
     """
 
-    def __init__(self, sums: _Sums, divisors: dict[Hashable, Expr]) -> None:
-        self._sums, self._divisors = sums, divisors
-        each = 1 << (_REACH // len(divisors)).bit_length() - 1
+    def __init__(self, finder: _QuotientFinder, divisors: dict[Hashable, Expr]) -> None:
+        self._finder, self._divisors = finder, divisors
+        each = 1 << (_MAX_EXPONENT // len(divisors)).bit_length() - 1
         self._scale = constant(2.0 ** (each * len(divisors)), torch.float64)
         # A negative factor would flip the sign of a zero.
-        self.test = _Range(-each, 2 * each, has_either_sign=False).holds(*divisors.values())
+        self.test = _ExponentRange(-each, 2 * each, has_either_sign=False).holds(*divisors.values())
 
     def _has_quotients(self, expr: Expr) -> bool:
-        return not self._divisors.keys().isdisjoint(self._sums.quotients(expr).divisors)
+        return not self._divisors.keys().isdisjoint(self._finder.quotients(expr).divisors)
 
     def _factor(self, without: Hashable = None) -> Expr:
         others = (x for key, x in self._divisors.items() if key != without)
@@ -179,7 +179,7 @@ class _Merger:
     def scaled(self, expr: Expr) -> Expr:
         if not self._has_quotients(expr):
             return _product(self._factor(), expr)
-        expr = self._sums.opened(expr)
+        expr = self._finder.inlined(expr)
         if expr.op == "div":
             return _product(self._factor(without=_key(expr.args[1])), expr.args[0])
         if expr.op == "mul":
@@ -190,7 +190,7 @@ class _Merger:
     def as_written(self, expr: Expr) -> Any:
         if not self._has_quotients(expr):
             return expr
-        expr = self._sums.opened(expr)
+        expr = self._finder.inlined(expr)
         return expr.op, *(expr.args if expr.op == "div" else map(self.as_written, expr.args))
 
 
@@ -199,6 +199,6 @@ def _product(scaled: Expr, factor: Expr) -> Expr:
     power = scaled.args[-1]
     if scaled.op == "mul" and power.op == factor.op == "constant":
         both = power.detail * factor.detail
-        if abs(math.frexp(power.detail)[0]) == 0.5 and 1 <= abs(both) <= 2.0 ** (2 * _REACH):
+        if abs(math.frexp(power.detail)[0]) == 0.5 and 1 <= abs(both) <= 2.0 ** (2 * _MAX_EXPONENT):
             return scaled.args[0] * both
     return scaled * factor

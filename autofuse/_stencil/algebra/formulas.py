@@ -14,7 +14,7 @@ from autofuse._stencil.planning.costs import price
 
 #: A distance along each axis. None where the value does not depend on the axis.
 Shift = tuple[int | None, ...]
-_COMMUTATIVE = ("add", "loose_add", "mul")
+_COMMUTATIVE = ("add", "fusible_add", "mul")
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Formula:
 
     op: str
     dtype: torch.dtype
-    operands: tuple[Term, ...]
+    operands: tuple[ShiftedFormula, ...]
     detail: Any
     number: int
     #: Its operations, and their price in float32. What two operands have in common counts twice.
@@ -35,15 +35,18 @@ class Formula:
     work: float
 
 
-class Term(NamedTuple):
+class ShiftedFormula(NamedTuple):
     """A formula, evaluated at the index plus a shift."""
 
     formula: Formula
     shift: Shift
 
     @property
-    def operands(self) -> list[Term]:
-        return [Term(own, _moved(shift, self.shift, 1)) for own, shift in self.formula.operands]
+    def operands(self) -> list[ShiftedFormula]:
+        return [
+            ShiftedFormula(own, _moved(shift, self.shift, 1))
+            for own, shift in self.formula.operands
+        ]
 
     @property
     def order(self) -> tuple[int, list[int]]:
@@ -54,7 +57,7 @@ def _moved(shift: Shift, by: Shift, sign: int) -> Shift:
     return tuple(a if a is None else a + sign * (b or 0) for a, b in zip(shift, by, strict=True))
 
 
-class Formulas:
+class FormulaTable:
     """Those of fields with one rank."""
 
     def __init__(self, rank: int) -> None:
@@ -62,13 +65,17 @@ class Formulas:
         self._unique: dict[tuple[Any, ...], Formula] = {}
 
     def apply(
-        self, op: str, dtype: torch.dtype, operands: Sequence[Term] = (), detail: Any = None
-    ) -> Term:
+        self,
+        op: str,
+        dtype: torch.dtype,
+        operands: Sequence[ShiftedFormula] = (),
+        detail: Any = None,
+    ) -> ShiftedFormula:
         shift = tuple(
             min((d for term in operands if (d := term.shift[n]) is not None), default=None)
             for n in range(self._rank)
         )
-        relative = tuple(Term(own, _moved(at, shift, -1)) for own, at in operands)
+        relative = tuple(ShiftedFormula(own, _moved(at, shift, -1)) for own, at in operands)
         ordered = sorted(relative, key=lambda term: term.order) if op in _COMMUTATIVE else relative
         key = op, dtype, repr(detail) if op == "constant" else detail, *ordered
         if key not in self._unique:
@@ -76,9 +83,9 @@ class Formulas:
             size = 1 + sum(formula.size for formula in distinct)
             work = price(Expr(op, torch.float32)) * bool(distinct) + sum(f.work for f in distinct)
             self._unique[key] = Formula(op, dtype, relative, detail, len(self._unique), size, work)
-        return Term(self._unique[key], shift)
+        return ShiftedFormula(self._unique[key], shift)
 
-    def load(self, field: Field, point: Point) -> Term | None:
+    def load(self, field: Field, point: Point) -> ShiftedFormula | None:
         """None unless each index is fixed, or is an axis of its own that is sliced or rolled."""
         follows: list[Any] = []
         shift: list[int | None] = [None] * self._rank
@@ -94,4 +101,4 @@ class Formulas:
                 follows.append(index.axis)
                 shift[index.axis] = index.offset
         formula, _ = self.apply("load", field.dtype, detail=(field, tuple(follows)))
-        return Term(formula, tuple(shift))
+        return ShiftedFormula(formula, tuple(shift))

@@ -11,11 +11,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from autofuse._stencil.algebra.differences import up_to_sign
-from autofuse._stencil.algebra.formulas import Formula, Formulas, Term
-from autofuse._stencil.domain import Domain, whole
-from autofuse._stencil.expression import Expr, Field, dense_strides, postorder, read_elsewhere
+from autofuse._stencil.algebra.formulas import Formula, FormulaTable, ShiftedFormula
+from autofuse._stencil.domain import Domain, full_box
+from autofuse._stencil.expression import Expr, Field, dense_strides, postorder, read_at_other_points
 from autofuse._stencil.index import axis
-from autofuse._stencil.lowering.program import Program
+from autofuse._stencil.lowering.program import LoweredProgram
 
 #: In float32 operations. Less is computed again sooner than it is read from a tile.
 _WORTH_SHARING = 8
@@ -25,7 +25,7 @@ _FARTHEST = 4
 _NO_FORMULA = ("index", "branch", "gather", "reduce", "check", "scatter", "copy")
 
 
-def share_shifted_fields(program: Program) -> bool:
+def share_shifted_fields(program: LoweredProgram) -> bool:
     """Whether there were any."""
     fields = program.live_fields()
     terms = _terms(fields)
@@ -41,12 +41,12 @@ def share_shifted_fields(program: Program) -> bool:
     return program.rewrite(bodies)
 
 
-def _terms(fields: Sequence[Field]) -> dict[Field, Term]:
+def _terms(fields: Sequence[Field]) -> dict[Field, ShiftedFormula]:
     """The fields that have a formula. It ends at whatever is read at other points than its own."""
-    operands = read_elsewhere(fields)
-    of_rank = functools.cache(Formulas)
-    terms: dict[Field, Term] = {}
-    inlined: dict[Field, Term] = {}
+    operands = read_at_other_points(fields)
+    of_rank = functools.cache(FormulaTable)
+    terms: dict[Field, ShiftedFormula] = {}
+    inlined: dict[Field, ShiftedFormula] = {}
     for field in fields:
         term = _term(field, inlined, of_rank(len(field.shape)))
         if term and term.formula.size <= _LARGEST_FORMULA:
@@ -56,9 +56,11 @@ def _terms(fields: Sequence[Field]) -> dict[Field, Term]:
     return terms
 
 
-def _term(field: Field, inlined: Mapping[Field, Term], formulas: Formulas) -> Term | None:
+def _term(
+    field: Field, inlined: Mapping[Field, ShiftedFormula], formulas: FormulaTable
+) -> ShiftedFormula | None:
     assert field.body is not None
-    found: dict[Expr, Term] = {}
+    found: dict[Expr, ShiftedFormula] = {}
     for expr in postorder([field.body]):
         operands = [found[arg] for arg in expr.args]
         if expr.op in _NO_FORMULA or any(term.formula.size > _LARGEST_FORMULA for term in operands):
@@ -74,7 +76,7 @@ def _term(field: Field, inlined: Mapping[Field, Term], formulas: Formulas) -> Te
     return found[field.body]
 
 
-def _groups(fields: Collection[Field], terms: Mapping[Field, Term]) -> list[list[Field]]:
+def _groups(fields: Collection[Field], terms: Mapping[Field, ShiftedFormula]) -> list[list[Field]]:
     """Those with a costly formula in common, at shifts that differ, but not by much."""
     alike: dict[Formula, list[Field]] = defaultdict(list)
     for field in fields:
@@ -88,7 +90,7 @@ def _groups(fields: Collection[Field], terms: Mapping[Field, Term]) -> list[list
     return [group for group in alike.values() if 0 < spread(group) <= _FARTHEST]
 
 
-def _as_loads(group: Sequence[Field], terms: Mapping[Field, Term]) -> dict[Field, Expr]:
+def _as_loads(group: Sequence[Field], terms: Mapping[Field, ShiftedFormula]) -> dict[Field, Expr]:
     """For each of the group, a load of one new field that covers them all."""
     first, formula = group[0], terms[group[0]].formula
     shifts = [terms[field].order[1] for field in group]
@@ -99,11 +101,11 @@ def _as_loads(group: Sequence[Field], terms: Mapping[Field, Term]) -> dict[Field
         ends = [shift[n] - start + extent for shift, extent in zip(shifts, extents, strict=True)]
         shape.append(extents[0] if len({*extents, *periods[n]}) == 1 else max(ends))
 
-    body = _writer(Domain(whole(shape)))(Term(formula, origin))
+    body = _expression_builder(Domain(full_box(shape)))(ShiftedFormula(formula, origin))
     shared = Field(first.value, tuple(shape), first.dtype, dense_strides(shape, first.stride), body)
     bodies = {}
     for field, shift in zip(group, shifts, strict=True):
-        domain = Domain(whole(field.shape))
+        domain = Domain(full_box(field.shape))
         point = (domain.mod(axis(n).shifted(d - origin[n]), shape[n]) for n, d in enumerate(shift))
         bodies[field] = shared.load(tuple(point))
     return bodies
@@ -124,9 +126,9 @@ def _periods(formula: Formula) -> dict[int, set[int]]:
     return periods
 
 
-def _writer(domain: Domain) -> Callable[[Term], Expr]:
+def _expression_builder(domain: Domain) -> Callable[[ShiftedFormula], Expr]:
     @functools.cache
-    def written(term: Term) -> Expr:
+    def written(term: ShiftedFormula) -> Expr:
         formula = term.formula
         if formula.op != "load":
             args = tuple(map(written, term.operands))

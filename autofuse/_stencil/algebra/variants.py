@@ -8,19 +8,19 @@ from collections.abc import Iterator, Sequence
 from autofuse._graph.graph import Graph
 from autofuse._stencil.algebra.divisions import merge_divisions
 from autofuse._stencil.algebra.sharing import share_shifted_fields
-from autofuse._stencil.lowering.program import Program, lower
+from autofuse._stencil.lowering.program import LoweredProgram, lower
 from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.schedule import Schedule
 
 
 def variants(
     graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
-) -> Iterator[tuple[Program, Schedule]]:
+) -> Iterator[tuple[LoweredProgram, Schedule]]:
     """Each program with each schedule that it is to be built with, the best guess first."""
 
-    def programs() -> dict[str, Program]:
+    def programs() -> dict[str, LoweredProgram]:
         """By what is appended to the name of the schedule."""
-        found = {"-contracted" * (rounding >= Rounding.CONTRACTED): lower(graph, rounding)}
+        found = {rounding.suffix: lower(graph, rounding)}
         if rounding is Rounding.LOSSY:
             merged = lower(graph, rounding)
             found = {"-lossy": merged} | found if merge_divisions(merged, target) else found
@@ -34,7 +34,5 @@ def variants(
             yield program, dataclasses.replace(schedule, name=schedule.name + suffix)
     for suffix, program in programs().items() if changed else ():
         if suffix in changed:
-            yield (
-                program,
-                dataclasses.replace(schedules[0], name=f"{schedules[0].name}-unshared{suffix}"),
-            )
+            name = f"{schedules[0].name}-unshared{suffix}"
+            yield program, dataclasses.replace(schedules[0], name=name)

@@ -44,7 +44,7 @@ def if_else(conditions: Sequence[str], then: list[str], otherwise: list[str]) ->
 
 
 def statements(compute: Compute, symbols: Symbols, accumulate: Accumulate) -> list[str]:
-    return _Printer(compute, symbols, accumulate).lines()
+    return _ComputePrinter(compute, symbols, accumulate).lines()
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ def _worth_jumping(order: Sequence[Expr], roots: Iterable[Expr]) -> set[Expr]:
     return {expr for expr in arms if avoidable[expr] >= _WORTH_A_JUMP}
 
 
-class _Printer:
+class _ComputePrinter:
     def __init__(self, compute: Compute, symbols: Symbols, accumulate: Accumulate) -> None:
         self._assignments, self._domain = compute.assignments, compute.domain
         self._lanes, self._symbols, self._accumulate = compute.lanes, symbols, accumulate
@@ -197,7 +197,7 @@ class _Printer:
             factors = sorted(expr.args[fused].args, key=lambda factor: factor.op != "constant")
             operands = [*factors, expr.args[1 - fused]]
             texts, subtracted = [names[each] for each in operands], 0 if fused else 2
-            if expr.op == "loose_sub":
+            if expr.op == "fusible_sub":
                 texts[subtracted] = scalars.negative(operands[subtracted], texts[subtracted])
             return f"fused({', '.join(texts)})"
         args = [names[arg] for arg in expr.args]

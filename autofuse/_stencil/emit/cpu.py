@@ -7,14 +7,21 @@ from collections.abc import Collection
 from autofuse import _torch
 from autofuse._stencil.emit import cpu_math, cpu_reductions, cpu_threads, scalars
 from autofuse._stencil.emit.body import block, only_if
-from autofuse._stencil.emit.printer import Printer
-from autofuse._stencil.emit.symbols import NAME, KernelCode, argument
+from autofuse._stencil.emit.printer import LoopPrinter
+from autofuse._stencil.emit.symbols import KERNEL_NAME, KernelCode, argument
 from autofuse._stencil.expression import Field, postorder
-from autofuse._stencil.loops.ir import EdgeVectors, For, LoopKernel, Reduce, Statement, VectorLoop
+from autofuse._stencil.loops.ir import (
+    AccumulatorStep,
+    EdgeVectors,
+    For,
+    LoopKernel,
+    Statement,
+    VectorLoop,
+)
 
 _HUGE_PAGES_FROM = 4 << 20
 #: A vector would compute both arms of a guard. So it only notes a failure, and the row is redone.
-_TRUSTING = "const auto trusts = [&](bool test) { doubts[lane] |= !test; return true; };"
+_DEFERRED_GUARD = "const auto trusts = [&](bool test) { doubts[lane] |= !test; return true; };"
 
 _PRELUDE = """\
 #define INLINE static inline __attribute__((always_inline))
@@ -87,7 +94,7 @@ def prelude(functions: Collection[str]) -> str:
 
 def emit(kernel: LoopKernel) -> KernelCode:
     """An entry point that takes its arguments in an array, and a function for a range of blocks."""
-    printer = _Printer(kernel)
+    printer = _CpuPrinter(kernel)
     symbols, loops = printer.symbols, printer.lines(kernel.body)
     totals = [printer.total(field) for field in kernel.nest.totals]
     may_fail = any(field.is_check for field in kernel.nest.kernel.reductions)
@@ -98,26 +105,27 @@ def emit(kernel: LoopKernel) -> KernelCode:
     signature = ", ".join([*map(" ".join, passed), "Index from, Index to"])
     declarations = [*symbols.tables(), *symbols.hidden_strides()]
     declarations += [f"alignas(64) {array}" for array in symbols.tile_arrays()]
-    header = f"static __attribute__((noinline)) void {NAME}_blocks({signature})"
+    header = f"static __attribute__((noinline)) void {KERNEL_NAME}_blocks({signature})"
 
     entry = [f"{k} {name} = {argument(k, n)};" for n, (k, name) in enumerate(parameters, 1)]
     entry += [f"const {kind} {name} = {value};" for kind, name, value in totals]
     entry += ["int failed = 0, *failure = &failed;"] * may_fail
-    for field, name in symbols.fresh_buffers():
+    for field, name in symbols.output_buffers():
         if (size := field.numel * _torch.itemsize(field.dtype)) >= _HUGE_PAGES_FROM:
             entry.append(f"prefer_huge_pages({name}, {size});")
-    call = f"{NAME}_blocks({''.join(f'{name}, ' for _, name in passed)}"
+    call = f"{KERNEL_NAME}_blocks({''.join(f'{name}, ' for _, name in passed)}"
     if kernel.threads > 1 and kernel.block_count > 1:
-        entry.append(cpu_threads.shared_out(kernel.block_count, f"{call}from, to)"))
+        blocks = f"[=](Index from, Index to) {{ {call}from, to); }}"
+        entry.append(f"share_out(a[0].count, {kernel.block_count}, {blocks});")
     else:
         entry.append(f"{call}0, {kernel.block_count});")
     entry.append(f"return {'failed' if may_fail else 0};")
     lines = block(header, declarations + loops)
-    lines += block(f'extern "C" int {NAME}(const Argument* a)', entry)
+    lines += block(f'extern "C" int {KERNEL_NAME}(const Argument* a)', entry)
     return symbols.code(lines, {"may_fail": True} if may_fail else {})
 
 
-class _Printer(Printer):
+class _CpuPrinter(LoopPrinter):
     def shared_loop(self, loop: For) -> list[str]:
         return block("for (Index number = from; number < to; ++number)", self.lines(loop.body))
 
@@ -151,7 +159,7 @@ class _Printer(Printer):
             "#pragma omp simd",
             *block(
                 f"for (Index lane = 0; lane < {lanes}; ++lane)",
-                [f"const Index {i} = at + lane;", *[_TRUSTING] * is_guarded, *body],
+                [f"const Index {i} = at + lane;", *[_DEFERRED_GUARD] * is_guarded, *body],
             ),
         ]
         # A ring's rows are aligned, and so then are all vectors but the first and the last.
@@ -190,7 +198,7 @@ class _Printer(Printer):
     def accumulate(self, field: Field, term: str) -> str:
         return f"terms{self.symbols.reduction(field)}[{self._column} - first] = {term};"
 
-    def reduce(self, statement: Reduce) -> list[str]:
+    def reduce(self, statement: AccumulatorStep) -> list[str]:
         field = statement.field
         n, (kind, combine, start) = self.symbols.reduction(field), scalars.reduction(field)
         match statement.stage:

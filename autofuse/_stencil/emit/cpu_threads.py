@@ -4,8 +4,6 @@ Where another program holds a core, the team waits a whole time slice for its la
 can be a hundred times the kernel's work. A race would cache whichever candidate waits least often.
 """
 
-from __future__ import annotations
-
 PRELUDE = """\
 // Torch's own runtime, which the loader fills in.
 struct OpenMP {
@@ -58,8 +56,3 @@ template <class Blocks> static void share_out(Index threads, Index count, Blocks
   __atomic_store(&kept, &account, __ATOMIC_RELAXED);
 }
 """
-
-
-def shared_out(count: int, call: str) -> str:
-    """`call` computes the blocks that lie between `from` and `to`."""
-    return f"share_out(a[0].count, {count}, [=](Index from, Index to) {{ {call}; }});"

@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 from autofuse._stencil.emit import rings, scalars
 from autofuse._stencil.emit.body import block, if_else, only_if
-from autofuse._stencil.emit.printer import Printer
-from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, argument
+from autofuse._stencil.emit.printer import LoopPrinter
+from autofuse._stencil.emit.symbols import KERNEL_NAME, KernelCode, Symbols, argument
 from autofuse._stencil.expression import Field
 from autofuse._stencil.loops.ir import (
+    AccumulatorStep,
     For,
     IfAligned,
     LoopKernel,
-    Publish,
-    Reduce,
-    Rotate,
+    RotateRings,
     Statement,
+    WriteShared,
 )
-from autofuse._stencil.lowering.program import Program
+from autofuse._stencil.lowering.program import LoweredProgram
 from autofuse._stencil.planning.threads import fills_the_gpu
 
-_MOST_PARTS = 8
+_MOST_MERGED_KERNELS = 8
 #: What needs no instruction of a GPU's own, but for a shuffle.
 HELPERS = (
     """
@@ -85,7 +85,7 @@ INLINE unsigned short to_half(float x) {
 )
 
 
-class _Part(NamedTuple):
+class _DeviceFunction(NamedTuple):
     """A kernel as a device function, which takes the number of its block."""
 
     kernel: LoopKernel
@@ -101,13 +101,13 @@ class _Part(NamedTuple):
         return self.kernel.workers or self.kernel.block_count
 
 
-def emit(kernels: Sequence[LoopKernel], program: Program) -> list[KernelCode]:
+def emit(kernels: Sequence[LoopKernel], program: LoweredProgram) -> list[KernelCode]:
     """The launches of consecutive kernels. A small one shares that of a neighbour if it can.
 
     The launches of a loop's body read their arguments from memory, so that they can be replayed.
     """
-    groups: list[list[_Part]] = []
-    for part in map(_part, kernels):
+    groups: list[list[_DeviceFunction]] = []
+    for part in map(_device_function, kernels):
         if groups and _can_join(part, groups[-1], program.condition):
             groups[-1].append(part)
         else:
@@ -115,7 +115,9 @@ def emit(kernels: Sequence[LoopKernel], program: Program) -> list[KernelCode]:
     return [_launch(group, program.runs_natively) for group in groups]
 
 
-def _can_join(part: _Part, group: Sequence[_Part], condition: Field | None) -> bool:
+def _can_join(
+    part: _DeviceFunction, group: Sequence[_DeviceFunction], condition: Field | None
+) -> bool:
     writes_to_input = any(field.body is None for field in part.code.written)
     if writes_to_input and any(condition in other.code.written for other in group):
         return False
@@ -132,23 +134,23 @@ def _can_join(part: _Part, group: Sequence[_Part], condition: Field | None) -> b
         for first, second in ((part, other), (other, part))
     )
     is_streamed = largest.kernel.is_streamed  # it has registers for its own few threads alone
-    return are_small and is_independent and len(kernels) <= _MOST_PARTS and not is_streamed
+    return are_small and is_independent and len(kernels) <= _MOST_MERGED_KERNELS and not is_streamed
 
 
-def _part(kernel: LoopKernel) -> _Part:
-    printer = _Printer(kernel, rings.RingSymbols(kernel) if kernel.rings else None)
+def _device_function(kernel: LoopKernel) -> _DeviceFunction:
+    printer = _CudaPrinter(kernel, rings.RingSymbols(kernel) if kernel.rings else None)
     symbols, loops = printer.symbols, printer.lines(kernel.body)
     totals = ["const {} {} = {};".format(*printer.total(field)) for field in kernel.nest.totals]
     tiles = ("__shared__ " * (not kernel.rings) + array for array in symbols.tile_arrays())
     is_small = max(symbols.largest, 2 * max(kernel.nest.kernel.extents)) < 2**31 - 1
     index_type = f"typedef {'int' if is_small else 'long long'} Index;"
     parameters = [("int", "backwards"), ("unsigned", "worker"), *symbols.parameters()]
-    header = f"INLINE void {NAME}({', '.join(map(' '.join, parameters))})"
+    header = f"INLINE void {KERNEL_NAME}({', '.join(map(' '.join, parameters))})"
     lines = block(header, [index_type, *symbols.tables(), *tiles, *totals, *loops])
-    return _Part(kernel, symbols, symbols.code(lines, {}))
+    return _DeviceFunction(kernel, symbols, symbols.code(lines, {}))
 
 
-def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
+def _launch(parts: list[_DeviceFunction], in_loop: bool) -> KernelCode:
     parts.sort(key=lambda part: part.kernel.nest.kernel.points)  # or the small would start last
     kinds: dict[Field | int, str] = {}
     for part in parts:
@@ -164,14 +166,14 @@ def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
     for n, part in enumerate(parts):
         given = [names[each] for each in part.arguments]
         worker = f"blockIdx.x - {start}" if start else "blockIdx.x"
-        call = [f"{NAME}_{n}({', '.join(['backwards', worker, *given])});"]
+        call = [f"{KERNEL_NAME}_{n}({', '.join(['backwards', worker, *given])});"]
         fewer = part.kernel.threads
         call = only_if([f"threadIdx.x < {fewer}"] * (fewer < threads), call)
         start += part.blocks
         lines += (
             only_if([f"blockIdx.x < {start}"], [*call, "return;"]) if n < len(parts) - 1 else call
         )
-        functions.append(part.code.text.replace(NAME, f"{NAME}_{n}"))
+        functions.append(part.code.text.replace(KERNEL_NAME, f"{KERNEL_NAME}_{n}"))
 
     parameters = [(kinds[each], name) for each, name in names.items()]
     signature = ", ".join(map(" ".join, [("int", "backwards"), *parameters]))
@@ -187,7 +189,7 @@ def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
     largest = parts[-1].kernel
     resident = (largest.schedule.resident_threads or 0) // threads * fills_the_gpu(largest.nest)
     limits = f"__launch_bounds__({threads}{f', {resident}' * bool(resident)})"
-    entry = block(f'extern "C" __global__ void {limits} {NAME}({signature})', lines)
+    entry = block(f'extern "C" __global__ void {limits} {KERNEL_NAME}({signature})', lines)
     return KernelCode(
         "\n".join([*functions, *entry]),
         buffers,
@@ -198,7 +200,7 @@ def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
     )
 
 
-class _Printer(Printer):
+class _CudaPrinter(LoopPrinter):
     def shared_loop(self, loop: For) -> list[str]:
         assert isinstance(loop.last, int)
         count, body = loop.last + 1, self.lines(loop.body)
@@ -222,9 +224,9 @@ class _Printer(Printer):
 
     def own_statement(self, statement: Statement) -> list[str]:
         if isinstance(symbols := self.symbols, rings.RingSymbols):
-            if isinstance(statement, Publish):
-                return symbols.publication()
-            if isinstance(statement, Rotate):
+            if isinstance(statement, WriteShared):
+                return symbols.shared_writes()
+            if isinstance(statement, RotateRings):
                 return symbols.rotation()
         assert isinstance(statement, IfAligned), "a pass has left work without loops"
         body, tests = self.lines(statement.body), self.symbols.alignment_tests()
@@ -236,7 +238,7 @@ class _Printer(Printer):
         n, (_, combine, _) = self.symbols.reduction(field), scalars.reduction(field)
         return f"sum{n} = combine<{combine}>(sum{n}, {term});"
 
-    def reduce(self, statement: Reduce) -> list[str]:
+    def reduce(self, statement: AccumulatorStep) -> list[str]:
         field, threads = statement.field, self.kernel.threads
         n, (kind, combine, start) = self.symbols.reduction(field), scalars.reduction(field)
         if statement.stage == "declare":

@@ -7,39 +7,49 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from autofuse._stencil.emit.symbols import KernelCode
 from autofuse._stencil.expression import Field
-from autofuse._stencil.lowering.program import Call, Program
+from autofuse._stencil.lowering.program import AtenCall, LoweredProgram
 from autofuse._stencil.planning.layout import Layouts
 
-#: A launch is a kernel's code and the number of the function that has this text.
-HostStep = tuple[KernelCode, int] | Call
+
+class Launch(NamedTuple):
+    code: KernelCode
+    #: The n of the compiled function `kernel<n>`. Launches with equal text share a function.
+    function: int
 
 
-def host_plan(program: Program, steps: Sequence[HostStep], layouts: Layouts) -> dict[str, Any]:
-    return _Host(program, steps, layouts).plan()
+HostStep = Launch | AtenCall
 
 
-class _Host:
+def host_plan(
+    program: LoweredProgram, steps: Sequence[HostStep], layouts: Layouts
+) -> dict[str, Any]:
+    return _HostPlanner(program, steps, layouts).plan()
+
+
+class _HostPlanner:
     """Graph value n is the variable `x<n>`, its table is `t<n>`, and buffers are `b<n>`."""
 
-    def __init__(self, program: Program, steps: Sequence[HostStep], layouts: Layouts) -> None:
+    def __init__(
+        self, program: LoweredProgram, steps: Sequence[HostStep], layouts: Layouts
+    ) -> None:
         self._program, self._steps, self._layouts = program, steps, layouts
-        self._called = {step.value for step in steps if isinstance(step, Call)}
+        self._called = {step.value for step in steps if isinstance(step, AtenCall)}
         self._names = {field: f"x{value}" for value, field in program.sources.items()}
         self._before: dict[int, list[list[Any]]] = defaultdict(list)
         self._tables: dict[str, int] = {}
         #: The last step that reads or writes each field.
         self._last: dict[Field, int] = {}
         #: From this step on an input may have changed, so nothing may fail: not even an allocation.
-        self._committed = len(steps)
+        self._first_write = len(steps)
         for position, step in enumerate(steps):
-            if not isinstance(step, Call):
-                self._last.update(dict.fromkeys(step[0].buffers, position))
-                if any(field.body is None for field in step[0].written):
-                    self._committed = min(self._committed, position)
+            if isinstance(step, Launch):
+                self._last.update(dict.fromkeys(step.code.buffers, position))
+                if any(field.body is None for field in step.code.written):
+                    self._first_write = min(self._first_write, position)
 
     def plan(self) -> dict[str, Any]:
         graph = self._program.graph
@@ -54,18 +64,18 @@ class _Host:
         last_use = {name: n for n, (_, names) in enumerate(described) for name in names}
         kept = {*outputs, *(name for _, name in copies), *self._tables}
         kept.update(f"x{value}" for value in range(len(graph.inputs)))
-        dying = defaultdict(list)
+        freed_after = defaultdict(list)
         for name, position in last_use.items():
             if name not in kept:
-                dying[position].append(name)
+                freed_after[position].append(name)
         actions = []
         for position, (action, _) in enumerate(described):
             actions += [*self._before[position], action]
-            actions += [["free", dying[position]]] if dying[position] else []
+            actions += [["free", freed_after[position]]] if freed_after[position] else []
         actions += self._before[len(described)]
         actions += [["write", *copy] for copy in copies]
         plan = {"tables": self._tables, "actions": actions, "outputs": outputs}
-        launches = (step[0] for step in self._steps if not isinstance(step, Call))
+        launches = (step.code for step in self._steps if isinstance(step, Launch))
         changed = {field.value for code in launches for field in code.written if field.body is None}
         return plan | {
             "runs_natively": self._program.runs_natively,
@@ -80,7 +90,7 @@ class _Host:
     def _allocate(self) -> None:
         """Give each stored field a buffer. One that has just fallen free is used again."""
         program = self._program
-        operands = {f for step in self._steps if isinstance(step, Call) for f in step.operands}
+        operands = {f for step in self._steps if isinstance(step, AtenCall) for f in step.operands}
         # ATen may return a view of its operand, so only Python knows when that is free.
         exposed = set(program.tensors.values()) - program.written | operands
         for field in dict.fromkeys(program.tensors.values()):
@@ -88,18 +98,20 @@ class _Host:
                 self._new_buffer(field, 0)
         free: dict[tuple[Any, ...], list[tuple[int, str]]] = defaultdict(list)
         for position, step in enumerate(self._steps):
-            if isinstance(step, Call):
+            if isinstance(step, AtenCall):
                 continue
-            stored = [field for field in step[0].buffers if field.body and field in step[0].written]
+            stored = [
+                field for field in step.code.buffers if field.body and field in step.code.written
+            ]
             for field in (field for field in stored if field not in self._names):
-                spare = free[self._spec(field)]
+                reusable = free[self._spec(field)]
                 # Holding one for longer could raise the peak.
-                is_recent = spare and spare[-1][0] >= min(position, self._committed) - 1
+                is_recent = reusable and reusable[-1][0] >= min(position, self._first_write) - 1
                 if is_recent and not (program.runs_natively and field in exposed):
-                    self._names[field] = spare.pop()[1]
+                    self._names[field] = reusable.pop()[1]
                 else:
-                    self._new_buffer(field, min(position, self._committed))
-            for field in step[0].buffers:
+                    self._new_buffer(field, min(position, self._first_write))
+            for field in step.code.buffers:
                 if field.body and self._last[field] == position and field not in exposed:
                     free[self._spec(field)].append((position, self._names[field]))
 
@@ -115,7 +127,7 @@ class _Host:
 
     def _describe(self, step: HostStep) -> tuple[list[Any], list[str]]:
         """The action, and the variables that it uses."""
-        if isinstance(step, Call):
+        if isinstance(step, AtenCall):
             operands = {str(ref.index): self._variable(ref.index) for ref in step.node.refs()}
             stride = step.result.stride if step.result in self._last and step.result else None
             return ["call", step.value, operands, stride], [*operands.values(), f"x{step.value}"]

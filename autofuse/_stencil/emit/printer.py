@@ -12,7 +12,7 @@ from autofuse._stencil.expression import Field
 from autofuse._stencil.loops import ir
 
 
-class Printer(abc.ABC):
+class LoopPrinter(abc.ABC):
     def __init__(self, kernel: ir.LoopKernel, symbols: Symbols | None = None) -> None:
         self.kernel, self.symbols = kernel, symbols or Symbols(kernel)
 
@@ -37,7 +37,7 @@ class Printer(abc.ABC):
                 return if_else(conditions, self.lines(body), self.lines(otherwise))
             case ir.Barrier():
                 return ["__syncthreads();"]
-            case ir.Reduce():
+            case ir.AccumulatorStep():
                 return self.reduce(statement)
         return self.own_statement(statement)
 
@@ -64,7 +64,7 @@ class Printer(abc.ABC):
     def accumulate(self, field: Field, term: str) -> str: ...
 
     @abc.abstractmethod
-    def reduce(self, statement: ir.Reduce) -> list[str]: ...
+    def reduce(self, statement: ir.AccumulatorStep) -> list[str]: ...
 
     @abc.abstractmethod
     def own_statement(self, statement: ir.Statement) -> list[str]: ...

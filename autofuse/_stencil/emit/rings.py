@@ -42,7 +42,7 @@ class RingSymbols(Symbols):
     def rotation(self) -> list[str]:
         return [f"rotate({name});" for name in self._tiles.values()]
 
-    def publication(self) -> list[str]:
+    def shared_writes(self) -> list[str]:
         lines, lanes = [], self._rings.lanes
         for (tile, age, row), name in self._shared.items():
             parts = (f"{self._tiles[tile]}[{age}][{row * lanes + lane}]" for lane in range(lanes))

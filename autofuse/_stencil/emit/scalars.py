@@ -35,7 +35,7 @@ LIBRARY |= dict.fromkeys(("pow", "atan2", "hypot", "fmod"), 2)
 #: Functions that are an instruction or two.
 INTRINSICS = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign")
 
-_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "loose_add": "+", "loose_sub": "-"}
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "fusible_add": "+", "fusible_sub": "-"}
 _INFIX = _ARITHMETIC | {"div": "/", "mod": "%", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _HELPERS = {"min": "minimum", "max": "maximum", "remainder": "modulo", "floor_div": "floor_divide"}
@@ -213,7 +213,7 @@ def fused_product(expr: Expr) -> int | None:
     Compilers choose by context, so one formula could round two ways at neighbouring points, and
     `a*b - a*b` could differ from zero. So theirs is off, and this looks at the formula alone.
     """
-    if expr.op not in ("loose_add", "loose_sub"):
+    if expr.op not in ("fusible_add", "fusible_sub"):
         return None
     products = [number for number, arg in enumerate(expr.args) if arg.op == "mul"]
     if len(products) == 2:

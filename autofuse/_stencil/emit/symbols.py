@@ -12,14 +12,14 @@ from autofuse import _torch
 from autofuse._stencil.domain import Domain, bounds
 from autofuse._stencil.emit.scalars import LIBRARY, STORED_TYPES, TYPES
 from autofuse._stencil.expression import Expr, Field, dense_strides
-from autofuse._stencil.index import Atom, Index, Point, Test, axis
+from autofuse._stencil.index import Atom, Index, Point, RangeTest, axis
 from autofuse._stencil.loops.ir import LoopKernel, comparisons
 from autofuse._stencil.planning.blocks import Halo, padded
 from autofuse._stencil.planning.kernel import Tile
-from autofuse._stencil.planning.packs import Pack, packs
+from autofuse._stencil.planning.packs import Pack, find_packs
 
 #: Stands for the kernel's name until kernels with the same text have been merged.
-NAME = "KERNEL"
+KERNEL_NAME = "KERNEL"
 _LANES = 16
 #: GCC reads neighbours along a known stride by loading all that lies between them, and shuffling.
 #: From about this stride that is slower than one element at a time, to run and to compile.
@@ -42,7 +42,7 @@ class KernelCode:
 class Symbols:
     def __init__(self, kernel: LoopKernel) -> None:
         self._nest, self._layouts, self._block = kernel.nest, kernel.layouts, kernel.block
-        self._slides, self._spare = kernel.slides, kernel.spare
+        self._slides, self._overshoot = kernel.slides, kernel.overshoot
         self._hides_strides = kernel.schedule.target == "cpu"
         # GCC gives up on many short strides, which matters where a call is then not vectorised.
         has_calls = any(expr.op in LIBRARY for expr in self._nest.expressions)
@@ -58,7 +58,7 @@ class Symbols:
         #: No index or address that has been printed is larger, nor is any part of one.
         self.largest = 0
         self._is_in_bounds = True
-        self._guards: Sequence[Test] = ()
+        self._guards: Sequence[RangeTest] = ()
         self._invariants: dict[str, str] | None = None
         self._gathered: dict[tuple[str, str], str] | None = None
 
@@ -81,7 +81,7 @@ class Symbols:
             pointers.append((f"{qualifier}{STORED_TYPES[field.dtype]}* __restrict__", name))
         return pointers + [("double", name) for name in self._scalars.values()]
 
-    def fresh_buffers(self) -> list[tuple[Field, str]]:
+    def output_buffers(self) -> list[tuple[Field, str]]:
         """Those that were allocated for this kernel to fill."""
         filled = {store.field for store in self._nest.kernel.stores if not store.field.is_reduction}
         return [(field, name) for field, name in self._buffers.items() if field in filled]
@@ -100,7 +100,7 @@ class Symbols:
         arrays = []
         for tile, name in self._tiles.items():
             shape = self._tile_shape(tile)
-            extra = sum(map(math.prod, zip(self._spare, dense_strides(shape), strict=False)))
+            extra = sum(map(math.prod, zip(self._overshoot, dense_strides(shape), strict=False)))
             arrays.append(f"{TYPES[tile.field.dtype]} {name}[{math.prod(shape) + extra}];")
         return arrays
 
@@ -155,7 +155,7 @@ class Symbols:
             return text
         return self._gathered.setdefault((kind, text), f"g{len(self._gathered)}") + "[lane]"
 
-    def condition(self, test: Test, domain: Domain) -> str:
+    def condition(self, test: RangeTest, domain: Domain) -> str:
         """One expression and not a chain of them, which would be a jump in a vector loop."""
         sides = self.test(test, domain)
         text = " & ".join(f"({side})" for side in sides) if len(sides) > 1 else "".join(sides)
@@ -172,12 +172,12 @@ class Symbols:
             return self._tile_element(*expr.detail)
         self._check_address(expr, domain)
         text = self._in_memory(*self._layouts.address(expr, domain), domain, is_written)
-        if self._gathered is not None and self._layouts.is_uneven(expr, domain):
+        if self._gathered is not None and self._layouts.has_uneven_addresses(expr, domain):
             return self._in_lanes(STORED_TYPES[expr.dtype], text)
         return text
 
     def packs(self, loads: Iterable[Expr], domain: Domain, lanes: int) -> list[Pack]:
-        return packs(loads, self._layouts, domain, lanes) if lanes > 1 else []
+        return find_packs(loads, self._layouts, domain, lanes) if lanes > 1 else []
 
     def pack(self, pack: Pack, domain: Domain, is_written: bool = False) -> tuple[str, str]:
         """Its type, and the memory that it stands for."""
@@ -222,7 +222,7 @@ class Symbols:
         return self._reductions.setdefault(field, len(self._reductions))
 
     @contextlib.contextmanager
-    def guarded(self, tests: Sequence[Test]) -> Iterator[None]:
+    def guarded(self, tests: Sequence[RangeTest]) -> Iterator[None]:
         """For what is printed under an `if` of these."""
         self._guards = tests
         yield
@@ -285,7 +285,7 @@ class Symbols:
             return f"(({text}) {'/' if kind == 'div' else '%'} {n})"
         return f"{'floor_divide' if kind == 'div' else 'modulo'}<Index>({text}, {n})"
 
-    def test(self, test: Test, domain: Domain) -> list[str]:
+    def test(self, test: RangeTest, domain: Domain) -> list[str]:
         """The comparisons that the domain does not imply."""
         return comparisons(self.index(test.subject, domain), test, bounds(test.subject, domain.box))
 

@@ -12,7 +12,15 @@ from autofuse._stencil.index import dot
 from autofuse._stencil.loops import exports
 from autofuse._stencil.loops.cpu_rows import loop_over_rows
 from autofuse._stencil.loops.cpu_vectors import vectorise_rows
-from autofuse._stencil.loops.ir import For, LoopKernel, Pass, Points, Reduce, Statement
+from autofuse._stencil.loops.ir import (
+    AccumulatorStage,
+    AccumulatorStep,
+    For,
+    LoopKernel,
+    Pass,
+    Points,
+    Statement,
+)
 from autofuse._stencil.planning import blocks
 from autofuse._stencil.planning.costs import MACHINES, price
 from autofuse._stencil.planning.nest import Nest
@@ -78,13 +86,15 @@ def accumulate(kernel: LoopKernel) -> LoopKernel:
     fields = kernel.nest.kernel.reductions
     kernel.layouts.partial_counts.update(dict.fromkeys(fields, kernel.block_count))
 
+    def steps(stage: AccumulatorStage) -> list[Statement]:
+        return [AccumulatorStep(stage, field) for field in fields]
+
     def rule(statement: Statement) -> list[Statement] | None:
         if isinstance(statement, Points) and statement.phase == 0:
-            begun, ended = ([Reduce(s, f) for f in fields] for s in ("begin_row", "end_row"))  # type: ignore[arg-type]
-            return [*begun, statement, *ended]
+            return [*steps("begin_row"), statement, *steps("end_row")]
         if isinstance(statement, For) and statement.kind == "blocks":
-            declared, stored = ([Reduce(s, f) for f in fields] for s in ("declare", "store"))  # type: ignore[arg-type]
-            return [dataclasses.replace(statement, body=[*declared, *statement.body, *stored])]
+            body = [*steps("declare"), *statement.body, *steps("store")]
+            return [dataclasses.replace(statement, body=body)]
         return None
 
     return kernel.rewritten(rule)

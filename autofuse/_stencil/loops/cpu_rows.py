@@ -9,7 +9,7 @@ from autofuse._stencil.expression import postorder
 from autofuse._stencil.loops.ir import Bound, For, If, Let, LoopKernel, Points, Statement, inside
 from autofuse._stencil.planning.costs import LARGE_BODY, operation_count
 from autofuse._stencil.planning.nest import Assignment
-from autofuse._stencil.planning.runs import Run, work
+from autofuse._stencil.planning.point_groups import PointGroup, work
 
 #: A vector loop that reads more rows than this, each at an address of its own, runs out of
 #: registers. Away from the boundary, all are at constant distances.
@@ -32,9 +32,9 @@ def loop_over_rows(kernel: LoopKernel) -> LoopKernel:
 def _rows(kernel: LoopKernel, points: Points) -> list[Statement]:
     *outer, inner = range(len(points.box))
     body: list[Statement] = [points]
-    run = points.run
-    if clear := _clear_rows(kernel, points):
-        body, run = [_either(kernel, clear, points)], clear.run
+    group = points.group
+    if inner_rows := _interior_rows(kernel, points):
+        body, group = [_either(kernel, inner_rows, points)], inner_rows.group
     body = [*map(Let, ("first", "last"), _limits(kernel, points, inner)), *body]
     for n in reversed(outer):
         low, high = _limits(kernel, points, n)
@@ -42,7 +42,7 @@ def _rows(kernel: LoopKernel, points: Points) -> list[Statement]:
             own = Let("i0", f"step + {kernel.nest.halos[points.phase][0][1]}")
             body = [If([], [own, If([f"i0 >= {low}", f"i0 <= {high}"], body)])]
         else:
-            body = [For(f"i{n}", low, high, body, run.stride(n))]
+            body = [For(f"i{n}", low, high, body, group.stride(n))]
     return body if outer else [If([], body)]
 
 
@@ -54,7 +54,7 @@ def _limits(kernel: LoopKernel, points: Points, n: int) -> tuple[Bound, Bound]:
     return f"b{n} + {first}", f"minimum<Index>(b{n} + {size - 1 + high}, {last})"
 
 
-def _clear_rows(kernel: LoopKernel, points: Points) -> Points | None:
+def _interior_rows(kernel: LoopKernel, points: Points) -> Points | None:
     """The rows clear of the boundary and how many to take at once, if they gain from it."""
     nest, phase, box = kernel.nest, points.phase, list(points.box)
     *outer, columns = box
@@ -63,25 +63,27 @@ def _clear_rows(kernel: LoopKernel, points: Points) -> Points | None:
         return None
     interior = Interior(box, [*map(middle, outer), middle(columns)])
     body = nest.body(phase, interior)
-    clear: list[Range] = [*interior.box[:-1], columns]
+    inner_rows: list[Range] = [*interior.box[:-1], columns]
     if interior.holes:
         return None
-    run = Run(len(clear), 0, 1 if kernel.slides else kernel.schedule.rows)
-    if run.rows > 1 and min(kernel.block[0], clear[0][1] - clear[0][0]) >= run.rows:
-        joined = run.together(body, Domain(run.firsts(interior.box)))
-        if work(joined) <= _WORTH_JOINING * run.rows * work(body):
-            return Points(phase, clear, run)
-    is_worthwhile = clear != box and _wrapped_rows(general) > _MOST_ADDRESSES
-    return Points(phase, clear, points.run) if is_worthwhile else None
+    group = PointGroup(len(inner_rows), 0, 1 if kernel.slides else kernel.schedule.rows)
+    if group.rows > 1 and min(kernel.block[0], inner_rows[0][1] - inner_rows[0][0]) >= group.rows:
+        joined = group.unroll_and_jam(body, Domain(group.starts_within(interior.box)))
+        if work(joined) <= _WORTH_JOINING * group.rows * work(body):
+            return Points(phase, inner_rows, group)
+    is_worthwhile = inner_rows != box and _wrapped_rows(general) > _MOST_ADDRESSES
+    return Points(phase, inner_rows, points.group) if is_worthwhile else None
 
 
-def _either(kernel: LoopKernel, clear: Points, any_row: Points) -> If:
-    conditions = inside(clear.run.firsts(clear.box), [], Domain(any_row.box))
-    if clear.run.rows == 1:
-        return If(conditions, [clear], [any_row])
-    reach, high = clear.run.reach(0), _limits(kernel, any_row, 0)[1]
+def _either(kernel: LoopKernel, inner_rows: Points, any_row: Points) -> If:
+    conditions = inside(inner_rows.group.starts_within(inner_rows.box), [], Domain(any_row.box))
+    if inner_rows.group.rows == 1:
+        return If(conditions, [inner_rows], [any_row])
+    reach, high = inner_rows.group.reach(0), _limits(kernel, any_row, 0)[1]
     one_by_one = For("i0", "top", f"minimum<Index>(top + {reach}, {high})", [any_row])
-    return If([*conditions, f"i0 + {reach} <= {high}"], [clear], [Let("top", "i0"), one_by_one])
+    return If(
+        [*conditions, f"i0 + {reach} <= {high}"], [inner_rows], [Let("top", "i0"), one_by_one]
+    )
 
 
 def _wrapped_rows(body: Sequence[Assignment]) -> int:

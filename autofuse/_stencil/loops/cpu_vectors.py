@@ -48,7 +48,7 @@ def vector_bytes() -> int:
     return 64 if capability == "AVX512" else 16 if is_narrow else 32
 
 
-class _Row(Interior):
+class _RowInterior(Interior):
     """An interior without holes, which a vector loop could not step over."""
 
     decide = Domain.decide
@@ -59,7 +59,7 @@ class _RowSplitter:
 
     def __init__(self, kernel: LoopKernel, points: Points) -> None:
         self._nest, self._shape, self._layouts = kernel.nest, kernel.block, kernel.layouts
-        self._phase, self._box, self._run = points.phase, list(points.box), points.run
+        self._phase, self._box, self._group = points.phase, list(points.box), points.group
         self._spans_row = self._shape[-1] >= self._nest.kernel.extents[-1]
         self._i = f"i{len(self._shape) - 1}"
         #: The stretches of a row that vector loops cover, each with the conditions under which.
@@ -72,12 +72,14 @@ class _RowSplitter:
 
     def _body(self, domain: Domain) -> list[Assignment]:
         body = self._nest.body(self._phase, domain)
-        if self._run.points == 1:
+        if self._group.points == 1:
             return body
-        return self._run.together(body, Domain(self._run.firsts(domain.box)))
+        return self._group.unroll_and_jam(body, Domain(self._group.starts_within(domain.box)))
 
     def _compute(self, body: Sequence[Assignment], domain: Domain, jumps: bool = False) -> Compute:
-        starts = domain if self._run.points == 1 else Domain(self._run.firsts(domain.box))
+        starts = (
+            domain if self._group.points == 1 else Domain(self._group.starts_within(domain.box))
+        )
         return Compute(body, starts, jumps)
 
     def _row_with_scalar_edges(self) -> list[Statement]:
@@ -98,7 +100,7 @@ class _RowSplitter:
         lanes = self._lanes(general, (first, last))
         if lanes is None or not self._spans_row:
             return []
-        if any(a.guards or self._layouts.is_uneven(a.target, domain) for a in general):
+        if any(a.guards or self._layouts.has_uneven_addresses(a.target, domain) for a in general):
             return []
         row = self._row(first, last)
         self._body(row)
@@ -126,11 +128,11 @@ class _RowSplitter:
             lines.append(EdgeVectors(self._compute(self._body(edge), edge), lanes, [at]))
         return lines
 
-    def _row(self, first: int, last: int) -> _Row:
+    def _row(self, first: int, last: int) -> _RowInterior:
         # The core is off centre, since a domain that is cut at all is often cut in half.
         outer, width = self._box[:-1], last - first + 1
         core = first + width * 5 // 16, first + width * 7 // 16
-        return _Row([*outer, (first, last)], [*outer, core])
+        return _RowInterior([*outer, (first, last)], [*outer, core])
 
     def _strip(self, first: int, last: int) -> list[Statement]:
         outer, row = self._box[:-1], self._row(first, last)
@@ -138,7 +140,10 @@ class _RowSplitter:
         span = row.box[-1]
         interior = Interior(row.box, [*map(middle, outer), span])
         inner_row = self._body(interior)
-        clear, holes = self._run.firsts(interior.box), self._run.widened(interior.holes)
+        clear, holes = (
+            self._group.starts_within(interior.box),
+            self._group.starts_touching(interior.holes),
+        )
         conditions = inside(clear[:-1], holes, row)
 
         general, special = _size(any_row), _size(inner_row)

@@ -7,6 +7,7 @@ import math
 
 from autofuse._stencil.domain import Domain, interior_of
 from autofuse._stencil.loops.ir import (
+    AccumulatorStep,
     Barrier,
     Compute,
     For,
@@ -16,14 +17,13 @@ from autofuse._stencil.loops.ir import (
     LoopKernel,
     Pass,
     Points,
-    Reduce,
     Statement,
     inside,
     split,
 )
 from autofuse._stencil.planning.costs import LARGE_BODY, operation_count
 from autofuse._stencil.planning.nest import Assignment, Nest
-from autofuse._stencil.planning.threads import THREADS, WARP, share_out
+from autofuse._stencil.planning.threads import THREADS, WARP, map_to_threads
 
 #: About as many as a large GPU runs at once. Each that reads a total adds up this many parts.
 _MOST_WORKERS = 512
@@ -37,13 +37,13 @@ def cut_into_blocks(kernel: LoopKernel) -> LoopKernel:
                                       barrier
                                       runs of phase 0
     """
-    sharing = share_out(kernel.nest, kernel.layouts, kernel.schedule)
+    mapping = map_to_threads(kernel.nest, kernel.layouts, kernel.schedule)
     phases: list[Statement] = []
     for phase in kernel.nest.phases:
-        phases.append(Points(phase, kernel.nest.box(phase), sharing.runs[phase]))
+        phases.append(Points(phase, kernel.nest.box(phase), mapping.groups[phase]))
         phases += [Barrier()] * (phase > 0)
-    kernel = dataclasses.replace(kernel, threads=sharing.threads, spare=sharing.spare)
-    return kernel.in_blocks(sharing.block, phases)
+    kernel = dataclasses.replace(kernel, threads=mapping.threads, overshoot=mapping.overshoot)
+    return kernel.in_blocks(mapping.block, phases)
 
 
 def accumulate(kernel: LoopKernel) -> LoopKernel:
@@ -65,9 +65,9 @@ def accumulate(kernel: LoopKernel) -> LoopKernel:
     if turns > 1 and nest.tiles:  # the next block fills the same tiles
         loop = dataclasses.replace(loop, body=[*loop.body, Barrier()])
     body: list[Statement] = [
-        *(Reduce("declare", f) for f in fields),
+        *(AccumulatorStep("declare", f) for f in fields),
         loop,
-        *(Reduce("store", f) for f in fields),
+        *(AccumulatorStep("store", f) for f in fields),
     ]
     threads = max(kernel.threads, THREADS) if kernel.block_count == 1 else kernel.threads
     return dataclasses.replace(kernel, body=body, workers=workers, threads=threads)
@@ -82,20 +82,20 @@ def assign_threads(kernel: LoopKernel) -> LoopKernel:
     """
 
     def rule(points: Points) -> list[Statement]:
-        run, shape, extents = points.run, kernel.block, kernel.nest.kernel.extents
-        counts = run.counts(shape, kernel.nest.halos[points.phase])
+        group, shape, extents = points.group, kernel.block, kernel.nest.kernel.extents
+        counts = group.counts(shape, kernel.nest.halos[points.phase])
         digits = zip(split("run", counts), points.box, strict=True)
         counters, starts, in_range = [], [], []
         for n, (digit, (first, last)) in enumerate(digits):
-            stride = run.stride(n)
+            stride = group.stride(n)
             scaled = f"{digit} * {stride}" if stride > 1 else digit
             counters.append(Let(f"i{n}", f"b{n} + (int)({scaled}){f' + {first}' * bool(first)}"))
             final = (extents[n] - 1) // shape[n] * shape[n] + first + (counts[n] - 1) * stride
             in_range += [f"i{n} <= {last}"] * (final > last)
-            highest = last - (last - first) % run.lanes * (n == run.rank - 1)
+            highest = last - (last - first) % group.lanes * (n == group.rank - 1)
             starts.append((first, min(final, highest)))
-        one_run = Points(points.phase, starts, run)
-        body = [*counters, If(in_range, [one_run]) if in_range else one_run]
+        one_group = Points(points.phase, starts, group)
+        body = [*counters, If(in_range, [one_group]) if in_range else one_group]
         return [For("run", 0, math.prod(counts) - 1, body, kind="threads")]
 
     return kernel.with_points(rule)
@@ -109,7 +109,7 @@ def check_alignment(kernel: LoopKernel) -> LoopKernel:
     """
 
     def rule(points: Points) -> list[Statement]:
-        if points.run.lanes == 1:
+        if points.group.lanes == 1:
             return [points]
         return [IfAligned([points], _point_by_point(kernel.nest, points))]
 
@@ -122,7 +122,7 @@ def split_off_boundary(kernel: LoopKernel) -> LoopKernel:
     one run      →      if the whole warp is clear:  compute, as in the interior
                         else:                        compute, as anywhere
     """
-    return kernel.with_points(lambda points: _one_run(kernel.nest, points))
+    return kernel.with_points(lambda points: _one_group(kernel.nest, points))
 
 
 PASSES: tuple[Pass, ...] = (
@@ -134,28 +134,28 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-def _one_run(nest: Nest, points: Points) -> list[Statement]:
-    phase, run, starts = points.phase, points.run, Domain(points.box)
+def _one_group(nest: Nest, points: Points) -> list[Statement]:
+    phase, group, starts = points.phase, points.group, Domain(points.box)
 
     def at_once(body: list[Assignment], domain: Domain) -> list[Statement]:
-        return [Compute(run.together(body, domain), domain, lanes=run.lanes)]
+        return [Compute(group.unroll_and_jam(body, domain), domain, lanes=group.lanes)]
 
     interior = interior_of(nest.box(phase))
     special = nest.body(phase, interior)
-    clear = Domain(run.firsts(interior.box))
-    conditions = inside(clear.box, run.widened(interior.holes), starts)
+    clear = Domain(group.starts_within(interior.box))
+    conditions = inside(clear.box, group.starts_touching(interior.holes), starts)
     if not conditions:
         return at_once(special, clear)
 
     general = nest.body(phase, _reached(points))
     size = operation_count(assignment.value for assignment in general)
-    is_short = size <= LARGE_BODY or run.points == 1
+    is_short = size <= LARGE_BODY or group.points == 1
     edge = at_once(general, starts) if is_short else _point_by_point(nest, points)
     first, last = clear.box[-1]
     is_narrow = last - first + 1 < 2 * WARP and clear.box[-1] != starts.box[-1]
     if is_narrow or any(low > high for low, high in clear.box):
         return edge  # Hardly a warp would be clear of the boundary.
-    if run.points == 1 and LARGE_BODY < size == operation_count(a.value for a in special):
+    if group.points == 1 and LARGE_BODY < size == operation_count(a.value for a in special):
         return edge  # The boundary differs only in addresses, which are little beside the rest.
     # A warp decides as one, or it would run both versions.
     return [If(conditions, at_once(special, clear), edge, by_warp=True)]
@@ -163,13 +163,13 @@ def _one_run(nest: Nest, points: Points) -> list[Statement]:
 
 def _reached(points: Points) -> Domain:
     spans = enumerate(points.box)
-    return Domain([(first, last + points.run.reach(n)) for n, (first, last) in spans])
+    return Domain([(first, last + points.group.reach(n)) for n, (first, last) in spans])
 
 
 def _point_by_point(nest: Nest, points: Points) -> list[Statement]:
     reached = _reached(points)
     body: list[Statement] = [Compute(nest.body(points.phase, reached), reached)]
-    for n, reach, step in reversed(points.run.walks()):
+    for n, reach, step in reversed(points.group.directions()):
         walk = For(f"i{n}", f"top{n}", f"top{n} + {reach}", body, step, unroll=1)
         body = [Let(f"top{n}", f"i{n}"), walk]
     return body

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from autofuse._stencil.domain import Domain, Interior, Range, interior_of
-from autofuse._stencil.index import Point, Test, axis
+from autofuse._stencil.index import Point, RangeTest, axis
 from autofuse._stencil.loops import exports
 from autofuse._stencil.loops.ir import (
     Barrier,
@@ -19,14 +19,14 @@ from autofuse._stencil.loops.ir import (
     LoopKernel,
     Pass,
     Points,
-    Publish,
-    Rotate,
+    RotateRings,
     Statement,
+    WriteShared,
 )
 from autofuse._stencil.planning.blocks import block_counts
 from autofuse._stencil.planning.costs import operation_count
 from autofuse._stencil.planning.nest import Assignment
-from autofuse._stencil.planning.rings import Rings
+from autofuse._stencil.planning.rings import RegisterRings
 from autofuse._stencil.planning.schedule import Schedule
 from autofuse._stencil.planning.threads import WARP
 
@@ -50,7 +50,7 @@ def walk_slices(kernel: LoopKernel) -> LoopKernel:
                                           rotate the rings
     """
     nest, schedule = kernel.nest, kernel.schedule
-    rings, extents = Rings.of(nest, schedule), nest.kernel.extents
+    rings, extents = RegisterRings.of(nest, schedule), nest.kernel.extents
     threads, filling = WARP * rings.warps, -rings.halo[0][0]
     height = _height(extents, rings, schedule)
     # Unrolled by a ring's length, rotating it moves no register.
@@ -60,11 +60,11 @@ def walk_slices(kernel: LoopKernel) -> LoopKernel:
     places = (f"threadIdx.x / {WARP} * {rings.rows}", f"threadIdx.x % {WARP} * {rings.lanes}")
     spans = enumerate(zip(places[3 - len(extents) :], rings.halo[1:], strict=True), 1)
     counters = [Let(f"i{n}", f"b{n} + (int)({place}) - {-low}") for n, (place, (low, _)) in spans]
-    exchange: list[Statement] = [Barrier(), Publish(), Barrier()] if rings.shared else []
-    step = [Let("i0", f"b0 + step - {filling}"), *exchange, *kernel.body, Rotate()]
+    exchange: list[Statement] = [Barrier(), WriteShared(), Barrier()] if rings.shared else []
+    step = [Let("i0", f"b0 + step - {filling}"), *exchange, *kernel.body, RotateRings()]
     walk = For("step", 0, height + filling - 1, step, unroll=unroll)
     kernel = dataclasses.replace(kernel, threads=threads, rings=rings)
-    return kernel.in_blocks([height, *rings.own], [*exports.window(kernel), *counters, walk])
+    return kernel.in_blocks([height, *rings.useful], [*exports.window(kernel), *counters, walk])
 
 
 def split_off_boundary(kernel: LoopKernel) -> LoopKernel:
@@ -84,11 +84,8 @@ def split_off_boundary(kernel: LoopKernel) -> LoopKernel:
         unaligned = dataclasses.replace(_computing(kernel, walk, Domain(box), False), unroll=1)
         if _size(general) == _size(clear) or not _is_common(kernel, interior):
             return [IfAligned([general], [unaligned])]
-        return [
-            IfAligned(
-                [If(_is_clear(kernel, interior), [clear], [general], by_warp=True)], [unaligned]
-            )
-        ]
+        either = If(_interior_conditions(kernel, interior), [clear], [general], by_warp=True)
+        return [IfAligned([either], [unaligned])]
 
     return kernel.rewritten(rule)
 
@@ -96,10 +93,10 @@ def split_off_boundary(kernel: LoopKernel) -> LoopKernel:
 PASSES: tuple[Pass, ...] = (walk_slices, split_off_boundary)
 
 
-def _height(extents: Sequence[int], rings: Rings, schedule: Schedule) -> int:
+def _height(extents: Sequence[int], rings: RegisterRings, schedule: Schedule) -> int:
     """The slices of a block. The blocks run in waves, and each first has to fill its rings."""
     at_once = _MULTIPROCESSORS * rings.resident_blocks(schedule)
-    columns, filling = math.prod(block_counts(extents[1:], rings.own)), -rings.halo[0][0]
+    columns, filling = math.prod(block_counts(extents[1:], rings.useful)), -rings.halo[0][0]
 
     def duration(height: int) -> int:
         return -(-columns * -(-extents[0] // height) // at_once) * (height + filling)
@@ -134,7 +131,7 @@ def _is_common(kernel: LoopKernel, interior: Interior) -> bool:
     return share >= 0.2
 
 
-def _is_clear(kernel: LoopKernel, interior: Interior) -> list[str]:
+def _interior_conditions(kernel: LoopKernel, interior: Interior) -> list[str]:
     reach = _reach(kernel)
     conditions = [
         f"b{n} >= {first - low} && b{n} <= {last - high}"
@@ -186,32 +183,32 @@ def _slice(
     assert rings is not None
     offsets = [(rings.leads[phase], *offset) for offset in rings.patch]
     patch = [tuple(axis(n).shifted(by) for n, by in enumerate(at)) for at in offsets]
-    assignments = (nest.exports if is_export else nest.meaning)[phase]
+    assignments = (nest.exports if is_export else nest.generic_bodies)[phase]
     # Unlike a clamp, a wrap keeps neighbours together, so they still move in packs.
     moved = nest.moved(assignments, domain, patch, domain.mod)
     points = (point for point in patch for _ in assignments)
     only_if = {
-        each.target: _is_own(kernel, point)
+        each.target: _ownership_conditions(kernel, point)
         for each, point in zip(moved, points, strict=True)
         if each.target.op == "load"
     }
-    moved = [_by_packs(each, len(kernel.block) - 1, rings.lanes) for each in moved]
+    moved = [_with_aligned_guards(each, len(kernel.block) - 1, rings.lanes) for each in moved]
     return Compute(moved, domain, False, rings.lanes if is_packed else 1, only_if)
 
 
-def _is_own(kernel: LoopKernel, point: Point) -> list[str]:
+def _ownership_conditions(kernel: LoopKernel, point: Point) -> list[str]:
     """Whether it is one of the block's own points. Those are whole packs along the fastest axis."""
     offsets = [*(index.offset for index in point[:-1]), 0]
     sizes = enumerate(zip(offsets, kernel.block, strict=True))
     return [f"(unsigned)(i{n} - b{n} + {offset}) < {size}" for n, (offset, size) in sizes]
 
 
-def _by_packs(assignment: Assignment, fastest: int, lanes: int) -> Assignment:
+def _with_aligned_guards(assignment: Assignment, fastest: int, lanes: int) -> Assignment:
     """A thread starts at a multiple of `lanes`, so its lanes mostly have the same guards."""
 
-    def rounded(test: Test) -> Test:
+    def rounded(test: RangeTest) -> RangeTest:
         low, high = test.lowest + -test.lowest % lanes, test.highest - test.highest % lanes
-        return Test(test.subject, low, high) if test.subject.axis == fastest else test
+        return RangeTest(test.subject, low, high) if test.subject.axis == fastest else test
 
-    guards: Sequence[Test] = assignment.guards
+    guards: Sequence[RangeTest] = assignment.guards
     return assignment._replace(guards=tuple(map(rounded, guards)))

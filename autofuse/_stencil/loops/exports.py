@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from autofuse._stencil.domain import Domain, whole
+from autofuse._stencil.domain import Domain, full_box
 from autofuse._stencil.expression import Field
 from autofuse._stencil.loops.ir import Compute, For, If, Let, LoopKernel, Statement
 
@@ -34,7 +34,7 @@ def of_slice(kernel: LoopKernel, phase: int) -> list[Statement]:
     nest, extents = kernel.nest, kernel.nest.kernel.extents
     if phase not in nest.exports:
         return []
-    domain = Domain(whole(extents))
+    domain = Domain(full_box(extents))
     body: list[Statement] = [Compute(nest.moved(nest.exports[phase], domain), domain)]
     for n, (size, extent) in reversed(list(enumerate(zip(kernel.block, extents, strict=True)))):
         first = f"maximum<Index>(b{n}, low{n})"

@@ -15,15 +15,16 @@ from typing import Literal
 
 from autofuse._stencil.domain import Domain, Range, bounds
 from autofuse._stencil.expression import Expr, Field, dense_strides
-from autofuse._stencil.index import Test, axis
+from autofuse._stencil.index import RangeTest, axis
 from autofuse._stencil.planning.blocks import block_counts
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Assignment, Nest
-from autofuse._stencil.planning.rings import Rings
-from autofuse._stencil.planning.runs import Run
+from autofuse._stencil.planning.point_groups import PointGroup
+from autofuse._stencil.planning.rings import RegisterRings
 from autofuse._stencil.planning.schedule import Schedule
 
 Bound = int | str
+AccumulatorStage = Literal["declare", "begin_row", "end_row", "store"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Points:
 
     phase: int
     box: Sequence[Range]
-    run: Run
+    group: PointGroup
 
 
 @dataclass(frozen=True)
@@ -116,27 +117,27 @@ class Barrier:
 
 
 @dataclass(frozen=True)
-class Publish:
+class WriteShared:
     """Writes to shared memory what other warps will read of this thread's rings."""
 
 
 @dataclass(frozen=True)
-class Rotate:
+class RotateRings:
     """Makes every slice in the rings one step older."""
 
 
 @dataclass(frozen=True)
-class Reduce:
+class AccumulatorStep:
     """One stage in the life of a reduction's accumulator."""
 
-    stage: Literal["declare", "begin_row", "end_row", "store"]
+    stage: AccumulatorStage
     field: Field
 
 
 Statement = (
-    (Points | Compute | Let | For | If | Reduce)
+    (Points | Compute | Let | For | If | AccumulatorStep)
     | (VectorLoop | EdgeVectors)  # on a CPU
-    | (IfAligned | Barrier | Publish | Rotate)  # on a GPU
+    | (IfAligned | Barrier | WriteShared | RotateRings)  # on a GPU
 )
 
 
@@ -155,13 +156,13 @@ class LoopKernel:
     #: Whether each tile is a ring of a few slices, and not the whole block.
     slides: bool = False
     #: Along each axis, how far the last run may overshoot a tile.
-    spare: Sequence[int] = ()
+    overshoot: Sequence[int] = ()
     #: If set, the tiles are in a GPU's registers.
-    rings: Rings | None = None
+    rings: RegisterRings | None = None
 
     @staticmethod
     def of(nest: Nest, layouts: Layouts, schedule: Schedule) -> LoopKernel:
-        alone = Run(len(nest.own_point), 0, 1)
+        alone = PointGroup(len(nest.own_point), 0, 1)
         body = [Points(phase, nest.box(phase), alone) for phase in nest.phases]
         return LoopKernel(nest, layouts, schedule, body, nest.kernel.extents)
 
@@ -202,18 +203,18 @@ class LoopKernel:
 Pass = Callable[[LoopKernel], LoopKernel]
 
 
-def inside(box: Sequence[Range], holes: Sequence[Test], domain: Domain) -> list[str]:
+def inside(box: Sequence[Range], holes: Sequence[RangeTest], domain: Domain) -> list[str]:
     """The conditions under which a point of the domain is in a box and in none of its holes."""
 
-    def sides(test: Test) -> list[str]:
+    def sides(test: RangeTest) -> list[str]:
         counter = f"i{test.subject.axis}"
         return comparisons(counter, test, bounds(test.subject, domain.box))
 
-    within = (side for n, span in enumerate(box) for side in sides(Test(axis(n), *span)))
+    within = (side for n, span in enumerate(box) for side in sides(RangeTest(axis(n), *span)))
     return [*within, *(f"!({' && '.join(sides(hole)) or 'true'})" for hole in holes)]
 
 
-def comparisons(text: str, test: Test, known: Range) -> list[str]:
+def comparisons(text: str, test: RangeTest, known: Range) -> list[str]:
     """Those that make up a test, and that the known range of its subject does not imply."""
     if test.lowest == test.highest:
         return [f"{text} == {test.lowest}"]

@@ -16,8 +16,17 @@ from autofuse._stencil.expression import (
     dense_strides,
     loads,
 )
-from autofuse._stencil.index import FAR, ZERO, Index, Point, Test, fixed, replaced, total
-from autofuse._stencil.lowering.operation import Operation, lowers
+from autofuse._stencil.index import (
+    UNBOUNDED,
+    ZERO,
+    Index,
+    Point,
+    RangeTest,
+    fixed,
+    index_sum,
+    replaced,
+)
+from autofuse._stencil.lowering.context import OpContext, lowers
 
 #: With more parts than this, a kernel would spend its time finding the part.
 _MOST_PARTS = 128
@@ -30,27 +39,27 @@ def piecewise(index: Index, parts: Sequence[tuple[int, Expr]]) -> Expr:
     if len(parts) == 1:
         return parts[0][1]
     half = len(parts) // 2
-    before = Test(index, -FAR, parts[half][0] - 1)
+    before = RangeTest(index, -UNBOUNDED, parts[half][0] - 1)
     return branch(before, piecewise(index, parts[:half]), piecewise(index, parts[half:]))
 
 
-def read_padded(op: Operation, tensor: str, point: Point, fill: Expr) -> Expr:
+def read_padded(op: OpContext, tensor: str, point: Point, fill: Expr) -> Expr:
     """An element of an argument, or `fill` outside it."""
     if not op.spec(tensor).numel:
         return fill
     value = cast(op.read(tensor, point), fill.dtype)
     for index, extent in reversed(list(zip(point, op.spec(tensor).shape, strict=True))):
         if not op.domain.within(index, 0, extent - 1):
-            value = branch(Test(index, 0, extent - 1), value, fill)
+            value = branch(RangeTest(index, 0, extent - 1), value, fill)
     return value
 
 
-def _sliced(op: Operation, extent: int) -> range:
+def _sliced(op: OpContext, extent: int) -> range:
     return range(extent)[op["start"] : op["end"] : op["step"]]
 
 
 @lowers("slice.Tensor")
-def _slice(op: Operation) -> Expr:
+def _slice(op: OpContext) -> Expr:
     dim = op.dim(op["dim"])
     kept = _sliced(op, op.spec().shape[dim])
     source = op.point[dim].scaled(kept.step).shifted(kept.start)
@@ -58,13 +67,13 @@ def _slice(op: Operation) -> Expr:
 
 
 @lowers("select.int")
-def _select(op: Operation) -> Expr:
+def _select(op: OpContext) -> Expr:
     dim = op.dim(op["dim"])
     position = fixed(op["index"] % op.spec().shape[dim])
     return op.read("self", (*op.point[:dim], position, *op.point[dim:]))
 
 
-def _scatter_operands(op: Operation) -> tuple[Expr, str]:
+def _scatter_operands(op: OpContext) -> tuple[Expr, str]:
     """What lies underneath, and the name of what is laid over it."""
     if op.name.endswith("backward"):
         return constant(0, op.dtype), "grad_output"
@@ -72,7 +81,7 @@ def _scatter_operands(op: Operation) -> tuple[Expr, str]:
 
 
 @lowers("slice_scatter", "slice_backward")
-def _slice_scatter(op: Operation) -> Expr:
+def _slice_scatter(op: OpContext) -> Expr:
     base, source = _scatter_operands(op)
     dim = op["dim"] % len(op.shape)
     if not (written := _sliced(op, op.shape[dim])):
@@ -80,21 +89,21 @@ def _slice_scatter(op: Operation) -> Expr:
     distance = op.point[dim].shifted(-written.start)
     point = replaced(op.point, dim, op.domain.div(distance, written.step))
     value = cast(op.read(source, point), op.dtype)
-    region = Test(op.point[dim], written[0], written[-1])
+    region = RangeTest(op.point[dim], written[0], written[-1])
     if written.step > 1:
-        value = branch(Test(op.domain.mod(distance, written.step), 0, 0), value, base)
+        value = branch(RangeTest(op.domain.mod(distance, written.step), 0, 0), value, base)
     if len(written) == op.shape[dim]:
         return value
-    return branch(region, value, _outside(op, region, base))
+    return branch(region, value, _without_hidden_writes(op, region, base))
 
 
-def _outside(op: Operation, region: Test, base: Expr) -> Expr:
+def _without_hidden_writes(op: OpContext, region: RangeTest, base: Expr) -> Expr:
     """`base` without the earlier writes that this one hides, whose values could then be freed."""
     while base.op == "load":
         field, point = base.detail
         if field.body is None or field.body.op != "branch":
             break
-        test = op.domain.move_test(field.body.detail, point)
+        test = op.domain.substitute_test(field.body.detail, point)
         is_hidden = test.subject == region.subject and (
             region.lowest <= test.lowest and test.highest <= region.highest
         )
@@ -106,18 +115,18 @@ def _outside(op: Operation, region: Test, base: Expr) -> Expr:
 
 
 @lowers("select_scatter", "select_backward")
-def _select_scatter(op: Operation) -> Expr:
+def _select_scatter(op: OpContext) -> Expr:
     base, source = _scatter_operands(op)
     dim = op["dim"] % len(op.shape)
     position = op["index"] % op.shape[dim]
     value = cast(op.read(source, op.point[:dim] + op.point[dim + 1 :]), op.dtype)
     if value.op == "load" and op.shape[dim] > _SHORTEST_GRID:
         value = _as_neighbour(op, value, dim, position)
-    region = Test(op.point[dim], position, position)
-    return branch(region, value, _outside(op, region, base))
+    region = RangeTest(op.point[dim], position, position)
+    return branch(region, value, _without_hidden_writes(op, region, base))
 
 
-def _as_neighbour(op: Operation, load: Expr, dim: int, position: int) -> Expr:
+def _as_neighbour(op: OpContext, load: Expr, dim: int, position: int) -> Expr:
     """In `u[0] = u[1]`, row 1 is the next row. Said that way, it can be found in a tile."""
     field, point = load.detail
     if field.shape != op.shape or point[dim].terms or abs(point[dim].offset - position) > 4:
@@ -126,13 +135,13 @@ def _as_neighbour(op: Operation, load: Expr, dim: int, position: int) -> Expr:
 
 
 @lowers("permute")
-def _permute(op: Operation) -> Expr:
+def _permute(op: OpContext) -> Expr:
     order = [op.dim(dim) for dim in op["dims"]]
     return op.read("self", [op.point[order.index(dim)] for dim in range(len(order))])
 
 
 @lowers("transpose.int", "t")
-def _transpose(op: Operation) -> Expr:
+def _transpose(op: OpContext) -> Expr:
     first, second = op.dim(op.arguments.get("dim0", 0)), op.dim(op.arguments.get("dim1", -1))
     point = list(op.point)
     point[first], point[second] = point[second], point[first]
@@ -140,12 +149,12 @@ def _transpose(op: Operation) -> Expr:
 
 
 @lowers("expand")
-def _expand(op: Operation) -> Expr:
+def _expand(op: OpContext) -> Expr:
     return op.broadcast("self")
 
 
 @lowers("reshape", "squeeze", "unsqueeze")
-def _reshape(op: Operation) -> Expr:
+def _reshape(op: OpContext) -> Expr:
     source = op.spec().shape
     point = [ZERO] * len(source)
     for new, old in _matching_axes(op.shape, source):
@@ -155,7 +164,7 @@ def _reshape(op: Operation) -> Expr:
             digit = op.domain.div(flat, stride)
             point[dim] = digit if dim == old[0] else op.domain.mod(digit, source[dim])
     value = op.read("self", point)
-    return _unflattened(op, value) if value.op == "load" else value
+    return _cancelling_reshapes(op, value) if value.op == "load" else value
 
 
 def _matching_axes(new: Sequence[int], old: Sequence[int]) -> list[tuple[list[int], list[int]]]:
@@ -170,7 +179,7 @@ def _matching_axes(new: Sequence[int], old: Sequence[int]) -> list[tuple[list[in
     return [(between(new, *run), between(old, *run)) for run in itertools.pairwise(cuts)]
 
 
-def _unflattened(op: Operation, load: Expr) -> Expr:
+def _cancelling_reshapes(op: OpContext, load: Expr) -> Expr:
     """`einsum` flattens the grid, contracts and restores it. Moved here, its reshapes cancel."""
     field, point = load.detail
     if field.body is None or not any(len(index.terms) > 1 for index in point):
@@ -187,7 +196,7 @@ def _unflattened(op: Operation, load: Expr) -> Expr:
 
 
 @lowers("flip")
-def _flip(op: Operation) -> Expr:
+def _flip(op: OpContext) -> Expr:
     point = list(op.point)
     for dim in map(op.dim, op["dims"]):
         point[dim] = point[dim].scaled(-1).shifted(op.shape[dim] - 1)
@@ -195,7 +204,7 @@ def _flip(op: Operation) -> Expr:
 
 
 @lowers("roll")
-def _roll(op: Operation) -> Expr:
+def _roll(op: OpContext) -> Expr:
     domain, point = op.domain, list(op.point)
     if not op["dims"]:
         strides = dense_strides(op.shape)
@@ -208,20 +217,20 @@ def _roll(op: Operation) -> Expr:
 
 
 @lowers("repeat")
-def _repeat(op: Operation) -> Expr:
+def _repeat(op: OpContext) -> Expr:
     shape = op.spec().shape
     return op.read("self", list(map(op.domain.mod, op.point[len(op.point) - len(shape) :], shape)))
 
 
 @lowers("unfold")
-def _unfold(op: Operation) -> Expr:
+def _unfold(op: OpContext) -> Expr:
     dim = op.dim(op["dimension"])
-    source = total((op.point[dim].scaled(op["step"]), op.point[-1]))
+    source = index_sum((op.point[dim].scaled(op["step"]), op.point[-1]))
     return op.read("self", replaced(op.point[:-1], dim, source))
 
 
 @lowers("diagonal.default")
-def _diagonal(op: Operation) -> Expr:
+def _diagonal(op: OpContext) -> Expr:
     *others, along = op.point
     starts = {op.dim(op["dim1"]): max(-op["offset"], 0), op.dim(op["dim2"]): max(op["offset"], 0)}
     for dim in sorted(starts):
@@ -230,7 +239,7 @@ def _diagonal(op: Operation) -> Expr:
 
 
 @lowers("cat.default", "stack")
-def _join(op: Operation) -> Expr:
+def _join(op: OpContext) -> Expr:
     if len(op["tensors"]) > _MOST_PARTS:
         raise NotLowered(f"it joins over {_MOST_PARTS} tensors")
     dim, start, parts = op["dim"] % len(op.shape), 0, []
@@ -247,7 +256,7 @@ def _join(op: Operation) -> Expr:
     return piecewise(op.point[dim], parts)
 
 
-def _unpadded(op: Operation, widths: Sequence[int]) -> list[Index]:
+def _unpadded(op: OpContext, widths: Sequence[int]) -> list[Index]:
     """Widths come in pairs, from the last axis backwards."""
     point = list(op.point)
     for dim, before in enumerate(widths[::2], 1):
@@ -256,12 +265,12 @@ def _unpadded(op: Operation, widths: Sequence[int]) -> list[Index]:
 
 
 @lowers("constant_pad_nd")
-def _constant_pad(op: Operation) -> Expr:
+def _constant_pad(op: OpContext) -> Expr:
     return read_padded(op, "self", tuple(_unpadded(op, op["pad"])), constant(op["value"], op.dtype))
 
 
 @lowers(*(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)))
-def _edge_pad(op: Operation) -> Expr:
+def _edge_pad(op: OpContext) -> Expr:
     domain, point = op.domain, _unpadded(op, op["padding"])
     for dim, extent in enumerate(op.spec().shape):
         last = extent - 1

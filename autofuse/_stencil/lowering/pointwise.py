@@ -20,7 +20,7 @@ from autofuse._stencil.expression import (
     constant,
     where,
 )
-from autofuse._stencil.lowering.operation import Operation, arithmetic_dtype, lowers
+from autofuse._stencil.lowering.context import OpContext, arithmetic_dtype, lowers
 
 _SMALLEST_INVERTED = 2.0**-60
 
@@ -34,9 +34,8 @@ def _inverse(x: Expr) -> Expr:
 
 
 def _sign(x: Expr) -> Expr:
-    return where(apply("gt", x, 0), _like(x, 1), _like(x, 0)) - where(
-        apply("lt", x, 0), _like(x, 1), _like(x, 0)
-    )
+    one, zero = _like(x, 1), _like(x, 0)
+    return where(apply("gt", x, 0), one, zero) - where(apply("lt", x, 0), one, zero)
 
 
 _FORMULAS: dict[str, Callable[[Expr], Expr]] = {
@@ -53,65 +52,65 @@ _FORMULAS: dict[str, Callable[[Expr], Expr]] = {
 
 
 @lowers(*(f"{name}.default" for name in _FORMULAS))
-def _formula(op: Operation) -> Expr:
+def _formula(op: OpContext) -> Expr:
     return _FORMULAS[op.name](op.operand("self"))
 
 
 @lowers("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc")
 @lowers("sin", "cos", "tan", "asin", "acos", "atan")
 @lowers("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
-def _function(op: Operation) -> Expr:
+def _function(op: OpContext) -> Expr:
     return op.library(op.name, op.operand("self"))
 
 
 @lowers("rsqrt.default")
-def _inverse_root(op: Operation) -> Expr:
+def _inverse_root(op: OpContext) -> Expr:
     op.is_approximate = op.device == "cuda"
     return _inverse(apply("sqrt", op.operand("self")))
 
 
 @lowers("sigmoid.default", "silu.default")
-def _logistic(op: Operation) -> Expr:
+def _logistic(op: OpContext) -> Expr:
     x = op.operand("self")
     return apply("div", x if op.name == "silu" else 1, op.library("exp", -x) + 1)
 
 
 @lowers("floor", "ceil", "trunc", "round.default")
-def _to_whole(op: Operation) -> Expr:
+def _to_whole(op: OpContext) -> Expr:
     x = op.operand("self")
     name = "rint" if op.name == "round" else op.name
     return apply(name, x) if x.dtype.is_floating_point else x
 
 
 @lowers("atan2", "hypot")
-def _function_of_two(op: Operation) -> Expr:
+def _function_of_two(op: OpContext) -> Expr:
     return op.library(op.name, op.operand("self"), op.operand("other"))
 
 
 @lowers("copysign")
-def _copysign(op: Operation) -> Expr:
+def _copysign(op: OpContext) -> Expr:
     return apply("copysign", op.operand("self"), op.operand("other"))
 
 
 @lowers("clone", "_to_copy", "lift_fresh_copy")
-def _convert(op: Operation) -> Expr:
+def _convert(op: OpContext) -> Expr:
     return op.read("self", op.point)
 
 
 @lowers("full.default")
-def _full(op: Operation) -> Expr:
+def _full(op: OpContext) -> Expr:
     return constant(op["fill_value"], op.dtype)
 
 
 @lowers("scalar_tensor")
-def _scalar(op: Operation) -> Expr:
+def _scalar(op: OpContext) -> Expr:
     if isinstance(op["s"], Ref):
         return Expr("scalar", torch.float64, detail=op["s"].index)
     return constant(op["s"], op.dtype)
 
 
 @lowers("arange")
-def _arange(op: Operation) -> Expr:
+def _arange(op: OpContext) -> Expr:
     start, step = op.arguments.get("start", 0), op.arguments.get("step", 1)
     if not isinstance(start, int) or not isinstance(step, int) or _torch.itemsize(op.dtype) < 4:
         raise NotLowered("how it rounds depends on the device and the vector width")
@@ -119,7 +118,7 @@ def _arange(op: Operation) -> Expr:
 
 
 @lowers("add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar", "rsub")
-def _add(op: Operation) -> Expr:
+def _add(op: OpContext) -> Expr:
     read = op.factor if op.device == "cuda" else op.operand
     left, right = read("self"), read("other")
     if op.name == "rsub":
@@ -131,12 +130,12 @@ def _add(op: Operation) -> Expr:
 
 
 @lowers("mul.Tensor", "mul.Scalar")
-def _multiply(op: Operation) -> Expr:
+def _multiply(op: OpContext) -> Expr:
     return op.factor("self") * op.factor("other")
 
 
 @lowers("div", "floor_divide")
-def _divide(op: Operation) -> Expr:
+def _divide(op: OpContext) -> Expr:
     mode = "floor" if op.name == "floor_divide" else op.arguments.get("rounding_mode")
     if not op.dtype.is_floating_point:
         return apply("floor_div" if mode == "floor" else "div", *_integer_division(op))
@@ -154,7 +153,7 @@ def _divide(op: Operation) -> Expr:
     return apply("trunc", quotient) if mode else quotient
 
 
-def _divide_by_constant(op: Operation, x: Expr, divisor: float) -> Expr:
+def _divide_by_constant(op: OpContext, x: Expr, divisor: float) -> Expr:
     """A rounded inverse errs the same way at every step, which shifts the speed of a wave.
 
     So it takes two terms, of one sign so that inf stays inf. Their sum is nearly always x / y.
@@ -170,7 +169,7 @@ def _divide_by_constant(op: Operation, x: Expr, divisor: float) -> Expr:
     return apply("fma", x, float(leading), x * float(inverse - leading))
 
 
-def _integer_division(op: Operation) -> tuple[Expr, Expr]:
+def _integer_division(op: OpContext) -> tuple[Expr, Expr]:
     divisor = op.operand("other")
     if divisor.op != "constant" or divisor.detail in (0, -1):
         raise NotLowered("it may divide an integer by zero")
@@ -178,14 +177,14 @@ def _integer_division(op: Operation) -> tuple[Expr, Expr]:
 
 
 @lowers("remainder", "fmod")
-def _remainder(op: Operation) -> Expr:
+def _remainder(op: OpContext) -> Expr:
     if op.dtype.is_floating_point:
         return apply(op.name, op.operand("self"), op.operand("other"))
     return apply("remainder" if op.name == "remainder" else "mod", *_integer_division(op))
 
 
 @lowers("pow")
-def _power(op: Operation) -> Expr:
+def _power(op: OpContext) -> Expr:
     base, exponent = op.operand("self"), op["exponent"]
     if not isinstance(exponent, Ref) and exponent in range(9):
         op.is_approximate = exponent > 3 and op.dtype.is_floating_point
@@ -207,7 +206,7 @@ def _repeated_product(base: Expr, count: int) -> Expr:
 
 
 @lowers("addcmul", "addcdiv")
-def _add_scaled(op: Operation) -> Expr:
+def _add_scaled(op: OpContext) -> Expr:
     addend, x, y = map(op.operand, ("self", "tensor1", "tensor2"))
     value = _like(x, op["value"])
     if not _torch.scales_first(op.name, op["value"] == 1, op.device):
@@ -217,7 +216,7 @@ def _add_scaled(op: Operation) -> Expr:
 
 
 @lowers("lerp")
-def _lerp(op: Operation) -> Expr:
+def _lerp(op: OpContext) -> Expr:
     start, end, weight = op.operand("self"), op.operand("end"), op.factor("weight")
     is_signed = _torch.lerps_negative_weights_from_start(op.device)
     is_near_start = apply("lt", weight if is_signed else apply("abs", weight), 0.5)
@@ -226,18 +225,18 @@ def _lerp(op: Operation) -> Expr:
 
 
 @lowers("maximum", "minimum")
-def _extreme(op: Operation) -> Expr:
+def _extreme(op: OpContext) -> Expr:
     return apply(op.name[:3], op.operand("self"), op.operand("other"))
 
 
 @lowers("fmax", "fmin")
-def _extreme_number(op: Operation) -> Expr:
+def _extreme_number(op: OpContext) -> Expr:
     x, y = op.operand("self"), op.operand("other")
     return where(apply("ne", x, x), y, where(apply("ne", y, y), x, apply(op.name[1:], x, y)))
 
 
 @lowers("clamp", "clamp_min", "clamp_max", "hardtanh")
-def _clamp(op: Operation) -> Expr:
+def _clamp(op: OpContext) -> Expr:
     x = op.operand("self")
     for bound, extreme in ("min", "max"), ("min_val", "max"), ("max", "min"), ("max_val", "min"):
         if op.arguments.get(bound) is not None:
@@ -246,24 +245,24 @@ def _clamp(op: Operation) -> Expr:
 
 
 @lowers("where.self")
-def _where(op: Operation) -> Expr:
+def _where(op: OpContext) -> Expr:
     chosen, otherwise = op.converted("self", op.dtype), op.converted("other", op.dtype)
     return where(op.converted("condition", torch.bool), chosen, otherwise)
 
 
 @lowers("masked_fill")
-def _masked_fill(op: Operation) -> Expr:
+def _masked_fill(op: OpContext) -> Expr:
     return where(op.broadcast("mask"), op.converted("value", op.dtype), op.broadcast("self"))
 
 
 @lowers("heaviside")
-def _heaviside(op: Operation) -> Expr:
+def _heaviside(op: OpContext) -> Expr:
     x = op.operand("self")
     return where(apply("eq", x, 0), op.operand("values"), cast(apply("gt", x, 0), x.dtype))
 
 
 @lowers("nan_to_num")
-def _nan_to_num(op: Operation) -> Expr:
+def _nan_to_num(op: OpContext) -> Expr:
     result = x = op.operand("self")
     if not op.dtype.is_floating_point:
         return x
@@ -278,7 +277,7 @@ def _nan_to_num(op: Operation) -> Expr:
 
 
 @lowers(*(f"{name}.{overload}" for name in COMPARISONS for overload in ("Tensor", "Scalar")))
-def _compare(op: Operation) -> Expr:
+def _compare(op: OpContext) -> Expr:
     def stand_in(name: str) -> torch.Tensor:
         if not isinstance(op[name], Ref):
             return op[name]
@@ -291,7 +290,7 @@ def _compare(op: Operation) -> Expr:
 
 
 @lowers("isnan", "isinf", "isposinf", "isneginf", "signbit")
-def _classify(op: Operation) -> Expr:
+def _classify(op: OpContext) -> Expr:
     dtype = op.spec().dtype
     x = op.operand("self", arithmetic_dtype(dtype) if dtype.is_floating_point else torch.float32)
     if op.name == "isnan":
@@ -304,20 +303,20 @@ def _classify(op: Operation) -> Expr:
 
 @lowers("logical_and", "logical_or", "logical_xor", "logical_not")
 @lowers("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
-def _bits(op: Operation) -> Expr:
+def _bits(op: OpContext) -> Expr:
     kind, name = op.name.split("_")
     dtype = torch.bool if kind == "logical" else op.dtype
     return apply(name, *(op.converted(argument, dtype) for argument in op.arguments))
 
 
 @lowers("threshold_backward")
-def _threshold_backward(op: Operation) -> Expr:
+def _threshold_backward(op: OpContext) -> Expr:
     gradient = op.operand("grad_output")
     return where(apply("le", op.operand("self"), op["threshold"]), _like(gradient, 0), gradient)
 
 
 @lowers("tanh_backward", "sigmoid_backward")
-def _activation_backward(op: Operation) -> Expr:
+def _activation_backward(op: OpContext) -> Expr:
     gradient, y = op.operand("grad_output"), op.operand("output")
     if op.name == "tanh_backward":
         return gradient * op.multiply_add(-y, y, _like(y, 1))

@@ -16,24 +16,25 @@ from autofuse._stencil.expression import (
     cast,
     constant,
     dense_strides,
-    read_anywhere,
+    read_indirectly,
 )
 from autofuse._stencil.index import axes
-from autofuse._stencil.lowering import indexing, movement, pointwise, reduction  # noqa: F401
-from autofuse._stencil.lowering.merging import (
+from autofuse._stencil.lowering import constant_indexing, movement, pointwise, reduction  # noqa: F401
+from autofuse._stencil.lowering.context import LoweringState, OpContext, rule_for
+from autofuse._stencil.lowering.piecewise import as_wrapped_load
+from autofuse._stencil.lowering.rounding import Rounding, uncontracted_values
+from autofuse._stencil.lowering.write_merging import (
     Region,
     bounding_region,
     fills,
     final_state,
     same_field,
+    whole_region,
 )
-from autofuse._stencil.lowering.operation import Lowered, Operation, rule_for
-from autofuse._stencil.lowering.pieces import as_wrapped_load
-from autofuse._stencil.lowering.rounding import Rounding, exact_values
 
 
 @dataclass(eq=False)
-class Call:
+class AtenCall:
     """A node that ATen computes."""
 
     value: int
@@ -46,10 +47,10 @@ class Call:
 
 
 @dataclass
-class Program:
+class LoweredProgram:
     graph: Graph
     #: The computed fields and the calls, each after all that it reads.
-    items: list[Field | Call]
+    items: list[Field | AtenCall]
     #: The Graph values that a kernel must deliver as tensors.
     tensors: dict[int, Field]
     #: The inputs and the results of calls that kernels can read.
@@ -59,7 +60,7 @@ class Program:
     #: The places in the Graph of the others, such as those of complex numbers.
     aten_writes: list[int]
     #: The fields that need not round just as eager does.
-    loose: set[Field]
+    contractible: set[Field]
     #: Whether it is the body of a loop that needs no Python between its kernels.
     runs_natively: bool
     #: The inputs of such a loop that it gives a whole new value, in place of its writes to them.
@@ -89,7 +90,7 @@ class Program:
         if not bodies:
             return False
         before, known = set(self.live_fields()), set(self.items)
-        items: dict[Field | Call, None] = {}
+        items: dict[Field | AtenCall, None] = {}
         for item in self.items:
             if isinstance(item, Field) and item in bodies:
                 item.body = bodies[item]
@@ -107,31 +108,31 @@ def is_table(node: Node) -> bool:
     return node.op == CONSTANT or (is_grid and not any(node.refs()))
 
 
-def lower(graph: Graph, rounding: Rounding, merge_writes: bool = True) -> Program:
-    lowering = _Lowering(graph, rounding)
+def lower(graph: Graph, rounding: Rounding, merge_writes: bool = True) -> LoweredProgram:
+    lowering = _GraphLowering(graph, rounding)
     for value, spec in enumerate(graph.inputs):
-        lowering.take_from_memory(value, spec)
+        lowering.add_source(value, spec)
     for ref, node in graph.numbered_nodes():
         lowering.lower(ref, node)
     return lowering.program(merge_writes)
 
 
-class _Lowering:
+class _GraphLowering:
     def __init__(self, graph: Graph, rounding: Rounding) -> None:
         self.graph, self.device, self.rounding = graph, graph.device, rounding
-        self.exact = exact_values(graph, rounding)
-        self.lowered = Lowered(graph)
-        self.fields = self.lowered.fields
+        self.exact = uncontracted_values(graph, rounding)
+        self.state = LoweringState(graph)
+        self.fields = self.state.fields
         self.sources: dict[int, Field] = {}
         self.computed: list[Field] = []
         #: The values that are left to ATen, and why.
-        self.called: dict[int, str] = {}
+        self.aten_reasons: dict[int, str] = {}
         self.tensors: dict[int, Field] = {}
-        self.claimed: set[Field] = set()
+        self.materialized: set[Field] = set()
         #: The fields that depend on some tensor's data.
-        self.varying: set[Field] = set()
+        self.data_dependent: set[Field] = set()
 
-    def take_from_memory(self, value: int, spec: object) -> None:
+    def add_source(self, value: int, spec: object) -> None:
         if not isinstance(spec, TensorSpec) or spec.dtype not in DTYPES:
             return
         if spec.device == self.device:
@@ -140,7 +141,7 @@ class _Lowering:
                 stride = dense_strides(spec.shape)  # It may have to be copied into this layout.
             field = Field(value, spec.shape, spec.dtype, stride)
             self.fields[value] = self.sources[value] = field
-            self.varying.add(field)
+            self.data_dependent.add(field)
         elif spec.numel == 1 and spec.dtype.is_floating_point:
             self.fields[value] = Field(value, spec.shape, spec.dtype, spec.stride, by_value=True)
 
@@ -148,8 +149,8 @@ class _Lowering:
         try:
             body = self._body(ref, node)
         except NotLowered as reason:
-            self.called[ref.index] = str(reason)
-            self.take_from_memory(ref.index, node.spec)
+            self.aten_reasons[ref.index] = str(reason)
+            self.add_source(ref.index, node.spec)
         else:
             self._define(ref.index, self.graph.spec(ref), body)
 
@@ -163,19 +164,21 @@ class _Lowering:
             if rule is None:
                 raise NotLowered("there is no rule for it")
             # What depends on no data is geometry, and is compared with round numbers.
-            varies = any(self.fields.get(source.index) in self.varying for source in node.refs())
+            varies = any(
+                self.fields.get(source.index) in self.data_dependent for source in node.refs()
+            )
             exact = ref.index in self.exact or not varies
-            operation = Operation(self.lowered, ref, exact)
+            operation = OpContext(self.state, ref, exact)
             body = rule(operation)
             if operation.is_approximate and self.rounding is Rounding.BITWISE:
                 raise NotLowered("a kernel would not give eager's bits")
             if operation.helpers and spec.device != self.device:
                 raise NotLowered("it runs on the CPU")
             self.computed += operation.helpers
-            self.varying.update(operation.helpers)
-            self.lowered.checked |= operation.checked
+            self.data_dependent.update(operation.helpers)
+            self.state.checked |= operation.checked
             if any(helper.scatters_into for helper in operation.helpers):
-                self.lowered.scattered.add(ref)
+                self.state.scattered.add(ref)
             return body
         except NotLowered:
             if not is_table(node):
@@ -188,60 +191,76 @@ class _Lowering:
         body = cast(body, spec.dtype)
         if body.op == "branch":
             body = as_wrapped_load(body, spec.shape)
-        if body.op == "load" and body.detail[0].is_read_whole(body.detail[1], spec.shape):
+        if body.op == "load" and body.detail[0].is_identity_read(body.detail[1], spec.shape):
             self.fields[value] = body.detail[0]
             return
         field = Field(value, spec.shape, spec.dtype, dense_strides(spec.shape, spec.stride), body)
         self.fields[value] = field
         self.computed.append(field)
-        if any(source in self.varying for source, _ in field.reads()):
-            self.varying.add(field)
+        if any(source in self.data_dependent for source, _ in field.reads()):
+            self.data_dependent.add(field)
 
-    def program(self, merge_writes: bool) -> Program:
+    def program(self, merge_writes: bool) -> LoweredProgram:
         graph = self.graph
         wanted: set[Ref] = set()
         for ref in graph.outputs:
-            if ref.index in self.called or not self._is_on_device(ref):
+            if ref.index in self.aten_reasons or not self._is_on_device(ref):
                 wanted.add(ref)
             else:
-                self._claim(ref, graph.spec(ref).stride, shared=False)
+                self._materialize(ref, graph.spec(ref).stride, shared=False)
         runs_natively = self._runs_natively()
         replaced = self._replace_inputs() if runs_natively else {}
-        writes = self._claim_writes(merge_writes, replaced)
+        writes = self._materialize_writes(merge_writes, replaced)
         by_kernels = {*replaced, *(write.input for write in writes)}
         aten_writes = [n for n, write in enumerate(graph.writes) if write.input not in by_kernels]
         wanted.update(graph.writes[number].value for number in aten_writes)
 
-        calls: list[Call] = []
+        calls: list[AtenCall] = []
         for ref, node in reversed(list(graph.numbered_nodes())):
-            if ref in wanted and ref.index not in self.called and ref.index not in self.tensors:
+            if (
+                ref in wanted
+                and ref.index not in self.aten_reasons
+                and ref.index not in self.tensors
+            ):
                 if is_view(node.op) or is_table(node) or not self._is_on_device(ref):
-                    self.called[ref.index] = "another call to ATen needs it as a tensor"
+                    self.aten_reasons[ref.index] = "another call to ATen needs it as a tensor"
                 else:
                     spec = graph.spec(ref)
-                    self._claim(ref, dense_strides(spec.shape, spec.stride), shared=True)
-            if ref.index in self.called:
+                    self._materialize(ref, dense_strides(spec.shape, spec.stride), shared=True)
+            if ref.index in self.aten_reasons:
                 wanted.update(node.refs())
                 field = self.fields.get(ref.index)
                 is_result = field and field.body is None and field.value == ref.index
-                reason = self.called[ref.index]
-                calls.append(Call(ref.index, node, [], field if is_result else None, reason))
+                reason = self.aten_reasons[ref.index]
+                calls.append(AtenCall(ref.index, node, [], field if is_result else None, reason))
         for call in calls:
-            values = (ref.index for ref in call.node.refs() if ref.index not in self.called)
+            values = (ref.index for ref in call.node.refs() if ref.index not in self.aten_reasons)
             call.operands = [self.tensors[value] for value in values if value in self.tensors]
 
-        items: list[Field | Call] = [*calls, *self.computed]
+        items: list[Field | AtenCall] = [*calls, *self.computed]
         items.sort(key=lambda item: item.value)
-        loose = {f for f in self.computed if f in self.varying and f.value not in self.exact}
-        loose = {f for f in loose if f.body and not f.helper and not read_anywhere([f.body])}
+        contractible = {
+            f for f in self.computed if f in self.data_dependent and f.value not in self.exact
+        }
+        contractible = {
+            f for f in contractible if f.body and not f.helper and not read_indirectly([f.body])
+        }
         tensors, sources = self.tensors, self.sources
-        return Program(
-            graph, items, tensors, sources, writes, aten_writes, loose, runs_natively, replaced
+        return LoweredProgram(
+            graph,
+            items,
+            tensors,
+            sources,
+            writes,
+            aten_writes,
+            contractible,
+            runs_natively,
+            replaced,
         )
 
     def _runs_natively(self) -> bool:
         graph, loop = self.graph, self.graph.loop
-        if loop is None or self.called or not all(map(self._is_on_device, graph.results)):
+        if loop is None or self.aten_reasons or not all(map(self._is_on_device, graph.results)):
             return False
         changing = (*graph.written_inputs, *loop.sliced, *(each.input for each in loop.carried))
         return all(graph.inputs[n] is None or n in self.sources for n in changing)
@@ -255,14 +274,14 @@ class _Lowering:
         for target in set(graph.written_inputs) - moving:
             field = self.fields[target]
             writes = [write for write in graph.writes if write.input == target]
-            region = tuple((0, extent, 1) for extent in field.shape)
+            region = whole_region(field.shape)
             if field.stride == dense_strides(field.shape, field.stride) and fills(writes, region):
                 replaced[target] = self._merged(writes, region).value
-                self._claim(replaced[target], field.stride, shared=False)
+                self._materialize(replaced[target], field.stride, shared=False)
         return replaced
 
-    def _claim_writes(self, merge: bool, replaced: Collection[int]) -> list[Write]:
-        claimed = []
+    def _materialize_writes(self, merge: bool, replaced: Collection[int]) -> list[Write]:
+        materialized = []
         for target in (n for n in self.graph.written_inputs if n not in replaced):
             writes = [write for write in self.graph.writes if write.input == target]
             if target not in self.sources or not all(self._is_on_device(w.value) for w in writes):
@@ -271,11 +290,11 @@ class _Lowering:
                 writes = [self._merged(writes, region)]
             for write in writes:
                 shape = self.fields[write.value.index].shape
-                self._claim(
+                self._materialize(
                     write.value, dense_strides(shape, self.fields[target].stride), shared=False
                 )
-            claimed += writes
-        return claimed
+            materialized += writes
+        return materialized
 
     def _merged(self, writes: list[Write], region: Region) -> Write:
         graph, target = self.graph, self.fields[writes[0].input]
@@ -291,14 +310,14 @@ class _Lowering:
     def _is_on_device(self, ref: Ref) -> bool:
         return ref.index in self.fields and self.graph.spec(ref).device == self.device
 
-    def _claim(self, ref: Ref, stride: tuple[int, ...], shared: bool) -> None:
+    def _materialize(self, ref: Ref, stride: tuple[int, ...], shared: bool) -> None:
         """Give a value a field of its own, or one that is already stored with these strides."""
         field = self.fields[ref.index]
-        is_taken = field in self.claimed and not (shared and field.stride == stride)
+        is_taken = field in self.materialized and not (shared and field.stride == stride)
         if field.body is None or is_taken:
             body = field.load(axes(len(field.shape)))
             field = Field(ref.index, field.shape, field.dtype, stride, body)
             self.computed.append(field)
         field.stride = stride
-        self.claimed.add(field)
+        self.materialized.add(field)
         self.tensors[ref.index] = field

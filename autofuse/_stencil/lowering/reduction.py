@@ -10,9 +10,15 @@ import torch
 
 from autofuse._graph.graph import Ref
 from autofuse._stencil.expression import Expr, NotLowered, apply, branch, cast, identity
-from autofuse._stencil.index import FAR, Point, Test, fixed, replaced
-from autofuse._stencil.lowering.contraction import SHORT, offsets, sum_of, sum_of_products, term_of
-from autofuse._stencil.lowering.operation import Operation, lowers
+from autofuse._stencil.index import UNBOUNDED, Point, RangeTest, fixed, replaced
+from autofuse._stencil.lowering.context import OpContext, lowers
+from autofuse._stencil.lowering.short_sums import (
+    MOST_UNROLLED_TERMS,
+    offsets,
+    sum_of,
+    sum_of_products,
+    term_of,
+)
 
 #: One pass over a long axis combines up to this many terms.
 _RADIX = 16
@@ -21,7 +27,7 @@ _RADIX = 16
 _Term = Callable[[Point], Expr]
 
 
-def _dims(op: Operation) -> list[int]:
+def _dims(op: OpContext) -> list[int]:
     dims = op.arguments.get("dim")
     if dims == () and op.name in ("any", "all"):
         raise NotLowered("it reduces over no axis")  # For the others, that means all of them.
@@ -29,14 +35,14 @@ def _dims(op: Operation) -> list[int]:
     return sorted(map(op.dim, dims)) if dims else list(range(len(op.spec().shape)))
 
 
-def _count(op: Operation) -> int:
+def _count(op: OpContext) -> int:
     return math.prod(op.spec().shape[dim] for dim in _dims(op))
 
 
-def _terms(op: Operation, combine: str, each: Callable[[Expr], Expr] = lambda x: x) -> list[Expr]:
+def _terms(op: OpContext, combine: str, each: Callable[[Expr], Expr] = lambda x: x) -> list[Expr]:
     """The few values that are left to combine, for the element at `op.point`."""
     shape, dims = op.spec().shape, _dims(op)
-    if _count(op) > SHORT and math.prod(op.shape) == 1:
+    if _count(op) > MOST_UNROLLED_TERMS and math.prod(op.shape) == 1:
         (ref,) = op.unflattened(["self"])
         return [_total(op, combine, ref, lambda point: each(term_of(op, ref, point)))]
 
@@ -44,16 +50,16 @@ def _terms(op: Operation, combine: str, each: Callable[[Expr], Expr] = lambda x:
         return each(term_of(op, "self", point))
 
     term: _Term = operand
-    if _count(op) > SHORT and op.field().body is None and not op.is_in_loop:
+    if _count(op) > MOST_UNROLLED_TERMS and op.field().body is None and not op.is_in_loop:
         raise NotLowered("nothing is computed before it, so there is nothing to fuse it with")
-    while (count := math.prod(shape[dim] for dim in dims)) > SHORT:
+    while (count := math.prod(shape[dim] for dim in dims)) > MOST_UNROLLED_TERMS:
         longest = max(dims, key=shape.__getitem__)
-        length = -(-shape[longest] // min(-(-count // SHORT), _RADIX))
-        shape, term = _shortened(op, combine, shape, longest, length, term)
+        length = -(-shape[longest] // min(-(-count // MOST_UNROLLED_TERMS), _RADIX))
+        shape, term = _tree_level(op, combine, shape, longest, length, term)
     is_kept = len(op.shape) == len(shape)
     others = [index for dim, index in enumerate(op.point) if not (is_kept and dim in dims)]
     terms = []
-    for positions in offsets([shape[dim] for dim in dims], SHORT):
+    for positions in offsets([shape[dim] for dim in dims], MOST_UNROLLED_TERMS):
         point = list(others)
         for dim, position in zip(dims, positions, strict=True):
             point.insert(dim, fixed(position))
@@ -61,7 +67,7 @@ def _terms(op: Operation, combine: str, each: Callable[[Expr], Expr] = lambda x:
     return terms
 
 
-def _total(op: Operation, combine: str, like: Ref, term: _Term) -> Expr:
+def _total(op: OpContext, combine: str, like: Ref, term: _Term) -> Expr:
     """Over the whole grid. The kernel that computes the terms leaves one result for each block."""
     spec = op.spec(like)
     with op.over(spec.shape):
@@ -73,8 +79,8 @@ def _total(op: Operation, combine: str, like: Ref, term: _Term) -> Expr:
     return cast(Expr("total", value.dtype, detail=terms), dtype)
 
 
-def _shortened(
-    op: Operation, combine: str, shape: Sequence[int], dim: int, length: int, term: _Term
+def _tree_level(
+    op: OpContext, combine: str, shape: Sequence[int], dim: int, length: int, term: _Term
 ) -> tuple[tuple[int, ...], _Term]:
     """One level of a tree along an axis. Its terms lie far apart, so neighbours stay neighbours."""
     shorter = (*shape[:dim], length, *shape[dim + 1 :])
@@ -83,7 +89,7 @@ def _shortened(
         for start in range(0, shape[dim], length):
             part = term(replaced(op.point, dim, op.point[dim].shifted(start)))
             if start + length > shape[dim]:
-                exists = Test(op.point[dim], -FAR, shape[dim] - 1 - start)
+                exists = RangeTest(op.point[dim], -UNBOUNDED, shape[dim] - 1 - start)
                 part = branch(exists, part, identity(combine, part.dtype))
             parts.append(part)
     while len(parts) > 1:
@@ -95,7 +101,7 @@ def _shortened(
 
 
 @lowers("sum.default", "sum.dim_IntList", "mean.default", "mean.dim")
-def _sum_or_mean(op: Operation) -> Expr:
+def _sum_or_mean(op: OpContext) -> Expr:
     terms = _terms(op, "add")
     if op.device == "cuda":  # Eager keeps four running sums, on any axis but the innermost.
         parts = (terms[first::4] for first in range(min(len(terms), 4)))
@@ -108,20 +114,20 @@ def _sum_or_mean(op: Operation) -> Expr:
 
 
 @lowers("amax", "amin", "max.default", "min.default")
-def _extreme(op: Operation) -> Expr:
+def _extreme(op: OpContext) -> Expr:
     return functools.reduce(functools.partial(apply, op.name[-3:]), _terms(op, op.name[-3:]))
 
 
 @lowers("prod.default", "prod.dim_int")
-def _product(op: Operation) -> Expr:
-    if _count(op) > SHORT:
-        raise NotLowered(f"it multiplies over {SHORT} terms")
+def _product(op: OpContext) -> Expr:
+    if _count(op) > MOST_UNROLLED_TERMS:
+        raise NotLowered(f"it multiplies over {MOST_UNROLLED_TERMS} terms")
     op.is_approximate = op.dtype.is_floating_point
     return functools.reduce(functools.partial(apply, "mul"), _terms(op, "mul"))
 
 
 @lowers("any.default", "any.dim", "any.dims", "all.default", "all.dim", "all.dims")
-def _quantifier(op: Operation) -> Expr:
+def _quantifier(op: OpContext) -> Expr:
     is_any = op.name == "any"
     terms = _terms(op, "max" if is_any else "min", lambda x: cast(cast(x, torch.bool), torch.int32))
     combine = functools.partial(apply, "or" if is_any else "and")
@@ -129,7 +135,7 @@ def _quantifier(op: Operation) -> Expr:
 
 
 @lowers("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim")
-def _norm(op: Operation) -> Expr:
+def _norm(op: OpContext) -> Expr:
     order, magnitude = op["p" if op.name == "norm" else "ord"], functools.partial(apply, "abs")
     if order == math.inf:
         return functools.reduce(functools.partial(apply, "max"), _terms(op, "max", magnitude))
@@ -141,10 +147,10 @@ def _norm(op: Operation) -> Expr:
 
 
 @lowers("dot", "vdot")
-def _dot(op: Operation) -> Expr:
+def _dot(op: OpContext) -> Expr:
     names = list(op.arguments)
-    if op.spec().numel <= SHORT:
-        points = ((fixed(k),) for (k,) in offsets(op.spec().shape, SHORT))
+    if op.spec().numel <= MOST_UNROLLED_TERMS:
+        points = ((fixed(k),) for (k,) in offsets(op.spec().shape, MOST_UNROLLED_TERMS))
         return sum_of_products(op, ([term_of(op, name, at) for name in names] for at in points))
     x, y = op.unflattened(names)
     total = _total(op, "add", x, lambda point: term_of(op, x, point) * term_of(op, y, point))

@@ -20,19 +20,24 @@ class Rounding(enum.IntEnum):
     #: Divisions may be merged too, and comparisons are not protected.
     LOSSY = enum.auto()
 
+    @property
+    def suffix(self) -> str:
+        """What this rounding appends to the name of a schedule."""
+        return "-contracted" if self >= Rounding.CONTRACTED else ""
+
 
 #: These jump at round values, which is just where grid coordinates and particle positions sit.
-_STEPS = {"floor", "ceil", "round", "trunc", "frac", "floor_divide", "remainder", "fmod"}
-_STEPS |= {"eq", "ne"}
+_STEP_FUNCTIONS = {"floor", "ceil", "round", "trunc", "frac", "floor_divide", "remainder", "fmod"}
+_STEP_FUNCTIONS |= {"eq", "ne"}
 #: These jump, or turn to NaN, where nearby terms cancel.
 _THRESHOLDS = {"lt", "le", "gt", "ge", "sign", "sgn", "signbit", "copysign", "heaviside", "atan2"}
 _THRESHOLDS |= {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "acos", "asin", "acosh", "atanh"}
 #: How many roundings before a threshold are kept. Earlier ones are noise in its data.
-_REACH = 4
+_PROTECTED_ROUNDINGS = 4
 _ROUNDING = {"add", "sub", "rsub", "mul", "div", "sum", "mean", "addcmul", "addcdiv"}
 
 
-def exact_values(graph: Graph, rounding: Rounding) -> set[int]:
+def uncontracted_values(graph: Graph, rounding: Rounding) -> set[int]:
     """The values that must not be contracted."""
     if rounding < Rounding.CONTRACTED:
         return {ref.index for ref, _ in graph.numbered_nodes()}
@@ -48,12 +53,12 @@ def exact_values(graph: Graph, rounding: Rounding) -> set[int]:
 
 def _own_reach(node: Node, lossy: bool) -> float:
     name = base_name(node.op)
-    if name in _STEPS or node.kwargs.get("rounding_mode"):
+    if name in _STEP_FUNCTIONS or node.kwargs.get("rounding_mode"):
         return math.inf
     if name == "_to_copy" and isinstance(node.spec, TensorSpec):
         return 0 if node.spec.dtype.is_floating_point or node.spec.dtype.is_complex else math.inf
     is_root = name == "pow" and _may_be_fractional(node.args[1])
-    return _REACH if (name in _THRESHOLDS or is_root) and not lossy else 0
+    return _PROTECTED_ROUNDINGS if (name in _THRESHOLDS or is_root) and not lossy else 0
 
 
 def _may_be_fractional(exponent: object) -> bool:

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import torch
 
 from autofuse import _torch
-from autofuse._stencil.domain import Interior, middle, whole
+from autofuse._stencil.domain import Interior, full_box, middle
 from autofuse._stencil.evaluate import reachable
 from autofuse._stencil.expression import Expr, Field, postorder
-from autofuse._stencil.planning.structure import Structure
+from autofuse._stencil.planning.structure import FieldStructure
 
 
 @dataclass(frozen=True)
-class Machine:
+class MachineModel:
     #: Moving one byte to or from memory, and to or from the last cache.
     memory_byte: float
     cached_byte: float
@@ -43,7 +43,7 @@ class Machine:
 
 
 MACHINES = {
-    "cpu": Machine(
+    "cpu": MachineModel(
         memory_byte=3.0,
         cached_byte=0.5,
         cache_bytes=1 << 20,
@@ -55,7 +55,7 @@ MACHINES = {
         block_width=256,
         slides=True,
     ),
-    "cuda": Machine(
+    "cuda": MachineModel(
         memory_byte=9.0,
         cached_byte=4.0,
         cache_bytes=32 << 20,
@@ -75,7 +75,7 @@ LOAD = 1.5
 _FREE = ("constant", "scalar", "total", "neg", "abs")
 _PRICES = {"branch": 0.1, "div": 9.0, "sqrt": 9.0, "min": 2.0, "max": 2.0, "pow": 60.0}
 _PRICES |= dict.fromkeys(("load", "tile"), LOAD)
-_PRICES |= dict.fromkeys(("loose_add", "loose_sub"), 0.6)
+_PRICES |= dict.fromkeys(("fusible_add", "fusible_sub"), 0.6)
 _PRICES |= dict.fromkeys(("add", "sub", "mul", "where", "cast", "index", "floor", "ceil"), 1.0)
 _PRICES |= dict.fromkeys(("trunc", "rint", "copysign", "and", "or", "xor", "not"), 1.0)
 _PRICES |= dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), 1.0)
@@ -100,13 +100,13 @@ def operation_count(roots: Iterable[Expr]) -> int:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CostEstimate:
     #: Operations in the field's own body.
     size: int
     #: The price of one element, counted back to memory or to the last stencil's operand.
     work: float
     #: The `work` of those operands, which a wider halo makes more of.
-    behind: float
+    operand_work: float
     #: A few of the full-sized operands at which the counting stopped.
     streams: frozenset[Field]
     #: The most stencils, one after another, between memory and this field.
@@ -115,7 +115,7 @@ class Estimate:
     sources: tuple[Field, ...]
 
 
-def estimate(structures: Mapping[Field, Structure]) -> dict[Field, Estimate]:
+def estimate(structures: Mapping[Field, FieldStructure]) -> dict[Field, CostEstimate]:
     """The work of a field with several readers is shared out among them, so none counts twice."""
     bodies = {field: _typical_body(field, its.components) for field, its in structures.items()}
     reads = {field: _reads(field, body) for field, body in bodies.items()}
@@ -123,9 +123,9 @@ def estimate(structures: Mapping[Field, Structure]) -> dict[Field, Estimate]:
     for source, count in (read for field in bodies for read in reads[field]):
         demand[source] += count
 
-    estimates: dict[Field, Estimate] = {}
+    estimates: dict[Field, CostEstimate] = {}
     for field, body in bodies.items():
-        work, behind = sum(price(expr) for expr in body if expr.op != "load"), 0.0
+        work, operand_work = sum(price(expr) for expr in body if expr.op != "load"), 0.0
         streams: set[Field] = set()
         for source, count in reads[field]:
             frequency = count / max(field.numel, 1)
@@ -134,11 +134,11 @@ def estimate(structures: Mapping[Field, Structure]) -> dict[Field, Estimate]:
             known = estimates.get(source)
             if known is None or structures[source].is_stencil_operand:
                 work += frequency * price(source.load(()))
-                behind += share * known.work if known else 0
+                operand_work += share * known.work if known else 0
                 streams.update([source] if is_large else [])
             else:
                 work += share * known.work
-                behind += share * known.behind
+                operand_work += share * known.operand_work
                 streams.update(known.streams if is_large else [])
         few = frozenset(sorted(streams, key=lambda stream: stream.value)[-4:])
         sources = tuple(source for source, _ in field.reads())
@@ -146,14 +146,16 @@ def estimate(structures: Mapping[Field, Structure]) -> dict[Field, Estimate]:
             (estimates[s].depth + structures[s].is_stencil_operand for s in sources if s.body),
             default=0,
         )
-        estimates[field] = Estimate(operation_count(body[-1:]), work, behind, few, depth, sources)
+        estimates[field] = CostEstimate(
+            operation_count(body[-1:]), work, operand_work, few, depth, sources
+        )
     return estimates
 
 
 def _typical_body(field: Field, components: Collection[int]) -> list[Expr]:
     """What every component computes away from the boundary."""
     assert field.body is not None
-    box = whole(field.shape)
+    box = full_box(field.shape)
     core = [span if number in components else middle(span) for number, span in enumerate(box)]
     return reachable([field.body], Interior(box, core))
 

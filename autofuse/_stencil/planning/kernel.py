@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from autofuse._stencil.expression import Field
 from autofuse._stencil.index import ZERO, Point, atomic, axis, congruent
-from autofuse._stencil.lowering.program import Call, Program
+from autofuse._stencil.lowering.program import AtenCall, LoweredProgram
 
 #: The farthest from its own point that a loop reads a tile.
 LONGEST_SHIFT = 12
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
     point: Point
 
 
-class Tiling(NamedTuple):
+class TilePlacement(NamedTuple):
     #: The stores are phase 0. Higher phases run earlier.
     phase: int
     #: The loop's axes along which the halo wraps around the field.
@@ -43,7 +43,7 @@ class Tiling(NamedTuple):
 
 
 @dataclass
-class Window:
+class ExportWindow:
     """A box: along each axis, from the least of some positions to the greatest of others."""
 
     lowest: list[set[int | Field]] = dataclasses.field(default_factory=list)
@@ -59,12 +59,12 @@ class Kernel:
     #: From the slowest axis to the fastest.
     extents: tuple[int, ...]
     stores: list[Store] = dataclasses.field(default_factory=list)
-    tiled: dict[Field, Tiling] = dataclasses.field(default_factory=dict)
+    tiled: dict[Field, TilePlacement] = dataclasses.field(default_factory=dict)
     #: Whether tiles serve every read of a tiled field, so that no stage is ever computed twice.
     is_streamed: bool = False
     #: Tiled fields that it stores within the window alone.
     exports: list[Store] = dataclasses.field(default_factory=list)
-    window: Window = dataclasses.field(default_factory=Window)
+    window: ExportWindow = dataclasses.field(default_factory=ExportWindow)
 
     @property
     def points(self) -> int:
@@ -92,16 +92,16 @@ class Kernel:
 
 
 @dataclass
-class Plan:
-    program: Program
+class KernelPlan:
+    program: LoweredProgram
     #: In the order in which they run.
-    steps: list[Kernel | Call]
+    steps: list[Kernel | AtenCall]
     #: The level of the kernel that stores each stored field.
     levels: dict[Field, int]
     target: str
 
 
-class Access(NamedTuple):
+class TileAccess(NamedTuple):
     """A read of a field, seen as a read of a tile."""
 
     #: For each axis of the field, the loop's axis that it follows, or None if it is fixed.
@@ -122,7 +122,7 @@ class Access(NamedTuple):
         return Tile(field, tuple(held))
 
 
-def local_access(field: Field, point: Point, rank: int) -> Access | None:
+def tile_access(field: Field, point: Point, rank: int) -> TileAccess | None:
     """None unless the read stays near the loop's own point, along every axis of the loop."""
     follows: list[int | None] = []
     shifts: dict[int, int] = {}
@@ -140,4 +140,4 @@ def local_access(field: Field, point: Point, rank: int) -> Access | None:
         wrapped.update([] if is_near else [near.axis])
     if len(shifts) < rank:
         return None
-    return Access(tuple(follows), tuple(shifts[n] for n in range(rank)), frozenset(wrapped))
+    return TileAccess(tuple(follows), tuple(shifts[n] for n in range(rank)), frozenset(wrapped))

@@ -9,7 +9,7 @@ from autofuse._graph.graph import Write
 from autofuse._stencil.domain import Domain
 from autofuse._stencil.expression import Expr, Field, dense_strides
 from autofuse._stencil.index import Index
-from autofuse._stencil.planning.kernel import Kernel, Plan
+from autofuse._stencil.planning.kernel import Kernel, KernelPlan
 
 
 class Layout(NamedTuple):
@@ -20,14 +20,14 @@ class Layout(NamedTuple):
 
 
 class Layouts:
-    def __init__(self, plan: Plan, in_place: Mapping[Field, Write]) -> None:
+    def __init__(self, plan: KernelPlan, in_place: Mapping[Field, Write]) -> None:
         self._special: dict[Field, Layout] = {}
         #: For each reduction whose kernel has been scheduled, how many partial results it leaves.
         self.partial_counts: dict[Field, int] = {}
-        delivered = set(plan.program.tensors.values())
+        materialized = set(plan.program.tensors.values())
         for kernel in (step for step in plan.steps if isinstance(step, Kernel)):
             for field, point, _ in kernel.stores:
-                if field not in delivered and field not in self._special:
+                if field not in materialized and field not in self._special:
                     # Nobody sees a temporary, so its components can each be contiguous.
                     pairs = zip(point, field.stride, strict=True)
                     order = [step if index.terms else field.numel for index, step in pairs]
@@ -51,7 +51,7 @@ class Layouts:
     def is_in_place(self, target: Expr) -> bool:
         return target.op == "load" and self[target.detail[0]].owner.body is None
 
-    def is_uneven(self, expr: Expr, domain: Domain) -> bool:
+    def has_uneven_addresses(self, expr: Expr, domain: Domain) -> bool:
         """Whether the elements that it stands for along a row are unevenly spaced."""
         terms = self.address(expr, domain)[1].terms if expr.op == "load" else ()
         return any(len(domain.box) - 1 in atom.operand.axes() for atom, _ in terms)

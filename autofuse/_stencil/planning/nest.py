@@ -6,8 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from autofuse import _torch
-from autofuse._stencil.domain import Domain, Range, interior_of, whole
+from autofuse._stencil.domain import Domain, Range, full_box, interior_of
 from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import (
     Expr,
@@ -16,11 +15,11 @@ from autofuse._stencil.expression import (
     branch,
     identity,
     postorder,
-    read_anywhere,
+    read_indirectly,
 )
-from autofuse._stencil.index import FAR, Index, Point, Test, axes, axis
+from autofuse._stencil.index import UNBOUNDED, Index, Point, RangeTest, axes, axis
 from autofuse._stencil.planning import blocks
-from autofuse._stencil.planning.kernel import Kernel, NotStreamed, Store, Tile, local_access
+from autofuse._stencil.planning.kernel import Kernel, NotStreamed, Store, Tile, tile_access
 
 
 class Assignment(NamedTuple):
@@ -28,7 +27,7 @@ class Assignment(NamedTuple):
     target: Expr
     value: Expr
     #: It happens only where all of these hold.
-    guards: tuple[Test, ...]
+    guards: tuple[RangeTest, ...]
 
     @property
     def roots(self) -> tuple[Expr, ...]:
@@ -46,7 +45,7 @@ class Nest:
         #: For each tile, the earliest slice that a step reads, in the sense of `slices`.
         self._oldest: dict[Tile, int] = {}
         #: Each phase at any point, with no load kept in bounds. It is for analysis only.
-        self.meaning: dict[int, list[Assignment]] = {}
+        self.generic_bodies: dict[int, list[Assignment]] = {}
 
         #: For each phase, the stores of its tiles within the kernel's window.
         self.exports: dict[int, list[Assignment]] = {}
@@ -54,20 +53,20 @@ class Nest:
             self._export(store)
 
         # What the later phases read settles the tiles and halos of the earlier ones.
-        self._is_settled = False
+        self._tiles_are_final = False
         for phase in range(1 + max((tiling.phase for tiling in kernel.tiled.values()), default=0)):
             if phase in self.halos:
-                self.meaning[phase] = self.body(phase, Domain(self.box(phase)))
+                self.generic_bodies[phase] = self.body(phase, Domain(self.box(phase)))
                 if kernel.tiled and not kernel.is_streamed:
                     self.body(phase, interior_of(self.box(phase)))
-        self._is_settled = True
-        if kernel.is_streamed and any(field.body for field in read_anywhere(self.expressions)):
+        self._tiles_are_final = True
+        if kernel.is_streamed and any(field.body for field in read_indirectly(self.expressions)):
             raise NotStreamed("the grid reads a computed field at positions from data")
 
     def _export(self, store: Store) -> None:
         field, point, _ = store
         phase, periodic = self.kernel.tiled[field]
-        access = local_access(field, point, len(self.own_point))
+        access = tile_access(field, point, len(self.own_point))
         assert access is not None
         tile = access.tile(field, point, periodic)
         self.tiles[tile], self.halos[phase] = phase, self.halos[0]
@@ -81,7 +80,9 @@ class Nest:
 
     @functools.cached_property
     def expressions(self) -> list[Expr]:
-        return postorder(root for body in self.meaning.values() for a in body for root in a.roots)
+        return postorder(
+            root for body in self.generic_bodies.values() for a in body for root in a.roots
+        )
 
     @property
     def totals(self) -> list[Field]:
@@ -90,7 +91,7 @@ class Nest:
         return list(dict.fromkeys([*read, *self.kernel.window.reductions]))
 
     def box(self, phase: int) -> list[Range]:
-        spans = zip(whole(self.kernel.extents), self.halos[phase], strict=True)
+        spans = zip(full_box(self.kernel.extents), self.halos[phase], strict=True)
         return [(first + low, last + high) for (first, last), (low, high) in spans]
 
     def slices(self, tile: Tile) -> int:
@@ -102,20 +103,17 @@ class Nest:
         return newest - self._oldest.get(tile, newest) + 1
 
     def footprint(self) -> list[tuple[blocks.Halo, int]]:
-        return [
-            (self.halos[phase], max(_torch.itemsize(tile.field.dtype), 4))
-            for tile, phase in self.tiles.items()
-        ]
+        return [(self.halos[phase], tile.field.tile_itemsize) for tile, phase in self.tiles.items()]
 
     def body(self, phase: int, domain: Domain) -> list[Assignment]:
         """The assignments at one point of a domain. An Interior shrinks to where they are right."""
-        if self.kernel.is_streamed and self._is_settled:
-            return self.moved(self.meaning[phase], domain)
+        if self.kernel.is_streamed and self._tiles_are_final:
+            return self.moved(self.generic_bodies[phase], domain)
         evaluator = Evaluator(domain, lambda field, point: self._read(field, point, phase, domain))
 
         def computed(field: Field, point: Point) -> Expr:
             assert field.body is not None
-            return evaluator.value(field.body, domain.move(point, self.own_point))
+            return evaluator.value(field.body, domain.substitute_all(point, self.own_point))
 
         assignments = []
         for tile in [tile for tile, own in self.tiles.items() if own == phase]:
@@ -123,7 +121,10 @@ class Nest:
             assignments.append(Assignment(target, computed(*tile), ()))
         terms: dict[Field, Expr] = {}
         for field, point, extents in self.kernel.stores if phase == 0 else ():
-            limits = [Test(axis(number), -FAR, extent - 1) for number, extent in enumerate(extents)]
+            limits = [
+                RangeTest(axis(number), -UNBOUNDED, extent - 1)
+                for number, extent in enumerate(extents)
+            ]
             guards = tuple(limit for limit in limits if not domain.decide(limit))
             value = evaluator.value(field.load(point), self.own_point)
             if field.is_reduction:
@@ -132,7 +133,7 @@ class Nest:
                 target = Expr("scatter", value.dtype, value.args[1:], value.detail)
                 assignments.append(Assignment(target, value.args[0], guards))
             else:
-                target = field.load(domain.move(point, self.own_point))
+                target = field.load(domain.substitute_all(point, self.own_point))
                 assignments.append(Assignment(target, value, guards))
         for field, term in terms.items():
             assignments.append(Assignment(Expr("accumulator", field.dtype, detail=field), term, ()))
@@ -157,20 +158,22 @@ class Nest:
         evaluator, moved = Evaluator(domain, read), []
         for point in points or [self.own_point]:
             for target, value, _ in assignments:
-                place = target.detail[0], domain.move(target.detail[1], point)
+                place = target.detail[0], domain.substitute_all(target.detail[1], point)
                 spans = zip(place[1], place[0].shape, strict=True) if target.op == "load" else ()
-                limits = (Test(Index(i.terms, 0), -i.offset, n - 1 - i.offset) for i, n in spans)
+                limits = (
+                    RangeTest(Index(i.terms, 0), -i.offset, n - 1 - i.offset) for i, n in spans
+                )
                 guards = tuple(limit for limit in limits if not domain.decide(limit))
                 target = Expr(target.op, target.dtype, detail=place)
                 moved.append(Assignment(target, evaluator.value(value, point), guards))
         return moved
 
     def _read(self, field: Field, point: Point, phase: int, domain: Domain) -> Expr | None:
-        if field.body is not None and self._levels.get(field, -FAR) <= self.kernel.level:
+        if field.body is not None and self._levels.get(field, -UNBOUNDED) <= self.kernel.level:
             return self._read_tile(field, point, phase)
         if field.by_value:
             return Expr("scalar", field.dtype, detail=field.value)
-        if self._is_settled:
+        if self._tiles_are_final:
             point = tuple(
                 domain.clamp(i, 0, n - 1) for i, n in zip(point, field.shape, strict=True)
             )
@@ -181,7 +184,7 @@ class Nest:
         tiling = self.kernel.tiled.get(field)
         if tiling is None or tiling.phase <= phase:
             return None
-        access = local_access(field, point, len(self.own_point))
+        access = tile_access(field, point, len(self.own_point))
         if access is None or not access.wrapped <= tiling.periodic:
             if self.kernel.is_streamed:
                 raise NotStreamed("a field is read far from the point that is computed")
@@ -189,8 +192,8 @@ class Nest:
         tile = access.tile(field, point, tiling.periodic)
         needed = blocks.reach(self.halos[phase], access.shifts)
         halo = blocks.union([needed, self.halos.get(tiling.phase, needed)])
-        oldest = min(needed[0][1], self._oldest.get(tile, FAR))
-        if not self._is_settled:
+        oldest = min(needed[0][1], self._oldest.get(tile, UNBOUNDED))
+        if not self._tiles_are_final:
             self.tiles[tile], self.halos[tiling.phase] = tiling.phase, halo
             self._oldest[tile] = oldest
         elif oldest != self._oldest.get(tile) or halo != self.halos[tiling.phase]:
@@ -201,7 +204,7 @@ class Nest:
         return Expr("tile", field.dtype, detail=(tile, position))
 
 
-def _with_term(so_far: Expr | None, reduction: Expr, guards: tuple[Test, ...]) -> Expr:
+def _with_term(so_far: Expr | None, reduction: Expr, guards: tuple[RangeTest, ...]) -> Expr:
     """A point gives a reduction one term, however many components it has."""
     (term,), combine = reduction.args, reduction.detail or "or"
     for guard in guards:

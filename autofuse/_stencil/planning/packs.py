@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from autofuse._stencil.domain import Domain
 from autofuse._stencil.expression import Expr, Field
-from autofuse._stencil.index import Index, total
+from autofuse._stencil.index import Index, index_sum
 from autofuse._stencil.planning.layout import Layouts
 
 
@@ -19,7 +19,7 @@ class Pack(NamedTuple):
     elements: tuple[Expr, ...]
 
 
-def packs(loads: Iterable[Expr], layouts: Layouts, domain: Domain, lanes: int) -> list[Pack]:
+def find_packs(loads: Iterable[Expr], layouts: Layouts, domain: Domain, lanes: int) -> list[Pack]:
     """The longest that these loads fill, where the fastest axis is at a multiple of `lanes`."""
     found, left = [], {load: layouts.address(load, domain) for load in loads}
     while lanes > 1:
@@ -51,4 +51,4 @@ def _start_and_lane(address: Index, domain: Domain, lanes: int) -> tuple[Index, 
     # A period of whole packs wraps between two of them.
     lane = operand.offset % lanes
     start = domain.mod(operand.shifted(-lane), parameters[0])
-    return total((address, along.scaled(-1), start)), lane
+    return index_sum((address, along.scaled(-1), start)), lane

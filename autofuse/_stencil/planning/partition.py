@@ -13,22 +13,21 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from autofuse import _torch
-from autofuse._stencil.domain import Domain, interior_of, whole
+from autofuse._stencil.domain import Domain, full_box, interior_of
 from autofuse._stencil.evaluate import reachable
-from autofuse._stencil.expression import Field, read_anywhere
+from autofuse._stencil.expression import Field, read_indirectly
 from autofuse._stencil.index import LARGEST_INDEX, Point, axes
-from autofuse._stencil.lowering.program import Call, Program
+from autofuse._stencil.lowering.program import AtenCall, LoweredProgram
 from autofuse._stencil.planning import blocks
-from autofuse._stencil.planning.carrying import is_worth_overwriting
+from autofuse._stencil.planning.buffer_reuse import is_worth_overwriting
 from autofuse._stencil.planning.costs import LOAD, MACHINES, estimate, price
 from autofuse._stencil.planning.kernel import (
     LONGEST_SHIFT,
     Kernel,
-    Plan,
+    KernelPlan,
     Tile,
-    Tiling,
-    local_access,
+    TilePlacement,
+    tile_access,
 )
 from autofuse._stencil.planning.schedule import Schedule
 from autofuse._stencil.planning.stores import stores_of
@@ -37,7 +36,7 @@ from autofuse._stencil.planning.structure import analyse
 #: Operations in one loop. Compilers slow down on more, and registers run out.
 _LARGEST_LOOP = 2000
 #: A loop with more takes on no further field, which might bring as many again.
-_LARGEST_HOST = 800
+_LARGEST_LOOP_TO_JOIN = 800
 #: The work that inlining one field may add for the boundary's sake alone.
 _MOST_BOUNDARY_WORK = 1200
 _MOST_PHASES = 6
@@ -50,7 +49,7 @@ _SERIAL = 8
 
 
 @dataclass(eq=False)
-class _Loop:
+class _PlannedLoop:
     """One phase of a kernel, as far as it is planned."""
 
     kernel: Kernel
@@ -64,7 +63,7 @@ class _Loop:
 
     def fit(self) -> None:
         margin = LONGEST_SHIFT if self.phase else 0
-        box = whole(self.kernel.extents)
+        box = full_box(self.kernel.extents)
         self.everywhere = Domain([(first - margin, last + margin) for first, last in box])
         self.interior = interior_of(box)
 
@@ -79,27 +78,29 @@ class _Demand:
     depth: int = 0
 
 
-_Demands = dict[_Loop, _Demand]
+_Demands = dict[_PlannedLoop, _Demand]
 
 
 @dataclass
 class _TileOption:
     cost: float
     kernel: Kernel
-    tiling: Tiling
+    tiling: TilePlacement
     halo: blocks.Halo
     tiles: list[Tile]
     #: The demands that the tiles do not serve.
     remaining: _Demands
 
 
-def partition(program: Program, schedule: Schedule, skipped: Collection[Field] = ()) -> Plan:
+def partition(
+    program: LoweredProgram, schedule: Schedule, skipped: Collection[Field] = ()
+) -> KernelPlan:
     """The `skipped` fields are left to a kernel that runs before all of these."""
     return _Planner(program, schedule).plan(skipped)
 
 
 class _Planner:
-    def __init__(self, program: Program, schedule: Schedule) -> None:
+    def __init__(self, program: LoweredProgram, schedule: Schedule) -> None:
         self.program, self.schedule = program, schedule
         self.machine = MACHINES[schedule.target]
         self.structures = analyse([item for item in program.items if isinstance(item, Field)])
@@ -113,48 +114,48 @@ class _Planner:
         )
         self.written = program.written
         #: The lowest level at which a field that must be in memory may be stored.
-        self.needed = dict.fromkeys(program.tensors.values(), 0)
+        self.required_at = dict.fromkeys(program.tensors.values(), 0)
         if program.condition and (program.writes or is_worth_overwriting(program, schedule.target)):
-            self.needed[program.condition] = 1
+            self.required_at[program.condition] = 1
         #: The highest level at which any kernel might read a field.
         self.read_at: dict[Field, int] = {}
         self.demands: dict[Field, _Demands] = defaultdict(dict)
         self.kernels: dict[int, list[Kernel]] = defaultdict(list)
-        self.loops: dict[Kernel, list[_Loop]] = {}
+        self.loops: dict[Kernel, list[_PlannedLoop]] = {}
         self.levels: dict[Field, int] = {}
         #: The fields that something reads at positions from data, or whose total it reads.
-        self.read_anywhere: set[Field] = set()
+        self.read_indirectly: set[Field] = set()
 
-    def plan(self, skipped: Collection[Field]) -> Plan:
+    def plan(self, skipped: Collection[Field]) -> KernelPlan:
         # Calls keep their order, and follow the kernels of their level. They may raise, so none
         # shares the last level with a write.
-        calls: dict[int, list[Call]] = defaultdict(list)
+        calls: dict[int, list[AtenCall]] = defaultdict(list)
         level = 1 if self.program.graph.writes else 0
         for item in reversed(self.program.items):
-            if isinstance(item, Call):
+            if isinstance(item, AtenCall):
                 level = max(level, self.read_at.get(item.result, -1) + 1 if item.result else 0)
                 calls[level].append(item)
-                self.needed.update(dict.fromkeys(item.operands, level))
+                self.required_at.update(dict.fromkeys(item.operands, level))
             elif item.numel and item not in skipped:
                 self._place(item)
-        steps: list[Kernel | Call] = []
+        steps: list[Kernel | AtenCall] = []
         for level in sorted({*self.kernels, *calls}, reverse=True):
             steps += [*reversed(self.kernels[level]), *reversed(calls[level])]
-        return Plan(self.program, steps, self.levels, self.schedule.target)
+        return KernelPlan(self.program, steps, self.levels, self.schedule.target)
 
     def _place(self, field: Field) -> None:
         level = self.read_at.get(field, -1)
         demands = self.demands.pop(field, {})
         if target := field.scatters_into:
             level_after = self.read_at.get(target, -1)
-            is_joining = self._host(field, level_after) is not None
-            self._store(field, max(level_after + (not is_joining), self.needed.get(target, 0)))
+            is_joining = self._kernel_to_join(field, level_after) is not None
+            self._store(field, max(level_after + (not is_joining), self.required_at.get(target, 0)))
         elif field.is_check:
             self._store(field, self._level_of_check(field))
-        elif level >= 0 and (field.is_stored or field in self.read_anywhere):
-            self._store(field, max(level + 1, self.needed.get(field, 0)))
-        elif self.needed.get(field, -1) > level:
-            self._store(field, self.needed[field])
+        elif level >= 0 and (field.is_stored or field in self.read_indirectly):
+            self._store(field, max(level + 1, self.required_at.get(field, 0)))
+        elif self.required_at.get(field, -1) > level:
+            self._store(field, self.required_at[field])
         elif level >= 0:
             self._choose(field, level, demands)
         self._inline(field, self.demands.pop(field, {}))
@@ -162,7 +163,7 @@ class _Planner:
         for source in self.estimates[field].sources:
             self.read_at[source] = max(level, self.read_at.get(source, -1))
         if level >= 0 and field.body:
-            self.read_anywhere.update(read_anywhere([field.body]))
+            self.read_indirectly.update(read_indirectly([field.body]))
 
     def _level_of_check(self, check: Field) -> int:
         """Beside whatever uses the index. A CPU raises afterwards, so no write may have landed."""
@@ -174,20 +175,20 @@ class _Planner:
         first = {loop: d for loop, d in demands.items() if loop.kernel.level == level}
         later = {loop: d for loop, d in demands.items() if loop.kernel.level < level}
         inline = self._cost_of_inlining(field, first)
-        if inline <= 0 and not later and field not in self.needed:
+        if inline <= 0 and not later and field not in self.required_at:
             self.demands[field] = demands  # Most fields end here.
             return
         traffic = field.numel * self.machine.traffic(field)
         store_here = traffic + self._launch_cost(field, level)
-        later_cost = 0.0 if field in self.needed else self._cost_of_recomputing(field, later)
-        is_kept = field in self.needed or later_cost > store_here
+        later_cost = 0.0 if field in self.required_at else self._cost_of_recomputing(field, later)
+        is_kept = field in self.required_at or later_cost > store_here
 
         # A pass of its own writes it and reads it back.
         store_earlier = 2 * traffic + self._launch_cost(field, level + 1)
         store_earlier -= store_here if is_kept else later_cost
         tiles = self._tile_option(field, first, min(inline, store_earlier))
         is_cheaper = (tiles.cost if tiles else inline) <= max(store_earlier, 0)
-        if not is_cheaper or self._spoils_writing_in_place(field, first):
+        if not is_cheaper or self._prevents_writing_in_place(field, first):
             self._store(field, level + 1)
             return
 
@@ -198,38 +199,38 @@ class _Planner:
         if is_kept:
             self._store(field, level)
 
-    def _spoils_writing_in_place(self, field: Field, demands: _Demands) -> bool:
+    def _prevents_writing_in_place(self, field: Field, demands: _Demands) -> bool:
         """Computing a neighbour's new value reads its old one, which may be gone by then."""
         if field not in self.written:
             return False
         own = {store.point for store in self.stores(field)}
         return any(
             loop.phase
-            or loop.kernel is not self._host(field, loop.kernel.level)
+            or loop.kernel is not self._kernel_to_join(field, loop.kernel.level)
             or not own >= demand.everywhere.keys()
             for loop, demand in demands.items()
         )
 
-    def _host(self, field: Field, level: int) -> Kernel | None:
+    def _kernel_to_join(self, field: Field, level: int) -> Kernel | None:
         extents = self.stores(field)[0].extents
         for kernel in reversed(self.kernels[level]):
-            has_room = self.loops[kernel][0].size < _LARGEST_HOST
+            has_room = self.loops[kernel][0].size < _LARGEST_LOOP_TO_JOIN
             if field.scatters_into or kernel.scatters:
-                has_room &= self._add_together(field, kernel.stores[0].field)
+                has_room &= self._can_share_loop(field, kernel.stores[0].field)
             if kernel.fits(extents) and has_room:
                 return kernel
         return None
 
-    def _add_together(self, first: Field, second: Field) -> bool:
+    def _can_share_loop(self, first: Field, second: Field) -> bool:
         """A GPU adds in no fixed order anyway, so two scatters onto one field can share a loop."""
         assert first.body is not None and second.body is not None
         is_alike = first.body.op == second.body.op and first.body.detail == second.body.detail
         return self.schedule.target == "cuda" and is_alike and first.body.detail[1]
 
     def _launch_cost(self, field: Field, level: int) -> float:
-        return 0.0 if self._host(field, level) else self.machine.launch
+        return 0.0 if self._kernel_to_join(field, level) else self.machine.launch
 
-    def _points(self, loop: _Loop) -> int:
+    def _points(self, loop: _PlannedLoop) -> int:
         return max(loop.kernel.points, self.machine.fewest_points)
 
     def _work(self, field: Field) -> float:
@@ -297,7 +298,7 @@ class _Planner:
             return None
         ours = {loop: demand for loop, demand in demands.items() if loop.kernel is kernel}
         phase, loops = 1 + max(loop.phase for loop in ours), self.loops[kernel]
-        while phase < len(loops) and loops[phase].size >= _LARGEST_HOST:
+        while phase < len(loops) and loops[phase].size >= _LARGEST_LOOP_TO_JOIN:
             phase += 1
         if phase > _MOST_PHASES or sum(loop.size for loop in loops) > 2 * _LARGEST_LOOP:
             return None
@@ -305,7 +306,7 @@ class _Planner:
         remaining, served = dict(demands), []
         for loop, demand in ours.items():
             accesses = {
-                point: local_access(field, point, len(kernel.extents))
+                point: tile_access(field, point, len(kernel.extents))
                 for point in demand.everywhere | demand.interior
             }
             if any(accesses[point] is None for point in demand.interior):
@@ -322,18 +323,16 @@ class _Planner:
         halo = blocks.union(halos + [loop.halo for loop in loops[phase : phase + 1]])
 
         footprint = [(loop.halo, loop.tile_bytes) for loop in loops]
-        footprint.append((halo, len(tiles) * max(_torch.itemsize(field.dtype), 4)))
+        footprint.append((halo, len(tiles) * field.tile_itemsize))
         machine = self.machine
         redundancy = self._redundancy(kernel, footprint)
-        wasted = (redundancy - 1) * (self._work(field) + self.estimates[field].behind)
-        accessing = (
-            (redundancy + 1) * machine.tile_access * max(_torch.itemsize(field.dtype) / 4, 1)
-        )
+        wasted = (redundancy - 1) * (self._work(field) + self.estimates[field].operand_work)
+        accessing = (redundancy + 1) * machine.tile_access * (field.tile_itemsize / 4)
         cost = self._points(loops[0]) * len(tiles) * (wasted + accessing)
         cost += self._cost_of_inlining(field, remaining)
         if not cost < to_beat:
             return None
-        return _TileOption(cost, kernel, Tiling(phase, periodic), halo, tiles, remaining)
+        return _TileOption(cost, kernel, TilePlacement(phase, periodic), halo, tiles, remaining)
 
     def _redundancy(self, kernel: Kernel, footprint: list[tuple[blocks.Halo, int]]) -> float:
         """How many times over the last of these tiles is computed, with the best block."""
@@ -349,20 +348,20 @@ class _Planner:
     def _tile(self, field: Field, option: _TileOption) -> None:
         loops, phase = self.loops[option.kernel], option.tiling.phase
         if phase == len(loops):
-            loops.append(_Loop(option.kernel, phase, option.halo))
+            loops.append(_PlannedLoop(option.kernel, phase, option.halo))
         loops[phase].halo = option.halo
-        loops[phase].tile_bytes += len(option.tiles) * max(_torch.itemsize(field.dtype), 4)
+        loops[phase].tile_bytes += len(option.tiles) * field.tile_itemsize
         option.kernel.tiled[field] = option.tiling
         for tile in option.tiles:
             self._demand(field, loops[phase], tile.point)
 
     def _store(self, field: Field, level: int) -> None:
         stores = self.stores(field)
-        kernel = self._host(field, level)
+        kernel = self._kernel_to_join(field, level)
         if kernel is None:
             kernel = Kernel(level, stores[0].extents)
             self.kernels[level].append(kernel)
-            self.loops[kernel] = [_Loop(kernel, 0, ((0, 0),) * len(kernel.extents))]
+            self.loops[kernel] = [_PlannedLoop(kernel, 0, ((0, 0),) * len(kernel.extents))]
         kernel.add(stores)
         self.levels[field] = level
         loop = self.loops[kernel][0]
@@ -371,10 +370,10 @@ class _Planner:
             for store in stores:
                 self._demand(field, loop, store.point)
 
-    def _demand(self, field: Field, loop: _Loop, point: Point) -> None:
+    def _demand(self, field: Field, loop: _PlannedLoop, point: Point) -> None:
         demand = self.demands[field].setdefault(loop, _Demand())
         demand.everywhere[point] = None
-        demand.interior[loop.interior.move(point, axes(len(loop.halo)))] = None
+        demand.interior[loop.interior.substitute_all(point, axes(len(loop.halo)))] = None
 
     def _inline(self, field: Field, demands: _Demands) -> None:
         """Pass the demands on a field to the fields that it reads."""
@@ -388,7 +387,7 @@ class _Planner:
                         if expr.op == "load" and expr.detail[0].body is not None:
                             source, at = expr.detail
                             passed = self.demands[source].setdefault(loop, _Demand())
-                            getattr(passed, name)[domain.move(at, point)] = None
+                            getattr(passed, name)[domain.substitute_all(at, point)] = None
                             is_operand = self.structures[source].is_stencil_operand
                             passed.depth = max(passed.depth, demand.depth + is_operand)
 

@@ -11,7 +11,6 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from autofuse import _torch
 from autofuse._stencil.expression import postorder
 from autofuse._stencil.planning import blocks
 from autofuse._stencil.planning.kernel import Tile
@@ -29,7 +28,7 @@ _LOADS_AHEAD = {1: 2, 2: 1}
 
 
 @dataclass(frozen=True)
-class Rings:
+class RegisterRings:
     rows: int
     lanes: int
     warps: int
@@ -42,22 +41,22 @@ class Rings:
     halo: blocks.Halo
 
     @staticmethod
-    def of(nest: Nest, schedule: Schedule) -> Rings:
+    def of(nest: Nest, schedule: Schedule) -> RegisterRings:
         is_flat = len(nest.own_point) == 2
         rows, warps = (1, 1) if is_flat else (schedule.rows, schedule.warps)
-        widest = max(_torch.itemsize(tile.field.dtype) for tile in nest.tiles)
-        lanes = min(schedule.lanes, PACK_BYTES // max(widest, 4))
+        widest = max(tile.field.tile_itemsize for tile in nest.tiles)
+        lanes = min(schedule.lanes, PACK_BYTES // widest)
         leads = {phase: halo[0][1] for phase, halo in nest.halos.items()}
         reads = [
             (phase, expr.detail[0], [index.offset for index in expr.detail[1]])
-            for phase in sorted(nest.meaning)
-            for expr in postorder(each.value for each in nest.meaning[phase])
+            for phase in sorted(nest.generic_bodies)
+            for expr in postorder(each.value for each in nest.generic_bodies[phase])
             if expr.op == "tile"
         ]
         for phase, tile, (ahead, *across) in reads:
             source = nest.tiles[tile]
             # Shared memory is written as a step begins, and a load needs some steps to arrive.
-            is_load = all(each.value.op == "load" for each in nest.meaning[source])
+            is_load = all(each.value.op == "load" for each in nest.generic_bodies[source])
             delay = max(not is_flat and across[0] != 0, is_load * _LOADS_AHEAD[len(across)])
             leads[source] = max(leads[source], leads[phase] + ahead + delay)
         lengths = dict.fromkeys(nest.tiles, 1)
@@ -70,7 +69,7 @@ class Rings:
         first = min(halo[0][0] - leads[phase] for phase, halo in nest.halos.items())
         _, *middle, (low, high) = blocks.union(nest.halos.values())
         halo = ((first, 0), *middle, (low - low % lanes, high + -high % lanes))
-        return Rings(rows, lanes, warps, leads, lengths, list(shared), halo)
+        return RegisterRings(rows, lanes, warps, leads, lengths, list(shared), halo)
 
     @property
     def patch(self) -> list[tuple[int, ...]]:
@@ -83,7 +82,7 @@ class Rings:
         return (self.warps * self.rows, WARP * self.lanes)[3 - len(self.halo) :]
 
     @property
-    def own(self) -> list[int]:
+    def useful(self) -> list[int]:
         """And without."""
         spans = zip(self.covered, self.halo[1:], strict=True)
         return [extent - (high - low) for extent, (low, high) in spans]
@@ -92,9 +91,9 @@ class Rings:
         """In one multiprocessor."""
         return max((schedule.resident_threads or 0) // (WARP * self.warps), 1)
 
-    def fit(self, nest: Nest, schedule: Schedule) -> bool:
+    def fits_hardware(self, nest: Nest, schedule: Schedule) -> bool:
         def words(tile: Tile) -> int:
-            return max(_torch.itemsize(tile.field.dtype) // 4, 1)
+            return tile.field.tile_itemsize // 4
 
         held = sum((length - 1) * words(tile) for tile, length in self.lengths.items())
         threads = self.resident_blocks(schedule) * self.warps * WARP
@@ -103,6 +102,6 @@ class Rings:
         return (
             held * len(self.patch) + working <= min(_REGISTERS // threads, _MOST_REGISTERS)
             and shared <= (SHARED_BYTES if nest.totals else 48 << 10)
-            and min(self.own) > 0
-            and math.prod(self.own) >= _LEAST_USEFUL * math.prod(self.covered)
+            and min(self.useful) > 0
+            and math.prod(self.useful) >= _LEAST_USEFUL * math.prod(self.covered)
         )

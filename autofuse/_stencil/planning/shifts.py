@@ -13,10 +13,10 @@ import itertools
 from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from autofuse._stencil.domain import Domain, Range, interior_of, whole
+from autofuse._stencil.domain import Domain, Range, full_box, interior_of
 from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import Expr, Field
-from autofuse._stencil.index import FAR, Index, Point, Test, axes, axis, fixed, replaced
+from autofuse._stencil.index import UNBOUNDED, Index, Point, RangeTest, axes, axis, fixed, replaced
 from autofuse._stencil.planning.kernel import LONGEST_SHIFT, NotStreamed
 
 #: The most components of a field, such as the 27 of a lattice Boltzmann model.
@@ -25,7 +25,7 @@ _MOST_COMPONENTS = 32
 _WIDEST_MARGIN = 128
 
 
-class Grid(NamedTuple):
+class GridShape(NamedTuple):
     """The extents that the large fields have, give or take a few cells, in the order of shapes."""
 
     extents: tuple[int, ...]
@@ -35,7 +35,7 @@ class Grid(NamedTuple):
         found: list[int] = []
         components = 1
         for number, extent in enumerate(field.shape):
-            wanted = self.extents[len(found)] if len(found) < len(self.extents) else -FAR
+            wanted = self.extents[len(found)] if len(found) < len(self.extents) else -UNBOUNDED
             if abs(extent - wanted) <= max(2, min(_WIDEST_MARGIN, wanted // 4)):
                 found.append(number)
             else:
@@ -47,42 +47,44 @@ class Grid(NamedTuple):
 
 
 def with_constant_shifts(
-    field: Field, grid: Grid, stages: Mapping[Field, Field], near_stages: Collection[Field]
+    field: Field, grid: GridShape, stages: Mapping[Field, Field], near_stages: Collection[Field]
 ) -> Expr:
     """Its body, with all inlined but the stages. A read of a key of `stages` goes to its value.
 
     `near_stages` has the other fields that read a stage, directly or not.
     """
     assert field.body is not None
-    context = _Context(field, grid, stages, near_stages, {}, {})
-    return _InBox.of(context, whole(field.shape)).value(field.body, axes(len(field.shape)))
+    context = _ShiftContext(field, grid, stages, near_stages, {}, {})
+    return _BoxEvaluator.of(context, full_box(field.shape)).value(
+        field.body, axes(len(field.shape))
+    )
 
 
-class _Context(NamedTuple):
+class _ShiftContext(NamedTuple):
     field: Field
-    grid: Grid
+    grid: GridShape
     stages: Mapping[Field, Field]
     near_stages: Collection[Field]
-    evaluators: dict[tuple[Range, ...], _InBox]
+    evaluators: dict[tuple[Range, ...], _BoxEvaluator]
     unique: dict[Any, Expr]
 
 
-class _InBox(Evaluator):
+class _BoxEvaluator(Evaluator):
     """Evaluates the arms that are taken within one box of the field's points."""
 
-    def __init__(self, context: _Context, box: Sequence[Range]) -> None:
-        super().__init__(Domain(whole(context.field.shape)), self._read_memory)
+    def __init__(self, context: _ShiftContext, box: Sequence[Range]) -> None:
+        super().__init__(Domain(full_box(context.field.shape)), self._read_memory)
         self._context, self._box, self._unique = context, Domain(box), context.unique
 
     @staticmethod
-    def of(context: _Context, box: Sequence[Range]) -> _InBox:
+    def of(context: _ShiftContext, box: Sequence[Range]) -> _BoxEvaluator:
         if tuple(box) not in context.evaluators:
-            context.evaluators[tuple(box)] = _InBox(context, box)
+            context.evaluators[tuple(box)] = _BoxEvaluator(context, box)
         return context.evaluators[tuple(box)]
 
-    def _within(self, number: int, span: Range) -> _InBox:
+    def _within(self, number: int, span: Range) -> _BoxEvaluator:
         box = self._box.box
-        return _InBox.of(self._context, [*box[:number], span, *box[number + 1 :]])
+        return _BoxEvaluator.of(self._context, [*box[:number], span, *box[number + 1 :]])
 
     def _read_memory(self, field: Field, point: Point) -> Expr | None:
         if field in self._context.stages:
@@ -95,18 +97,18 @@ class _InBox(Evaluator):
 
     def _evaluate(self, expr: Expr, point: Point) -> Generator[tuple[Expr, Point], Expr, Expr]:
         if expr.op == "branch":
-            test = self._domain.move_test(expr.detail, point)
+            test = self._domain.substitute_test(expr.detail, point)
             if (outcome := self._box.decide(test)) is not None:
                 return (yield expr.args[0 if outcome else 1], point)
             if test.subject.axis is not None:
                 return self._branch(test, expr.args, point)
         elif expr.op == "load":
-            source, at = expr.detail[0], self._domain.move(expr.detail[1], point)
+            source, at = expr.detail[0], self._domain.substitute_all(expr.detail[1], point)
             if (found := self._load_by_pieces(source, at)) is not None:
                 return found
         return (yield from super()._evaluate(expr, point))
 
-    def _branch(self, test: Test, arms: Sequence[Expr], point: Point) -> Expr:
+    def _branch(self, test: RangeTest, arms: Sequence[Expr], point: Point) -> Expr:
         number = test.subject.axis
         assert number is not None
         first, last = self._box.box[number]
@@ -115,7 +117,7 @@ class _InBox(Evaluator):
         inside = self._within(number, (low, high)).value(arms[0], point)
         return self._choice(test, inside, self._within(number, rest).value(arms[1], point))
 
-    def _choice(self, test: Test, inside: Expr, outside: Expr) -> Expr:
+    def _choice(self, test: RangeTest, inside: Expr, outside: Expr) -> Expr:
         if inside is outside:
             return inside
         return self._intern("branch", inside.dtype, (inside, outside), test)
@@ -132,7 +134,7 @@ class _InBox(Evaluator):
             for span, shift in reversed(_pieces(at[theirs], own, self._box.box)):
                 load = source.load(replaced(at, theirs, axis(own).shifted(shift)))
                 value = self._within(own, span).value(load, identity)
-                is_before = Test(axis(own), -FAR, span[1])
+                is_before = RangeTest(axis(own), -UNBOUNDED, span[1])
                 result = value if result is None else self._choice(is_before, value, result)
             return result
         return None

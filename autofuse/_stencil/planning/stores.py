@@ -5,18 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from autofuse._stencil.domain import Domain, interior_of, whole
+from autofuse._stencil.domain import Domain, full_box, interior_of
 from autofuse._stencil.expression import Field
 from autofuse._stencil.index import LARGEST_INDEX, Index, Point, axes, axis, fixed
 from autofuse._stencil.planning.kernel import Store
-from autofuse._stencil.planning.structure import MOST_COMPONENTS, TINY, Structure
+from autofuse._stencil.planning.structure import MOST_COMPONENTS, TINY_EXTENT, FieldStructure
 
 #: The work of all the stores of one field at one point, where there is a choice.
 _MOST_UNROLLED_WORK = 3000
-_PLAIN = Structure(frozenset(), {}, is_stencil_operand=False)
+_PLAIN = FieldStructure(frozenset(), {}, is_stencil_operand=False)
 
 
-def stores_of(field: Field, structure: Structure = _PLAIN, work: float = 0) -> list[Store]:
+def stores_of(field: Field, structure: FieldStructure = _PLAIN, work: float = 0) -> list[Store]:
     """The first has the largest extents. `work` is the price of one element."""
     looped, periods = _loops(field, structure, work)
 
@@ -31,23 +31,27 @@ def stores_of(field: Field, structure: Structure = _PLAIN, work: float = 0) -> l
     stores = []
     for chosen in itertools.product(*map(choices, range(len(field.shape)))):
         point = tuple(index for index, _ in chosen)
-        stores.append(_pushed(Store(field, point, tuple(chosen[n][1] for n in looped) or (1,))))
+        stores.append(
+            _with_rolled_address(Store(field, point, tuple(chosen[n][1] for n in looped) or (1,)))
+        )
     return stores
 
 
-def _loops(field: Field, structure: Structure, work: float) -> tuple[list[int], dict[int, int]]:
+def _loops(
+    field: Field, structure: FieldStructure, work: float
+) -> tuple[list[int], dict[int, int]]:
     """The axes that become loops, slowest first, and the steps of those that skip."""
     looped = [number for number, extent in enumerate(field.shape) if extent > 1]
     looped.sort(key=lambda number: -field.stride[number])
     longest, count = max(field.shape, default=1), 1
 
     def is_affordable(times: int) -> bool:
-        is_cheap = count * times <= TINY or count * times * work <= _MOST_UNROLLED_WORK
+        is_cheap = count * times <= TINY_EXTENT or count * times * work <= _MOST_UNROLLED_WORK
         return is_cheap and count * times <= MOST_COMPONENTS
 
     for number in reversed(looped.copy()):
         extent = field.shape[number]
-        is_too_short_to_vectorise = number == looped[-1] and extent <= TINY
+        is_too_short_to_vectorise = number == looped[-1] and extent <= TINY_EXTENT
         is_wanted = number in structure.components or is_too_short_to_vectorise
         if is_wanted and extent < longest and is_affordable(extent):
             count *= extent
@@ -60,13 +64,13 @@ def _loops(field: Field, structure: Structure, work: float) -> tuple[list[int], 
     return looped, periods
 
 
-def _pushed(store: Store) -> Store:
+def _with_rolled_address(store: Store) -> Store:
     """Where the field is a roll of something computed, roll the address and not the computation.
 
     Then components that are rolled in different directions still share their work.
     """
     field, point, extents = store
-    domain = Domain(whole(extents))
+    domain = Domain(full_box(extents))
     destination = list(axes(len(extents)))
     for index in _point_computed(field, point, domain):
         if index.atom and index.atom.kind == "mod":
@@ -74,7 +78,7 @@ def _pushed(store: Store) -> Store:
             if operand.axis is not None and period == extents[operand.axis]:
                 back = axis(operand.axis).shifted(-operand.offset)
                 destination[operand.axis] = domain.mod(back, period)
-    return Store(field, domain.move(point, tuple(destination)), extents)
+    return Store(field, domain.substitute_all(point, tuple(destination)), extents)
 
 
 def _point_computed(field: Field, point: Point, domain: Domain) -> Point:
@@ -83,10 +87,10 @@ def _point_computed(field: Field, point: Point, domain: Domain) -> Point:
     expr = field.body
     while expr is not None and all(index.size <= LARGEST_INDEX for index in point):
         if expr.op == "load":
-            expr, point = expr.detail[0].body, domain.move(expr.detail[1], point)
+            expr, point = expr.detail[0].body, domain.substitute_all(expr.detail[1], point)
         elif expr.op != "branch":
             return point
-        elif (outcome := interior.decide(interior.move_test(expr.detail, point))) is not None:
+        elif (outcome := interior.decide(interior.substitute_test(expr.detail, point))) is not None:
             expr = expr.args[0 if outcome else 1]
         else:
             break

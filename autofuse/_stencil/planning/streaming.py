@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
-from autofuse._stencil.domain import Domain, bounds, whole
+from autofuse._stencil.domain import Domain, bounds, full_box
 from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import (
     Expr,
@@ -25,34 +25,34 @@ from autofuse._stencil.expression import (
     dense_strides,
     loads,
     postorder,
-    read_anywhere,
+    read_indirectly,
 )
-from autofuse._stencil.index import ZERO, Index, axes, axis, fixed
-from autofuse._stencil.lowering.program import Call, Program
+from autofuse._stencil.index import Index, axes, axis, fixed
+from autofuse._stencil.lowering.program import AtenCall, LoweredProgram
 from autofuse._stencil.planning.kernel import (
     LONGEST_SHIFT,
+    ExportWindow,
     Kernel,
+    KernelPlan,
     NotStreamed,
-    Plan,
     Store,
-    Tiling,
-    Window,
+    TilePlacement,
 )
 from autofuse._stencil.planning.partition import partition
 from autofuse._stencil.planning.schedule import Schedule
-from autofuse._stencil.planning.shifts import Grid, with_constant_shifts
+from autofuse._stencil.planning.shifts import GridShape, with_constant_shifts
 from autofuse._stencil.planning.stores import stores_of
-from autofuse._stencil.planning.structure import TINY, analyse
+from autofuse._stencil.planning.structure import TINY_EXTENT, analyse
 
 #: Higher than that of any other kernel.
 _LEVEL = 1 << 20
 #: A field beside the grid, such as a line of receivers, is this many times smaller at least.
-_THIN = 4
+_SMALL_FIELD_RATIO = 4
 
 
-def streamed(program: Program, schedule: Schedule) -> Plan:
+def streamed(program: LoweredProgram, schedule: Schedule) -> KernelPlan:
     """It rewrites the program's fields, or raises NotStreamed."""
-    chain = _Chain(program)
+    chain = _StencilChain(program)
     chain.rewrite(tiles_inputs=schedule.target == "cuda")
     kernel = chain.kernel()
     in_kernel = {*kernel.tiled, *chain.results}
@@ -66,41 +66,46 @@ def streamed(program: Program, schedule: Schedule) -> Plan:
     return plan
 
 
-def stencils_in_a_row(program: Program) -> int:
+def chain_length(program: LoweredProgram) -> int:
     """The passes through memory that one kernel could stand for. Or NotStreamed."""
-    return 1 + len(set(_Chain(program).phases.values()))
+    return 1 + len(set(_StencilChain(program).phases.values()))
 
 
-class _Chain:
-    def __init__(self, program: Program) -> None:
-        if any(isinstance(item, Call) for item in program.items) or program.aten_writes:
+class _StencilChain:
+    def __init__(self, program: LoweredProgram) -> None:
+        if any(isinstance(item, AtenCall) for item in program.items) or program.aten_writes:
             raise NotStreamed("it calls ATen")
         self._program, self._fields = program, program.live_fields()
-        delivered = list(dict.fromkeys(program.tensors.values()))
-        largest = max(delivered, key=lambda field: field.numel, default=None)
+        materialized = list(dict.fromkeys(program.tensors.values()))
+        largest = max(materialized, key=lambda field: field.numel, default=None)
         if largest is None:
             raise NotStreamed("it has no results")
         components = analyse(self._fields)[largest].components
         long = [
-            n for n, extent in enumerate(largest.shape) if extent > TINY and n not in components
+            n
+            for n, extent in enumerate(largest.shape)
+            if extent > TINY_EXTENT and n not in components
         ]
-        self._grid = grid = Grid(tuple(largest.shape[n] for n in long))
+        self._grid = grid = GridShape(tuple(largest.shape[n] for n in long))
         if len(long) not in (2, 3) or grid.axes_of(largest) != long:
             raise NotStreamed("its grid has neither two axes nor three")
         #: For each of the loop's axes, slowest first, its place among the grid's.
         self._order = sorted(range(len(long)), key=lambda k: -largest.stride[long[k]])
-        self.results = [field for field in delivered if grid.axes_of(field)]
+        self.results = [field for field in materialized if grid.axes_of(field)]
 
-        gathered = set(read_anywhere(field.body for field in self._fields if field.body))
+        gathered = set(read_indirectly(field.body for field in self._fields if field.body))
         special = {f for f in self._fields if f.is_stored or f.is_reduction or f.scatters_into}
         special |= {field.scatters_into for field in special if field.scatters_into}
         #: The small fields that later kernels store.
-        self._thin = [
+        self._small_fields = [
             field
             for field in self._fields
-            if field in special or (field in {*gathered, *delivered} and not grid.axes_of(field))
+            if field in special or (field in {*gathered, *materialized} and not grid.axes_of(field))
         ]
-        if any(_THIN * field.numel > math.prod(grid.extents) for field in self._thin):
+        if any(
+            _SMALL_FIELD_RATIO * field.numel > math.prod(grid.extents)
+            for field in self._small_fields
+        ):
             raise NotStreamed("it reduces, scatters or reshapes the whole grid")
         self.phases = self._find_stages(gathered)
 
@@ -122,7 +127,7 @@ class _Chain:
                 readers[source] |= readers[field]
                 indices = [point[number] for number in grid.axes_of(source)]
                 if indices and all(index.terms for index in indices):
-                    shift = [_rough_shift(index) for index in indices]
+                    shift = [index.interior_shift for index in indices]
                     demands[source].update(
                         (phase, *map(sum, zip(before, shift, strict=True)))
                         for phase, *before in demands[field]
@@ -158,20 +163,22 @@ class _Chain:
         for phase, fields in sorted(by_phase.items(), reverse=True):
             bodies |= self._with_shifts(fields, stages)
             if tiles_inputs:
-                copies = self._copies([bodies[field] for field in fields], loaded)
+                copies = self._input_tiles([bodies[field] for field in fields], loaded)
                 bodies |= self._with_shifts(fields, stages | copies)
                 for number, copy in enumerate(copies.values(), 1):
                     order[copy] = phase, number  # a phase of its own, just before
         places = sorted(set(order.values()))
         self.phases = {field: 1 + places.index(place) for field, place in order.items()}
-        in_memory = {*self.phases, *self.results, *self._thin}
+        in_memory = {*self.phases, *self.results, *self._small_fields}
 
         def read(field: Field, point: tuple[Index, ...]) -> Expr | None:
             return field.load(point) if field.body is None or field in in_memory else None
 
         # One evaluator for a shape makes the receivers of every step the same expression.
-        evaluators = {f.shape: Evaluator(Domain(whole(f.shape)), read) for f in self._thin}
-        for field in self._thin:
+        evaluators = {
+            f.shape: Evaluator(Domain(full_box(f.shape)), read) for f in self._small_fields
+        }
+        for field in self._small_fields:
             assert field.body is not None
             bodies[field] = evaluators[field.shape].value(field.body, axes(len(field.shape)))
         self._program.rewrite(bodies)
@@ -186,12 +193,12 @@ class _Chain:
                 near.add(field)
         return {field: with_constant_shifts(field, self._grid, stages, near) for field in fields}
 
-    def _copies(self, bodies: Sequence[Expr], loaded: set[Field]) -> dict[Field, Field]:
+    def _input_tiles(self, bodies: Sequence[Expr], loaded: set[Field]) -> dict[Field, Field]:
         """Of the inputs that no earlier phase has brought into the cache, or that have a halo."""
         shifts: dict[Field, set[tuple[int, ...]]] = defaultdict(set)
         for source, point in loads(bodies):
             if source.body is None and (along := self._grid.axes_of(source)):
-                shifts[source].add(tuple(_rough_shift(point[number]) for number in along))
+                shifts[source].add(tuple(point[number].interior_shift for number in along))
         wanted = [source for source in shifts if len(shifts[source]) > 1 or source not in loaded]
         loaded.update(shifts)
         return {
@@ -204,7 +211,9 @@ class _Chain:
         for field in self.results:
             kernel.add(self._stores(field))
         periodic = self._periodic_axes([*self.phases, *self.results])
-        kernel.tiled = {field: Tiling(phase, periodic) for field, phase in self.phases.items()}
+        kernel.tiled = {
+            field: TilePlacement(phase, periodic) for field, phase in self.phases.items()
+        }
         exported = self._export(kernel.window, len(kernel.extents))
         kernel.exports = [store for field in exported for store in self._stores(field)]
         kernel.extents = tuple(
@@ -235,13 +244,13 @@ class _Chain:
             if abs(point[own].offset) > min(LONGEST_SHIFT, source.shape[own] // 2)
         )
 
-    def _export(self, window: Window, rank: int) -> list[Field]:
+    def _export(self, window: ExportWindow, rank: int) -> list[Field]:
         """The stages that thin fields read. The window is widened to hold what they read."""
         exported: dict[Field, None] = {}
         ends: dict[tuple[Expr, str], Field] = {}
         window.lowest = [set() for _ in range(rank)]
         window.highest = [set() for _ in range(rank)]
-        for field in self._thin:
+        for field in self._small_fields:
             assert field.body is not None
             for expr in (e for e in postorder([field.body]) if e.op in ("load", "gather")):
                 source, places = expr.detail if expr.op == "load" else (expr.detail, expr.args)
@@ -261,8 +270,8 @@ def _extremes(
 ) -> Sequence[int | Field]:
     """The least and the greatest position: as numbers, or as reductions if they come from data."""
     if isinstance(place, Index) or place.op == "index":
-        return bounds(place if isinstance(place, Index) else place.detail, whole(reader.shape))
-    if any(field.body for field in (*read_anywhere([place]), *dict(loads([place])))):
+        return bounds(place if isinstance(place, Index) else place.detail, full_box(reader.shape))
+    if any(field.body for field in (*read_indirectly([place]), *dict(loads([place])))):
         raise NotStreamed("the receivers' positions depend on the grid")
     shape, stride = reader.shape, dense_strides(reader.shape)
     for combine in ("min", "max"):
@@ -270,8 +279,3 @@ def _extremes(
         extreme = Field(reader.value, shape, torch.int64, stride, body, helper=len(known) + 1)
         known.setdefault((place, combine), extreme)
     return known[place, "min"], known[place, "max"]
-
-
-def _rough_shift(index: Index) -> int:
-    """As it is away from the boundary, if the index is a shift there."""
-    return (index if index.terms else ZERO).offset + sum(a.operand.offset for a in index.atoms())

@@ -13,12 +13,12 @@ from autofuse._stencil.index import Index, Point
 #: The most that a thread unrolls. A column of a tridiagonal solver can be this tall.
 MOST_COMPONENTS = 128
 #: An axis this short counts as components even if the program never names them all.
-TINY = 4
+TINY_EXTENT = 4
 _LONGEST_PERIOD = 4
 
 
 @dataclass(frozen=True)
-class Structure:
+class FieldStructure:
     #: The short axes along which the formula differs, or work is shared.
     components: frozenset[int]
     #: The axes along which the formula alternates, as after a strided write, and how often.
@@ -27,14 +27,15 @@ class Structure:
     is_stencil_operand: bool
 
 
-def analyse(fields: Sequence[Field]) -> dict[Field, Structure]:
+def analyse(fields: Sequence[Field]) -> dict[Field, FieldStructure]:
     bodies = {field: postorder([field.body]) for field in fields if field.body}
     short = _component_extents(bodies)
     shifts: dict[Field, set[tuple[int, ...]]] = defaultdict(set)
     for expr in (expr for body in bodies.values() for expr in body if expr.op == "load"):
-        shifts[expr.detail[0]].add(_shift(expr.detail[1]))
+        source, point = expr.detail
+        shifts[source].add(tuple(index.interior_shift for index in point))
 
-    found: dict[Field, Structure] = {}
+    found: dict[Field, FieldStructure] = {}
     for field, body in bodies.items():
         uneven: set[int] = set()
         periods: dict[int, int] = {}
@@ -51,7 +52,7 @@ def analyse(fields: Sequence[Field]) -> dict[Field, Structure]:
                     _add_periods(periods, ((point[n].axis, period) for n, period in inherited))
         components = frozenset(number for number in uneven if field.shape[number] in short)
         periods = {n: period for n, period in periods.items() if field.shape[n] > 2 * period}
-        found[field] = Structure(components, periods, len(shifts[field]) > 1)
+        found[field] = FieldStructure(components, periods, len(shifts[field]) > 1)
     return found
 
 
@@ -70,10 +71,12 @@ def _component_extents(bodies: dict[Field, list[Expr]]) -> set[int]:
                     elif index.atom and index.atom.kind == "table":
                         singled_out[extent].update(index.atom.parameters)
     named = {n for n, seen in singled_out.items() if n <= MOST_COMPONENTS and len(seen) >= n - 1}
-    return named | set(range(TINY + 1))
+    return named | set(range(TINY_EXTENT + 1))
 
 
-def _uneven_axes(field: Field, source: Field, point: Point, known: Structure | None) -> set[int]:
+def _uneven_axes(
+    field: Field, source: Field, point: Point, known: FieldStructure | None
+) -> set[int]:
     """The axes of `field` that it pays to fix for the sake of one load."""
     uneven: set[int] = set()
     for number, index in enumerate(point):
@@ -98,10 +101,3 @@ def _add_periods(periods: dict[int, int], more: Iterable[tuple[int | None, int]]
             and (both := math.lcm(period, periods.get(number, 1))) <= _LONGEST_PERIOD
         ):
             periods[number] = both
-
-
-def _shift(point: Point) -> tuple[int, ...]:
-    return tuple(
-        index.offset + sum(atom.operand.offset for atom in index.atoms()) if index.terms else 0
-        for index in point
-    )

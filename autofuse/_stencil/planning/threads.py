@@ -15,8 +15,8 @@ from autofuse._stencil.planning import blocks
 from autofuse._stencil.planning.costs import MACHINES, is_slow, price
 from autofuse._stencil.planning.layout import Layouts
 from autofuse._stencil.planning.nest import Assignment, Nest
-from autofuse._stencil.planning.packs import packs
-from autofuse._stencil.planning.runs import Run, work
+from autofuse._stencil.planning.packs import find_packs
+from autofuse._stencil.planning.point_groups import PointGroup, work
 from autofuse._stencil.planning.schedule import Schedule
 
 WARP = 32
@@ -41,50 +41,50 @@ PACK_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Sharing:
+class ThreadMapping:
     #: For each phase.
-    runs: dict[int, Run]
+    groups: dict[int, PointGroup]
     block: list[int]
     threads: int
     #: Along each axis, how far the last run may overshoot a tile.
-    spare: list[int]
+    overshoot: list[int]
 
 
 def fills_the_gpu(nest: Nest) -> bool:
     return nest.kernel.points >= _ENOUGH_THREADS
 
 
-def share_out(nest: Nest, layouts: Layouts, schedule: Schedule) -> Sharing:
+def map_to_threads(nest: Nest, layouts: Layouts, schedule: Schedule) -> ThreadMapping:
     extents = nest.kernel.extents
     interiors = {phase: nest.body(phase, interior_of(nest.box(phase))) for phase in nest.phases}
-    runs = {phase: _run(nest, body, layouts, schedule) for phase, body in interiors.items()}
-    spare = [
-        max((run.reach(n) for phase, run in runs.items() if phase), default=0)
+    groups = {phase: _group(nest, body, layouts, schedule) for phase, body in interiors.items()}
+    overshoot = [
+        max((group.reach(n) for phase, group in groups.items() if phase), default=0)
         for n in range(len(extents))
     ]
     shape: list[int] | None
     if not nest.tiles:
-        shape = _plain_block(extents, interiors[0], runs[0], _width(nest, layouts, schedule))
-    elif (shape := _tiled_block(nest, runs[0], spare)) is None:
-        return share_out(nest, layouts, dataclasses.replace(schedule, rows=schedule.rows // 2))
+        shape = _plain_block(extents, interiors[0], groups[0], _width(nest, layouts, schedule))
+    elif (shape := _tiled_block(nest, groups[0], overshoot)) is None:
+        return map_to_threads(nest, layouts, dataclasses.replace(schedule, rows=schedule.rows // 2))
     if nest.tiles:
-        runs = {phase: _keeping_threads_busy(run, shape) for phase, run in runs.items()}
-    loads = [
-        (math.prod(run.counts(shape, nest.halos[phase])), run.points * work(interiors[phase]))
-        for phase, run in runs.items()
+        groups = {phase: _keeping_threads_busy(group, shape) for phase, group in groups.items()}
+    workloads = [
+        (math.prod(group.counts(shape, nest.halos[phase])), group.points * work(interiors[phase]))
+        for phase, group in groups.items()
     ]
-    threads = _fitting_threads(loads, blocks.tile_bytes(shape, nest.footprint()))
-    return Sharing(runs, shape, threads, spare)
+    threads = _fitting_threads(workloads, blocks.tile_bytes(shape, nest.footprint()))
+    return ThreadMapping(groups, shape, threads, overshoot)
 
 
-def _fitting_threads(loads: Sequence[tuple[int, float]], tile_bytes: int) -> int:
+def _fitting_threads(workloads: Sequence[tuple[int, float]], tile_bytes: int) -> int:
     """Each load is a number of runs and the work of one. Few threads should wait for the last."""
-    most = max(count for count, _ in loads)
+    most = max(count for count, _ in workloads)
     if most <= THREADS:
         return -(-most // WARP) * WARP
 
     def time(threads: int) -> float:
-        rounds = sum(-(-count // threads) * each for count, each in loads)
+        rounds = sum(-(-count // threads) * each for count, each in workloads)
         return rounds / (RESIDENT_THREADS // threads)
 
     def has_room(threads: int) -> bool:
@@ -98,7 +98,9 @@ def _reads(body: Sequence[Assignment]) -> list[Expr]:
     return [expr for expr in everything if expr.op in ("load", "tile")]
 
 
-def _run(nest: Nest, body: Sequence[Assignment], layouts: Layouts, schedule: Schedule) -> Run:
+def _group(
+    nest: Nest, body: Sequence[Assignment], layouts: Layouts, schedule: Schedule
+) -> PointGroup:
     """Several points a thread keep more loads in flight, and neighbours share theirs."""
     extents, rank = nest.kernel.extents, len(nest.kernel.extents)
     values = postorder(assignment.value for assignment in body)
@@ -113,18 +115,18 @@ def _run(nest: Nest, body: Sequence[Assignment], layouts: Layouts, schedule: Sch
         rows //= 2
     if rank == 1:
         is_spread = not nest.tiles and lanes == 1
-        return Run(1, 0, rows, THREADS) if is_spread else Run(1, 0, 1, lanes=lanes)
+        return PointGroup(1, 0, rows, THREADS) if is_spread else PointGroup(1, 0, 1, lanes=lanes)
     reads = {expr.detail for expr in _reads(body)}
     domain = Domain(nest.box(0))
 
     def shared(number: int) -> int:
         step = replaced(nest.own_point, number, nest.own_point[number].shifted(1))
-        return sum((source, domain.move(point, step)) in reads for source, point in reads)
+        return sum((source, domain.substitute_all(point, step)) in reads for source, point in reads)
 
     long_enough = [n for n, extent in enumerate(extents[:-1]) if extent >= 2 * rows]
     if not long_enough:
-        return Run(rank, 0, 1, lanes=lanes)
-    return Run(rank, max(long_enough, key=shared), rows, lanes=lanes)
+        return PointGroup(rank, 0, 1, lanes=lanes)
+    return PointGroup(rank, max(long_enough, key=shared), rows, lanes=lanes)
 
 
 def _lanes(nest: Nest, body: Sequence[Assignment], layouts: Layouts, most: int) -> int:
@@ -140,10 +142,12 @@ def _lanes(nest: Nest, body: Sequence[Assignment], layouts: Layouts, most: int) 
     lanes = min(most, PACK_BYTES // widest)
     if nest.kernel.points < _ENOUGH_THREADS * lanes or nest.kernel.extents[-1] < 2 * lanes:
         return 1
-    run = Run(len(nest.own_point), 0, 1, lanes=lanes)
-    starts = Domain(run.firsts(nest.box(0)))
-    kinds = accesses(run.together(body, starts))
-    packed = sum(len(p.elements) for kind in kinds for p in packs(kind, layouts, starts, lanes))
+    group = PointGroup(len(nest.own_point), 0, 1, lanes=lanes)
+    starts = Domain(group.starts_within(nest.box(0)))
+    kinds = accesses(group.unroll_and_jam(body, starts))
+    packed = sum(
+        len(p.elements) for kind in kinds for p in find_packs(kind, layouts, starts, lanes)
+    )
     return lanes if 2 * packed > sum(map(len, kinds)) else 1
 
 
@@ -155,34 +159,38 @@ def _width(nest: Nest, layouts: Layouts, schedule: Schedule) -> int:
     return whole if is_ragged and nest.kernel.extents[-1] <= whole else schedule.width
 
 
-def _first_block(extents: Sequence[int], run: Run, width: int) -> tuple[list[int], list[int]]:
+def _first_block(
+    extents: Sequence[int], group: PointGroup, width: int
+) -> tuple[list[int], list[int]]:
     """The block to grow from, and its limits. It holds whole runs, so no two blocks share one."""
-    limits = [extent + -extent % run.stride(n) for n, extent in enumerate(extents)]
-    shape = [run.stride(n) for n in range(len(extents))]
+    limits = [extent + -extent % group.stride(n) for n, extent in enumerate(extents)]
+    shape = [group.stride(n) for n in range(len(extents))]
     # A staggered grid's extra columns are not worth a block of their own.
     shape[-1] = limits[-1] if limits[-1] <= width + width // 8 else width
     return shape, limits
 
 
 def _plain_block(
-    extents: Sequence[int], body: Sequence[Assignment], run: Run, width: int
+    extents: Sequence[int], body: Sequence[Assignment], group: PointGroup, width: int
 ) -> list[int]:
     """One run for each thread, arranged so that they share their loads in the cache."""
     if len(extents) == 1:
-        return [THREADS * run.points]
+        return [THREADS * group.points]
     read = [(_read_halo(body, len(extents)), 1)]
-    return blocks.grown(*_first_block(extents, run, width), read, THREADS * run.points, math.inf)
+    return blocks.grown(
+        *_first_block(extents, group, width), read, THREADS * group.points, math.inf
+    )
 
 
-def _tiled_block(nest: Nest, run: Run, spare: Sequence[int]) -> list[int] | None:
+def _tiled_block(nest: Nest, group: PointGroup, overshoot: Sequence[int]) -> list[int] | None:
     """None if runs this long leave the tiles no room."""
     footprint = [
-        (tuple((low, high + more) for (low, high), more in zip(halo, spare, strict=True)), size)
+        (tuple((low, high + more) for (low, high), more in zip(halo, overshoot, strict=True)), size)
         for halo, size in nest.footprint()
     ]
-    shape, limits = _first_block(nest.kernel.extents, run, WARP)
+    shape, limits = _first_block(nest.kernel.extents, group, WARP)
     if blocks.tile_bytes(shape, footprint) > SHARED_BYTES:
-        if run.rows > 1 or any(spare):
+        if group.rows > 1 or any(overshoot):
             return None
         shape[-1] = 1
     share = nest.kernel.points // _ENOUGH_BLOCKS
@@ -190,10 +198,10 @@ def _tiled_block(nest: Nest, run: Run, spare: Sequence[int]) -> list[int] | None
     return blocks.grown(shape, limits, footprint, most, SHARED_BYTES)
 
 
-def _keeping_threads_busy(run: Run, shape: Sequence[int]) -> Run:
-    while run.rows > 1 and run.rows * THREADS > math.prod(shape):
-        run = run._replace(rows=run.rows // 2)
-    return run
+def _keeping_threads_busy(group: PointGroup, shape: Sequence[int]) -> PointGroup:
+    while group.rows > 1 and group.rows * THREADS > math.prod(shape):
+        group = group._replace(rows=group.rows // 2)
+    return group
 
 
 def _read_halo(body: Sequence[Assignment], rank: int) -> blocks.Halo:

@@ -10,51 +10,53 @@ from autofuse._graph.graph import GETITEM, Write
 from autofuse._graph.operators import is_view
 from autofuse._stencil.domain import Domain, Range
 from autofuse._stencil.evaluate import reachable
-from autofuse._stencil.expression import Field, loads, read_anywhere
-from autofuse._stencil.index import FAR, Index, Point, axes
-from autofuse._stencil.lowering.program import Call
-from autofuse._stencil.planning.carrying import (
+from autofuse._stencil.expression import Field, loads, read_indirectly
+from autofuse._stencil.index import UNBOUNDED, Index, Point, axes
+from autofuse._stencil.lowering.program import AtenCall
+from autofuse._stencil.planning.buffer_reuse import (
     is_worth_overwriting,
     possible_overwrites,
     scatters_in_place,
 )
-from autofuse._stencil.planning.kernel import Kernel, Plan
+from autofuse._stencil.planning.kernel import Kernel, KernelPlan
 from autofuse._stencil.planning.nest import Assignment, Nest
 from autofuse._stencil.planning.stores import stores_of
 
-Step = Nest | Call
+Step = Nest | AtenCall
 
 
 @dataclass
-class Landing:
+class WritePlacement:
     #: The fields whose memory is the region of a write.
     in_place: dict[Field, Write]
     #: Kernels that run last, and copy the other written values in.
     copies: list[Nest]
     #: Kernels that would only copy an input onto itself.
-    idle: list[Nest]
+    redundant: list[Nest]
 
 
-def land_writes(plan: Plan, steps: Sequence[Step]) -> Landing:
+def place_writes(plan: KernelPlan, steps: Sequence[Step]) -> WritePlacement:
     program = plan.program
-    landing = Landing({}, [], [])
-    hazards = _Hazards(plan, steps)
+    placement = WritePlacement({}, [], [])
+    hazards = _WriteHazards(plan, steps)
     copies: list[Kernel] = []
     #: For each input, its writes so far, each with its copy's place in the order, if it has one.
     earlier: dict[int, list[tuple[Write, int]]] = defaultdict(list)
     for write in program.writes:
         field = program.tensors[write.value.index]
-        overlapped = [(other, copy) for other, copy in earlier[write.input] if _meet(other, write)]
+        overlapped = [
+            (other, copy) for other, copy in earlier[write.input] if _overlap(other, write)
+        ]
         if all(copy < 0 and hazards.is_done_with(other, field) for other, copy in overlapped) and (
-            hazards.allow(write, field)
+            hazards.is_safe_in_place(write, field)
         ):
-            landing.in_place[field] = write
+            placement.in_place[field] = write
             earlier[write.input].append((write, -1))
             continue
 
         body = field.load(axes(len(field.shape)))
         copied = Field(field.value, field.shape, field.dtype, field.stride, body)
-        landing.in_place[copied] = write
+        placement.in_place[copied] = write
         stores = stores_of(copied)
         first = 1 + max((copy for _, copy in overlapped), default=-1)
         fitting = (n for n in range(first, len(copies)) if copies[n].fits(stores[0].extents))
@@ -65,22 +67,24 @@ def land_writes(plan: Plan, steps: Sequence[Step]) -> Landing:
     scattered = [pair for pair in scatters_in_place(program) if pair[0] in plan.levels]
     overwrites = possible_overwrites(program) if is_worth_overwriting(program, plan.target) else ()
     for field, write in (*scattered, *overwrites):
-        is_free = all(other.input != write.input for other in landing.in_place.values())
-        if is_free and field not in landing.in_place and hazards.allow(write, field):
-            landing.in_place[field] = write
-    unchanged = landing.in_place.keys() & dict(scattered)
+        is_free = all(other.input != write.input for other in placement.in_place.values())
+        if is_free and field not in placement.in_place and hazards.is_safe_in_place(write, field):
+            placement.in_place[field] = write
+    unchanged = placement.in_place.keys() & dict(scattered)
     nests = (step for step in steps if isinstance(step, Nest))
-    landing.idle = [n for n in nests if unchanged.issuperset(s.field for s in n.kernel.stores)]
-    landing.copies = [Nest(kernel, plan.levels) for kernel in copies]
-    return landing
+    placement.redundant = [
+        n for n in nests if unchanged.issuperset(s.field for s in n.kernel.stores)
+    ]
+    placement.copies = [Nest(kernel, plan.levels) for kernel in copies]
+    return placement
 
 
-def _meet(first: Write, second: Write) -> bool:
+def _overlap(first: Write, second: Write) -> bool:
     axes_of_both = zip(first.region, second.region, strict=True)
     return all(ours[0] < theirs[1] and theirs[0] < ours[1] for ours, theirs in axes_of_both)
 
 
-def _is_plain(point: Point) -> bool:
+def _is_affine(point: Point) -> bool:
     return all(atom.kind == "axis" for index in point for atom in index.atoms())
 
 
@@ -89,15 +93,15 @@ def _in_input(write: Write, point: Point) -> Point:
     return tuple(index.scaled(step).shifted(start) for index, (start, _, step) in pairs)
 
 
-class _Hazards:
-    def __init__(self, plan: Plan, steps: Sequence[Step]) -> None:
+class _WriteHazards:
+    def __init__(self, plan: KernelPlan, steps: Sequence[Step]) -> None:
         self._program = plan.program
-        calls = (n for n, step in enumerate(steps) if isinstance(step, Call))
+        calls = (n for n, step in enumerate(steps) if isinstance(step, AtenCall))
         self._last_failure = max(calls, default=-1)
         # For each input or view of one that ATen makes, that input.
         roots = {value: value for value in range(len(plan.program.graph.inputs))}
         self._read_through_views: set[int] = set()
-        for call in (step for step in steps if isinstance(step, Call)):
+        for call in (step for step in steps if isinstance(step, AtenCall)):
             base = next(call.node.refs(), None)
             if base and base.index in roots and (call.node.op == GETITEM or is_view(call.node.op)):
                 roots[call.value] = roots[base.index]
@@ -113,12 +117,14 @@ class _Hazards:
             may_raise = plan.target == "cpu" and any(f.is_check for f in nest.kernel.reductions)
             if may_raise or any(s.field is plan.program.condition for s in nest.kernel.stores):
                 self._last_failure = max(self._last_failure, position)
-            for phase, assignments in nest.meaning.items():
+            for phase, assignments in nest.generic_bodies.items():
                 values = [root for assignment in assignments for root in assignment.roots]
                 for field, point in loads(values):
                     self._loads[field].append((position, phase, point))
                 scatters = (each.target for each in assignments if each.target.op == "scatter")
-                self._used_anywhere |= dict.fromkeys(read_anywhere([*values, *scatters]), position)
+                self._used_anywhere |= dict.fromkeys(
+                    read_indirectly([*values, *scatters]), position
+                )
 
     def is_done_with(self, earlier: Write, field: Field) -> bool:
         """Whether an earlier write has landed, and been read, before `field` is stored over it."""
@@ -126,7 +132,7 @@ class _Hazards:
         uses = [self._stored_by[covered], *(position for position, _, _ in self._loads[covered])]
         return max(*uses, self._used_anywhere.get(covered, -1)) < self._stored_by[field]
 
-    def allow(self, write: Write, field: Field) -> bool:
+    def is_safe_in_place(self, write: Write, field: Field) -> bool:
         position = self._stored_by[field]
         if position <= self._last_failure:
             return False  # That step may raise or end a loop, and a call may also read the input.
@@ -137,7 +143,7 @@ class _Hazards:
             _in_input(write, store.point)
             for store in kernel.stores
             # An address that wraps comes round again in a loop that is longer than the field.
-            if store.field is field and (store.extents == kernel.extents or _is_plain(store.point))
+            if store.field is field and (store.extents == kernel.extents or _is_affine(store.point))
         }
         source = self._program.sources[write.input]
         if self._used_anywhere.get(source, -1) >= position:
@@ -153,8 +159,10 @@ class _Hazards:
                 boxes = min(
                     (found for found in options if found is not None), key=len, default=boxes
                 )
-            for domain in (_Assuming(box, point, write) for box in boxes):
-                if domain.is_possible and (source, point) in _used(nest.meaning[phase], domain):
+            for domain in (_OverlapDomain(box, point, write) for box in boxes):
+                if domain.is_possible and (source, point) in _used(
+                    nest.generic_bodies[phase], domain
+                ):
                     return False
         return True
 
@@ -176,7 +184,7 @@ def _where_different(load: Point, store: Point, box: list[Range]) -> list[list[R
     return boxes
 
 
-class _Assuming(Domain):
+class _OverlapDomain(Domain):
     """The points of a box at which a load falls within the region of a write."""
 
     def __init__(self, box: Sequence[Range], load: Point, write: Write) -> None:
@@ -186,14 +194,14 @@ class _Assuming(Domain):
         for index, (start, stop, step) in zip(load, write.region, strict=True):
             last = range(start, stop, step)[-1]
             misses_step = self.mod(index.shifted(-start), step)
-            if self.within(index, -FAR, start - 1) or self.within(index, last + 1, FAR):
+            if self.within(index, -UNBOUNDED, start - 1) or self.within(index, last + 1, UNBOUNDED):
                 self.is_possible = False
             if not misses_step.terms and misses_step.offset:
                 self.is_possible = False
             self._facts[Index(index.terms, 0)] = start - index.offset, last - index.offset
 
     def within(self, index: Index, lowest: int, highest: int) -> bool:
-        low, high = self._facts.get(Index(index.terms, 0), (-2 * FAR, 2 * FAR))
+        low, high = self._facts.get(Index(index.terms, 0), (-2 * UNBOUNDED, 2 * UNBOUNDED))
         is_implied = lowest <= low + index.offset and high + index.offset <= highest
         return is_implied or super().within(index, lowest, highest)
 

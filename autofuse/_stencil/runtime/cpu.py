@@ -58,7 +58,7 @@ def thread_count() -> int:
     return 1 if _torch.forks or not _torch.openmp() else torch.get_num_threads()
 
 
-class TableLauncher:
+class CpuLoopLauncher:
     """Runs a row of launches for each iteration of a loop, up to one with a bad index."""
 
     def __init__(
@@ -76,7 +76,7 @@ class TableLauncher:
         return self._run(table.ctypes.data, len(table), launches.ctypes.data, len(launches) - 1)
 
 
-class Launcher:
+class CpuLauncher:
     def __init__(self, payload: bytes, source: Source) -> None:
         self._library, self._source = _open(payload), source
         forks, threads = source.name(_torch.forks), source.name(torch.get_num_threads)

@@ -39,7 +39,7 @@ def _module(cubin: bytes, index: int) -> ctypes.c_void_p:
     return module
 
 
-class _Kernel:
+class _LoadedKernel:
     """The driver reads arguments through pointers, so each running launch borrows a buffer."""
 
     def __init__(
@@ -50,7 +50,7 @@ class _Kernel:
         # The first is a little quicker to call, and came with CUDA 11.8.
         self._takes_config = hasattr(api := _driver.library(), "cuLaunchKernelEx")
         self.launch = api.cuLaunchKernelEx if self._takes_config else api.cuLaunchKernel
-        self.idle = [self.new_buffer()]
+        self.free_buffers = [self.new_buffer()]
 
     def new_buffer(self) -> tuple[Any, tuple[Any, ...]]:
         """Memory for the configuration and the values, and the arguments of `launch`."""
@@ -71,7 +71,7 @@ class _Kernel:
         _driver.check(self.launch(*arguments))
 
 
-class Launcher:
+class CudaLauncher:
     def __init__(
         self, payload: bytes, device: torch.device, source: Source, parameters: str
     ) -> None:
@@ -92,17 +92,15 @@ class Launcher:
         self, name: str, settings: dict[str, Any], pointers: Sequence[str], numbers: Sequence[str]
     ) -> None:
         function, source = kernel_function(self._cubin, self._index, name), self._source
-        kernel = _Kernel(function, self._index, settings, 1 + len(pointers) + len(numbers))
+        kernel = _LoadedKernel(function, self._index, settings, 1 + len(pointers) + len(numbers))
         pack = struct.Struct(f"{_STREAM_AND_ATTRIBUTES}q{len(pointers)}Q{len(numbers)}d").pack_into
-        idle, values = (
-            source.name(kernel.idle),
-            ", ".join(["stream", self._direction, *pointers, *numbers]),
-        )
+        free = source.name(kernel.free_buffers)
+        values = ", ".join(["stream", self._direction, *pointers, *numbers])
         source.lines += [
-            f"try: memory, arguments = borrowed = {idle}.pop()",
+            f"try: memory, arguments = borrowed = {free}.pop()",
             f"except IndexError: memory, arguments = borrowed = {source.name(kernel.new_buffer)}()",
             f"{source.name(pack)}(memory, {_GEOMETRY.size}, {values})",
             f"if status := {source.name(kernel.launch)}(*arguments):",
             f"    {source.name(kernel.recover)}(status, arguments)",
-            f"{idle}.append(borrowed)",
+            f"{free}.append(borrowed)",
         ]

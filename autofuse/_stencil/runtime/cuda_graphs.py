@@ -22,7 +22,7 @@ from autofuse._stencil.runtime.cuda import kernel_function
 _MOST_NODES = 256
 
 
-class _NodeParameters(ctypes.Structure):
+class _NodeParameters(ctypes.FieldStructure):
     """CUDA_KERNEL_NODE_PARAMS, in its first version."""
 
     _fields_ = (
@@ -33,7 +33,7 @@ class _NodeParameters(ctypes.Structure):
     )
 
 
-class TableLauncher:
+class CudaLoopLauncher:
     def __init__(
         self,
         payload: bytes,

@@ -20,11 +20,11 @@ from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, origin, upstream,
 from autofuse._graph.memory import byte_span
 from autofuse._graph.slices import Slices, addresses
 from autofuse._stencil.runtime import cpu, cuda_graphs
-from autofuse._stencil.runtime.rotation import Place, rotation
+from autofuse._stencil.runtime.rotation import ArgumentSource, rotation
 
 #: Stacked results up to this size share one allocation.
 _SMALL_BYTES = 64 << 10
-_THREADS, _NULL, _ONE = (Place("number", key) for key in ("threads", 0, 1))
+_THREADS, _NULL, _ONE = (ArgumentSource("number", key) for key in ("threads", 0, 1))
 
 
 class NativeLoop:
@@ -43,13 +43,13 @@ class NativeLoop:
         self._outputs, self._replaced = plan["outputs"], plan["replaced"]
         launches = [action[1:] for action in plan["actions"] if action[0] == "launch"]
         may_fail = any(settings.get("may_fail") for _, settings, _, _ in launches)
-        self._history, self._cycle = rotation(
+        self._rotation, self._cycle = rotation(
             graph, plan, may_fail or self._loop.condition is not None
         )
         #: Iterations after which every way to arrange the buffers has come up twice, and one more.
-        self.depth = 2 * len(self._history) - self._cycle + 1
-        phases, period = np.arange(MAX_COUNT), len(self._history) - self._cycle
-        self._phases = np.minimum(phases, self._cycle + (phases - self._cycle) % period)
+        self.depth = 2 * len(self._rotation) - self._cycle + 1
+        phases, period = np.arange(MAX_COUNT), len(self._rotation) - self._cycle
+        self._template_of = np.minimum(phases, self._cycle + (phases - self._cycle) % period)
         self._specs = {
             name: (tuple(shape), tuple(stride), getattr(torch, dtype))
             for _, name, shape, stride, dtype in (a for a in plan["actions"] if a[0] == "allocate")
@@ -57,34 +57,36 @@ class NativeLoop:
         # A value that takes an input's place must not take the place of the user's own tensor.
         self._copied = {n for each in plan["overwritten"] for n in upstream(self._loop, each)[0]}
         self._by_value = {value for *_, scalars in launches for value in scalars}
-        self._lay_out(launches)
+        self._build_row_templates(launches)
         starts = np.cumsum([0, *(len(b) + len(s) + 2 for _, _, b, s in launches)]).tolist()
         kernels = [(f"kernel{function}", settings) for function, settings, _, _ in launches]
         self._launch: Callable[[np.ndarray], int] = (
-            cuda_graphs.TableLauncher(payload, device, kernels, starts)
+            cuda_graphs.CudaLoopLauncher(payload, device, kernels, starts)
             if device.type == "cuda"
-            else cpu.TableLauncher(payload, kernels, starts)
+            else cpu.CpuLoopLauncher(payload, kernels, starts)
         )
 
-    def _lay_out(self, launches: Sequence[Any]) -> None:
+    def _build_row_templates(self, launches: Sequence[Any]) -> None:
         condition = None if self._loop.condition is None else self._outputs[self._loop.condition]
         rows = []
-        for phase, places in enumerate(self._history):
+        for phase, places in enumerate(self._rotation):
             row, age = [], 1
             for number, (_, _, buffers, scalars) in enumerate(launches, phase * len(launches)):
                 row.append((_NULL, _ONE)[number % 2] if self._device.type == "cuda" else _THREADS)
-                row += [places.get(name) or Place("table", name) for name in buffers]
+                row += [places.get(name) or ArgumentSource("table", name) for name in buffers]
                 row += [places[f"x{value}"] for value in scalars]
-                row.append(Place("flag", None, age) if condition else _NULL)
+                row.append(ArgumentSource("flag", None, age) if condition else _NULL)
                 age = 0 if condition in buffers else age
             rows.append(row)
-        moving = ("sliced", "stacked", "flag")
-        sources = [[_NULL if p.kind in moving else Place(*p[:2]) for p in row] for row in rows]
+        varying = ("sliced", "stacked", "flag")
+        sources = [
+            [_NULL if p.kind in varying else ArgumentSource(*p[:2]) for p in row] for row in rows
+        ]
         self._fixed = list(dict.fromkeys(place for row in sources for place in row))
-        self._pattern = np.array([list(map(self._fixed.index, row)) for row in sources])
+        self._fixed_indices = np.array([list(map(self._fixed.index, row)) for row in sources])
         self._offsets = np.array([[place.offset for place in row] for row in rows])
-        self._moving = [
-            (slot, place) for slot, place in enumerate(rows[-1]) if place.kind in moving
+        self._varying = [
+            (slot, place) for slot, place in enumerate(rows[-1]) if place.kind in varying
         ]
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
@@ -100,24 +102,26 @@ class NativeLoop:
             with torch.cuda.device(self._device):
                 return self.repeat(count, inputs, sliced, stops)
         try:
-            run = _Run(self, count, inputs, sliced)
+            memory = _LoopMemory(self, count, inputs, sliced)
         except Exception as error:  # for want of memory
             return Finished(0, error=error)
-        table = (np.array(run.fixed)[self._pattern] + self._offsets)[self._phases[:count]]
-        for slot, (kind, key, age, offset) in self._moving:
+        table = (np.array(memory.fixed)[self._fixed_indices] + self._offsets)[
+            self._template_of[:count]
+        ]
+        for slot, (kind, key, age, offset) in self._varying:
             if age < count and (stops or kind != "flag"):
-                table[age:, slot] = run.columns[kind, key][: count - age] + offset
+                table[age:, slot] = memory.columns[kind, key][: count - age] + offset
         done = launched = self._launch(table)
         if stops and self._loop.condition is not None:
-            flags = run.flags[:launched].cpu().numpy() if launched else ()
+            flags = memory.flags[:launched].cpu().numpy() if launched else ()
             done = launched if np.all(flags) else int(np.argmin(flags))
-        finished = run.finish(done) if done else Finished(0)
+        finished = memory.finish(done) if done else Finished(0)
         if done == launched < count:
             return finished._replace(error=IndexError("an index is out of range"))
         return finished
 
 
-class _Run:
+class _LoopMemory:
     """The memory of one call of `repeat`."""
 
     def __init__(
@@ -142,7 +146,7 @@ class _Run:
             column = self.flags.data_ptr() + np.arange(count)
             self.columns["flag", None] = self.columns["stacked", condition] = column
 
-    def _value(self, place: Place) -> int:
+    def _value(self, place: ArgumentSource) -> int:
         kind, key = place[:2]
         if kind == "number":
             return cpu.thread_count() if key == "threads" else key
@@ -200,7 +204,7 @@ class _Run:
 
     def _named(self, name: str, iteration: int) -> torch.Tensor:
         owner = self._owner
-        return self._in_memory(owner._history[owner._phases[iteration]][name].key)
+        return self._in_memory(owner._rotation[owner._template_of[iteration]][name].key)
 
     def _output(self, position: int, iteration: int) -> torch.Tensor:
         if position in self._rows:

@@ -19,7 +19,7 @@ from autofuse._graph.graph import Carry, Graph, Ref
 from autofuse._graph.loops import viewed
 
 
-class Place(NamedTuple):
+class ArgumentSource(NamedTuple):
     """
     kind     key               where
     input    a position        the tensor or number that the run was given
@@ -37,10 +37,12 @@ class Place(NamedTuple):
 
 
 #: By the names of the host plan.
-Places = dict[str, Place]
+ArgumentSources = dict[str, ArgumentSource]
 
 
-def rotation(graph: Graph, plan: dict[str, Any], may_stop: bool) -> tuple[list[Places], int]:
+def rotation(
+    graph: Graph, plan: dict[str, Any], may_stop: bool
+) -> tuple[list[ArgumentSources], int]:
     """The places of the first iterations, and the one among them that follows the last.
 
     If it `may_stop`, an iteration leaves alone what is kept of the one before.
@@ -49,7 +51,9 @@ def rotation(graph: Graph, plan: dict[str, Any], may_stop: bool) -> tuple[list[P
     assert loop is not None
     names = [action[1] for action in plan["actions"] if action[0] == "allocate"]
     rows = {
-        outputs[n]: Place("stacked", n) for n in (*loop.stacked, loop.condition) if n is not None
+        outputs[n]: ArgumentSource("stacked", n)
+        for n in (*loop.stacked, loop.condition)
+        if n is not None
     }
     moves = [
         (f"x{c.input}", outputs[c.source] if c.is_output else f"x{c.source}", _offset(graph, c))
@@ -59,8 +63,8 @@ def rotation(graph: Graph, plan: dict[str, Any], may_stop: bool) -> tuple[list[P
     kept = [*(outputs[n] for n in loop.kept_outputs), *(f"x{n}" for n in loop.kept_inputs)]
 
     kinds = ("sliced" if n in loop.sliced else "input" for n in range(len(graph.inputs)))
-    places = {f"x{n}": Place(kind, n) for n, kind in enumerate(kinds)}
-    history: list[Places] = []
+    places = {f"x{n}": ArgumentSource(kind, n) for n, kind in enumerate(kinds)}
+    history: list[ArgumentSources] = []
     held: set[Any] = set()
     states: list[Any] = []
     while (state := (places, held, len(history) % 2)) not in states:  # launches alternate too
@@ -69,14 +73,14 @@ def rotation(graph: Graph, plan: dict[str, Any], may_stop: bool) -> tuple[list[P
         now = places | rows
         for name in (name for name in names if name not in rows):
             keys = ((name, number) for number in itertools.count())
-            now[name] = Place("buffer", next(key for key in keys if key not in taken))
+            now[name] = ArgumentSource("buffer", next(key for key in keys if key not in taken))
         history.append(now)
         held = {now[name].key for name in kept if may_stop and now[name].kind == "buffer"}
         places = places | {to: _moved(now[source], offset) for to, source, offset in moves}
     return history, states.index(state)
 
 
-def _moved(place: Place, offset: int) -> Place:
+def _moved(place: ArgumentSource, offset: int) -> ArgumentSource:
     age = place.age + (place.kind in ("sliced", "stacked"))
     return place._replace(age=age, offset=place.offset + offset)
 

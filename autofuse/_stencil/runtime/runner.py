@@ -25,7 +25,7 @@ def load(
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         return NativeLoop(graph, device, payload, plan, tables)
-    return _Writer(graph, device, payload).function(plan, tables)
+    return _HostFunctionWriter(graph, device, payload).function(plan, tables)
 
 
 def _table(graph: Graph, device: torch.device, value: int) -> torch.Tensor:
@@ -36,7 +36,7 @@ def _table(graph: Graph, device: torch.device, value: int) -> torch.Tensor:
     return tensor
 
 
-def conformed(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+def _with_layout(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     """A call's result in the layout that the kernels were compiled for."""
     if tensor.shape != spec.shape or tensor.dtype != spec.dtype:
         raise RuntimeError(f"an operator returned {TensorSpec.of(tensor)}, not {spec}")
@@ -49,7 +49,7 @@ def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     return tensor.new_empty_strided(spec.shape, spec.stride).copy_(tensor)
 
 
-class _Writer:
+class _HostFunctionWriter:
     """Each action of a plan is the name of a method here, followed by its arguments."""
 
     def __init__(self, graph: Graph, device: torch.device, payload: bytes) -> None:
@@ -57,9 +57,9 @@ class _Writer:
         self._parameters = ", ".join(f"x{value}" for value in range(len(graph.inputs)))
         self._outputs = set(graph.outputs)
         self._launcher = (
-            cuda.Launcher(payload, device, self._source, self._parameters)
+            cuda.CudaLauncher(payload, device, self._source, self._parameters)
             if device.type == "cuda"
-            else cpu.Launcher(payload, self._source)
+            else cpu.CpuLauncher(payload, self._source)
         )
 
     def function(
@@ -100,10 +100,12 @@ class _Writer:
         spec = node.spec
         if isinstance(spec, TensorSpec) and Ref(value) in self._outputs:
             is_shared = node.op == CONSTANT or is_view(node.op)
-            text = f"{source.name(_copy if is_shared else conformed)}({text}, {source.name(spec)})"
+            text = (
+                f"{source.name(_copy if is_shared else _with_layout)}({text}, {source.name(spec)})"
+            )
         elif isinstance(spec, TensorSpec) and stride is not None:
             expected = TensorSpec(spec.shape, tuple(stride), spec.dtype, spec.device)
-            text = f"{source.name(conformed)}({text}, {source.name(expected)})"
+            text = f"{source.name(_with_layout)}({text}, {source.name(expected)})"
         source.lines.append(f"x{value} = {text}")
 
     def free(self, names: list[str]) -> None:

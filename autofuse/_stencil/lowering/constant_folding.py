@@ -13,7 +13,7 @@ _LARGEST = 1 << 20
 _CPU = torch.device("cpu")
 
 
-class KnownValues:
+class ConstantFolder:
     def __init__(self, graph: Graph) -> None:
         self._pending: dict[Ref, Node] = {}
         self._tensors: dict[Ref, torch.Tensor] = {}

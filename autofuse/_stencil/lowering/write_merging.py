@@ -7,11 +7,15 @@ from collections.abc import Mapping, Sequence
 
 from autofuse._graph.graph import Graph, Write
 from autofuse._stencil.expression import Expr, Field, branch
-from autofuse._stencil.index import Test, axes
-from autofuse._stencil.lowering.pieces import agree
+from autofuse._stencil.index import RangeTest, axes
+from autofuse._stencil.lowering.piecewise import agree
 
 Region = tuple[tuple[int, int, int], ...]
 _MOST_WRITES = 32
+
+
+def whole_region(shape: Sequence[int]) -> Region:
+    return tuple((0, extent, 1) for extent in shape)
 
 
 def bounding_region(writes: Sequence[Write]) -> Region | None:
@@ -42,7 +46,7 @@ def final_state(writes: Sequence[Write], region: Region, fields: Mapping[int, Fi
         value = fields[write.value.index].load(tuple(i.shifted(-span[0]) for i, span, _ in spans))
         for index, (start, stop, _), bounds in reversed(spans):
             if (start, stop) != bounds[:2]:
-                value = branch(Test(index, start, stop - 1), value, state)
+                value = branch(RangeTest(index, start, stop - 1), value, state)
         state = value
     return state
 

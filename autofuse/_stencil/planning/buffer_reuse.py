@@ -8,11 +8,12 @@ from autofuse._graph.graph import Graph, Ref, Write
 from autofuse._graph.loops import upstream
 from autofuse._graph.memory import byte_span
 from autofuse._stencil.expression import Field
-from autofuse._stencil.lowering.program import Program
+from autofuse._stencil.lowering.program import LoweredProgram
+from autofuse._stencil.lowering.write_merging import whole_region
 from autofuse._stencil.planning.costs import MACHINES
 
 
-def is_worth_overwriting(program: Program, target: str) -> bool:
+def is_worth_overwriting(program: LoweredProgram, target: str) -> bool:
     """Whether two copies of its state would crowd the cache. If not, a kernel is better without."""
     graph = program.graph
     if not program.runs_natively:
@@ -22,28 +23,30 @@ def is_worth_overwriting(program: Program, target: str) -> bool:
     return 2 * sum(byte_span(graph.spec(Ref(n))) for n in state) > MACHINES[target].cache_bytes
 
 
-def possible_overwrites(program: Program) -> Iterator[tuple[Field, Write]]:
+def possible_overwrites(program: LoweredProgram) -> Iterator[tuple[Field, Write]]:
     """Each result that is part of the state, with each input whose place it might take."""
     graph, loop = program.graph, program.graph.loop
     assert loop is not None
 
     def onto(position: int, value: Ref) -> tuple[Field, Write]:
-        region = tuple((0, extent, 1) for extent in graph.spec(Ref(position)).shape)
+        region = whole_region(graph.spec(Ref(position)).shape)
         return program.tensors[value.index], Write(position, region, value)
 
     for position, value in program.replaced.items():
         yield onto(position, value)
     sources = [each.source for each in loop.carried if each.is_output]
-    for position in (each.input for each in loop.carried if _is_dying(graph, each.input)):
+    for position in (
+        each.input for each in loop.carried if _is_dead_after_iteration(graph, each.input)
+    ):
         # Its own successor first, which is likely to read it only at its own point.
         for output in dict.fromkeys([upstream(loop, position)[1], *sources]):
-            if output is not None and _is_plain(graph, output):
+            if output is not None and _is_reusable_output(graph, output):
                 spec = graph.spec(graph.outputs[output])
                 if spec == graph.inputs[position] and spec.numel > 1:
                     yield onto(position, graph.outputs[output])
 
 
-def scatters_in_place(program: Program) -> Iterator[tuple[Field, Write]]:
+def scatters_in_place(program: LoweredProgram) -> Iterator[tuple[Field, Write]]:
     """Each copy that a scatter changes, where the input that it copies might be changed instead."""
     graph = program.graph
     for field in program.items if program.runs_natively else ():
@@ -56,15 +59,14 @@ def scatters_in_place(program: Program) -> Iterator[tuple[Field, Write]]:
             source.value in program.sources
             and program.sources[source.value] is source
             and source.value < len(graph.inputs)
-            and _is_dying(graph, source.value)
-            and source.is_read_whole(point, field.shape)
+            and _is_dead_after_iteration(graph, source.value)
+            and source.is_identity_read(point, field.shape)
             and source.stride == field.stride
         ):
-            region = tuple((0, extent, 1) for extent in field.shape)
-            yield field, Write(source.value, region, Ref(field.value))
+            yield field, Write(source.value, whole_region(field.shape), Ref(field.value))
 
 
-def _is_dying(graph: Graph, position: int) -> bool:
+def _is_dead_after_iteration(graph: Graph, position: int) -> bool:
     """Whether nobody needs the input after an iteration, nor holds its memory."""
     loop = graph.loop
     assert loop is not None
@@ -75,11 +77,11 @@ def _is_dying(graph: Graph, position: int) -> bool:
         and set(inputs).isdisjoint(graph.written_inputs)
         and not any(each.views for each in loop.carried if not each.is_output)
         and output is not None
-        and _is_plain(graph, output)
+        and _is_reusable_output(graph, output)
     )
 
 
-def _is_plain(graph: Graph, output: int) -> bool:
+def _is_reusable_output(graph: Graph, output: int) -> bool:
     loop = graph.loop
     assert loop is not None
     is_viewed = any(each.views for each in loop.carried if each.is_output and each.source == output)

@@ -22,7 +22,7 @@ from autofuse._stencil.expression import (
     where,
 )
 from autofuse._stencil.index import ZERO, Index, Point, fixed
-from autofuse._stencil.lowering.operation import Operation, lowers
+from autofuse._stencil.lowering.context import OpContext, lowers
 
 #: Up to this many targets are found by a test each, within the kernel that computes the field.
 _MOST_TESTED = 8
@@ -31,7 +31,7 @@ _UNCHECKED = base_name(UNCHECKED_PUT)
 _ADDED = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
-def position(op: Operation, index: Ref, point: Point, extent: int, may_wrap: bool) -> Expr:
+def position(op: OpContext, index: Ref, point: Point, extent: int, may_wrap: bool) -> Expr:
     """`index[point]`, broadcast. With `may_wrap`, a negative one counts from the end."""
     spec = op.spec(index)
     if spec.dtype not in (torch.int32, torch.int64) or not spec.numel or not extent:
@@ -66,7 +66,7 @@ def _static(index: Index) -> Expr:
     return Expr("index", torch.int64, detail=index)
 
 
-def _gathered(op: Operation, positions: Sequence[Expr]) -> Expr:
+def _gathered(op: OpContext, positions: Sequence[Expr]) -> Expr:
     field = op.field()
     if field.by_value:
         raise NotLowered("it indexes a CPU tensor from a GPU")
@@ -79,7 +79,7 @@ def indexed_dims(indices: Sequence[Ref | None]) -> tuple[list[int], int]:
     return dims, dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
 
 
-def _advanced_positions(op: Operation) -> list[Expr]:
+def _advanced_positions(op: OpContext) -> list[Expr]:
     """Where in `self` the element at `op.point` of `self[indices]` lies."""
     shape, (dims, first) = op.spec().shape, indexed_dims(op["indices"])
     last = first + len(op.point) - len(shape) + len(dims)
@@ -90,7 +90,7 @@ def _advanced_positions(op: Operation) -> list[Expr]:
     return positions
 
 
-def _positions_along(op: Operation, is_elementwise: bool, may_wrap: bool = False) -> list[Expr]:
+def _positions_along(op: OpContext, is_elementwise: bool, may_wrap: bool = False) -> list[Expr]:
     """For an operator with a `dim` and an `index`, which has all axes or that one alone."""
     dim, positions = op.dim(op["dim"]), list(map(_static, op.point))
     point = op.point if is_elementwise else (op.point[dim],)
@@ -98,17 +98,17 @@ def _positions_along(op: Operation, is_elementwise: bool, may_wrap: bool = False
     return positions
 
 
-def gather_advanced(op: Operation) -> Expr:
+def gather_advanced(op: OpContext) -> Expr:
     return _gathered(op, _advanced_positions(op))
 
 
 @lowers("gather.default")
-def gather_along(op: Operation) -> Expr:
+def gather_along(op: OpContext) -> Expr:
     return _gathered(op, _positions_along(op, is_elementwise=op.name == "gather"))
 
 
 def _scattered(
-    op: Operation, shape: Sequence[int], value: Expr, positions: Sequence[Expr], adds: bool
+    op: OpContext, shape: Sequence[int], value: Expr, positions: Sequence[Expr], adds: bool
 ) -> Expr:
     """A copy of `self`, and then a kernel over `shape` that changes that copy."""
     if adds and op.dtype not in _ADDED:
@@ -118,7 +118,7 @@ def _scattered(
     op.is_approximate |= (
         adds and op.dtype.is_floating_point and (len(shape) > 1 or op.name == _UNCHECKED)
     )
-    target = op.earlier_target()
+    target = op.reusable_scatter_target()
     if target is None:
         copy = Expr("copy", op.dtype, (op.read("self", op.point),))
         target = op.helper(op.shape, copy, op.spec().stride)
@@ -128,7 +128,7 @@ def _scattered(
 
 
 @lowers("scatter.src", "scatter.value", "scatter_add.default")
-def _scatter(op: Operation) -> Expr:
+def _scatter(op: OpContext) -> Expr:
     shape = op.spec("index").shape
     if len(shape) != len(op.shape):
         raise NotLowered("its index has another rank")
@@ -140,7 +140,7 @@ def _scatter(op: Operation) -> Expr:
 
 
 @lowers("index_add.default", "index_copy.default", "index_fill.int_Scalar")
-def _index_update(op: Operation) -> Expr:
+def _index_update(op: OpContext) -> Expr:
     dim, is_fill = op.dim(op["dim"]), op.name == "index_fill"
     shape = (*op.shape[:dim], op.spec("index").numel, *op.shape[dim + 1 :])
     if not is_fill and op.spec("source").shape != shape:
@@ -153,7 +153,7 @@ def _index_update(op: Operation) -> Expr:
     return _scattered(op, shape, value, positions, adds=op.name == "index_add")
 
 
-def put_advanced(op: Operation) -> Expr:
+def put_advanced(op: OpContext) -> Expr:
     dims, first = indexed_dims(op["indices"])
     indexed = torch.broadcast_shapes(*(op.spec(op["indices"][dim]).shape for dim in dims))
     if len(indexed) <= 1 and 0 < indexed.numel() <= _MOST_TESTED:
@@ -166,16 +166,16 @@ def put_advanced(op: Operation) -> Expr:
     if 0 in shape:
         raise NotLowered("its index is empty")
     with op.over(shape):
-        positions, value = _advanced_positions(op), _value_to_put(op, op.point)
+        positions, value = _advanced_positions(op), value_to_put(op, op.point)
     return _scattered(op, shape, value, positions, op["accumulate"])
 
 
-def _value_to_put(op: Operation, point: Point) -> Expr:
+def value_to_put(op: OpContext, point: Point) -> Expr:
     spare = (ZERO,) * len(op.spec("values").shape)  # Values may have leading axes of one.
     return op.broadcast("values", spare + point)
 
 
-def _put_by_tests(op: Operation, indexed: Sequence[int]) -> Expr:
+def _put_by_tests(op: OpContext, indexed: Sequence[int]) -> Expr:
     """A few point sources cost a comparison each, and no pass of their own."""
     dims, first = indexed_dims(op["indices"])
     others = [index for dim, index in enumerate(op.point) if dim not in dims]
@@ -189,14 +189,14 @@ def _put_by_tests(op: Operation, indexed: Sequence[int]) -> Expr:
                 position(op, op["indices"][dim], which, op.shape[dim], True),
             )
             matches.append(apply("eq", *(cast(x, torch.int32) if narrow else x for x in pair)))
-        value = _value_to_put(op, (*others[:first], *which, *others[first:]))
+        value = value_to_put(op, (*others[:first], *which, *others[first:]))
         value = cast(_without_reading_back(op, value), op.dtype)
         value = result + value if op["accumulate"] else value
         result = where(functools.reduce(functools.partial(apply, "and"), matches), value, result)
     return result
 
 
-def _without_reading_back(op: Operation, value: Expr) -> Expr:
+def _without_reading_back(op: OpContext, value: Expr) -> Expr:
     """`u[i] += q` first gathers `u[i]`. Where the result is put, that is the point's own value."""
     update = op.producer(op["values"])
     operand = next(update.refs(), None) if update else None
@@ -208,7 +208,7 @@ def _without_reading_back(op: Operation, value: Expr) -> Expr:
         return value
     (field, point), gathered = value.detail, op.field(operand)
     reads = [at for source, at in field.reads() if source is gathered]
-    if field.body is None or not all(gathered.is_read_whole(at, field.shape) for at in reads):
+    if field.body is None or not all(gathered.is_identity_read(at, field.shape) for at in reads):
         return value
     own = op.field().load(op.point)
 

@@ -13,7 +13,7 @@ from autofuse import _torch
 from autofuse._graph.cuts import producer
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.operators import base_name, named_arguments
-from autofuse._stencil.domain import Domain, whole
+from autofuse._stencil.domain import Domain, full_box
 from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import (
     HALVES,
@@ -26,10 +26,10 @@ from autofuse._stencil.expression import (
     dense_strides,
 )
 from autofuse._stencil.index import LARGEST_INDEX, ZERO, Index, Point, axes
-from autofuse._stencil.lowering.known import KnownValues
+from autofuse._stencil.lowering.constant_folding import ConstantFolder
 
 #: Gives the node's element at `operation.point`, in any dtype, or raises NotLowered.
-Rule = Callable[["Operation"], Expr]
+Rule = Callable[["OpContext"], Expr]
 #: By overload, as in "sum.dim_IntList", or by name where one rule serves every overload.
 RULES: dict[str, Rule] = {}
 
@@ -52,11 +52,11 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else torch.int32 if dtype == torch.bool else dtype
 
 
-class Lowered:
+class LoweringState:
     """What the rules for a Graph's nodes share."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.known = graph, KnownValues(graph)
+        self.graph, self.constants = graph, ConstantFolder(graph)
         self.fields: dict[int, Field] = {}
         self.uses = Counter([*(ref for node in graph.nodes for ref in node.refs()), *graph.results])
         #: The indices that have a check, and the values that a scatter has made.
@@ -64,15 +64,15 @@ class Lowered:
         self.scattered: set[Ref] = set()
 
 
-class Operation:
-    def __init__(self, lowered: Lowered, ref: Ref, exact: bool) -> None:
-        graph = lowered.graph
+class OpContext:
+    def __init__(self, state: LoweringState, ref: Ref, exact: bool) -> None:
+        graph = state.graph
         node, spec = graph.nodes[ref.index - len(graph.inputs)], graph.spec(ref)
         self.name = base_name(node.op)
         self.arguments = named_arguments(node)
         self.shape, self.dtype, self.device = spec.shape, spec.dtype, spec.device
         self.point = axes(len(spec.shape))
-        self.domain = Domain(whole(spec.shape))
+        self.domain = Domain(full_box(spec.shape))
         #: Whether it must not be contracted.
         self.exact = exact
         #: Set by a rule whose result may differ from eager's in its last bits.
@@ -82,15 +82,15 @@ class Operation:
         #: The further fields that the rule has made, in order, and the checks among them.
         self.helpers: list[Field] = []
         self.checked: set[Hashable] = set()
-        self.known = lowered.known
-        self._lowered, self._ref = lowered, ref
-        self._graph, self._fields = graph, lowered.fields
+        self.constants = state.constants
+        self._state, self._ref = state, ref
+        self._graph, self._fields = graph, state.fields
 
     @contextlib.contextmanager
     def over(self, shape: Sequence[int]) -> Iterator[None]:
         """Meanwhile `point` and `domain` are those of another shape, as for a helper's body."""
         own = self.point, self.domain
-        self.point, self.domain = axes(len(shape)), Domain(whole(shape))
+        self.point, self.domain = axes(len(shape)), Domain(full_box(shape))
         try:
             yield
         finally:
@@ -105,15 +105,15 @@ class Operation:
 
     def check(self, key: Hashable, spec: TensorSpec, is_bad: Expr) -> None:
         """The call fails if `is_bad` holds anywhere in the shape. Each key is checked once."""
-        if key not in self._lowered.checked | self.checked:
+        if key not in self._state.checked | self.checked:
             self.checked.add(key)
             flag = cast(is_bad, torch.int32)
             self.helper(spec.shape, Expr("check", flag.dtype, (flag,)), spec.stride)
 
-    def earlier_target(self) -> Field | None:
+    def reusable_scatter_target(self) -> Field | None:
         """`self`, if a scatter has made it and nothing else reads it, so it may change again."""
         ref = self["self"]
-        is_free = ref in self._lowered.scattered and self._lowered.uses[ref] == 1
+        is_free = ref in self._state.scattered and self._state.uses[ref] == 1
         return self.field() if is_free else None
 
     def producer(self, ref: Ref) -> Node | None:
@@ -188,10 +188,10 @@ class Operation:
         return self.operand(name, torch.float32 if direct else None)
 
     def add(self, left: Expr, right: Expr) -> Expr:
-        return apply("loose_add" if self._may_contract(left) else "add", left, right)
+        return apply("fusible_add" if self._may_contract(left) else "add", left, right)
 
     def sub(self, left: Expr, right: Expr) -> Expr:
-        return apply("loose_sub" if self._may_contract(left) else "sub", left, right)
+        return apply("fusible_sub" if self._may_contract(left) else "sub", left, right)
 
     def multiply_add(self, left: Expr, right: Expr, addend: Expr) -> Expr:
         """Within one of eager's kernels, where its compiler may have fused the two."""

@@ -13,8 +13,7 @@ import torch
 
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.operators import named_arguments
-from autofuse._graph.rewrite import renumbered
-from autofuse._stencil.pairs import in_pairs
+from autofuse._stencil.complex_pairs import with_nodes
 
 _TO_REAL, _TO_COMPLEX = "aten._fft_c2r.default", "aten._fft_c2c.default"
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -26,7 +25,7 @@ _WORTH_TRANSPOSING = 1 << 16
 _Add = Callable[[Node], Ref]
 
 
-def rewritten(graph: Graph) -> Graph:
+def split_inverse_ffts(graph: Graph) -> Graph:
     """With this, and with complex numbers as pairs. The same object, if it has none."""
     nodes: dict[Ref, Node] = {}
     results, count = set(graph.results), len(graph.inputs) + len(graph.nodes)
@@ -38,19 +37,16 @@ def rewritten(graph: Graph) -> Graph:
     for ref, node in graph.numbered_nodes():
         if node.op in (_TO_REAL, _TO_COMPLEX) and (spec := graph.spec(ref)).dtype in _DTYPES:
             if spec.device == "cpu":
-                node = _transposing_between_axes(node, graph.spec(node.args[0]), add)
+                node = _with_explicit_transpose(node, graph.spec(node.args[0]), add)
             elif spec.numel and ref not in results:
-                node = _scaling_apart(node, spec, add)
+                node = _with_separate_scaling(node, spec, add)
         nodes[ref] = node
     if len(nodes) == len(graph.nodes):
-        return in_pairs(graph)
-    in_order, number = renumbered(nodes, [Ref(index) for index in range(len(graph.inputs))])
-    outputs = tuple(number[ref] for ref in graph.outputs)
-    writes = tuple(dataclasses.replace(w, value=number[w.value]) for w in graph.writes)
-    return in_pairs(dataclasses.replace(graph, nodes=in_order, outputs=outputs, writes=writes))
+        return graph
+    return with_nodes(graph, nodes)
 
 
-def _scaling_apart(node: Node, spec: TensorSpec, add: _Add) -> Node:
+def _with_separate_scaling(node: Node, spec: TensorSpec, add: _Add) -> Node:
     """On a GPU, eager normalises in a pass of its own. The next kernel can do that in passing."""
     arguments = named_arguments(node)
     kind, points = arguments["normalization"], math.prod(spec.shape[n] for n in arguments["dim"])
@@ -61,7 +57,7 @@ def _scaling_apart(node: Node, spec: TensorSpec, add: _Add) -> Node:
     return Node("aten.mul.Tensor", (add(unscaled), scale), {}, spec)
 
 
-def _transposing_between_axes(node: Node, spectrum: TensorSpec, add: _Add) -> Node:
+def _with_explicit_transpose(node: Node, spectrum: TensorSpec, add: _Add) -> Node:
     """MKL's pass over the other axes leaves the last one slowest, and then reads it by columns."""
     arguments, last = named_arguments(node), len(spectrum.shape) - 1
     *others, final = arguments["dim"] or [None]
@@ -69,14 +65,16 @@ def _transposing_between_axes(node: Node, spectrum: TensorSpec, add: _Add) -> No
     if not is_slow or spectrum.numel < _WORTH_TRANSPOSING:
         return node
     kind, axes = arguments["normalization"], range(last + 1)
-    turned = _laid_out(spectrum, [*(n for n in axes if n not in others), *sorted(others)])
+    turned = _with_axis_order(spectrum, [*(n for n in axes if n not in others), *sorted(others)])
     halfway = add(Node(_TO_COMPLEX, (node.args[0], tuple(others), kind, False), {}, turned))
     in_rows = {"memory_format": torch.contiguous_format}
-    rows = add(Node("aten.clone.default", (halfway,), in_rows, _laid_out(spectrum, list(axes))))
+    rows = add(
+        Node("aten.clone.default", (halfway,), in_rows, _with_axis_order(spectrum, list(axes)))
+    )
     return Node(_TO_REAL, (rows, (last,), kind, arguments["last_dim_size"]), {}, node.spec)
 
 
-def _laid_out(spec: TensorSpec, slowest_first: list[int]) -> TensorSpec:
+def _with_axis_order(spec: TensorSpec, slowest_first: list[int]) -> TensorSpec:
     steps = {
         axis: math.prod(spec.shape[faster] for faster in slowest_first[place + 1 :])
         for place, axis in enumerate(slowest_first)

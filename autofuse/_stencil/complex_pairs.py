@@ -16,6 +16,7 @@ import torch
 from autofuse import _torch
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, map_refs
 from autofuse._graph.operators import base_name, is_view, named_arguments
+from autofuse._graph.rewrite import renumbered
 
 _Pair = tuple[Ref, Ref]
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
@@ -24,56 +25,56 @@ _MOVES = {"slice", "select", "permute", "transpose", "reshape", "expand", "squee
 _MOVES |= {"clone", "roll", "flip", "cat", "stack", "slice_scatter", "select_scatter"}
 
 
-def in_pairs(graph: Graph) -> Graph:
+def split_complex(graph: Graph) -> Graph:
     """The same object, if it has no complex numbers."""
     specs = (*graph.inputs, *(node.spec for node in graph.nodes))
     if not any(isinstance(spec, TensorSpec) and spec.dtype in _PARTS for spec in specs):
         return graph
-    rewriter = _Rewriter(graph)
+    rewriter = _ComplexRewriter(graph)
     for ref, node in graph.numbered_nodes():
         rewriter.rewrite(ref, node)
     return rewriter.finished()
 
 
-class _Rewriter:
+class _ComplexRewriter:
     """Gives each complex value both forms, and in the end drops whichever is not used."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._nodes: list[Node] = []
-        self._wholes = {Ref(index): Ref(index) for index in range(len(graph.inputs))}
+        self._unsplit = {Ref(index): Ref(index) for index in range(len(graph.inputs))}
         self._pairs: dict[Ref, _Pair] = {}
         self._with_a_zero_part: set[Ref] = set()
         #: Nodes that stay even if unused, since they may raise or draw random numbers.
         self._kept: list[Ref] = []
         #: The spec of each part of the node in hand.
-        self._part = TensorSpec((), (), torch.float32, "cpu")
+        self._part_spec = TensorSpec((), (), torch.float32, "cpu")
 
     def rewrite(self, ref: Ref, node: Node) -> None:
         spec, name = node.spec, base_name(node.op)
         pair = None
-        if isinstance(spec, TensorSpec) and self._is_plain(node, spec):
-            self._part = dataclasses.replace(spec, dtype=_PARTS.get(spec.dtype, spec.dtype))
+        if isinstance(spec, TensorSpec) and self._can_split(node, spec):
+            self._part_spec = dataclasses.replace(spec, dtype=_PARTS.get(spec.dtype, spec.dtype))
             if spec.dtype in _PARTS:
                 pair = self._moved(node) if name in _MOVES else self._computed(name, node)
             elif name in ("view_as_real", "abs") and self._is_complex(node.args[0]):
                 parts = self._parts_of(node.args[0])
                 real = ("hypot.default", *parts) if name == "abs" else ("stack.default", parts, -1)
-                self._wholes[ref] = self._add(*real)
+                self._unsplit[ref] = self._add(*real)
                 return
         if pair is None or is_view(node.op):
-            self._wholes[ref] = self._append(_mapped(node, self._wholes.__getitem__))
-            self._kept += [self._wholes[ref]] * (pair is None)
+            self._unsplit[ref] = self._append(_mapped(node, self._unsplit.__getitem__))
+            self._kept += [self._unsplit[ref]] * (pair is None)
         else:
             both = self._add("stack.default", pair, -1, spec=_interleaved(self._graph.spec(ref)))
-            self._wholes[ref] = self._add("view_as_complex.default", both, spec=spec)
+            self._unsplit[ref] = self._add("view_as_complex.default", both, spec=spec)
         if pair is not None:
             self._pairs[ref] = pair
             is_product = name in ("mul", "div", "neg", "_to_copy")
             if is_product and all(map(self._has_a_zero_part, node.args)):
                 self._with_a_zero_part.add(ref)
 
-    def _is_plain(self, node: Node, spec: TensorSpec) -> bool:
+    def _can_split(self, node: Node, spec: TensorSpec) -> bool:
         name = base_name(node.op)
         if not node.op.startswith("aten.") or name == "scalar_tensor":
             return False
@@ -94,12 +95,12 @@ class _Rewriter:
         return Ref(len(self._graph.inputs) + len(self._nodes) - 1)
 
     def _add(self, op: str, *args: Any, spec: Any = None, **kwargs: Any) -> Ref:
-        return self._append(Node(f"aten.{op}", args, kwargs, spec or self._part))
+        return self._append(Node(f"aten.{op}", args, kwargs, spec or self._part_spec))
 
     def _parts_of(self, ref: Ref) -> _Pair:
         if ref not in self._pairs:
             spec = self._graph.spec(ref)
-            resolved = self._add("resolve_conj.default", self._wholes[ref], spec=spec)
+            resolved = self._add("resolve_conj.default", self._unsplit[ref], spec=spec)
             both = self._add("view_as_real.default", resolved, spec=_interleaved(spec))
             part = dataclasses.replace(spec, dtype=_PARTS[spec.dtype])
             real, imaginary = (self._add("select.int", both, -1, k, spec=part) for k in (0, 1))
@@ -112,12 +113,12 @@ class _Rewriter:
 
         def part(k: int) -> Ref:
             moved = _mapped(node, lambda ref: self._parts_of(ref)[k])
-            return self._append(dataclasses.replace(moved, spec=self._part))
+            return self._append(dataclasses.replace(moved, spec=self._part_spec))
 
         return part(0), part(1)
 
     def _filled(self, number: float) -> Ref:
-        part = self._part
+        part = self._part_spec
         return self._add(
             "full.default", part.shape, number, dtype=part.dtype, device=torch.device(part.device)
         )
@@ -126,14 +127,14 @@ class _Rewriter:
         """A tensor or a number, with the dtype and the shape of the result's parts."""
         if not isinstance(operand, Ref):
             return self._filled(complex(operand).real), self._filled(complex(operand).imag)
-        converted = dataclasses.replace(self._graph.spec(operand), dtype=self._part.dtype)
+        converted = dataclasses.replace(self._graph.spec(operand), dtype=self._part_spec.dtype)
 
         def widened(part: Ref) -> Ref:
             part = self._add("_to_copy.default", part, dtype=converted.dtype, spec=converted)
-            return self._add("expand.default", part, self._part.shape)
+            return self._add("expand.default", part, self._part_spec.shape)
 
         if not self._is_complex(operand):
-            return widened(self._wholes[operand]), self._filled(0.0)
+            return widened(self._unsplit[operand]), self._filled(0.0)
         real, imaginary = self._parts_of(operand)
         return widened(real), widened(imaginary)
 
@@ -154,7 +155,7 @@ class _Rewriter:
         if arguments.get("alpha", 1) != 1 or (name == "div" and self._is_complex(node.args[1])):
             return None
         operands = node.args[:2]
-        if name == "div" and self._part.device == "cuda" and not isinstance(operands[1], Ref):
+        if name == "div" and self._part_spec.device == "cuda" and not isinstance(operands[1], Ref):
             # Eager multiplies by the inverse.
             if not (operands[1] and _torch.inverts_divisors_in_double("cuda")):
                 return None
@@ -165,7 +166,7 @@ class _Rewriter:
             inverse = op("reciprocal", c)
             ratio, size = op("copysign", d, c), op("abs", inverse)
             by_zero = self._add(
-                "eq.Scalar", c, 0, spec=dataclasses.replace(self._part, dtype=torch.bool)
+                "eq.Scalar", c, 0, spec=dataclasses.replace(self._part_spec, dtype=torch.bool)
             )
             sums = op("add", a, op("mul", b, ratio)), op("sub", b, op("mul", a, ratio))
             real, imaginary = (
@@ -180,7 +181,7 @@ class _Rewriter:
             return op("add", a, c), op("add", b, d)
         if not any(map(self._has_a_zero_part, operands)):
             specs = [self._graph.spec(x) if isinstance(x, Ref) else x for x in operands]
-            if (form := _form_of_product(*specs)) is None:
+            if (form := _eager_product_formula(*specs)) is None:
                 return None
             return form(op, a, b, c, d)
         return _rounded_product(op, a, b, c, d)
@@ -193,25 +194,22 @@ class _Rewriter:
 
     def finished(self) -> Graph:
         graph, first = self._graph, len(self._graph.inputs)
-        used = {*self._kept, *(self._wholes[ref] for ref in graph.results)}
+        used = {*self._kept, *(self._unsplit[ref] for ref in graph.results)}
         numbered = [(Ref(index), node) for index, node in enumerate(self._nodes, first)]
         for ref, node in reversed(numbered):
             used.update(node.refs() if ref in used else ())
-        live = [(ref, node) for ref, node in numbered if ref in used]
-        places = {ref: Ref(index) for index, (ref, _) in enumerate(live, first)}
+        live = {ref: node for ref, node in numbered if ref in used}
+        return with_nodes(graph, live, self._unsplit.__getitem__)
 
-        def renumbered(ref: Ref) -> Ref:
-            return places.get(ref, ref)
 
-        return dataclasses.replace(
-            graph,
-            nodes=tuple(_mapped(node, renumbered) for _, node in live),
-            outputs=tuple(renumbered(self._wholes[ref]) for ref in graph.outputs),
-            writes=tuple(
-                dataclasses.replace(write, value=renumbered(self._wholes[write.value]))
-                for write in graph.writes
-            ),
-        )
+def with_nodes(
+    graph: Graph, nodes: dict[Ref, Node], new_ref: Callable[[Ref], Ref] = lambda ref: ref
+) -> Graph:
+    """The Graph with other nodes. `new_ref` gives the key in `nodes` of each of its results."""
+    in_order, number = renumbered(nodes, [Ref(index) for index in range(len(graph.inputs))])
+    outputs = tuple(number[new_ref(ref)] for ref in graph.outputs)
+    writes = tuple(dataclasses.replace(w, value=number[new_ref(w.value)]) for w in graph.writes)
+    return dataclasses.replace(graph, nodes=in_order, outputs=outputs, writes=writes)
 
 
 def _rounded_product(op: Callable[..., Any], a: Any, b: Any, c: Any, d: Any) -> Any:
@@ -227,7 +225,7 @@ def _other_fused_product(op: Callable[..., Any], a: Any, b: Any, c: Any, d: Any)
 
 
 @functools.cache
-def _form_of_product(*operands: TensorSpec | complex) -> Callable[..., Any] | None:
+def _eager_product_formula(*operands: TensorSpec | complex) -> Callable[..., Any] | None:
     """The formula that eager uses at every element of such a product, if there is one.
 
     Where two terms overflow, a fused product gives inf and a rounded one NaN. On a CPU eager rounds

@@ -15,10 +15,9 @@ from autofuse._stencil.expression import (
     dense_strides,
     where,
 )
-from autofuse._stencil.index import ZERO, Index, Point, Test, replaced
-from autofuse._stencil.lowering import scattering
-from autofuse._stencil.lowering.operation import Operation, Rule, arithmetic_dtype, lowers
-from autofuse._stencil.lowering.scattering import indexed_dims
+from autofuse._stencil.index import ZERO, Index, Point, RangeTest, replaced
+from autofuse._stencil.lowering import gather_scatter
+from autofuse._stencil.lowering.context import OpContext, Rule, arithmetic_dtype, lowers
 
 #: Irregular positions are written out in the source, up to this many.
 _LONGEST_TABLE = 512
@@ -26,16 +25,16 @@ _LONGEST_TABLE = 512
 _MOST_SCATTERED = 32
 
 
-def _positions(op: Operation, tensor: Ref, extent: int) -> torch.Tensor:
+def _positions(op: OpContext, tensor: Ref, extent: int) -> torch.Tensor:
     if op.spec(tensor).dtype not in (torch.int32, torch.int64):
         raise NotLowered
-    positions = op.known.tensor(tensor).long()
+    positions = op.constants.tensor(tensor).long()
     if not positions.numel() or positions.min() < -extent or positions.max() >= extent:
         raise NotLowered
     return positions % extent
 
 
-def _lookup(op: Operation, positions: torch.Tensor, point: Point, extent: int) -> Index:
+def _lookup(op: OpContext, positions: torch.Tensor, point: Point, extent: int) -> Index:
     """`positions[point]`, broadcast: a shift, a wrap or a clamp if it is one, or else a table."""
     point = point[len(point) - positions.dim() :]
     for dim in range(positions.dim()):
@@ -56,11 +55,11 @@ def _lookup(op: Operation, positions: torch.Tensor, point: Point, extent: int) -
     return op.domain.table(flat, *entries.tolist())
 
 
-def _or_from_data(general: Rule) -> Callable[[Rule], Rule]:
+def _with_fallback(general: Rule) -> Callable[[Rule], Rule]:
     """The general rule takes whatever the decorated one cannot."""
 
     def decorate(known: Rule) -> Rule:
-        def rule(op: Operation) -> Expr:
+        def rule(op: OpContext) -> Expr:
             try:
                 return known(op)
             except NotLowered:
@@ -72,10 +71,10 @@ def _or_from_data(general: Rule) -> Callable[[Rule], Rule]:
 
 
 @lowers("index.Tensor")
-@_or_from_data(scattering.gather_advanced)
-def _index(op: Operation) -> Expr:
+@_with_fallback(gather_scatter.gather_advanced)
+def _index(op: OpContext) -> Expr:
     shape = op.spec().shape
-    dims, first = indexed_dims(op["indices"])
+    dims, first = gather_scatter.indexed_dims(op["indices"])
     last = first + len(op.shape) - len(shape) + len(dims)
     point = [*op.point[:first], *op.point[last:]]
     for dim in dims:
@@ -85,8 +84,8 @@ def _index(op: Operation) -> Expr:
 
 
 @lowers("index_select.default")
-@_or_from_data(scattering.gather_along)
-def _index_select(op: Operation) -> Expr:
+@_with_fallback(gather_scatter.gather_along)
+def _index_select(op: OpContext) -> Expr:
     dim = op.dim(op["dim"])
     extent = op.spec().shape[dim]
     positions = _positions(op, op["index"], extent).flatten()
@@ -95,8 +94,8 @@ def _index_select(op: Operation) -> Expr:
 
 
 @lowers("index_put.default", "_unsafe_index_put.default")
-def _index_put(op: Operation) -> Expr:
-    dims, first = indexed_dims(op["indices"])
+def _index_put(op: OpContext) -> Expr:
+    dims, first = gather_scatter.indexed_dims(op["indices"])
     if op["accumulate"] and arithmetic_dtype(op.dtype) != op.dtype:
         raise NotLowered(f"it accumulates in {op.dtype}")
     mask = op["indices"][dims[0]]
@@ -109,9 +108,9 @@ def _index_put(op: Operation) -> Expr:
     return where(is_selected, cast(value, op.dtype), op.read("self", op.point))
 
 
-@_or_from_data(scattering.put_advanced)
-def _put_at_positions(op: Operation) -> Expr:
-    dims, first = indexed_dims(op["indices"])
+@_with_fallback(gather_scatter.put_advanced)
+def _put_at_positions(op: OpContext) -> Expr:
+    dims, first = gather_scatter.indexed_dims(op["indices"])
     tensors, base = [op["indices"][dim] for dim in dims], op.read("self", op.point)
     columns = [_positions(op, ref, op.shape[dim]) for ref, dim in zip(tensors, dims, strict=True)]
     if any(column.dim() > 1 or column.numel() > _MOST_SCATTERED for column in columns):
@@ -124,10 +123,9 @@ def _put_at_positions(op: Operation) -> Expr:
     for number, target in enumerate(targets):
         which = [ZERO.shifted(number)] * columns[0].dim()
         point = (*others[:first], *which, *others[first:])
-        spare = (ZERO,) * len(op.spec("values").shape)  # Values may have leading axes of one.
-        value = cast(op.broadcast("values", spare + point), op.dtype)
+        value = cast(gather_scatter.value_to_put(op, point), op.dtype)
         value = base + value if op["accumulate"] else value
         for dim, position in reversed(list(zip(dims, target, strict=True))):
-            value = branch(Test(op.point[dim], position, position), value, base)
+            value = branch(RangeTest(op.point[dim], position, position), value, base)
         base = value
     return base

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autofuse._stencil.domain import Domain, interior_of, whole
+from autofuse._stencil.domain import Domain, full_box, interior_of
 from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import Expr, Field
 from autofuse._stencil.index import Point, axes
@@ -19,21 +19,21 @@ def as_wrapped_load(body: Expr, shape: Sequence[int]) -> Expr:
 
     As pieces, every read of periodic ghost cells would be a tree of tests and loads.
     """
-    interior = interior_of(whole(shape))
-    inside = _traced(body, interior)
+    interior = interior_of(full_box(shape))
+    inside = _inlined(body, interior)
     if inside.op != "load" or interior.holes:
         return body
-    domain = Domain(whole(shape))
+    domain = Domain(full_box(shape))
     wrapped = tuple(
         domain.mod(index.shifted(-first), last - first + 1).shifted(first) if extent > 1 else index
         for index, (first, last), extent in zip(axes(len(shape)), interior.box, shape, strict=True)
     )
     source, point = inside.detail
-    guess = source.load(domain.move(point, wrapped))
+    guess = source.load(domain.substitute_all(point, wrapped))
     return guess if agree(body, guess, shape) else body
 
 
-def _traced(expr: Expr, domain: Domain) -> Expr:
+def _inlined(expr: Expr, domain: Domain) -> Expr:
     """The expression, with the views and piecewise fields that it reads written out."""
     remaining = iter(range(_MOST_PIECES))
 
@@ -46,12 +46,12 @@ def _traced(expr: Expr, domain: Domain) -> Expr:
 
 def agree(first: Expr, second: Expr, shape: Sequence[int]) -> bool:
     """Cuts the shape at every test until both are a single load or number, and compares those."""
-    boxes = [whole(shape)]
+    boxes = [full_box(shape)]
     for _ in range(_MOST_BOXES):
         if not boxes:
             return True
         domain = Domain(boxes.pop())
-        both = _traced(first, domain), _traced(second, domain)
+        both = _inlined(first, domain), _inlined(second, domain)
         test = next((expr.detail for expr in both if expr.op == "branch"), None)
         if test is not None and (number := test.subject.axis) is not None:
             low, high = domain.box[number]
@@ -70,4 +70,4 @@ def _pinned(load: Expr, domain: Domain) -> tuple[Field, Point]:
     """Its field and point, where an axis that has only one position is that number."""
     own = zip(axes(len(domain.box)), domain.box, strict=True)
     point = tuple(domain.clamp(index, *span) for index, span in own)
-    return load.detail[0], domain.move(load.detail[1], point)
+    return load.detail[0], domain.substitute_all(load.detail[1], point)

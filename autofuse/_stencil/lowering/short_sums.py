@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from autofuse._graph.graph import Ref
 from autofuse._stencil.expression import Expr, NotLowered, branch, cast, constant
-from autofuse._stencil.index import Index, Point, Test, fixed, replaced
+from autofuse._stencil.index import Index, Point, RangeTest, fixed, replaced
+from autofuse._stencil.lowering.context import OpContext, arithmetic_dtype, lowers
 from autofuse._stencil.lowering.movement import piecewise, read_padded
-from autofuse._stencil.lowering.operation import Operation, arithmetic_dtype, lowers
 
 #: The longest axis of components: D3Q27 has 27 directions.
-SHORT = 32
+MOST_UNROLLED_TERMS = 32
 #: The most terms of a convolution or pooling window. Libraries do larger ones better.
 _MOST_TAPS = 81
 
@@ -25,17 +25,17 @@ def offsets(extents: Sequence[int], most: int) -> Iterator[tuple[int, ...]]:
     return itertools.product(*map(range, extents))
 
 
-def term_of(op: Operation, tensor: str | Ref, point: Point | list[Index]) -> Expr:
+def term_of(op: OpContext, tensor: str | Ref, point: Point | list[Index]) -> Expr:
     return cast(cast(op.read(tensor, point), op.dtype), arithmetic_dtype(op.dtype))
 
 
-def sum_of(op: Operation, terms: Iterable[Expr]) -> Expr:
+def sum_of(op: OpContext, terms: Iterable[Expr]) -> Expr:
     op.is_approximate = op.dtype.is_floating_point  # eager's order depends on the layout
     # Eager starts from zero too, which makes +0 of a sum of negative zeros.
     return functools.reduce(op.add, terms, constant(0, arithmetic_dtype(op.dtype)))
 
 
-def sum_of_products(op: Operation, pairs: Iterable[Sequence[Expr]]) -> Expr:
+def sum_of_products(op: OpContext, pairs: Iterable[Sequence[Expr]]) -> Expr:
     """A GPU's libraries fuse each product with the sum. A CPU's mostly do not, at these sizes."""
     total = sum_of(op, ())
     for x, y in pairs:
@@ -44,20 +44,20 @@ def sum_of_products(op: Operation, pairs: Iterable[Sequence[Expr]]) -> Expr:
 
 
 @lowers("cumsum.default")
-def _cumsum(op: Operation) -> Expr:
+def _cumsum(op: OpContext) -> Expr:
     dim = op.dim(op["dim"])
     running, parts = sum_of(op, ()), []
-    for (position,) in offsets([op.shape[dim]], SHORT):
+    for (position,) in offsets([op.shape[dim]], MOST_UNROLLED_TERMS):
         running = op.add(running, term_of(op, "self", replaced(op.point, dim, fixed(position))))
         parts.append((position, running))
     return piecewise(op.point[dim], parts)
 
 
 @lowers("mm.default", "bmm.default", "mv")
-def _product(op: Operation) -> Expr:
+def _product(op: OpContext) -> Expr:
     other = next(name for name in op.arguments if name != "self")
     length, is_matrix = op.spec().shape[-1], len(op.spec(other).shape) > 1
-    if is_matrix and min(op.shape[-2:]) > SHORT:
+    if is_matrix and min(op.shape[-2:]) > MOST_UNROLLED_TERMS:
         raise NotLowered("it is a large matrix product")
     row = op.point[:-1] if is_matrix else op.point
 
@@ -65,11 +65,13 @@ def _product(op: Operation) -> Expr:
         column = (*op.point[:-2], k, op.point[-1]) if is_matrix else (k,)
         return term_of(op, "self", (*row, k)), term_of(op, other, column)
 
-    return sum_of_products(op, (factors(fixed(k)) for (k,) in offsets([length], SHORT)))
+    return sum_of_products(
+        op, (factors(fixed(k)) for (k,) in offsets([length], MOST_UNROLLED_TERMS))
+    )
 
 
 @lowers("linalg_cross")
-def _cross(op: Operation) -> Expr:
+def _cross(op: OpContext) -> Expr:
     dim, op.is_approximate = op["dim"] % len(op.shape), op.dtype.is_floating_point
 
     def part(tensor: str, component: int) -> Expr:
@@ -77,9 +79,8 @@ def _cross(op: Operation) -> Expr:
         return cast(value, arithmetic_dtype(op.dtype))
 
     def component(k: int) -> Expr:
-        return part("self", k + 1) * part("other", k + 2) - part("self", k + 2) * part(
-            "other", k + 1
-        )
+        i, j = k + 1, k + 2
+        return part("self", i) * part("other", j) - part("self", j) * part("other", i)
 
     return piecewise(op.point[dim], [(k, component(k)) for k in range(3)])
 
@@ -90,7 +91,7 @@ def _per_axis(values: int | Sequence[int], rank: int) -> Sequence[int]:
 
 
 def _window(
-    op: Operation, rank: int, stride: Sequence[int], dilation: int | Sequence[int]
+    op: OpContext, rank: int, stride: Sequence[int], dilation: int | Sequence[int]
 ) -> Callable[[Sequence[int]], Point]:
     """Maps an offset in the window to the position that it reads, on the last `rank` axes."""
     settings = [_per_axis(values, rank) for values in (stride, op["padding"], dilation)]
@@ -101,7 +102,7 @@ def _window(
 
 
 @lowers("convolution.default")
-def _convolution(op: Operation) -> Expr:
+def _convolution(op: OpContext) -> Expr:
     outputs, *window = op.spec("weight").shape
     per_group = outputs // op["groups"]
     if op["transposed"] or per_group > 4 or len(op.shape) != len(window) + 1:
@@ -119,7 +120,7 @@ def _convolution(op: Operation) -> Expr:
 
 
 @lowers("avg_pool2d", "avg_pool3d")
-def _average_pool(op: Operation) -> Expr:
+def _average_pool(op: OpContext) -> Expr:
     if op["ceil_mode"] or not op.dtype.is_floating_point:
         raise NotLowered("it pools integers, or with `ceil_mode`")
     rank = int(op.name[-2])
@@ -133,6 +134,6 @@ def _average_pool(op: Operation) -> Expr:
     count = one = constant(1, zero.dtype)
     for dim, width in enumerate(window, -rank):
         indices = (position([offset] * rank)[dim] for offset in range(width))
-        inside = (Test(index, 0, op.spec().shape[dim] - 1) for index in indices)
+        inside = (RangeTest(index, 0, op.spec().shape[dim] - 1) for index in indices)
         count = count * sum_of(op, (branch(test, one, zero) for test in inside))
     return summed / count
