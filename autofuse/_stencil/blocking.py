@@ -1,4 +1,10 @@
-"""Temporal blocking: how many of a loop's steps one pass through memory can take, if that pays."""
+"""Temporal blocking: decides how many time steps of a loop one pass through memory computes.
+
+    for n in range(steps):      →      for n in range(steps // 4):
+        u = step(u)                        u = step(step(step(step(u))))    # one streamed kernel
+
+`_graph/unrolled.py` unrolls the loop's body, and `planning/streaming.py` plans the kernel.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +23,10 @@ from autofuse._stencil.planning.rings import RegisterRings
 from autofuse._stencil.planning.schedule import Schedule
 from autofuse._stencil.planning.streaming import chain_length, streamed
 
-#: Fields that take less than this between them stay in the cache from one step to the next.
+#: Inputs and results smaller than this in total stay in the cache between steps, so blocking cannot
+#: help.
 LEAST_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
+#: The numbers of steps to try.
 _DEPTHS = (8, 6, 4, 3, 2)
 #: A step whose arithmetic costs more than this many times its traffic has little to gain.
 _MOST_ARITHMETIC = 1.25
@@ -27,7 +35,11 @@ _MOST_ARITHMETIC = 1.25
 def plan_streaming(
     graph: Graph, rounding: Rounding, schedule: Schedule
 ) -> tuple[Unrolled | None, KernelPlan]:
-    """A plan for several steps, or else for the chain of stencils in one. Or NotStreamed."""
+    """Returns the unrolled body and the plan for as many steps as fit, or raises NotStreamed.
+
+    If steps cannot be combined but one step is a chain of stencils, it returns None and the plan
+    for that chain.
+    """
     specs = [*filter(None, graph.inputs), *map(graph.spec, graph.results)]
     if sum(map(byte_span, specs)) < LEAST_BYTES[schedule.target]:
         raise NotStreamed("its fields fit in the cache")
@@ -67,14 +79,14 @@ def _nest(plan: KernelPlan) -> Nest:
 
 
 def _final_values(program: LoweredProgram) -> dict[int, Ref]:
-    """Of the inputs that a step rewrites, where the Graph has a node for the result."""
+    """For each input that a step replaces, the Graph's node for the new value, where it has one."""
     count = len(program.graph.inputs) + len(program.graph.nodes)
     fields = {n: program.tensors[ref.index] for n, ref in program.replaced.items()}
     return {n: Ref(field.value) for n, field in fields.items() if field.value < count}
 
 
 def _arithmetic(program: LoweredProgram) -> float:
-    """With each element of each field computed once."""
+    """The cost of computing each element of each field once."""
     return sum(
         field.numel * price(expr)
         for field in program.live_fields()
@@ -90,7 +102,7 @@ def _fits(nest: Nest, schedule: Schedule) -> bool:
 
 
 def _keeps_fields(graph: Graph, nest: Nest) -> bool:
-    """Whether every step's field has to reach memory anyway."""
+    """Whether the loop keeps a whole field from every step, which must then reach memory anyway."""
     assert graph.loop is not None
     kept = [graph.outputs[n] for n in graph.loop.stacked]
     kept += [Ref(n) for n in graph.loop.sliced if n in graph.written_inputs]
@@ -98,7 +110,7 @@ def _keeps_fields(graph: Graph, nest: Nest) -> bool:
 
 
 def _copies_fields(graph: Graph) -> bool:
-    """Whether buffers that are written in place still change places, and so need copies."""
+    """Whether a field is both written in place and carried to another input, which needs a copy."""
     assert graph.loop is not None
     wholes = (
         w for w in graph.writes if graph.spec(w.value).shape == graph.spec(Ref(w.input)).shape

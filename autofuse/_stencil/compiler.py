@@ -1,4 +1,8 @@
-"""The passes, in order."""
+"""Runs the compiler's passes in order, and lists the builds that enter the race.
+
+`translate` shows the path of one schedule from a lowered program to source text. `translations` is
+the entry point: it yields one Translation for each schedule that is worth building.
+"""
 
 from __future__ import annotations
 
@@ -35,28 +39,30 @@ from autofuse._stencil.planning.writes import place_writes
 
 @dataclass(frozen=True)
 class Translation:
-    """One schedule of a Graph, ready for the target's compiler."""
+    """The generated source and host plan of a Graph under one schedule. Nothing is compiled yet."""
 
     schedule: Schedule
-    #: Each distinct kernel once: the steps of an unrolled loop mostly share theirs.
+    #: The source of each distinct kernel. Launches with equal source share an entry.
     kernels: list[str]
+    #: What the host does in one call. See `emit/host.py`.
     host: dict[str, Any]
     launches: int
     aten_calls: list[str]
-    #: For each of those operators, why.
+    #: For each operator in `aten_calls`, why it was not lowered.
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)
-    #: Whether some write goes through a temporary.
+    #: Whether some write to an input goes through a temporary.
     copies: bool = False
-    #: The Graph that `host` refers to, if it is a rewritten one.
+    #: The Graph that `host` refers to, if `rewrite_graph` changed the original.
     graph: Graph | None = None
+    #: Whether every address in the kernels was proved to lie within its tensor.
     is_in_bounds: bool = False
-    #: For a loop: several of its steps as one, and the host plan for that.
+    #: With temporal blocking: the loop body unrolled over several steps, and its host plan.
     blocked: tuple[Unrolled, dict[str, Any]] | None = None
 
 
 PASSES = {"cpu": cpu_passes.PASSES, "cuda": cuda_passes.PASSES}
 STREAMING_PASSES = PASSES | {"cuda": cuda_streaming.PASSES}
-#: Is shown the result of each pass, with its name.
+#: Called with the name and the result of each pass.
 PassObserver = Callable[[str, Any], None]
 
 
@@ -68,6 +74,7 @@ def rewrite_graph(graph: Graph) -> Graph:
 def translate(
     program: LoweredProgram, schedule: Schedule, watch: PassObserver = lambda *_: None
 ) -> Translation:
+    """Translates a lowered program under a schedule that is not streamed."""
     watch("lower", program)
     return _schedule_and_emit(partition(program, schedule), schedule, watch, {})
 
@@ -75,11 +82,16 @@ def translate(
 def translate_streamed(
     graph: Graph, rounding: Rounding, schedule: Schedule, watch: PassObserver = lambda *_: None
 ) -> Translation:
-    """Or NotStreamed. A loop also gets kernels for a single step, with the first schedule."""
+    """Translates a Graph under a streamed schedule, or raises NotStreamed.
+
+    A loop that is unrolled also gets ordinary single-step kernels, for the steps that are left
+    over.
+    """
     unrolled, plan = blocking.plan_streaming(graph, rounding, schedule)
     name = schedule.name + rounding.suffix
     texts: dict[str, int] = {}
-    # One step's blocks are quick to start, and more of them even out the traffic.
+    # Without unrolling a block has little to fill before it starts, so more blocks are affordable.
+    # They even out the memory traffic.
     schedule = dataclasses.replace(schedule, name=name, waves=schedule.waves if unrolled else 3)
     streamed = _schedule_and_emit(plan, schedule, watch, texts)
     if unrolled is None:
@@ -99,7 +111,10 @@ def translate_streamed(
 def _schedule_and_emit(
     plan: KernelPlan, schedule: Schedule, watch: PassObserver, texts: dict[str, int]
 ) -> Translation:
-    """`texts` numbers the distinct kernels, and may hold some already."""
+    """Runs the passes that follow partitioning.
+
+    `texts` maps the source of each distinct kernel to its number. New kernels are added to it.
+    """
     watch("partition", plan)
     program = plan.program
     steps = [step if isinstance(step, AtenCall) else Nest(step, plan.levels) for step in plan.steps]
@@ -143,7 +158,7 @@ def _schedule_and_emit(
 def translations(
     graph: Graph, rounding: Rounding = Rounding.EAGER, schedules: Sequence[Schedule] | None = None
 ) -> Iterator[Translation]:
-    """Those of the schedules that come out differently."""
+    """Yields a Translation for each schedule and variant, except those equal to an earlier one."""
     seen: list[Any] = []
     for each in _candidates(graph, rounding, schedules or SCHEDULES[graph.device]):
         if (outcome := (each.kernels, each.host)) not in seen:
@@ -154,6 +169,7 @@ def translations(
 def _candidates(
     graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
 ) -> Iterator[Translation]:
+    """Yields translations in the order of `schedules`, skipping those that cannot be streamed."""
     deferred = []
     for is_streamed, group in itertools.groupby(schedules, lambda each: bool(each.steps)):
         alike = list(group)
@@ -165,7 +181,7 @@ def _candidates(
                 translation = translate_streamed(graph, rounding, schedule)
             except NotStreamed:
                 continue
-            if graph.loop and not translation.blocked:  # it is no better a guess than the others
+            if graph.loop and not translation.blocked:  # without blocking it is a poor first guess
                 deferred.append(translation)
             else:
                 yield translation
@@ -175,28 +191,26 @@ def _candidates(
 def _unstreamed(
     graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
 ) -> Iterator[Translation]:
-    rewritten_graph = rewrite_graph(graph)
-    own_graph = None if rewritten_graph is graph else rewritten_graph
+    """Yields the variants of each schedule, and then builds that leave out one optimisation."""
+    rewritten = rewrite_graph(graph)
+    own_graph = None if rewritten is graph else rewritten
 
     def renamed(change: str) -> Schedule:
         name = f"{schedules[0].name}-{change}{rounding.suffix}"
         return dataclasses.replace(schedules[0], name=name)
 
-    for number, (program, schedule) in enumerate(variants(rewritten_graph, rounding, schedules)):
+    for number, (program, schedule) in enumerate(variants(rewritten, rounding, schedules)):
         translation = translate(program, schedule)
         if number and schedule.lanes > 1 and not _is_mostly_packed(translation):
-            continue  # It is much like one that has been raced.
+            continue  # With few vector accesses, it is nearly the same as an earlier schedule.
         yield dataclasses.replace(translation, graph=own_graph)
-    if translation.copies and len(program.writes) + len(program.aten_writes) < len(
-        rewritten_graph.writes
-    ):
-        # Apart, the largest of the writes may be able to land in place.
-        translation = translate(
-            lower(rewritten_graph, rounding, merge_writes=False), renamed("unmerged")
-        )
+    has_merged_writes = len(program.writes) + len(program.aten_writes) < len(rewritten.writes)
+    if translation.copies and has_merged_writes:
+        # Without merging, the largest of the writes may need no temporary.
+        translation = translate(lower(rewritten, rounding, merge_writes=False), renamed("unmerged"))
         yield dataclasses.replace(translation, graph=own_graph)
     if own_graph:
-        # A lone complex operator between two calls may be better left to ATen.
+        # A single complex operator between two ATen calls may be faster in ATen too.
         yield translate(lower(graph, rounding), renamed("unpaired"))
 
 
@@ -206,7 +220,7 @@ def _is_mostly_packed(translation: Translation) -> bool:
 
 
 def build_for_cpu(translation: Translation, seconds: float | None = None) -> tuple[str, bytes]:
-    """The whole source, and a shared library."""
+    """Returns the whole source and the bytes of a shared library. `seconds` limits each compile."""
     code = "\n\n".join(translation.kernels)
     prelude = cpu.prelude(set(re.findall(rf"\b((?:{'|'.join(LIBRARY)})f?)\(", code)))
     return f"{prelude}\n{code}", cxx.compile_library(prelude, translation.kernels, seconds)
@@ -215,6 +229,6 @@ def build_for_cpu(translation: Translation, seconds: float | None = None) -> tup
 def build_for_cuda(
     translation: Translation, capability: tuple[int, int], lossy: bool
 ) -> tuple[str, bytes]:
-    """The whole source, and a cubin or PTX."""
+    """Returns the whole source and a cubin or PTX. `lossy` approximates division and roots."""
     code = "\n\n".join([cuda.PRELUDE, *translation.kernels])
     return code, nvrtc.compile_module(code, capability, lossy)

@@ -1,7 +1,11 @@
-"""Rewrites complex arithmetic and moves as real ones, on real and imaginary parts.
+"""Rewrites operators on complex tensors as operators on their real and imaginary parts.
 
-The rest of the compiler then needs to know nothing of complex numbers. The formulas are eager's,
-zero terms included, so that NaN and infinity spread as they do there.
+    w = z.roll(1) * y      →      a, b = z.real.roll(1), z.imag.roll(1)
+                                  c, d = y.real, y.imag
+                                  w = view_as_complex(stack([a*c - b*d, a*d + b*c], -1))
+
+Later passes then need no complex dtype. The formulas are eager's, with the terms that multiply by
+zero kept, so that NaN and infinity spread as they do in eager.
 """
 
 from __future__ import annotations
@@ -20,13 +24,14 @@ from autofuse._graph.rewrite import renumbered
 
 _Pair = tuple[Ref, Ref]
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+#: How many random samples `_eager_product_formula` compares.
 _TRIES = 8
 _MOVES = {"slice", "select", "permute", "transpose", "reshape", "expand", "squeeze", "unsqueeze"}
 _MOVES |= {"clone", "roll", "flip", "cat", "stack", "slice_scatter", "select_scatter"}
 
 
 def split_complex(graph: Graph) -> Graph:
-    """The same object, if it has no complex numbers."""
+    """Returns the same object if the Graph has no complex tensor."""
     specs = (*graph.inputs, *(node.spec for node in graph.nodes))
     if not any(isinstance(spec, TensorSpec) and spec.dtype in _PARTS for spec in specs):
         return graph
@@ -37,17 +42,18 @@ def split_complex(graph: Graph) -> Graph:
 
 
 class _ComplexRewriter:
-    """Gives each complex value both forms, and in the end drops whichever is not used."""
+    """Builds each complex value both as one tensor and as a pair, and drops the unused form."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._nodes: list[Node] = []
+        #: For each value of the old Graph, the same value in the new one, and its two parts.
         self._unsplit = {Ref(index): Ref(index) for index in range(len(graph.inputs))}
         self._pairs: dict[Ref, _Pair] = {}
         self._with_a_zero_part: set[Ref] = set()
         #: Nodes that stay even if unused, since they may raise or draw random numbers.
         self._kept: list[Ref] = []
-        #: The spec of each part of the node in hand.
+        #: The spec of each part of the node that is being rewritten.
         self._part_spec = TensorSpec((), (), torch.float32, "cpu")
 
     def rewrite(self, ref: Ref, node: Node) -> None:
@@ -79,7 +85,7 @@ class _ComplexRewriter:
         if not node.op.startswith("aten.") or name == "scalar_tensor":
             return False
         if name in ("div", "abs") and _torch.mishandles_huge_complex(name, spec.device):
-            return False  # older eager, whose overflows depend on an element's place in a vector
+            return False  # in older torch, overflow depends on an element's position
         return spec.numel > 0 and all(
             other.device == spec.device and (other.dtype in _PARTS or not other.dtype.is_complex)
             for other in map(self._graph.spec, node.refs())
@@ -108,6 +114,7 @@ class _ComplexRewriter:
         return self._pairs[ref]
 
     def _moved(self, node: Node) -> _Pair | None:
+        """Applies an operator that only moves elements to each part."""
         if not all(map(self._is_complex, node.refs())):
             return None
 
@@ -124,7 +131,7 @@ class _ComplexRewriter:
         )
 
     def _promoted(self, operand: Any) -> _Pair:
-        """A tensor or a number, with the dtype and the shape of the result's parts."""
+        """The parts of a tensor or number, with the dtype and shape of the result's parts."""
         if not isinstance(operand, Ref):
             return self._filled(complex(operand).real), self._filled(complex(operand).imag)
         converted = dataclasses.replace(self._graph.spec(operand), dtype=self._part_spec.dtype)
@@ -139,6 +146,8 @@ class _ComplexRewriter:
         return widened(real), widened(imaginary)
 
     def _computed(self, name: str, node: Node) -> _Pair | None:
+        """The parts of an arithmetic operator's result, or None to leave the node as it is."""
+
         def op(name: str, *args: Any) -> Ref:
             return self._add(f"{name}.{'Tensor' if len(args) == 2 else 'default'}", *args)
 
@@ -187,7 +196,10 @@ class _ComplexRewriter:
         return _rounded_product(op, a, b, c, d)
 
     def _has_a_zero_part(self, operand: Any) -> bool:
-        """Then a product has one term in each part, and rounds alike whether fused or not."""
+        """Whether the operand is purely real or purely imaginary.
+
+        Each part of a product with it has one nonzero term, so fused and unfused formulas agree.
+        """
         if not isinstance(operand, Ref):
             return not (complex(operand).real and complex(operand).imag)
         return operand in self._with_a_zero_part or not self._is_complex(operand)
@@ -226,10 +238,11 @@ def _other_fused_product(op: Callable[..., Any], a: Any, b: Any, c: Any, d: Any)
 
 @functools.cache
 def _eager_product_formula(*operands: TensorSpec | complex) -> Callable[..., Any] | None:
-    """The formula that eager uses at every element of such a product, if there is one.
+    """Finds by experiment the formula that eager uses to multiply such operands.
 
-    Where two terms overflow, a fused product gives inf and a rounded one NaN. On a CPU eager rounds
-    in its vector loops and fuses in the remainders, which depend on the shapes and strides.
+    The choice matters where two terms overflow: a fused product gives inf, and a rounded one NaN.
+    On a CPU, eager rounds in its vector loops and fuses in their remainders, which depend on shapes
+    and strides. The result is None if no single formula matches at every element.
     """
     specs = [each for each in operands if isinstance(each, TensorSpec)]
     generator = torch.Generator(specs[0].device).manual_seed(0)

@@ -1,4 +1,4 @@
-"""From C++ source to a shared library."""
+"""Compiles C++ source to a shared library, with the system's compiler."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ import torch
 from autofuse._errors import MissingTool
 from autofuse._stencil.loops.cpu_vectors import vector_bytes
 
-# None of these changes a result. `scalars.fused_product` says why contraction is off. The library
-# links no OpenMP runtime: it is handed torch's when it is loaded.
+# None of these flags changes a result. `scalars.fused_product` says why contraction is off. The
+# library links no OpenMP runtime, because `runtime/cpu.py` gives it torch's when it is loaded.
 _FLAGS = (
     *("-std=c++17", "-O2", "-ftree-vectorize", "-fopenmp-simd", "-fPIC", "-w"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-builtin"),
 )
-# GCC would turn selects back into jumps, and then fail to vectorise the loop.
+# Without these, GCC turns selects back into jumps, and then fails to vectorise the loop.
 _GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink")
-# These passes look for work done twice, of which our kernels have little. On a long kernel they
-# take up to 60% of GCC's time, and gain 2% at most.
+# Turns off passes that look for redundant work, of which generated kernels have little. On a long
+# kernel those passes take up to 60% of GCC's time, and gain 2% at most.
 _GCC_FAST_COMPILE = (
     *("-fno-tree-pre", "-fno-gcse", "-fno-code-hoisting"),
     "--param=sccvn-max-alias-queries-per-access=100",
@@ -37,7 +37,7 @@ _QUICK_SECONDS = 60
 
 
 def command() -> list[str]:
-    """The words that run the C++ compiler."""
+    """The command that runs the C++ compiler. Raises MissingTool if there is none."""
     if chosen := shlex.split(os.environ.get("CXX", "")):
         if not shutil.which(chosen[0]):
             raise MissingTool(
@@ -55,7 +55,7 @@ def command() -> list[str]:
 
 @functools.cache
 def _macros(compiler: tuple[str, ...]) -> frozenset[str]:
-    """The predefined ones, which say what the compiler is and what it compiles for."""
+    """The compiler's predefined macros, which identify the compiler and its target."""
     listing = _run([*compiler, "-dM", "-E", "-xc++", "-"])
     return frozenset(line.split()[1] for line in listing.splitlines() if line.startswith("#define"))
 
@@ -84,7 +84,7 @@ def _flags(compiler: Sequence[str], kernels: Sequence[str]) -> list[str]:
 
 
 def compile_library(prelude: str, kernels: Sequence[str], seconds: float | None = None) -> bytes:
-    """Long sources are shared out among the cores."""
+    """Returns the bytes of the library. Long sources are split and compiled in parallel."""
     compiler = [*command(), *_flags(command(), kernels)]
     worthwhile = 1 + sum(map(len, kernels)) // _CHARACTERS_A_PROCESS
     parts = [prelude] * max(min(worthwhile, len(kernels), torch.get_num_threads()), 1)

@@ -1,4 +1,10 @@
-"""Index arithmetic that simplifies itself, knowing the range of each axis."""
+"""Simplifies index arithmetic, using the range of each loop counter.
+
+    with i0 in 1..99      mod(i0 - 1, 100)  →  i0 - 1        clamp(i0, 0, 99)  →  i0
+    with i0 in 0..99      mod(i0 - 1, 100)  stays
+
+A *box* is a range for each axis.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +33,7 @@ def full_box(shape: Sequence[int]) -> list[Range]:
 
 
 def bounds(index: Index, box: Sequence[Range]) -> Range:
+    """A range that holds every value of the index within the box."""
     lowest = highest = index.offset
     for atom, weight in index.terms:
         low, high = _atom_bounds(atom, box)
@@ -58,21 +65,22 @@ def _holds(test: RangeTest, box: Sequence[Range]) -> bool:
 
 
 class Domain:
-    """A box of points. Every index that it returns is right at each of them."""
+    """A box of points. Its methods return simplified indices that are valid throughout the box."""
 
     def __init__(self, box: Sequence[Range]) -> None:
         self.box = list(box)
         self._substituted: dict[tuple[Point, Point], Point] = {}
 
     def within(self, index: Index, lowest: int, highest: int) -> bool:
+        """Whether `lowest <= index <= highest` is certain at every point."""
         return _holds(RangeTest(index, lowest, highest), self.box)
 
     def typical(self, index: Index) -> int:
-        """A value that the index is likely to stay near."""
+        """A value of the index, from which `div` and `mod` guess a constant quotient."""
         return bounds(index, self.box)[0]
 
     def decide(self, test: RangeTest) -> bool | None:
-        """The outcome, if it is the same at every point."""
+        """The outcome of the test if it is the same at every point. Otherwise None."""
         subject, lowest, highest = test
         if self.within(subject, lowest, highest):
             return True
@@ -123,7 +131,7 @@ class Domain:
         return atomic("table", index, *entries) if index.terms else fixed(entries[index.offset])
 
     def flatten(self, point: Point, strides: Sequence[int]) -> Index:
-        """The dot product, in which n·(x // n) + x % n becomes x again."""
+        """The dot product of a point and strides. It simplifies n·(x // n) + x % n to x."""
         flat = dot(point, strides)
         for atom, weight in flat.terms:
             if atom.kind == "div" and weight % atom.parameters[0] == 0:
@@ -135,7 +143,7 @@ class Domain:
         return flat
 
     def substitute(self, index: Index, point: Point) -> Index:
-        """The index with `point[n]` in place of each axis n."""
+        """The index with `point[n]` in place of each counter `i<n>`."""
         if (number := index.axis) is not None:
             return point[number].shifted(index.offset)
         parts = [fixed(index.offset)]
@@ -160,16 +168,18 @@ class Domain:
 
 
 class Interior(Domain):
-    """A domain that gives up points to be rid of tests, wraps and clamps.
+    """A domain that shrinks its box until the boundary checks are constant.
 
-    Whatever holds throughout the core is taken as true, and the box shrinks until it is. So the
-    box and the holes are final only when the last index has been made.
+    A test, wrap or clamp that is constant throughout the `core`, a box well inside the grid, is
+    taken as constant, and `box` shrinks to where that is true. Simplifying `mod(i0 - 1, 100)` in
+    0..99, for example, gives `i0 - 1` and shrinks the box to 1..99. So read `box` and `holes` only
+    after the last index has been simplified.
     """
 
     def __init__(self, box: Sequence[Range], core: Sequence[Range]) -> None:
         super().__init__(box)
         self.core = list(core)
-        #: Thin slabs that are left out too, such as the row of a point source.
+        #: Thin slabs inside the box that are excluded too, such as the row of a point source.
         self.holes: list[RangeTest] = []
 
     def typical(self, index: Index) -> int:
@@ -208,7 +218,7 @@ class Interior(Domain):
 
 
 def middle(span: Range) -> Range:
-    """The middle half."""
+    """The middle half of a range."""
     first, last = span
     margin = (last - first + 1) // 4
     return first + margin, last - margin

@@ -1,4 +1,10 @@
-"""Evaluates expressions at symbolic points, sharing whatever comes out the same."""
+"""Substitutes points into expressions, inlines fields, and shares common subexpressions.
+
+    d[i0] = sub(u[i0 + 1], u[i0])
+    sub(d[i0], d[i0 - 1])      →      sub(sub(u[i0 + 1], u[i0]), sub(u[i0], u[i0 - 1]))
+
+In the result, both `u[i0]` are one object. Branches that the domain decides are removed.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +17,7 @@ from autofuse._stencil.domain import Domain
 from autofuse._stencil.expression import Expr, Field, constant, dense_strides, postorder
 from autofuse._stencil.index import Point, dot
 
-#: How a field is read at a point: as the load to keep, or None to inline its body.
+#: Decides how a field is read at a point. It returns the load to keep, or None to inline the body.
 Reader = Callable[[Field, Point], Expr | None]
 
 
@@ -23,8 +29,8 @@ class Evaluator:
         self._unique: dict[tuple[Any, ...], Expr] = {}
 
     def value(self, expr: Expr, point: Point) -> Expr:
-        """`expr` with `point[n]` for each axis n. Equal results are the same object."""
-        # Each generator yields what it needs in place of recursing, so depth is no limit.
+        """`expr` with `point[n]` in place of each `i<n>`. Equal results are the same object."""
+        # `_evaluate` yields each subexpression that it needs, since recursion could overflow.
         stack = [((expr, point), self._evaluate(expr, point))]
         result: Any = None
         while stack:
@@ -65,7 +71,7 @@ class Evaluator:
         return self._intern(expr.op, expr.dtype, tuple(args), detail)
 
     def _intern(self, op: str, dtype: torch.dtype, args: tuple[Expr, ...], detail: Any) -> Expr:
-        # By their text, 0.0 and -0.0 differ and NaN equals itself.
+        # Constants are compared by repr, so that 0.0 differs from -0.0 and NaN equals itself.
         key = op, dtype, args, repr(detail) if op == "constant" else detail
         if key not in self._unique:
             self._unique[key] = Expr(op, dtype, args, detail)
@@ -73,7 +79,7 @@ class Evaluator:
 
 
 def reachable(roots: Iterable[Expr], domain: Domain, point: Point | None = None) -> list[Expr]:
-    """In postorder, without the arms that no point of the domain takes."""
+    """The expressions in postorder, without the arms that no point of the domain takes."""
 
     def arms(expr: Expr) -> tuple[Expr, ...]:
         if expr.op != "branch":

@@ -1,4 +1,11 @@
-"""The one intermediate form: scalar expressions, and fields that have one for every index."""
+"""The expression IR. A *field* is a tensor given by a formula for its element at (i0, i1, ...).
+
+    y = (u[1:] - u[:-1]) * 2      →      d[i0] = sub(u[i0 + 1], u[i0])
+                                         y[i0] = mul(d[i0], 2.0)
+
+A Field is what Halide calls a Func, and its `body` is an Expr. Planning decides later whether a
+field ever exists in memory.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +20,7 @@ import torch
 from autofuse import _torch
 from autofuse._stencil.index import ZERO, Point, RangeTest, axes
 
-#: Held in float32 variables. Only a cast makes one, and it rounds.
+#: Kernels compute these in float32 variables. Only a cast yields such a value, and it rounds.
 HALVES = (torch.float16, torch.bfloat16)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES = (torch.float32, torch.float64, torch.bool, *HALVES, *INTEGERS)
@@ -21,30 +28,32 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class NotLowered(Exception):
-    """This node has to stay an ATen call. The message says why."""
+    """Raised by a lowering rule to leave its node to ATen. The report shows the message."""
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Expr:
-    """An operator of `emit/scalars.py` applied to the arguments, or one of these:
+    """A scalar expression: an operator of `emit/scalars.py` applied to `args`, or one of these.
 
-    op        value                                   detail
-    constant  a number                                the number
-    scalar    a number that is passed by value        the number of its Graph value
-    index     a position, as an int64                 the Index
-    load      an element of a field                   the Field and a Point
-    tile      an element of a tile                    the Tile and a Point of the loop
-    branch    args[0] where a test holds, or args[1]  the Test
-    within    whether all of args are in a range      its exponent, width and `has_either_sign`
-    guarded   args[1] where args[0], or a formula     it, as nested operators and places in args
-    gather    an element at the positions in args     the Field
-    total     the result of a reduction               the Field of its terms
+    op        value                                      detail
+    constant  a number                                   the number
+    scalar    a number that the kernel takes by value    the number of its Graph value
+    index     the value of an Index, as an int64         the Index
+    load      an element of a field                      the Field and a Point
+    tile      an element of a tile                       the Tile and a Point of the loop
+    branch    args[0] if a test holds, else args[1]      the RangeTest
+    within    whether all args are of moderate size      a range, see `algebra/divisions.py`
+    guarded   args[1] if args[0], else a fallback        the fallback: (op, operand, ...), where
+                                                         an int operand is a position in args
+    gather    the element at the positions in args       the Field
+    total     the result of a reduction                  the Field whose body is the `reduce`
 
-    These make up the whole body of a field, and say what storing that field does:
+    Each of the following is the whole body of a field, and says what storing that field does.
 
-    reduce    combines args[0] over all points        "add", "max" or "min"
-    check     fails if args[0] is true anywhere
-    scatter   puts args[0] at the positions args[1:]  the Field, and whether it adds
+    reduce    combines args[0] over all points           "add", "max" or "min"
+    check     fails the call if args[0] is true anywhere
+    copy      stores args[0], for a scatter to change
+    scatter   puts args[0] at the positions args[1:]     the target Field, and whether it adds
     """
 
     op: str
@@ -72,25 +81,27 @@ class Expr:
 class Field:
     """A tensor as a function of its index.
 
-    The body may be evaluated outside the shape, in the arm of a branch that is not taken. It then
-    gives a meaningless value and does no harm: only loads from memory are kept in bounds.
+    A kernel may evaluate the body outside the shape, in the arm of a branch that is not taken. The
+    value is then meaningless but harmless, because loads from memory are clamped into bounds.
     """
 
-    #: The Graph value that it comes from.
+    #: The number of the Graph value that the field comes from.
     value: int
     shape: tuple[int, ...]
     dtype: torch.dtype
-    #: The layout, should it be in memory.
+    #: The strides that the field has if it is stored.
     stride: tuple[int, ...]
-    #: None for what is in memory from the start: an input, a table or an ATen call's result.
+    #: None for a field that no kernel computes: an input, a constant table or an ATen call's
+    #: result.
     body: Expr | None = None
-    #: The elements of a table, if they are known now.
+    #: The elements of a constant table, if they are known at compile time.
     elements: Sequence[float] | None = None
-    #: Whether it is one number in a CPU tensor, which a GPU kernel takes by value.
+    #: Whether it is a one-element CPU tensor, which a GPU kernel takes by value.
     by_value: bool = False
-    #: Whether it is stored before any of its readers runs, whatever that costs.
+    #: Whether planning must store it in an earlier kernel than its readers, whatever the cost.
     is_stored: bool = False
-    #: From 1, for the further fields that one Graph value needs, such as the terms of a sum.
+    #: 0 for the Graph value itself. Helper fields that compute it, such as the terms of a sum,
+    #: count from 1.
     helper: int = 0
 
     @property
@@ -118,13 +129,13 @@ class Field:
         return Expr("load", self.dtype, detail=(self, point))
 
     def reads(self) -> list[tuple[Field, Point]]:
-        """What it reads at unknown points counts as read at its first."""
+        """The fields and points that the body reads. An indirect read is listed at point zero."""
         body = [self.body] if self.body else []
         anywhere = [(field, (ZERO,) * len(field.shape)) for field in read_indirectly(body)]
         return loads(body) + anywhere
 
     def is_identity_read(self, point: Point, shape: Sequence[int]) -> bool:
-        """Whether a field of this shape that reads it at this point gets its own element."""
+        """Whether a reader of this shape that loads `point` gets the element at its own index."""
         if self.shape != tuple(shape):
             return False
         pairs = zip(point, axes(len(point)), shape, strict=True)
@@ -144,6 +155,7 @@ def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tu
 
 
 def constant(number: Any, dtype: torch.dtype) -> Expr:
+    """The number rounded to `dtype`. Raises NotLowered if the dtype cannot hold it."""
     if not isinstance(number, int | float):
         raise NotLowered("one of its numbers is not real")
     if dtype == torch.bool:
@@ -161,7 +173,7 @@ def constant(number: Any, dtype: torch.dtype) -> Expr:
 
 
 def identity(combine: str, dtype: torch.dtype) -> Expr:
-    """What a reduction starts from."""
+    """The identity element of a reduction, such as 0 for "add"."""
     if combine in ("add", "or"):
         return constant(0, dtype)
     if dtype.is_floating_point:
@@ -170,7 +182,7 @@ def identity(combine: str, dtype: torch.dtype) -> Expr:
 
 
 def apply(op: str, *operands: Expr | float) -> Expr:
-    """An operator on operands of one dtype, which plain numbers take on."""
+    """Applies an operator to operands of one dtype. Python numbers are converted to that dtype."""
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
     args = tuple(x if isinstance(x, Expr) else constant(x, dtype) for x in operands)
     assert all(arg.dtype == dtype for arg in args), f"{op} of mixed dtypes"
@@ -186,17 +198,19 @@ def cast(value: Expr, dtype: torch.dtype) -> Expr:
 
 
 def where(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    """A choice that depends on data."""
     return Expr("where", chosen.dtype, (condition, chosen, otherwise))
 
 
 def branch(test: RangeTest, inside: Expr, outside: Expr) -> Expr:
+    """A choice that depends only on the index, and so can often be decided at compile time."""
     return Expr("branch", inside.dtype, (inside, outside), test)
 
 
 def postorder(
     roots: Iterable[Expr], follow: Callable[[Expr], Sequence[Expr]] = lambda expr: expr.args
 ) -> list[Expr]:
-    """Each expression once, after its arguments. It does not recurse: chains can be very long."""
+    """Lists each expression once, after its arguments. Chains can be too long for recursion."""
     order: list[Expr] = []
     seen: set[Expr] = set()
     stack = [(root, False) for root in roots][::-1]
@@ -212,7 +226,7 @@ def postorder(
 
 
 def read_at_other_points(readers: Iterable[Field]) -> set[Field]:
-    """The fields of which some reader takes another element than the one at its own index."""
+    """The fields that some reader loads at a point other than its own index."""
     return {
         source
         for reader in readers
@@ -226,7 +240,7 @@ def loads(roots: Iterable[Expr]) -> list[tuple[Field, Point]]:
 
 
 def read_indirectly(roots: Iterable[Expr]) -> list[Field]:
-    """The fields that are used at points which no index gives, and so must be in memory."""
+    """The fields that are gathered from, scattered into or totalled. These must be in memory."""
     return [
         expr.detail[0] if expr.op == "scatter" else expr.detail
         for expr in postorder(roots)

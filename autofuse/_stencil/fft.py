@@ -1,6 +1,9 @@
-"""Takes inverse Fourier transforms apart, so that generated kernels do their slow passes.
+"""Splits a slow pass out of each inverse FFT, so that a generated kernel can do that pass.
 
-Each becomes the very steps that eager takes.
+    CUDA    y = irfft2(z)      →      y = irfft2(z, unscaled) * (1 / n)
+    MKL     y = irfft2(z)      →      y = irfft(ifft(z, dim=0).contiguous(), dim=1)
+
+Eager takes the same steps internally, so the result has the same bits.
 """
 
 from __future__ import annotations
@@ -21,12 +24,12 @@ _UNSCALED, _BY_ROOT = 0, 1
 #: A smaller spectrum stays in the cache, where the order of its elements hardly matters.
 _WORTH_TRANSPOSING = 1 << 16
 
-#: Appends a node to the new Graph.
+#: Appends a node to the new Graph, and returns its Ref.
 _Add = Callable[[Node], Ref]
 
 
 def split_inverse_ffts(graph: Graph) -> Graph:
-    """With this, and with complex numbers as pairs. The same object, if it has none."""
+    """Returns the same object if no transform is split."""
     nodes: dict[Ref, Node] = {}
     results, count = set(graph.results), len(graph.inputs) + len(graph.nodes)
 
@@ -47,7 +50,7 @@ def split_inverse_ffts(graph: Graph) -> Graph:
 
 
 def _with_separate_scaling(node: Node, spec: TensorSpec, add: _Add) -> Node:
-    """On a GPU, eager normalises in a pass of its own. The next kernel can do that in passing."""
+    """On a GPU, eager normalises in a kernel of its own. As a product it fuses with its readers."""
     arguments = named_arguments(node)
     kind, points = arguments["normalization"], math.prod(spec.shape[n] for n in arguments["dim"])
     if kind == _UNSCALED or points == 1:
@@ -58,7 +61,10 @@ def _with_separate_scaling(node: Node, spec: TensorSpec, add: _Add) -> Node:
 
 
 def _with_explicit_transpose(node: Node, spectrum: TensorSpec, add: _Add) -> Node:
-    """MKL's pass over the other axes leaves the last one slowest, and then reads it by columns."""
+    """MKL's pass over the other axes leaves the last axis strided, which makes its next pass slow.
+
+    The `clone` between the two passes becomes a generated kernel that transposes in blocks.
+    """
     arguments, last = named_arguments(node), len(spectrum.shape) - 1
     *others, final = arguments["dim"] or [None]
     is_slow = node.op == _TO_REAL and others and final == last and torch.backends.mkl.is_available()

@@ -1,4 +1,8 @@
-"""Integer expressions of a loop's axes: where a value is read, and which branch a point takes."""
+"""Index expressions: integer functions of a loop's counters, which say where a field is read.
+
+The counter of axis n is printed as `i<n>`. The index of `u.roll(1)` on 100 points, for example, is
+`mod(i0 - 1, 100)`: one `mod` atom, whose operand is the `axis` atom i0 with the offset -1.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,15 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-#: Stands for the open end of a range.
+#: Stands for infinity at the open end of a range.
 UNBOUNDED = 1 << 62
-#: Reshapes and reflections nest. A field is stored before its indices grow past this many atoms.
+#: The most atoms in an index. Chains of reshapes and reflections nest atoms without limit, so a
+#: field is stored in memory before the indices that read it grow larger.
 LARGEST_INDEX = 24
 
 
 class Index(NamedTuple):
-    """A sum of multiples of atoms, plus a constant. The terms are sorted, so equal sums compare."""
+    """`offset` plus a weighted sum of atoms. The terms are sorted, so equal sums compare equal."""
 
     terms: tuple[tuple[Atom, int], ...]
     offset: int
@@ -27,16 +32,17 @@ class Index(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of atoms, nested ones included."""
         return sum(atom.size for atom, _ in self.terms)
 
     @property
     def atom(self) -> Atom | None:
-        """The atom, where the index is just that plus a constant."""
+        """The atom, if the index is one atom plus a constant. Otherwise None."""
         return self.terms[0][0] if len(self.terms) == 1 and self.terms[0][1] == 1 else None
 
     @property
     def axis(self) -> int | None:
-        """The axis, where the index is just that plus a constant."""
+        """The number n, if the index is `i<n>` plus a constant. Otherwise None."""
         atom = self.atom
         return atom.parameters[0] if atom and atom.kind == "axis" else None
 
@@ -46,7 +52,7 @@ class Index(NamedTuple):
         return self.offset + sum(atom.operand.offset for atom in self.atoms()) if self.terms else 0
 
     def atoms(self) -> Iterator[Atom]:
-        """Every atom, however deep."""
+        """Every atom, nested ones included."""
         for atom, _ in self.terms:
             yield atom
             yield from atom.operand.atoms()
@@ -56,10 +62,12 @@ class Index(NamedTuple):
 
 
 class Atom(NamedTuple):
-    """What is not a sum. `Domain` makes these, after trying to do without.
+    """A term of an Index: a loop counter, or a function of another Index that is not linear.
+
+    Make atoms with the methods of `Domain`, which return a simpler index where they can.
 
     kind    value                      parameters
-    axis    a loop's counter           its number
+    axis    a loop's counter           the number of the axis
     div     floor(operand / n)         n
     mod     operand mod n, from 0      n
     clamp   operand, kept in a range   lowest, highest
@@ -74,7 +82,7 @@ class Atom(NamedTuple):
 
 
 class RangeTest(NamedTuple):
-    """Whether lowest <= subject <= highest."""
+    """The condition `lowest <= subject <= highest`."""
 
     subject: Index
     lowest: int
@@ -102,6 +110,7 @@ def axis(number: int) -> Index:
 
 
 def axes(rank: int) -> Point:
+    """The point (i0, i1, ...), at which a field reads the element with its own index."""
     return tuple(map(axis, range(rank)))
 
 
@@ -120,12 +129,13 @@ def dot(point: Sequence[Index], strides: Sequence[int]) -> Index:
 
 
 def replaced(point: Point, number: int, index: Index) -> Point:
+    """The point with `index` on axis `number`."""
     return (*point[:number], index, *point[number + 1 :])
 
 
 @functools.lru_cache(maxsize=4096)
 def congruent(index: Index, modulus: int) -> Index:
-    """The simplest index that leaves the same remainder, with the offset nearest to zero."""
+    """The simplest index that equals `index` modulo `modulus`, with the offset nearest to zero."""
     parts = [fixed(index.offset)]
     for atom, weight in index.terms:
         if atom.kind == "mod" and atom.parameters[0] * weight % modulus == 0:

@@ -1,4 +1,4 @@
-"""From CUDA source to a module that the driver loads, with the NVRTC that torch ships."""
+"""Compiles CUDA source to a module that the driver can load, with the NVRTC that torch ships."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from autofuse._errors import MissingTool
 
 
 def _files(major: str) -> list[Path]:
-    """Where pip's and conda's builds of torch keep it."""
+    """The copies of NVRTC in the folders where pip and conda install it."""
     folders = [Path(torch.__file__).parent / "lib"]
     for packages in map(Path, sys.path):
         folders += [packages / "nvidia" / name / "lib" for name in (f"cu{major}", "cuda_nvrtc")]
@@ -33,7 +33,7 @@ def library() -> ctypes.CDLL:
     major = torch.version.cuda.partition(".")[0]
     for path in _files(major):
         with contextlib.suppress(OSError):
-            # NVRTC opens these by name, and does not always look in its own folder.
+            # NVRTC opens its builtins by name, and does not always look in its own folder.
             for builtins in path.parent.glob(f"libnvrtc-builtins.so.{major}.*"):
                 ctypes.CDLL(str(builtins))
             return ctypes.CDLL(str(path))
@@ -67,7 +67,7 @@ def _output(program: ctypes.c_void_p, kind: str) -> bytes:
 
 
 def compile_module(code: str, capability: tuple[int, int], approximates: bool) -> bytes:
-    """A cubin. For a GPU that is newer than NVRTC it is PTX, which the driver compiles."""
+    """Returns a cubin, or PTX for the driver to compile if the GPU is newer than NVRTC."""
     wanted = 10 * capability[0] + capability[1]
     nearest = max((each for each in _architectures() if each <= wanted), default=None)
     if nearest is None:
@@ -82,7 +82,8 @@ def compile_module(code: str, capability: tuple[int, int], approximates: bool) -
     _call("nvrtcCreateProgram", ctypes.byref(program), code.encode(), b"kernels.cu", 0, None, None)
     try:
         encoded = (ctypes.c_char_p * len(options))(*map(str.encode, options))
-        # CUDA 11's leaves its thread in the C locale, where Python would open files as ASCII.
+        # Use a throwaway thread: CUDA 11's NVRTC leaves the calling thread in the C locale, where
+        # Python would open files as ASCII.
         with ThreadPoolExecutor(1, "autofuse-compile") as pool:
             status = pool.submit(library().nvrtcCompileProgram, program, len(options), encoded)
         if status.result():

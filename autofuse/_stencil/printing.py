@@ -1,4 +1,4 @@
-"""Each stage of the compiler as text, for whoever works on it."""
+"""Prints the result of each pass, for debugging. docs/stencil.md shows how to call `stages`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from autofuse._stencil.planning.schedule import SCHEDULES, Schedule
 
 
 def stages(graph: Graph, schedule: Schedule | None = None) -> str:
-    """The result of every pass, under its name. Those of the loop IR come kernel by kernel."""
+    """The result of every pass, under its name. Loop passes are shown for each kernel."""
     lines: list[str] = []
 
     def show(name: str, result: Any) -> None:

@@ -1,7 +1,9 @@
-"""Gives a short difference one form, whichever end the program wrote it from.
+"""Gives a short finite difference a canonical form, so that mirror images compare equal.
 
-It is for the operand of a square or of `abs`, where the sign is lost. Below, a, b and c are one
-value at three shifts, in order, and p, q and r are numbers.
+    (u[i+2] - 2·u[i+1] + u[i])²  and  (u[i] - 2·u[i+1] + u[i+2])²      →      one formula
+
+It applies only to the operand of a square or of `abs`, where the sign does not matter. Below, a, b
+and c are one value at three shifts, in order, and p, q and r are numbers.
 
     written, in any order    becomes                          where
     p·x + q·y                p·x + q·y                        |p| >= |q|
@@ -9,9 +11,10 @@ value at three shifts, in order, and p, q and r are numbers.
     p·a + q·b - p·c          (p·a - p·c) + q·b
     p·a + q·b + p·c          (p·a + q/2·b) + (q/2·b + p·c)
 
-As in eager, each term meets at most one product and two sums, so the error has the same bound:
-three roundings of |p·a| + |q·b| + |r·c|. No form prefers a direction, so a solver that keeps a
-mirror symmetry to the last bit still does. The last is exact for a smooth a - 2·b + c, as eager is.
+As in eager, each term passes through at most one product and two sums, so the error has the same
+bound: three roundings of |p·a| + |q·b| + |r·c|. No form prefers a direction, so a solver that keeps
+a mirror symmetry to the last bit still does. The last form is exact for a smooth a - 2·b + c, as
+eager's is.
 """
 
 from __future__ import annotations
@@ -20,11 +23,13 @@ from typing import NamedTuple
 
 from autofuse._stencil.algebra.formulas import FormulaTable, ShiftedFormula
 
-#: Halving a weight within this factor of one is exact.
+#: Weights must lie between this and its inverse, where halving them is exact.
 _LARGEST_WEIGHT = 2.0**30
 
 
 class _Tap(NamedTuple):
+    """One weighted term of a difference."""
+
     weight: float
     term: ShiftedFormula
 
@@ -33,7 +38,7 @@ class _Tap(NamedTuple):
 
 
 def up_to_sign(term: ShiftedFormula, formulas: FormulaTable) -> ShiftedFormula:
-    """The term or its negative, in the form above if it has one."""
+    """The canonical form of the term or of its negative, or the term itself if it has none."""
     taps = sorted(_taps(term), key=lambda tap: tap.term.order)
     is_stencil = len({tap.term for tap in taps}) == 3 and len({t.term.formula for t in taps}) == 1
     if len(taps) != 2 and not (len(taps) == 3 and is_stencil):
@@ -43,7 +48,7 @@ def up_to_sign(term: ShiftedFormula, formulas: FormulaTable) -> ShiftedFormula:
     first, *middle, last = (tap.times(-1 if taps[0].weight < 0 else 1) for tap in taps)
 
     def plus(left: _Tap, right: _Tap) -> _Tap:
-        """The weights decide which comes last, since that product is the one to be fused."""
+        """Orders the sum by weight, since `scalars.fused_product` fuses the last product."""
         left, right = sorted((left, right), key=lambda tap: -abs(tap.weight))
         sign = -1 if left.weight < 0 else 1
         op = "fusible_sub" if sign * right.weight < 0 else "fusible_add"
@@ -61,7 +66,7 @@ def up_to_sign(term: ShiftedFormula, formulas: FormulaTable) -> ShiftedFormula:
 
 
 def _taps(term: ShiftedFormula, sums: int = 2) -> list[_Tap]:
-    """The terms of this many nested sums, as far as they need not round just as eager does."""
+    """Flattens up to `sums` levels of contractible sums into their weighted terms."""
     op, operands = term.formula.op, term.operands
     if sums and op in ("fusible_add", "fusible_sub"):
         left, right = (_taps(operand, sums - 1) for operand in operands)

@@ -1,12 +1,13 @@
-"""Saves float64 divisions where `lossy=True` allows it. Float32 ones cost too little to gain.
+"""Removes float64 divisions where `lossy=True` allows it. Float32 divisions are too cheap to gain.
 
     written                        becomes                          where
     (a/x + b/y) / (c/x + d/y)      (a·y + b·x)·k / (c·y + d·x)·k    there are 2 to 6 divisors
-    a / x                          a · (1/x)                        x divides more, or on CUDA
+    a / x                          a · (1/x)                        x is reused, or on CUDA
     1 / x                          r + r·(e + e²), e = 1 - x·r      on CUDA, from a rough inverse r
 
-Each holds only while its operands are of moderate size. So each is guarded by a test of that, and
-any point that fails it, as with a zero divisor, inf or NaN, divides as written.
+Here k is a power of two that prevents underflow. Each rewrite is accurate only for operands of
+moderate size, so it is guarded by a run-time test. A point that fails the test, as with a zero
+divisor, inf or NaN, divides as written.
 """
 
 from __future__ import annotations
@@ -25,15 +26,15 @@ from autofuse._stencil.lowering.program import LoweredProgram
 
 _SUMS = ("fusible_add", "fusible_sub")
 _MOST_DIVISORS = 6
-#: Larger sums are not looked into, which keeps the pass linear.
+#: Larger sums are not analysed, which keeps the pass linear in the size of the program.
 _LARGEST_SUM = 64
 _DEEPEST_BODY = 6
-#: The merged divisors multiply to within 2 to the power of this, either way.
+#: The product of the merged divisors lies between 2^-this and 2^this.
 _MAX_EXPONENT = 384
 
 
 class _ExponentRange(NamedTuple):
-    """From 2^lowest to below 2^(lowest + width). The width is a power of two."""
+    """The numbers from 2^lowest to below 2^(lowest + width). The width is a power of two."""
 
     lowest: int
     width: int
@@ -43,14 +44,15 @@ class _ExponentRange(NamedTuple):
         return Expr("within", torch.bool, values, self)
 
 
-#: The inverse of these is a normal number.
+#: The numbers whose inverse is a normal number.
 _INVERTIBLE = _ExponentRange(-512, 1024, has_either_sign=True)
-#: A merged denominator is at most 2^(2·reach) times eager's, so eager's has not underflowed.
+#: A merged denominator is at most 2^(2·_MAX_EXPONENT) times eager's. If it is in this range,
+#: eager's denominator has not underflowed.
 _MERGED = _ExponentRange(2 * _MAX_EXPONENT - 1000, 1024, has_either_sign=True)
 
 
 class _QuotientSum(NamedTuple):
-    """The divisors of the terms of a sum, and its operations."""
+    """Describes a sum of quotients: its distinct divisors, and its number of operations."""
 
     divisors: dict[Hashable, Expr]
     size: int
@@ -60,7 +62,7 @@ _NONE = _QuotientSum({}, 1)
 
 
 def merge_divisions(program: LoweredProgram, target: str) -> bool:
-    """Whether there were any to merge."""
+    """Rewrites the program in place, and returns whether anything changed."""
     live = program.live_fields()
     fields = [
         field for field in live if field in program.contractible and field.dtype == torch.float64
@@ -90,7 +92,7 @@ def merge_divisions(program: LoweredProgram, target: str) -> bool:
 
 
 def _is_division(expr: Expr) -> bool:
-    """By a field, since lowering has dealt with division by one number."""
+    """Whether it divides by a field. Lowering has already handled division by a single number."""
     return expr.op == "div" and any(field.numel > 1 for field, _ in loads(expr.args[1:]))
 
 
@@ -100,7 +102,7 @@ def _key(expr: Expr) -> Hashable:
 
 def _times_inverse(top: Expr, bottom: Expr, target: str) -> Expr:
     if target == "cuda":
-        # The step cubes the error, from 2^-19 to below the last place.
+        # One refinement step cubes the error, from 2^-19 to below the last place.
         rough = apply("rough_inverse", bottom)
         error = apply("fusible_sub", 1, bottom * rough)
         inverse = apply("fusible_add", rough, rough * apply("fusible_add", error, error * error))
@@ -110,7 +112,10 @@ def _times_inverse(top: Expr, bottom: Expr, target: str) -> Expr:
 
 
 def _guarded(test: Expr, fast: Expr, written: tuple[Any, ...]) -> Expr:
-    """`written` is a tree of operators over expressions. As a detail it is not planned for."""
+    """`fast` where `test` holds, and otherwise `written`, a tree of (operator, operands...).
+
+    The tree goes into the Expr's `detail`, so that the cost model does not count the rare path.
+    """
     operands: dict[Expr, int] = {}
 
     def numbered(tree: Any) -> Any:
@@ -123,7 +128,7 @@ def _guarded(test: Expr, fast: Expr, written: tuple[Any, ...]) -> Expr:
 
 
 class _QuotientFinder:
-    """Finds which of some fields are linear in quotients. Each is read only at its own index."""
+    """Finds which fields are linear in quotients. None of the fields may be read at a shift."""
 
     def __init__(self, fields: Iterable[Field]) -> None:
         self._found: dict[Field, _QuotientSum] = {}
@@ -132,7 +137,7 @@ class _QuotientFinder:
             self._found[field] = self.quotients(field.body)
 
     def inlined(self, expr: Expr) -> Expr:
-        """The body of such a field, in place of a load of it."""
+        """Replaces a load of a field that has quotients with that field's body."""
         while expr.op == "load" and self.quotients(expr).divisors:
             expr = expr.detail[0].body
         return expr
@@ -156,10 +161,10 @@ class _QuotientFinder:
 
 
 class _CommonDenominator:
-    """Multiplies sums by the product of their divisors, and by a power of two.
+    """Clears the quotients from sums, by multiplying them by the product of the divisors.
 
-    That power makes the factor at least one. So every step underflows only if eager's does, and
-    overflows if eager's does, which then shows in the result.
+    The factor also includes a power of two that makes it at least one. So an intermediate result
+    underflows only if eager's does. It overflows whenever eager's does, which shows in the result.
     """
 
     def __init__(self, finder: _QuotientFinder, divisors: dict[Hashable, Expr]) -> None:
@@ -177,6 +182,7 @@ class _CommonDenominator:
         return functools.reduce(operator.mul, others) * self._scale
 
     def scaled(self, expr: Expr) -> Expr:
+        """`expr` times the factor, without any division."""
         if not self._has_quotients(expr):
             return _product(self._factor(), expr)
         expr = self._finder.inlined(expr)
@@ -188,6 +194,7 @@ class _CommonDenominator:
         return apply(expr.op, *map(self.scaled, expr.args))
 
     def as_written(self, expr: Expr) -> Any:
+        """The original formula, as a tree for `_guarded`."""
         if not self._has_quotients(expr):
             return expr
         expr = self._finder.inlined(expr)
@@ -195,7 +202,7 @@ class _CommonDenominator:
 
 
 def _product(scaled: Expr, factor: Expr) -> Expr:
-    """(x·2^n)·c = x·(2^n·c), so that the power of two costs nothing."""
+    """`scaled * factor`, with (x·2^n)·c folded to x·(2^n·c) so that the scaling is free."""
     power = scaled.args[-1]
     if scaled.op == "mul" and power.op == factor.op == "constant":
         both = power.detail * factor.detail

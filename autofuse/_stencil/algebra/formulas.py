@@ -1,4 +1,8 @@
-"""Numbers expressions so that two which differ only by a shift of the index get one formula."""
+"""Value numbering up to a shift: expressions that differ only by a shift get the same Formula.
+
+u[i + 1] - u[i]         →      formula F at shift 0
+u[i] - u[i - 1]         →      formula F at shift -1
+"""
 
 from __future__ import annotations
 
@@ -12,17 +16,18 @@ from autofuse._stencil.expression import Expr, Field
 from autofuse._stencil.index import Point
 from autofuse._stencil.planning.costs import price
 
-#: A distance along each axis. None where the value does not depend on the axis.
+#: A distance along each axis, or None for an axis on which the value does not depend.
 Shift = tuple[int | None, ...]
 _COMMUTATIVE = ("add", "fusible_add", "mul")
 
 
 @dataclass(eq=False)
 class Formula:
-    """Like an Expr, but each operand is shifted.
+    """Like an Expr, but each operand has a shift relative to the formula's own position.
 
-    A load's detail is the field and, for each of its axes, a fixed Index or the number of the axis
-    that it follows. It wraps around the field, so that slices and rolls are alike.
+    The detail of a load is the field and, for each of its axes, either a constant Index or the
+    number of the loop axis that it follows. Loads wrap around the field, so slices and rolls look
+    alike.
     """
 
     op: str
@@ -30,7 +35,8 @@ class Formula:
     operands: tuple[ShiftedFormula, ...]
     detail: Any
     number: int
-    #: Its operations, and their price in float32. What two operands have in common counts twice.
+    #: The number of operations, and their cost in float32. A subexpression that two different
+    #: operands share is counted twice.
     size: int
     work: float
 
@@ -58,7 +64,7 @@ def _moved(shift: Shift, by: Shift, sign: int) -> Shift:
 
 
 class FormulaTable:
-    """Those of fields with one rank."""
+    """Interns the formulas of all fields of one rank."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -86,7 +92,7 @@ class FormulaTable:
         return ShiftedFormula(self._unique[key], shift)
 
     def load(self, field: Field, point: Point) -> ShiftedFormula | None:
-        """None unless each index is fixed, or is an axis of its own that is sliced or rolled."""
+        """None unless each index is a constant, or a distinct loop axis shifted or rolled."""
         follows: list[Any] = []
         shift: list[int | None] = [None] * self._rank
         for index, extent in zip(point, field.shape, strict=True):

@@ -1,7 +1,11 @@
-"""Makes one field of several that are shifts of each other, so that it can be computed once.
+"""Replaces fields that are shifts of each other with loads of one field, which is computed once.
 
-A program that shifts first and computes afterwards hides such fields. A reconstruction from the
-left of one face and from the right of the face before, say, weigh the same cells alike.
+    left[i]  = f(u[i], u[i + 1])                 shared[i] = f(u[i], u[i + 1])
+    right[i] = f(u[i + 1], u[i + 2])      →      left[i]   = shared[i]
+                                                 right[i]  = shared[i + 1]
+
+Such fields arise when a program shifts first and computes afterwards. WENO's reconstructions from
+the left and from the right of a face, for example, compute the same smoothness indicators.
 """
 
 from __future__ import annotations
@@ -17,20 +21,21 @@ from autofuse._stencil.expression import Expr, Field, dense_strides, postorder, 
 from autofuse._stencil.index import axis
 from autofuse._stencil.lowering.program import LoweredProgram
 
-#: In float32 operations. Less is computed again sooner than it is read from a tile.
+#: In float32 operations. A cheaper formula is recomputed faster than it is read from a tile.
 _WORTH_SHARING = 8
-#: Larger formulas are cut, which keeps the pass linear.
+#: Larger formulas are not analysed, which keeps the pass linear in the size of the program.
 _LARGEST_FORMULA = 160
+#: The largest distance between the shifts of fields that are shared.
 _FARTHEST = 4
 _NO_FORMULA = ("index", "branch", "gather", "reduce", "check", "scatter", "copy")
 
 
 def share_shifted_fields(program: LoweredProgram) -> bool:
-    """Whether there were any."""
+    """Rewrites the program in place, and returns whether anything changed."""
     fields = program.live_fields()
     terms = _terms(fields)
     repeated = {field for group in _groups(terms, terms) for field in group}
-    # Only the outermost are kept. What they are made of is written out in their bodies.
+    # Share only the outermost repeated fields. Their operands are inlined into the shared body.
     outermost = set(program.tensors.values())
     for field in (field for field in fields if field not in repeated):
         outermost.update(source for source, _ in field.reads())
@@ -42,7 +47,10 @@ def share_shifted_fields(program: LoweredProgram) -> bool:
 
 
 def _terms(fields: Sequence[Field]) -> dict[Field, ShiftedFormula]:
-    """The fields that have a formula. It ends at whatever is read at other points than its own."""
+    """The formula of each field that has one.
+
+    A formula includes the fields that it reads, except those that some reader takes at a shift.
+    """
     operands = read_at_other_points(fields)
     of_rank = functools.cache(FormulaTable)
     terms: dict[Field, ShiftedFormula] = {}
@@ -77,7 +85,7 @@ def _term(
 
 
 def _groups(fields: Collection[Field], terms: Mapping[Field, ShiftedFormula]) -> list[list[Field]]:
-    """Those with a costly formula in common, at shifts that differ, but not by much."""
+    """Groups the fields that have the same costly formula at different, nearby shifts."""
     alike: dict[Formula, list[Field]] = defaultdict(list)
     for field in fields:
         if terms[field].formula.work >= _WORTH_SHARING:
@@ -91,7 +99,7 @@ def _groups(fields: Collection[Field], terms: Mapping[Field, ShiftedFormula]) ->
 
 
 def _as_loads(group: Sequence[Field], terms: Mapping[Field, ShiftedFormula]) -> dict[Field, Expr]:
-    """For each of the group, a load of one new field that covers them all."""
+    """A new body for each field of the group: a load of one new field that covers them all."""
     first, formula = group[0], terms[group[0]].formula
     shifts = [terms[field].order[1] for field in group]
     origin = tuple(map(min, zip(*shifts, strict=True)))
@@ -127,6 +135,8 @@ def _periods(formula: Formula) -> dict[int, set[int]]:
 
 
 def _expression_builder(domain: Domain) -> Callable[[ShiftedFormula], Expr]:
+    """Returns a function that converts a formula back to an Expr."""
+
     @functools.cache
     def written(term: ShiftedFormula) -> Expr:
         formula = term.formula

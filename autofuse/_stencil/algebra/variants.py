@@ -1,4 +1,8 @@
-"""Applies the rewrites. None is sure to be faster, so the race also gets to do without each."""
+"""Lowers a Graph with and without each algebraic rewrite, since neither is always faster.
+
+schedules tiled, inlined      →      tiled-lossy, tiled-contracted, inlined-lossy, ...,
+with Rounding.LOSSY                  tiled-unshared-lossy, tiled-unshared-contracted
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,10 @@ from autofuse._stencil.planning.schedule import Schedule
 def variants(
     graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
 ) -> Iterator[tuple[LoweredProgram, Schedule]]:
-    """Each program with each schedule that it is to be built with, the best guess first."""
+    """Yields each program with each schedule to build it under, the most promising pair first."""
 
     def programs() -> dict[str, LoweredProgram]:
-        """By what is appended to the name of the schedule."""
+        """Freshly lowered programs, by the suffix that each adds to the name of a schedule."""
         found = {rounding.suffix: lower(graph, rounding)}
         if rounding is Rounding.LOSSY:
             merged = lower(graph, rounding)

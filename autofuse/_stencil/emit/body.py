@@ -1,4 +1,9 @@
-"""Prints the assignments at one point as statements, for either target."""
+"""Prints a Compute statement as straight-line C++, for either target.
+
+y[i0] = mul(u[i0 + 1], 2.0)      →      const float v0 = p0[i0 + 1];
+                                        const float v2 = v0 * 2.0f;
+                                        p1[i0] = v2;
+"""
 
 from __future__ import annotations
 
@@ -16,11 +21,11 @@ from autofuse._stencil.loops.ir import Compute
 from autofuse._stencil.planning.costs import price
 from autofuse._stencil.planning.packs import Pack
 
-#: An arm that costs less is computed everywhere, which spares a jump.
+#: A branch whose arms cost less than this computes both and selects, instead of jumping.
 _WORTH_A_JUMP = 30
 _DEEPEST_NESTING = 24
 
-#: The statement that gives a reduction one more term.
+#: Returns the statement that adds one term to a reduction.
 Accumulate = Callable[[Field, str], str]
 
 
@@ -49,6 +54,8 @@ def statements(compute: Compute, symbols: Symbols, accumulate: Accumulate) -> li
 
 @dataclass(eq=False)
 class _Scope:
+    """A C++ block: the top level, or one arm of a branch that jumps."""
+
     parent: _Scope | None = None
     depth: int = 0
     members: list[Expr] = dataclasses.field(default_factory=list)
@@ -65,7 +72,10 @@ def _enclosing(first: _Scope, second: _Scope) -> _Scope:
 def _scopes(
     order: Sequence[Expr], roots: Iterable[Expr], jumping: set[Expr]
 ) -> tuple[_Scope, dict[Expr, list[_Scope]]]:
-    """Puts each expression in the innermost arm that holds all of its uses."""
+    """Puts each expression in the innermost scope that holds all of its uses.
+
+    Returns the top scope, and the scopes of the arms of each branch in `jumping`.
+    """
     top = _Scope()
     homes = dict.fromkeys(roots, top)
     arms: dict[Expr, list[_Scope]] = {}
@@ -99,9 +109,9 @@ class _ComputePrinter:
             order, roots, _worth_jumping(order, roots) if compute.jumps else set()
         )
         self._names: dict[Expr, str] = {}
-        #: The loads whose pack has been read, each with its part of it.
+        #: For each load whose pack has been read, the C++ for its element of that pack.
         self._unpacked: dict[Expr, str] = {}
-        # A product that is only ever fused needs no line of its own.
+        # A product that is only used inside fused multiply-adds needs no variable.
         self._named = set(roots)
         for expr in order:
             fused = scalars.fused_product(expr)

@@ -1,4 +1,4 @@
-"""Prints a kernel as C++ with OpenMP and SIMD loops. It includes no header, so it compiles fast."""
+"""Prints a kernel as C++ with threads and SIMD loops. It includes no header, to compile fast."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from autofuse._stencil.loops.ir import (
 )
 
 _HUGE_PAGES_FROM = 4 << 20
-#: A vector would compute both arms of a guard. So it only notes a failure, and the row is redone.
+#: A vector loop would compute both sides of a `guarded` expression. With this `trusts` it computes
+#: only the fast side and records failed tests in `doubts`. A row with a failure is then recomputed.
 _DEFERRED_GUARD = "const auto trusts = [&](bool test) { doubts[lane] |= !test; return true; };"
 
 _PRELUDE = """\
@@ -41,7 +42,7 @@ INLINE void prefer_huge_pages(void* start, unsigned long bytes) {
 #endif
 }
 template <class T> INLINE void add_to(T& place, T value) { place += value; }
-// Each launch is a kernel and the start of its arguments in a row. The next one's start ends them.
+// Runs a native loop: see runtime/loop.py. A launch is a kernel and the offset of its arguments.
 extern "C" __attribute__((weak)) Index run_table(
     const Argument* row, Index rows, const Argument* launches, Index count) {
   for (Index done = 0; done < rows; ++done, row += launches[2 * count + 1].count)
@@ -52,7 +53,7 @@ extern "C" __attribute__((weak)) Index run_table(
     }
   return rows;
 }
-// The same number, of which the optimiser knows nothing.
+// Returns its argument, but hides the value from the optimiser.
 INLINE Index hidden(Index number) { __asm__("" : "+r"(number)); return number; }
 #if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -87,13 +88,13 @@ INLINE unsigned short to_half(float x) {
 
 
 def prelude(functions: Collection[str]) -> str:
-    """With declarations of these functions of the C library."""
+    """The C++ that precedes the kernels, with declarations of these functions of the C library."""
     library = cpu_math.PRELUDE + "\n".join(cpu_math.declarations(functions))
     return _PRELUDE + cpu_threads.PRELUDE + library + scalars.PRELUDE + cpu_reductions.PRELUDE
 
 
 def emit(kernel: LoopKernel) -> KernelCode:
-    """An entry point that takes its arguments in an array, and a function for a range of blocks."""
+    """Prints a function for a range of blocks, and an entry point that takes an argument array."""
     printer = _CpuPrinter(kernel)
     symbols, loops = printer.symbols, printer.lines(kernel.body)
     totals = [printer.total(field) for field in kernel.nest.totals]
@@ -147,8 +148,9 @@ class _CpuPrinter(LoopPrinter):
         one_by_one = block(f"for (Index {i} = start; {i} <= stop; ++{i})", body)
         if lanes is None:
             return block("", [*lines, "#pragma omp simd", *one_by_one])
-        # The last vector steps back to end on the last point. That spares a remainder loop, which
-        # is slow on short rows, and for which the compiler would copy the body twice more.
+        # The last vector overlaps the one before it, so that it ends on the last point. That avoids
+        # a remainder loop, which is slow on short rows and makes the compiler copy the body twice
+        # more.
         values = postorder(assignment.value for assignment in loop.compute.assignments)
         is_guarded = any(expr.op == "guarded" for expr in values)
         spans_row = self.kernel.block[-1] >= self.kernel.nest.kernel.extents[-1]
@@ -162,7 +164,7 @@ class _CpuPrinter(LoopPrinter):
                 [f"const Index {i} = at + lane;", *[_DEFERRED_GUARD] * is_guarded, *body],
             ),
         ]
-        # A ring's rows are aligned, and so then are all vectors but the first and the last.
+        # A sliding tile's rows are aligned, so align every vector but the first and the last.
         step = f"= next + {lanes} & -{lanes}" if self.kernel.slides else f"+= {lanes}"
         vectors = block(f"for (Index next = start; next <= stop; next {step})", vector)
         if not is_guarded:

@@ -1,7 +1,7 @@
 """Declares the C library's functions, in vector form where the compiler and the system allow.
 
-Each width of glibc's vector functions rounds in its own way, and the scalar ones in another. The
-ends of a row would then differ from its middle, and a uniform field would not stay at rest. So the
+Glibc's vector functions round differently at each width, and differently from the scalar ones. The
+ends of a row would then differ from its middle, and a uniform field would not stay uniform. So the
 narrower forms are defined here, as calls of the widest.
 """
 
@@ -12,7 +12,7 @@ from collections.abc import Collection
 from autofuse._stencil.emit import scalars
 from autofuse._stencil.runtime.cpu import vector_math
 
-#: The letters of x86's vector ABI, with their bytes.
+#: The letters that x86's vector ABI uses for instruction sets, with their bytes in a vector.
 _WIDTHS = {"b": 16, "d": 32, "e": 64}
 _SIZES = {"float": 4, "double": 8}
 
@@ -43,7 +43,7 @@ def _symbol(name: str, kind: str, arity: int, width: str) -> str:
 
 
 def _narrower_forms(name: str, kind: str, arity: int, widest: str) -> list[str]:
-    """They are local symbols, which the assembler finds before the library's."""
+    """Defines the scalar and narrower forms as local symbols, which override glibc's."""
     target, count = _symbol(name, kind, arity, widest), _WIDTHS[widest] // _SIZES[kind]
     whole = f"Vector<{kind}, {count}>"
     lines = [f"{whole} {target}({', '.join([whole] * arity)}) noexcept;"]
@@ -68,7 +68,7 @@ template <class T, int N> struct VectorOf {
   typedef T type __attribute__((vector_size(sizeof(T) * N)));
 };
 template <class T, int N> using Vector = typename VectorOf<T, N>::type;
-// Its first lanes, or its lanes over and over.
+// Truncates a vector, or widens it by repeating its lanes.
 template <class To, class From> INLINE To resized(From from) {
   To to;
   const unsigned size = sizeof to < sizeof from ? sizeof to : sizeof from;

@@ -1,8 +1,8 @@
 """The C++ that reduces a block's terms, and then the blocks' results."""
 
 PRELUDE = """
-// Terms wait in a buffer, and are then combined in vector lanes. A lane's sum keeps its rounding
-// error beside it, so the error of a long sum is that of 16 terms.
+// Buffers terms, and then combines them in vector lanes. Each lane uses compensated summation
+// between batches, so a long sum has only the rounding error of 16 terms.
 template <Combine C, class T, int ROW> struct Accumulator {
   static constexpr int LANES = 128 / sizeof(T), BATCH = 16 * LANES;
   static constexpr bool ROUNDS = C == ADD && T(0.5) != 0;

@@ -1,11 +1,12 @@
-"""The C++ that shares a kernel's blocks among OpenMP's threads, for as long as that pays.
+"""The C++ that divides a kernel's blocks among OpenMP's threads, as long as that saves time.
 
-Where another program holds a core, the team waits a whole time slice for its last thread, which
-can be a hundred times the kernel's work. A race would cache whichever candidate waits least often.
+If another program holds a core, the team waits a whole time slice for its last thread, which can
+take a hundred times as long as the kernel's work. A race would then pick whichever candidate
+happened to wait least. So each kernel times itself, and uses one thread while threads lose time.
 """
 
 PRELUDE = """\
-// Torch's own runtime, which the loader fills in.
+// Torch's own OpenMP runtime. runtime/cpu.py fills this in when it loads the library.
 struct OpenMP {
   void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
   int (*thread_number)(), (*team_size)();
@@ -13,9 +14,10 @@ struct OpenMP {
 };
 extern "C" { __attribute__((weak)) OpenMP autofuse_openmp; }
 
-// A kernel's gain from its threads, in seconds. While in debt it runs alone, and so works that off.
-// A debt is multiplied by a penalty, which doubles each time until the savings are full again.
-// Each fresh start has an advance, for waking the team.
+// `balance` is the seconds that threading has saved this kernel. If threading lost time, the kernel
+// runs single-threaded for `penalty` times that loss. The penalty doubles with each loss, and is
+// reset once the balance reaches MOST_SAVINGS. Each retry starts at ADVANCE, to allow for waking
+// the threads.
 constexpr float ADVANCE = 0.002f, MOST_SAVINGS = 0.02f, MOST_DEBT = 0.02f, MOST_PENALTY = 32;
 struct alignas(8) Account { float balance = ADVANCE, penalty = 1; };
 

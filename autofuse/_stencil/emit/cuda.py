@@ -22,12 +22,13 @@ from autofuse._stencil.loops.ir import (
 from autofuse._stencil.lowering.program import LoweredProgram
 from autofuse._stencil.planning.threads import fills_the_gpu
 
+#: The most kernels that share one launch.
 _MOST_MERGED_KERNELS = 8
-#: What needs no instruction of a GPU's own, but for a shuffle.
+#: The part of the prelude that the tests' CPU emulator of CUDA can compile too.
 HELPERS = (
     """
 template <typename T, int N> struct alignas(N * sizeof(T)) Pack { T at[N]; };
-// The values of SLOTS slots, combined in an order that does not depend on the threads.
+// Combines SLOTS values across the block, in an order that does not depend on THREADS.
 template <Combine C, int SLOTS, int THREADS, class T, class Value> INLINE T fold(Value value_of) {
   __shared__ T parts[SLOTS / 32];
   for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) {
@@ -86,7 +87,7 @@ INLINE unsigned short to_half(float x) {
 
 
 class _DeviceFunction(NamedTuple):
-    """A kernel as a device function, which takes the number of its block."""
+    """One kernel printed as a device function, which a launch's entry point calls."""
 
     kernel: LoopKernel
     symbols: Symbols
@@ -102,9 +103,9 @@ class _DeviceFunction(NamedTuple):
 
 
 def emit(kernels: Sequence[LoopKernel], program: LoweredProgram) -> list[KernelCode]:
-    """The launches of consecutive kernels. A small one shares that of a neighbour if it can.
+    """Prints consecutive kernels. Small independent ones are merged into one launch.
 
-    The launches of a loop's body read their arguments from memory, so that they can be replayed.
+    In a native loop each launch reads its arguments from memory, so a CUDA graph can replay it.
     """
     groups: list[list[_DeviceFunction]] = []
     for part in map(_device_function, kernels):
@@ -133,7 +134,7 @@ def _can_join(
         for other in group
         for first, second in ((part, other), (other, part))
     )
-    is_streamed = largest.kernel.is_streamed  # it has registers for its own few threads alone
+    is_streamed = largest.kernel.is_streamed  # its register budget allows no more threads
     return are_small and is_independent and len(kernels) <= _MOST_MERGED_KERNELS and not is_streamed
 
 
@@ -151,7 +152,8 @@ def _device_function(kernel: LoopKernel) -> _DeviceFunction:
 
 
 def _launch(parts: list[_DeviceFunction], in_loop: bool) -> KernelCode:
-    parts.sort(key=lambda part: part.kernel.nest.kernel.points)  # or the small would start last
+    """Prints the `__global__` entry point, which gives each device function a range of blocks."""
+    parts.sort(key=lambda part: part.kernel.nest.kernel.points)  # start the small ones first
     kinds: dict[Field | int, str] = {}
     for part in parts:
         kinds.update(
@@ -180,12 +182,12 @@ def _launch(parts: list[_DeviceFunction], in_loop: bool) -> KernelCode:
     if in_loop:
         signature = "const Argument* __restrict__ a"
         taken_out = [f"{k} {name} = {argument(k, n)};" for n, (k, name) in enumerate(parameters, 1)]
-        # Of a pointer that it loads, the compiler would not know which memory it is in.
+        # The compiler cannot otherwise know that a loaded pointer is in global memory.
         taken_out += [f"__builtin_assume(__isGlobal({names[each]}));" for each in buffers]
         flag = f"const bool* goes_on = (const bool*)a[{len(parameters) + 1}].pointer;"
         stop = "if (goes_on && !*goes_on) return;"
         lines = ["const int backwards = a[0].count;", *taken_out, flag, stop, *lines]
-    # The boundary's code would otherwise claim registers that the interior has no use for.
+    # Limit the registers, or the boundary's code would lower the occupancy of the interior too.
     largest = parts[-1].kernel
     resident = (largest.schedule.resident_threads or 0) // threads * fills_the_gpu(largest.nest)
     limits = f"__launch_bounds__({threads}{f', {resident}' * bool(resident)})"

@@ -1,6 +1,18 @@
-"""Lists what the host does in one call: allocate, launch, call ATen and free.
+"""Builds the host plan: the list of what the host does in one call.
 
-The list is plain JSON, and `runtime/runner.py` turns it into Python.
+    u.roll(1).lgamma() * 2      →      allocate b2;  launch kernel0(x0, b2)
+                                       call x2 = lgamma(b2);  free b2
+                                       allocate b3;  launch kernel1(x2, b3);  free x2
+
+The plan is plain JSON, and is stored in caches, so its keys must not change. `runtime/runner.py`
+turns it into Python, and has a method for each action.
+
+    tables          the variable of each constant table, with its Graph value
+    actions         "allocate", "launch", "call", "free" and "write", each with its arguments
+    outputs         the variable of each output
+    runs_natively   whether `runtime/loop.py` runs it as a loop without Python
+    replaced        the inputs that such a loop gives a whole new value, with its variable
+    overwritten     the inputs whose buffers it reuses, although the Graph does not write them
 """
 
 from __future__ import annotations
@@ -31,7 +43,7 @@ def host_plan(
 
 
 class _HostPlanner:
-    """Graph value n is the variable `x<n>`, its table is `t<n>`, and buffers are `b<n>`."""
+    """Graph value n is the variable `x<n>`, or `t<n>` if it is a table. Buffers are `b<n>`."""
 
     def __init__(
         self, program: LoweredProgram, steps: Sequence[HostStep], layouts: Layouts
@@ -39,11 +51,13 @@ class _HostPlanner:
         self._program, self._steps, self._layouts = program, steps, layouts
         self._called = {step.value for step in steps if isinstance(step, AtenCall)}
         self._names = {field: f"x{value}" for value, field in program.sources.items()}
+        #: The allocations that precede each step.
         self._before: dict[int, list[list[Any]]] = defaultdict(list)
         self._tables: dict[str, int] = {}
         #: The last step that reads or writes each field.
         self._last: dict[Field, int] = {}
-        #: From this step on an input may have changed, so nothing may fail: not even an allocation.
+        #: The first step that changes an input. Nothing may fail after it, so allocations precede
+        #: it.
         self._first_write = len(steps)
         for position, step in enumerate(steps):
             if isinstance(step, Launch):
@@ -88,10 +102,10 @@ class _HostPlanner:
         return f"x{value}" if field is None else self._names[self._layouts[field].owner]
 
     def _allocate(self) -> None:
-        """Give each stored field a buffer. One that has just fallen free is used again."""
+        """Gives each stored field a buffer, reusing one that the step before has finished with."""
         program = self._program
         operands = {f for step in self._steps if isinstance(step, AtenCall) for f in step.operands}
-        # ATen may return a view of its operand, so only Python knows when that is free.
+        # Never reuse an output, or an ATen call's operand, of which ATen may return a view.
         exposed = set(program.tensors.values()) - program.written | operands
         for field in dict.fromkeys(program.tensors.values()):
             if not field.numel:
@@ -105,7 +119,7 @@ class _HostPlanner:
             ]
             for field in (field for field in stored if field not in self._names):
                 reusable = free[self._spec(field)]
-                # Holding one for longer could raise the peak.
+                # Keeping a free buffer for longer could raise the peak memory.
                 is_recent = reusable and reusable[-1][0] >= min(position, self._first_write) - 1
                 if is_recent and not (program.runs_natively and field in exposed):
                     self._names[field] = reusable.pop()[1]

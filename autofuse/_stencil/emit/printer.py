@@ -1,4 +1,4 @@
-"""Prints the loop IR as C++. Each target adds the statements that only it has."""
+"""Prints the statements of the loop IR that both targets share. Subclasses print the rest."""
 
 from __future__ import annotations
 
@@ -51,20 +51,23 @@ class LoopPrinter(abc.ABC):
         return [*pragma, *block(header, [*skips, *self.lines(loop.body)])]
 
     def total(self, field: Field) -> tuple[str, str, str]:
-        """The type, the name and the value of an earlier kernel's reduction."""
+        """The C++ type, name and value of the total of an earlier kernel's reduction."""
         kind, combine, start = scalars.reduction(field)
         count, partials = self.kernel.layouts.partial_counts[field], self.symbols.buffer(field)
         value = f"total<{combine}, {count}, {self.kernel.threads}, {kind}>({partials}, {start})"
         return kind, f"total{self.symbols.reduction(field)}", value
 
     @abc.abstractmethod
-    def shared_loop(self, loop: ir.For) -> list[str]: ...
+    def shared_loop(self, loop: ir.For) -> list[str]:
+        """Prints a loop over blocks or threads."""
 
     @abc.abstractmethod
-    def accumulate(self, field: Field, term: str) -> str: ...
+    def accumulate(self, field: Field, term: str) -> str:
+        """Prints the statement that adds a term to a reduction."""
 
     @abc.abstractmethod
     def reduce(self, statement: ir.AccumulatorStep) -> list[str]: ...
 
     @abc.abstractmethod
-    def own_statement(self, statement: ir.Statement) -> list[str]: ...
+    def own_statement(self, statement: ir.Statement) -> list[str]:
+        """Prints a statement that only this target has."""

@@ -1,4 +1,4 @@
-"""The names of a GPU kernel whose tiles are rings of registers. See `planning/rings.py`."""
+"""Prints the tiles of a streamed CUDA kernel, which are in registers. See `planning/rings.py`."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class RingSymbols(Symbols):
         age = rings.leads[self._nest.tiles[tile]] - point[0].offset
         warps, row = divmod(point[1].offset, rings.rows) if len(point) == 3 else (0, 0)
         threads, lane = divmod(point[-1].offset, rings.lanes)
-        if warps:  # At the block's edges it wraps round to a value that no result needs.
+        if warps:  # At the block's edges this wraps around, to a value that no result needs.
             other = f"(threadIdx.x + {(32 * warps + threads) % self._threads}) % {self._threads}"
             return f"{self._shared[tile, age, row]}[{other}].at[{lane}]"
         own = f"{self._tiles[tile]}[{age}][{row * rings.lanes + lane}]"

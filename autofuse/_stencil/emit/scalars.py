@@ -1,4 +1,7 @@
-"""How each scalar operation is spelled, in the C++ that both targets accept."""
+"""Prints scalar operations, in C++ that both targets accept.
+
+"fusible_add" and "fusible_sub" are sums that may fuse with a product. See `fused_product`.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +30,13 @@ TYPES = {
 STORED_TYPES = TYPES | {torch.bool: "unsigned char"} | dict.fromkeys(HALVES, "unsigned short")
 _HALF_NAMES = {torch.float16: "half", torch.bfloat16: "bfloat"}
 
-#: Functions of the C library, with how many arguments each takes.
+#: The functions of the C library that rules may call, with how many arguments each takes. CUDA must
+#: have a function of the same name.
 LIBRARY = dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"), 1)
 LIBRARY |= dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), 1)
 LIBRARY |= dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 1)
 LIBRARY |= dict.fromkeys(("pow", "atan2", "hypot", "fmod"), 2)
-#: Functions that are an instruction or two.
+#: Functions that compile to an instruction or two.
 INTRINSICS = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign")
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "fusible_add": "+", "fusible_sub": "-"}
@@ -41,7 +45,8 @@ _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _HELPERS = {"min": "minimum", "max": "maximum", "remainder": "modulo", "floor_div": "floor_divide"}
 _HELPERS |= {"fma": "fused"}
 
-#: Each target defines INLINE, INF, NOT_A_NUMBER, `fused`, `negated`, the C library and float16.
+#: Each target first defines INLINE, INF, NOT_A_NUMBER, `fused`, `negated`, the C library's
+#: functions and the float16 conversions.
 PRELUDE = """
 // Before 13, GCC fuses alternating sums and differences of products, whatever its flags say.
 template <class T> INLINE T product_minus(T product, T other) {
@@ -123,7 +128,7 @@ def literal(number: float, dtype: torch.dtype) -> str:
 
 
 def reduction(field: Field) -> tuple[str, str, str]:
-    """Its type, how it combines, and what it starts from. A check takes the maximum."""
+    """A reduction's C++ type, `Combine` constant and initial value. A check takes the maximum."""
     assert field.body is not None
     combine = field.body.detail or "max"
     start = literal(identity(combine, field.dtype).detail, field.dtype)
@@ -145,7 +150,10 @@ def to_memory(value: str, dtype: torch.dtype) -> str:
 
 
 def spell(expr: Expr, args: Sequence[str]) -> str:
-    """An operation on variables or literals. The result is converted to its type on assignment."""
+    """The C++ for an operation, given the names or literals of its arguments.
+
+    The text may have a wider type than the expression. Assigning it to a variable converts it.
+    """
     op, dtype = expr.op, expr.dtype
     if op == "cast":
         return _cast(args[0], expr.args[0].dtype, dtype)
@@ -160,7 +168,7 @@ def spell(expr: Expr, args: Sequence[str]) -> str:
     if op == "not":
         return f"!{args[0]}" if dtype == torch.bool else f"~{args[0]}"
     if dtype in INTEGERS and op in (*_ARITHMETIC, "neg", "abs"):
-        # Torch's integers wrap around, and in C++ only the unsigned do.
+        # Torch's integers wrap around on overflow. In C++ only unsigned integers do.
         unsigned = [f"(unsigned{' long long' * (dtype == torch.int64)}){arg}" for arg in args]
         if op == "abs":
             return f"{args[0]} < 0 ? 0 - {unsigned[0]} : {unsigned[0]}"
@@ -178,12 +186,18 @@ def spell(expr: Expr, args: Sequence[str]) -> str:
 
 
 def negative(operand: Expr, text: str) -> str:
-    """GCC folds a minus into a fused multiply-add before it, which gives a zero the other sign."""
+    """Negates a value. A computed value goes through `negated`, which flips its sign bit on a CPU.
+
+    GCC would fold a plain minus into a preceding fused multiply-add, and change the sign of a zero.
+    """
     return f"-{text}" if operand.op in ("constant", "scalar", "load") else f"negated({text})"
 
 
 def _within(values: Sequence[str], lowest: int, width: int, has_either_sign: bool) -> str:
-    """Counted from the lowest, no exponent may have a bit as high as the width."""
+    """Tests that every exponent is in a range, with one mask for all of the values.
+
+    With `lowest` subtracted, an exponent in range has no bit set at or above the bit of `width`.
+    """
     counted = " | ".join(f"(leading_bits({x}) - {1023 + lowest} * BINADE)" for x in values)
     return f"(({counted}) & {(0x7FF if has_either_sign else 0xFFF) & -width} * BINADE) == 0"
 
@@ -208,10 +222,11 @@ def _cast(value: str, source: torch.dtype, dtype: torch.dtype) -> str:
 
 
 def fused_product(expr: Expr) -> int | None:
-    """Which argument of a loose sum is fused with it.
+    """The position of the product that fuses with this sum, or None if nothing fuses.
 
-    Compilers choose by context, so one formula could round two ways at neighbouring points, and
-    `a*b - a*b` could differ from zero. So theirs is off, and this looks at the formula alone.
+    C++ compilers decide by context, so one formula could round in two ways at neighbouring points,
+    and `a*b - a*b` could differ from zero. Their contraction is therefore off, and this function
+    decides from the formula alone.
     """
     if expr.op not in ("fusible_add", "fusible_sub"):
         return None

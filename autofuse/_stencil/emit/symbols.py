@@ -1,4 +1,7 @@
-"""The names in one kernel's text: its parameters, tiles, tables and indices."""
+"""Names a kernel's parameters, tiles and tables, and prints its indices and addresses.
+
+It also checks each address that it prints against the bounds of its tensor.
+"""
 
 from __future__ import annotations
 
@@ -18,22 +21,25 @@ from autofuse._stencil.planning.blocks import Halo, padded
 from autofuse._stencil.planning.kernel import Tile
 from autofuse._stencil.planning.packs import Pack, find_packs
 
-#: Stands for the kernel's name until kernels with the same text have been merged.
+#: A placeholder for the kernel's name, so that equal kernels have equal text and can be merged.
 KERNEL_NAME = "KERNEL"
 _LANES = 16
-#: GCC reads neighbours along a known stride by loading all that lies between them, and shuffling.
-#: From about this stride that is slower than one element at a time, to run and to compile.
+#: For a constant stride, GCC loads everything between the elements and shuffles. From about this
+#: stride, that is slower to run and to compile than scalar loads, so the stride is hidden from GCC.
 _LONG_STRIDE = 32
 
 
 @dataclass
 class KernelCode:
+    """The source of one launch, and what the host needs in order to start it."""
+
     text: str
-    #: The fields whose tensors it takes, and then the Graph values that it takes as doubles.
+    #: Its arguments: the fields that it takes as pointers, then the Graph values it takes as
+    #: doubles.
     buffers: list[Field]
     scalars: list[int]
     written: set[Field]
-    #: What the target's runtime needs in order to start it.
+    #: Settings for the target's launcher: "blocks" and "threads" on a GPU, "may_fail" on a CPU.
     launch: dict[str, Any]
     #: Whether every address lies within its tensor or table, at all points of its loop.
     is_in_bounds: bool
@@ -44,7 +50,7 @@ class Symbols:
         self._nest, self._layouts, self._block = kernel.nest, kernel.layouts, kernel.block
         self._slides, self._overshoot = kernel.slides, kernel.overshoot
         self._hides_strides = kernel.schedule.target == "cpu"
-        # GCC gives up on many short strides, which matters where a call is then not vectorised.
+        # GCC fails to vectorise many short strides. That is costly if the loop calls the C library.
         has_calls = any(expr.op in LIBRARY for expr in self._nest.expressions)
         self._long_stride = 2 if has_calls else _LONG_STRIDE
         self._strides: dict[int, str] = {}
@@ -55,7 +61,8 @@ class Symbols:
         self._tables: dict[tuple[int, ...], str] = {}
         self._tiles = {tile: f"tile{number}" for number, tile in enumerate(self._nest.tiles)}
         self._reductions: dict[Field, int] = {}
-        #: No index or address that has been printed is larger, nor is any part of one.
+        #: A bound on every index printed so far and on its parts, which selects 32- or 64-bit
+        #: indices.
         self.largest = 0
         self._is_in_bounds = True
         self._guards: Sequence[RangeTest] = ()
@@ -74,7 +81,7 @@ class Symbols:
         )
 
     def parameters(self) -> list[tuple[str, str]]:
-        """The type and the name of each."""
+        """The C++ type and name of each parameter."""
         pointers = []
         for field, name in self._buffers.items():
             qualifier = "" if field in self._written else "const "
@@ -82,7 +89,7 @@ class Symbols:
         return pointers + [("double", name) for name in self._scalars.values()]
 
     def output_buffers(self) -> list[tuple[Field, str]]:
-        """Those that were allocated for this kernel to fill."""
+        """The buffers that were allocated for this kernel to fill, with their names."""
         filled = {store.field for store in self._nest.kernel.stores if not store.field.is_reduction}
         return [(field, name) for field, name in self._buffers.items() if field in filled]
 
@@ -96,7 +103,7 @@ class Symbols:
         return [f"const Index {name} = hidden({size});" for size, name in self._strides.items()]
 
     def tile_arrays(self) -> list[str]:
-        """Their declarations."""
+        """The declarations of the tiles."""
         arrays = []
         for tile, name in self._tiles.items():
             shape = self._tile_shape(tile)
@@ -106,7 +113,7 @@ class Symbols:
 
     def _tile_halo(self, tile: Tile) -> Halo:
         *outer, (low, high) = self._nest.halos[self._nest.tiles[tile]]
-        if self._slides:  # A ring has room to start each row, and the block's part, on a vector.
+        if self._slides:  # Pad, so that each row and the block's first column are vector-aligned.
             low, high = low - low % _LANES, high + -(self._block[-1] + high) % _LANES
         return (*outer, (low, high))
 
@@ -127,9 +134,10 @@ class Symbols:
 
     @contextlib.contextmanager
     def hoisting(self) -> Iterator[dict[str, str]]:
-        """Collects names for what does not vary along the fastest axis, by their expressions.
+        """While active, index expressions that are invariant along a row are replaced with names.
 
-        A compiler that meets a wrap or a test inside a loop may give up on vectorising it.
+        It yields a dict from each expression to its name, for the caller to define before the loop.
+        A compiler that finds a wrap or a test inside a loop may give up on vectorising it.
         """
         self._invariants = {}
         yield self._invariants
@@ -142,9 +150,10 @@ class Symbols:
 
     @contextlib.contextmanager
     def gathering(self) -> Iterator[dict[tuple[str, str], str]]:
-        """Collects names for what wraps or branches along the fastest axis, by type and expression.
+        """While active, loads and tests that are irregular along a row are replaced with arrays.
 
-        Each is an array with an element for each `lane`, which leaves a loop that vectorises.
+        It yields a dict from each C++ type and expression to the name of its array. The caller
+        fills those lane by lane, which leaves a loop that vectorises.
         """
         self._gathered = {}
         yield self._gathered
@@ -156,7 +165,7 @@ class Symbols:
         return self._gathered.setdefault((kind, text), f"g{len(self._gathered)}") + "[lane]"
 
     def condition(self, test: RangeTest, domain: Domain) -> str:
-        """One expression and not a chain of them, which would be a jump in a vector loop."""
+        """A test as one expression. It uses `&`, since `&&` would be a jump in a vector loop."""
         sides = self.test(test, domain)
         text = " & ".join(f"({side})" for side in sides) if len(sides) > 1 else "".join(sides)
         if text and len(self._block) - 1 in test.subject.axes():
@@ -180,7 +189,7 @@ class Symbols:
         return find_packs(loads, self._layouts, domain, lanes) if lanes > 1 else []
 
     def pack(self, pack: Pack, domain: Domain, is_written: bool = False) -> tuple[str, str]:
-        """Its type, and the memory that it stands for."""
+        """The C++ type of a pack, and the expression for its memory."""
         owner, address, elements = pack
         for element in elements:
             self._check_address(element, domain)
@@ -191,7 +200,7 @@ class Symbols:
         return kind, f"*({'' if is_written else 'const '}{kind}*)&{first}"
 
     def alignment_tests(self) -> list[str]:
-        """What the packs so far require of the pointers."""
+        """The conditions on the pointers that the packs printed so far require."""
         return [
             f"(unsigned long long){self._buffers[owner]} % {size} == 0"
             for owner, size in self._alignments.items()
@@ -206,7 +215,7 @@ class Symbols:
         return self._buffers.setdefault(owner, f"p{len(self._buffers)}")
 
     def element_at(self, field: Field, positions: Sequence[str], is_written: bool = False) -> str:
-        """At positions that come from data. They are clamped, and checked elsewhere."""
+        """The element at positions from data. They are clamped here, and checked elsewhere."""
         owner, offset, strides = self._layouts[field]
         spans = [(n - 1, step) for n, step in zip(field.shape, strides, strict=True)]
         self.largest = max(self.largest, offset + sum(last * step for last, step in spans))
@@ -218,12 +227,12 @@ class Symbols:
         return f"{self.buffer(owner, is_written)}[{_sum(terms, offset)}]"
 
     def reduction(self, field: Field) -> int:
-        """The number in the names of its accumulator and of its total."""
+        """The n in the names of a reduction's accumulator `sum<n>` and of its `total<n>`."""
         return self._reductions.setdefault(field, len(self._reductions))
 
     @contextlib.contextmanager
     def guarded(self, tests: Sequence[RangeTest]) -> Iterator[None]:
-        """For what is printed under an `if` of these."""
+        """While active, the bounds check assumes these tests, as for code under an `if` of them."""
         self._guards = tests
         yield
         self._guards = ()
@@ -286,12 +295,12 @@ class Symbols:
         return f"{'floor_divide' if kind == 'div' else 'modulo'}<Index>({text}, {n})"
 
     def test(self, test: RangeTest, domain: Domain) -> list[str]:
-        """The comparisons that the domain does not imply."""
+        """The C++ comparisons for a test, without those that the domain implies."""
         return comparisons(self.index(test.subject, domain), test, bounds(test.subject, domain.box))
 
 
 def argument(kind: str, position: int) -> str:
-    """A parameter's value, from the array `a` of a launch's arguments."""
+    """The C++ that reads a parameter of type `kind` from the array `a` of a launch's arguments."""
     if kind == "double":
         return f"a[{position}].number"
     return f"({kind.removesuffix(' __restrict__')})a[{position}].pointer"

@@ -27,15 +27,16 @@ from autofuse._stencil.planning.nest import Nest
 
 #: Less work than this takes about as long as waking the other threads.
 _WORTH_THREADS = 300_000
-#: Of a block that reads by columns. A power of two apart, no more of them fit in the first cache.
+#: The width of a block that reads along columns. With a power-of-two stride, no more rows than this
+#: fit in the L1 cache.
 _COLUMNS = 8
-#: The terms of a reduction wait in a buffer of one row, which should stay in the first cache.
+#: The widest block. A reduction's is narrower, so that its buffer of terms stays in the L1 cache.
 _LONGEST_ROW, _LONGEST_REDUCED_ROW = 8192, 2048
 _MOST_REDUNDANCY = 1.3
 
 
 def cut_into_blocks(kernel: LoopKernel) -> LoopKernel:
-    """Blocks fit the cache, and are what the threads share out.
+    """Cuts the grid into blocks that fit the cache, which are divided among the threads.
 
     points          →      for number in blocks:
                                b0, b1 = its corner
@@ -54,7 +55,7 @@ def cut_into_blocks(kernel: LoopKernel) -> LoopKernel:
 
 
 def slide_tiles(kernel: LoopKernel) -> LoopKernel:
-    """The phases walk the slowest axis together, so a tile need hold only a few slices.
+    """Sliding window: the phases walk the slowest axis together, so tiles hold only a few slices.
 
     points of phase 1      →      for step:
     points of phase 0                 slice step + 1 of phase 1
@@ -74,7 +75,7 @@ def slide_tiles(kernel: LoopKernel) -> LoopKernel:
 
 
 def accumulate(kernel: LoopKernel) -> LoopKernel:
-    """Each block reduces its own terms, so the result does not depend on who computes which.
+    """Gives each block its own partial result, so the total does not depend on the threads.
 
     for number in blocks:      →      for number in blocks:
         for i0:                           declare sum
@@ -110,7 +111,7 @@ PASSES: tuple[Pass, ...] = (
 
 
 def _is_transposing(kernel: LoopKernel) -> bool:
-    """Whether something is read along columns, a cache line for each element of a row."""
+    """Whether some load runs along a column, and so touches a new cache line at each point."""
     *outer, (inner, _) = (index.terms[0] for index in kernel.nest.own_point)
     for field, point in (expr.detail for expr in kernel.nest.expressions if expr.op == "load"):
         steps = dict(dot(point, kernel.layouts[field].stride).terms)
@@ -131,18 +132,18 @@ def _block_shape(kernel: LoopKernel, threads: int) -> list[int]:
         shape = [*extents[:-1], min(extents[-1], _COLUMNS if _is_transposing(kernel) else longest)]
         if len(extents) > 2:
             shape[-2] = min(extents[-2], max(8, _LONGEST_ROW // shape[-1]))
-    # Several blocks a thread even out the load, but each starts its tiles afresh.
+    # Several blocks for each thread balance the load, but every block must refill its tiles.
     wanted = 1 if threads == 1 else (2 if nest.tiles else 8) * threads
     for number in range(len(shape)):
         pieces = -(-wanted // math.prod(blocks.block_counts(extents, shape)))
         shape[number] = -(-shape[number] // pieces)
-    # As many blocks again, but of equal size.
+    # Keep the number of blocks, but make their sizes equal.
     *outer, width = blocks.block_counts(extents, blocks.block_counts(extents, shape))
     return [*outer, min(width + -width % 16, extents[-1]) if nest.tiles else width]
 
 
 def has_room_for_tiles(nest: Nest, most_bytes: int) -> bool:
-    """In a block whose halos add little work."""
+    """Whether the tiles fit in `most_bytes`, with a block whose halos add little work."""
     shape, rings = [1, *_tiled_block(nest, most_bytes)[1:]], _rings(nest)
     wasted = (blocks.redundancy(shape[1:], halo[1:]) for halo in nest.halos.values())
     is_lean = statistics.mean(wasted) <= _MOST_REDUNDANCY
@@ -150,7 +151,7 @@ def has_room_for_tiles(nest: Nest, most_bytes: int) -> bool:
 
 
 def _rings(nest: Nest) -> list[tuple[blocks.Halo, int]]:
-    """The footprint of the tiles, when a block slides along axis 0."""
+    """The footprint of the tiles as sliding windows along axis 0."""
     return [
         (((1, nest.slices(tile)), *halo[1:]), size)
         for tile, (halo, size) in zip(nest.tiles, nest.footprint(), strict=True)

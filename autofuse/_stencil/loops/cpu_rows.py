@@ -1,4 +1,4 @@
-"""A CPU pass: the loops over the rows of a block."""
+"""A CPU pass that adds the loops over the rows of a block. A row runs along the fastest axis."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from autofuse._stencil.planning.costs import LARGE_BODY, operation_count
 from autofuse._stencil.planning.nest import Assignment
 from autofuse._stencil.planning.point_groups import PointGroup, work
 
-#: A vector loop that reads more rows than this, each at an address of its own, runs out of
-#: registers. Away from the boundary, all are at constant distances.
+#: A vector loop runs out of registers if it reads more rows than this at independent addresses.
+#: Interior rows avoid that, because the rows that they read are at constant distances.
 _MOST_ADDRESSES = 8
-#: Rows are computed together only if that leaves no more than this share of their work.
+#: Rows are computed together only if that cuts their work to this fraction or less.
 _WORTH_JOINING = 0.92
 
 
 def loop_over_rows(kernel: LoopKernel) -> LoopKernel:
-    """Rows that are clear of the boundary get code of their own, several at once if that pays.
+    """Adds the outer loops. Interior rows get their own code, several at a time if that is faster.
 
     points      →      for i0 in the block, step 2:
                            first, last = the block's columns
-                           if both rows are clear:  points of 2 rows
-                           else:                    for each: points of 1 row
+                           if both rows are interior:  points of 2 rows
+                           else:                       for each: points of 1 row
     """
     return kernel.with_points(lambda points: _rows(kernel, points))
 
@@ -47,6 +47,7 @@ def _rows(kernel: LoopKernel, points: Points) -> list[Statement]:
 
 
 def _limits(kernel: LoopKernel, points: Points, n: int) -> tuple[Bound, Bound]:
+    """The first and last counter of axis n for this phase, within the current block."""
     (first, last), size = points.box[n], kernel.block[n]
     if size >= kernel.nest.kernel.extents[n]:
         return first, last
@@ -55,7 +56,7 @@ def _limits(kernel: LoopKernel, points: Points, n: int) -> tuple[Bound, Bound]:
 
 
 def _interior_rows(kernel: LoopKernel, points: Points) -> Points | None:
-    """The rows clear of the boundary and how many to take at once, if they gain from it."""
+    """The interior rows and how many to compute at once, or None if separate code gains nothing."""
     nest, phase, box = kernel.nest, points.phase, list(points.box)
     *outer, columns = box
     general = nest.body(phase, Domain(box))
@@ -76,6 +77,7 @@ def _interior_rows(kernel: LoopKernel, points: Points) -> Points | None:
 
 
 def _either(kernel: LoopKernel, inner_rows: Points, any_row: Points) -> If:
+    """Selects between the code for interior rows and the code for any row."""
     conditions = inside(inner_rows.group.starts_within(inner_rows.box), [], Domain(any_row.box))
     if inner_rows.group.rows == 1:
         return If(conditions, [inner_rows], [any_row])
@@ -87,7 +89,7 @@ def _either(kernel: LoopKernel, inner_rows: Points, any_row: Points) -> If:
 
 
 def _wrapped_rows(body: Sequence[Assignment]) -> int:
-    """How many rows it reads whose position is wrapped, clamped or the like."""
+    """How many of the rows that the body reads have a wrapped, clamped or other nonlinear index."""
     loads = (e.detail for e in postorder(assignment.value for assignment in body) if e.op == "load")
     rows = {(field, point[:-1]) for field, point in loads}
     return sum(any(index.terms and index.axis is None for index in point) for _, point in rows)

@@ -1,4 +1,4 @@
-"""A CPU pass: vector loops within a row, and its edges."""
+"""A CPU pass that splits each row into vector loops and edges."""
 
 from __future__ import annotations
 
@@ -25,15 +25,17 @@ from autofuse._stencil.loops.ir import (
 from autofuse._stencil.planning.costs import operation_count
 from autofuse._stencil.planning.nest import Assignment
 
-#: Narrower borders of a row get no vector loop of their own.
+#: A narrower border of a row gets no vector loop of its own.
 _NARROWEST_BORDER = 12
+#: The most vector loops in one row. The columns that one of them covers are a *strip*.
 _MOST_STRIPS = 4
-#: Edge columns are written out one by one, with their tests folded, up to this many operations.
+#: Each edge column gets code of its own, without tests, if all of them take at most this many
+#: operations.
 _MOST_UNROLLED = 500
 
 
 def vectorise_rows(kernel: LoopKernel) -> LoopKernel:
-    """The middle of a row needs no test, wrap or clamp, and so vectorises.
+    """Vectorises the middle of each row, which needs no boundary check, and peels off its edges.
 
     points of a row      →      vector loop over columns 8 to 1015
                                 one vector at column 0, and one at column 1016
@@ -42,7 +44,7 @@ def vectorise_rows(kernel: LoopKernel) -> LoopKernel:
 
 
 def vector_bytes() -> int:
-    """Torch names no instruction set for 16-byte vectors, such as Arm's NEON."""
+    """The width of this CPU's vectors. Torch does not report 16-byte ones, such as NEON's."""
     capability = _torch.cpu_capability()
     is_narrow = platform.machine() != "x86_64" and capability != "SVE256"
     return 64 if capability == "AVX512" else 16 if is_narrow else 32
@@ -55,14 +57,14 @@ class _RowInterior(Interior):
 
 
 class _RowSplitter:
-    """For a run of rows in a box. `first` and `last` are the block's columns."""
+    """Generates the code for one group of rows, whose columns run from `first` to `last`."""
 
     def __init__(self, kernel: LoopKernel, points: Points) -> None:
         self._nest, self._shape, self._layouts = kernel.nest, kernel.block, kernel.layouts
         self._phase, self._box, self._group = points.phase, list(points.box), points.group
         self._spans_row = self._shape[-1] >= self._nest.kernel.extents[-1]
         self._i = f"i{len(self._shape) - 1}"
-        #: The stretches of a row that vector loops cover, each with the conditions under which.
+        #: The columns that each vector loop covers, with the conditions under which that loop runs.
         self._strips: list[tuple[Range, list[str]]] = []
 
     def statements(self) -> list[Statement]:
@@ -94,7 +96,10 @@ class _RowSplitter:
         return lines + self._edges()
 
     def _row_of_vectors(self) -> list[Statement]:
-        """Whole vectors at the ends too, which also aligns those between. Empty if unsuitable."""
+        """Covers the row's ends with whole vectors too, which aligns the loop between them.
+
+        Returns no statements if the row does not allow that.
+        """
         (first, last), domain = self._box[-1], Domain(self._box)
         general = self._body(domain)
         lanes = self._lanes(general, (first, last))
@@ -129,12 +134,13 @@ class _RowSplitter:
         return lines
 
     def _row(self, first: int, last: int) -> _RowInterior:
-        # The core is off centre, since a domain that is cut at all is often cut in half.
+        # The core is off centre, because programs often have a discontinuity at the centre.
         outer, width = self._box[:-1], last - first + 1
         core = first + width * 5 // 16, first + width * 7 // 16
         return _RowInterior([*outer, (first, last)], [*outer, core])
 
     def _strip(self, first: int, last: int) -> list[Statement]:
+        """A vector loop over the columns in first..last that need no boundary check."""
         outer, row = self._box[:-1], self._row(first, last)
         any_row = self._body(row)
         span = row.box[-1]
@@ -162,7 +168,11 @@ class _RowSplitter:
         return VectorLoop(self._compute(assignments, domain), lanes)
 
     def _lanes(self, assignments: Sequence[Assignment], span: Range) -> int | None:
-        """The points of one vector, if a point may be done twice and no block has fewer."""
+        """The points in one vector, or None if the loop cannot be made of whole vectors.
+
+        The last vector overlaps the one before it. So computing a point twice must be harmless, and
+        every block must be at least one vector wide.
+        """
         targets = [assignment.target for assignment in assignments]
         if any(self._layouts.is_in_place(target) for target in targets):
             return None
@@ -182,7 +192,7 @@ class _RowSplitter:
         return next((lanes for lanes in options if lanes <= narrowest), None)
 
     def _edges(self) -> list[Statement]:
-        """Whatever the strips leave, one point at a time."""
+        """Scalar code for the columns that no strip covers."""
         i, (first, last) = self._i, self._box[-1]
         spans = sorted(span for span, _ in self._strips)
         gaps = [
@@ -210,7 +220,7 @@ class _RowSplitter:
 
 
 def _is_too_general(general: Sequence[Assignment], special: Sequence[Assignment]) -> bool:
-    """Whether computing every arm of every branch would cost more than vectors gain."""
+    """Whether computing every arm of every branch would cost more than vectorising gains."""
     return _size(general) > 4 * _size(special) + 40
 
 

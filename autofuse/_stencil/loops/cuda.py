@@ -1,4 +1,8 @@
-"""The passes that schedule a kernel for a GPU."""
+"""The passes that schedule a kernel for a GPU.
+
+A *group* is the PointGroup that one thread computes. A *worker* is a CUDA block, which may process
+several of the grid's blocks in turn.
+"""
 
 from __future__ import annotations
 
@@ -25,17 +29,18 @@ from autofuse._stencil.planning.costs import LARGE_BODY, operation_count
 from autofuse._stencil.planning.nest import Assignment, Nest
 from autofuse._stencil.planning.threads import THREADS, WARP, map_to_threads
 
-#: About as many as a large GPU runs at once. Each that reads a total adds up this many parts.
+#: About as many CUDA blocks as a large GPU runs at once. Each block that reads a total has to add
+#: up this many partial results.
 _MOST_WORKERS = 512
 
 
 def cut_into_blocks(kernel: LoopKernel) -> LoopKernel:
-    """Picks the block, and the run of neighbouring points that one thread computes.
+    """Picks the shape of a block, and the group of points that one thread computes.
 
     points of phase 1      →      for number in blocks:
-    points of phase 0                 runs of phase 1
+    points of phase 0                 groups of phase 1
                                       barrier
-                                      runs of phase 0
+                                      groups of phase 0
     """
     mapping = map_to_threads(kernel.nest, kernel.layouts, kernel.schedule)
     phases: list[Statement] = []
@@ -47,11 +52,11 @@ def cut_into_blocks(kernel: LoopKernel) -> LoopKernel:
 
 
 def accumulate(kernel: LoopKernel) -> LoopKernel:
-    """A bounded number of workers take the blocks in turn, and each gives one partial result.
+    """For reductions: a limited number of workers process the blocks, each with one partial result.
 
     for number in blocks:      →      declare sum, in each thread
-        runs                          for number in this worker's blocks:
-                                          runs, which add to sum
+        groups                        for number in this worker's blocks:
+                                          groups, which add to sum
                                       partials[worker] = sum over its threads
     """
     nest, (loop,) = kernel.nest, kernel.body
@@ -74,11 +79,11 @@ def accumulate(kernel: LoopKernel) -> LoopKernel:
 
 
 def assign_threads(kernel: LoopKernel) -> LoopKernel:
-    """The threads of a block share out the runs in the block and its halo.
+    """Divides the groups of a block and its halo among the block's threads.
 
-    runs      →      for run in threads:
-                         i0, i1 = its first point
-                         if that is in the grid:  one run
+    groups      →      for run in threads:
+                           i0, i1 = the first point of group number `run`
+                           if that is in the grid:  one group
     """
 
     def rule(points: Points) -> list[Statement]:
@@ -102,10 +107,10 @@ def assign_threads(kernel: LoopKernel) -> LoopKernel:
 
 
 def check_alignment(kernel: LoopKernel) -> LoopKernel:
-    """An input may be a view that starts anywhere, and then cannot be moved in packs.
+    """Adds a scalar fallback, since an input may be a view whose address is unfit for packs.
 
-    one run      →      if aligned:  one run
-                        else:        for each of its points:  compute
+    one group      →      if aligned:  one group
+                          else:        for each of its points:  compute
     """
 
     def rule(points: Points) -> list[Statement]:
@@ -117,10 +122,10 @@ def check_alignment(kernel: LoopKernel) -> LoopKernel:
 
 
 def split_off_boundary(kernel: LoopKernel) -> LoopKernel:
-    """Runs that are clear of the boundary get code without tests, wraps or clamps.
+    """Gives interior groups their own code, without boundary checks.
 
-    one run      →      if the whole warp is clear:  compute, as in the interior
-                        else:                        compute, as anywhere
+    one group      →      if the whole warp is interior:  compute, without checks
+                          else:                           compute, with checks
     """
     return kernel.with_points(lambda points: _one_group(kernel.nest, points))
 
@@ -154,14 +159,15 @@ def _one_group(nest: Nest, points: Points) -> list[Statement]:
     first, last = clear.box[-1]
     is_narrow = last - first + 1 < 2 * WARP and clear.box[-1] != starts.box[-1]
     if is_narrow or any(low > high for low, high in clear.box):
-        return edge  # Hardly a warp would be clear of the boundary.
+        return edge  # Almost every warp would touch the boundary.
     if group.points == 1 and LARGE_BODY < size == operation_count(a.value for a in special):
-        return edge  # The boundary differs only in addresses, which are little beside the rest.
-    # A warp decides as one, or it would run both versions.
+        return edge  # The versions differ only in addresses, a small part of a large body.
+    # The whole warp takes one side, since a divergent warp would run both.
     return [If(conditions, at_once(special, clear), edge, by_warp=True)]
 
 
 def _reached(points: Points) -> Domain:
+    """The domain of all points of the groups. `points.box` holds only their first points."""
     spans = enumerate(points.box)
     return Domain([(first, last + points.group.reach(n)) for n, (first, last) in spans])
 

@@ -1,4 +1,4 @@
-"""The passes that schedule a streamed kernel for a GPU. `planning/rings.py` has the layout."""
+"""The passes that schedule a streamed kernel for a GPU. `planning/rings.py` describes its tiles."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ from autofuse._stencil.planning.rings import RegisterRings
 from autofuse._stencil.planning.schedule import Schedule
 from autofuse._stencil.planning.threads import WARP
 
-#: Those of a large GPU.
+#: The multiprocessors of an H100.
 _MULTIPROCESSORS = 132
 _MORE_WAVES = 6
-#: A block takes this many steps at least for each that only fills its rings.
+#: A block has at least this many slices for each warm-up step that only fills its rings.
 _LEAST_HEIGHT = 3
 _MOST_UNROLLED = 6
 
@@ -44,7 +44,7 @@ def walk_slices(kernel: LoopKernel) -> LoopKernel:
     points of phase 1      →      for number in blocks:
     points of phase 0                 i1, i2 = the thread's first point in a slice
                                       for step:
-                                          publish what other warps read, between barriers
+                                          write shared memory, between barriers
                                           slice step + 1 of phase 1
                                           slice step of phase 0
                                           rotate the rings
@@ -53,7 +53,7 @@ def walk_slices(kernel: LoopKernel) -> LoopKernel:
     rings, extents = RegisterRings.of(nest, schedule), nest.kernel.extents
     threads, filling = WARP * rings.warps, -rings.halo[0][0]
     height = _height(extents, rings, schedule)
-    # Unrolled by a ring's length, rotating it moves no register.
+    # If the loop is unrolled by a ring's length, rotating the ring only renames registers.
     unroll = min(max(rings.lengths.values()), _MOST_UNROLLED)
     height += -(height + filling) % unroll
 
@@ -68,11 +68,11 @@ def walk_slices(kernel: LoopKernel) -> LoopKernel:
 
 
 def split_off_boundary(kernel: LoopKernel) -> LoopKernel:
-    """Blocks that are clear of the boundary and of the window get code without tests or wraps.
+    """Gives blocks that touch neither the boundary nor the export window code without checks.
 
-    for step:        →      if not aligned:  for step:  compute, one element at a time
-        slices              elif clear:      for step:  compute, as in the interior
-                            else:            for step:  compute and export, as anywhere
+    for step:        →      if not aligned:  for step:  compute, without packs
+        slices              elif interior:   for step:  compute, without checks
+                            else:            for step:  compute and export, with checks
     """
     box = _first_points(kernel)
 
@@ -94,7 +94,7 @@ PASSES: tuple[Pass, ...] = (walk_slices, split_off_boundary)
 
 
 def _height(extents: Sequence[int], rings: RegisterRings, schedule: Schedule) -> int:
-    """The slices of a block. The blocks run in waves, and each first has to fill its rings."""
+    """The slices in a block. Tall blocks repeat less warm-up, and short ones fill the last wave."""
     at_once = _MULTIPROCESSORS * rings.resident_blocks(schedule)
     columns, filling = math.prod(block_counts(extents[1:], rings.useful)), -rings.halo[0][0]
 
@@ -117,12 +117,13 @@ def _reach(kernel: LoopKernel) -> list[Range]:
 
 
 def _first_points(kernel: LoopKernel) -> list[Range]:
+    """The box that holds the first point of every thread, in every block and at every step."""
     axes = zip(_reach(kernel), kernel.nest.kernel.extents, kernel.block, strict=True)
     return [(low, (extent - 1) // size * size + high) for (low, high), extent, size in axes]
 
 
 def _is_common(kernel: LoopKernel, interior: Interior) -> bool:
-    """Whether a fair share of the blocks lie within it."""
+    """Whether enough blocks lie within the interior to justify separate code for them."""
     share = 1.0
     axes = zip(_reach(kernel), interior.box, kernel.nest.kernel.extents, kernel.block, strict=True)
     for (low, high), (first, last), extent, size in axes:
@@ -154,7 +155,7 @@ def _size(walk: For) -> int:
 
 
 def _computing(kernel: LoopKernel, walk: For, domain: Domain, is_packed: bool) -> For:
-    """The walk, with code for each phase's slice in that domain."""
+    """The loop over the steps, with each phase's Points replaced by code for this domain."""
     rings, body = kernel.rings, list[Statement]()
     assert rings is not None
     for each in walk.body:
@@ -162,7 +163,7 @@ def _computing(kernel: LoopKernel, walk: For, domain: Domain, is_packed: bool) -
             each = If([], [_slice(kernel, each.phase, domain, is_packed)])
         body.append(each)
     if kernel.nest.exports and not isinstance(domain, Interior):
-        # After all phases, since the compiler moves no load across a jump.
+        # Exports follow all phases, because the CUDA compiler moves no load across a jump.
         places = {phase: f"i0 + {rings.leads[phase]}" for phase in kernel.nest.exports}
         stores = [
             If(
@@ -178,13 +179,16 @@ def _computing(kernel: LoopKernel, walk: For, domain: Domain, is_packed: bool) -
 def _slice(
     kernel: LoopKernel, phase: int, domain: Domain, is_packed: bool, is_export: bool = False
 ) -> Compute:
-    """A thread's patch of it. An export takes the whole width of a block that meets the window."""
+    """The code for one thread's patch of a phase's slice, or for exporting that patch.
+
+    A block that meets the export window exports its whole width.
+    """
     nest, rings = kernel.nest, kernel.rings
     assert rings is not None
     offsets = [(rings.leads[phase], *offset) for offset in rings.patch]
     patch = [tuple(axis(n).shifted(by) for n, by in enumerate(at)) for at in offsets]
     assignments = (nest.exports if is_export else nest.generic_bodies)[phase]
-    # Unlike a clamp, a wrap keeps neighbours together, so they still move in packs.
+    # Wrap stray loads into bounds. Unlike a clamp, a wrap keeps packs of neighbours adjacent.
     moved = nest.moved(assignments, domain, patch, domain.mod)
     points = (point for point in patch for _ in assignments)
     only_if = {
@@ -197,14 +201,20 @@ def _slice(
 
 
 def _ownership_conditions(kernel: LoopKernel, point: Point) -> list[str]:
-    """Whether it is one of the block's own points. Those are whole packs along the fastest axis."""
+    """The conditions under which the point belongs to this block, and not to its halo.
+
+    Along the fastest axis a block owns whole packs, so all lanes share one condition.
+    """
     offsets = [*(index.offset for index in point[:-1]), 0]
     sizes = enumerate(zip(offsets, kernel.block, strict=True))
     return [f"(unsigned)(i{n} - b{n} + {offset}) < {size}" for n, (offset, size) in sizes]
 
 
 def _with_aligned_guards(assignment: Assignment, fastest: int, lanes: int) -> Assignment:
-    """A thread starts at a multiple of `lanes`, so its lanes mostly have the same guards."""
+    """Rounds the guards to multiples of `lanes`, so that lanes with equal guards can form a pack.
+
+    That is exact, because a thread's first point is a multiple of `lanes`.
+    """
 
     def rounded(test: RangeTest) -> RangeTest:
         low, high = test.lowest + -test.lowest % lanes, test.highest - test.highest % lanes

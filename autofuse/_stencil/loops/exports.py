@@ -1,4 +1,7 @@
-"""Stores the part of a tile that receivers read: that within the window `low<n>` to `high<n>`."""
+"""Statements for the exports of a streamed kernel, which `planning/streaming.py` describes.
+
+In generated code, the export window runs from `low<n>` to `high<n>` along axis n.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from autofuse._stencil.loops.ir import Compute, For, If, Let, LoopKernel, Statem
 
 
 def window(kernel: LoopKernel) -> list[Statement]:
-    """Defines its ends. Those that come from data are the totals of an earlier kernel."""
+    """Defines the window's bounds. Those that depend on data are totals from an earlier kernel."""
     own = kernel.nest.kernel.window
     names = {field: f"end{n}" for n, field in enumerate(own.reductions)}
     lets: list[Statement] = [Let(name, field) for field, name in names.items()]
@@ -24,13 +27,13 @@ def window(kernel: LoopKernel) -> list[Statement]:
 
 
 def meets_window(kernel: LoopKernel) -> str:
-    """Whether the block does."""
+    """The condition that the current block overlaps the window."""
     sizes = enumerate(kernel.block)
     return " && ".join(f"b{n} <= high{n} && b{n} + {size} > low{n}" for n, size in sizes)
 
 
 def of_slice(kernel: LoopKernel, phase: int) -> list[Statement]:
-    """On a CPU, once the phase has computed its slice at this `step`."""
+    """On a CPU: exports the slice that the phase has just computed at this `step`."""
     nest, extents = kernel.nest, kernel.nest.kernel.extents
     if phase not in nest.exports:
         return []

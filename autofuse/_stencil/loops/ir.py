@@ -1,8 +1,8 @@
-"""The loop IR: one kernel as loops, tests and barriers round straight-line code.
+"""The loop IR: one kernel as loops, conditions and barriers around straight-line code.
 
-A kernel starts as one `Points` for each phase. Passes replace those with loops until none is left.
-Axis n is counted by `i<n>`, and its block starts at `b<n>`. Bounds and conditions are integer
-arithmetic on such counters, spelled as both targets' C++ spells it.
+A kernel starts as one `Points` statement for each phase. Passes replace those with loops and
+`Compute` statements, until no `Points` is left. The counter of axis n is `i<n>`, and the current
+block starts at `b<n>`. Bounds and conditions are strings of C++ that use those names.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ AccumulatorStage = Literal["declare", "begin_row", "end_row", "store"]
 
 @dataclass(frozen=True)
 class Points:
-    """Work that has no loops yet: a phase's assignments, at runs of points that start in a box."""
+    """Work that has no loops yet: a phase's assignments, for the groups that start in a box."""
 
     phase: int
     box: Sequence[Range]
@@ -42,16 +42,18 @@ class Compute:
 
     assignments: Sequence[Assignment]
     domain: Domain
-    #: Whether a costly arm of a branch is computed only where it is taken.
+    #: Whether a costly arm of a branch may be skipped with a jump. Vector code computes both arms.
     jumps: bool = True
-    #: The fastest axis is at a multiple of this, so that many neighbours can move as one.
+    #: The fastest counter is a multiple of this, so that many adjacent elements can form a pack.
     lanes: int = 1
-    #: For some targets, further conditions without which they are not stored.
+    #: For some targets, further conditions that must hold for the store to happen.
     only_if: Mapping[Expr, Sequence[str]] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Let:
+    """Defines an integer constant."""
+
     name: str
     #: A Field stands for the total of that reduction.
     value: Bound | Field
@@ -59,24 +61,25 @@ class Let:
 
 @dataclass(frozen=True)
 class For:
-    """Both ends are included."""
+    """A loop from `first` to `last`, both included."""
 
     counter: str
     first: Bound
     last: Bound
     body: Sequence[Statement]
     step: Bound = 1
-    #: "blocks" and "threads" are shared out among the target's workers.
+    #: A "blocks" loop is divided among CPU threads or CUDA blocks, and a "threads" loop among the
+    #: threads of a CUDA block.
     kind: Literal["serial", "blocks", "threads"] = "serial"
-    #: Ranges of the counter that are left out, each where its conditions hold.
+    #: Ranges of the counter to skip, each only where its conditions hold.
     skips: Sequence[tuple[Range, Sequence[str]]] = ()
-    #: How many copies of its body a GPU's compiler makes, if that is not left to it.
+    #: The count for CUDA's `#pragma unroll`, or None to leave it to the compiler.
     unroll: int | None = None
 
 
 @dataclass(frozen=True)
 class If:
-    """With no conditions, it is just a scope for names."""
+    """Runs `body` if all conditions hold. Without conditions it only opens a scope."""
 
     conditions: Sequence[str]
     body: Sequence[Statement]
@@ -87,7 +90,7 @@ class If:
 
 @dataclass(frozen=True)
 class IfAligned:
-    """`body` if the tensors' addresses suit the packs in it."""
+    """Runs `body` if the tensors' addresses are aligned for the packs that it uses."""
 
     body: Sequence[Statement]
     otherwise: Sequence[Statement]
@@ -95,16 +98,16 @@ class IfAligned:
 
 @dataclass(frozen=True)
 class VectorLoop:
-    """Along the fastest axis, over the part of the block's row that is in the domain."""
+    """A SIMD loop along the fastest axis, over the columns of the block that are in the domain."""
 
     compute: Compute
-    #: If set, it takes whole vectors only, and the last one steps back to end on the last point.
+    #: If set, the loop runs whole vectors only, and the last one overlaps the one before it.
     lanes: int | None
 
 
 @dataclass(frozen=True)
 class EdgeVectors:
-    """One vector at each of these columns. Loads that wrap or clamp go lane by lane."""
+    """One vector at each column in `starts`. Loads that wrap or clamp are gathered lane by lane."""
 
     compute: Compute
     lanes: int
@@ -118,7 +121,7 @@ class Barrier:
 
 @dataclass(frozen=True)
 class WriteShared:
-    """Writes to shared memory what other warps will read of this thread's rings."""
+    """Copies to shared memory the parts of this thread's rings that other warps will read."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ class RotateRings:
 
 @dataclass(frozen=True)
 class AccumulatorStep:
-    """One stage in the life of a reduction's accumulator."""
+    """Declares, updates or stores the accumulator of a reduction."""
 
     stage: AccumulatorStage
     field: Field
@@ -143,19 +146,21 @@ Statement = (
 
 @dataclass(frozen=True)
 class LoopKernel:
+    """A kernel in the loop IR, with the decisions that the passes have made so far."""
+
     nest: Nest
     layouts: Layouts
     schedule: Schedule
     body: Sequence[Statement]
     #: The extents of one block.
     block: Sequence[int]
-    #: On a CPU the threads that it is cut up for, and on a GPU those of one block.
+    #: On a CPU, the threads that the blocks were sized for. On a GPU, the threads of one block.
     threads: int = 1
-    #: How many workers take blocks in turn, if not one for each.
+    #: On a GPU: how many CUDA blocks process the grid's blocks in turn. None means one for each.
     workers: int | None = None
-    #: Whether each tile is a ring of a few slices, and not the whole block.
+    #: Whether each tile is a sliding window of a few slices, instead of the whole block.
     slides: bool = False
-    #: Along each axis, how far the last run may overshoot a tile.
+    #: Along each axis, how far the last point group may reach past the end of a tile.
     overshoot: Sequence[int] = ()
     #: If set, the tiles are in a GPU's registers.
     rings: RegisterRings | None = None
@@ -171,7 +176,7 @@ class LoopKernel:
         return math.prod(block_counts(self.nest.kernel.extents, self.block))
 
     def in_blocks(self, block: Sequence[int], each: Sequence[Statement]) -> LoopKernel:
-        """With `each` run for every block of this shape."""
+        """The kernel whose body is a loop that runs `each` for every block of this shape."""
         counts = block_counts(self.nest.kernel.extents, block)
         digits = zip(split("number", counts), block, strict=True)
         origins = [Let(f"b{n}", f"{digit} * {size}") for n, (digit, size) in enumerate(digits)]
@@ -179,7 +184,7 @@ class LoopKernel:
         return dataclasses.replace(self, block=block, body=[loop])
 
     def rewritten(self, rule: Callable[[Statement], Sequence[Statement] | None]) -> LoopKernel:
-        """Each statement for which the rule has others is replaced by them, innermost first."""
+        """Replaces each statement with the rule's result unless that is None, innermost first."""
 
         def rewrite(body: Sequence[Statement]) -> list[Statement]:
             result: list[Statement] = []
@@ -197,6 +202,7 @@ class LoopKernel:
         return dataclasses.replace(self, body=rewrite(self.body))
 
     def with_points(self, rule: Callable[[Points], Sequence[Statement]]) -> LoopKernel:
+        """Replaces each Points statement with the rule's result."""
         return self.rewritten(lambda each: rule(each) if isinstance(each, Points) else None)
 
 
@@ -215,7 +221,7 @@ def inside(box: Sequence[Range], holes: Sequence[RangeTest], domain: Domain) -> 
 
 
 def comparisons(text: str, test: RangeTest, known: Range) -> list[str]:
-    """Those that make up a test, and that the known range of its subject does not imply."""
+    """The C++ comparisons for a test of `text`, without those that its `known` range implies."""
     if test.lowest == test.highest:
         return [f"{text} == {test.lowest}"]
     sides = [f"{text} >= {test.lowest}"] * (known[0] < test.lowest)
@@ -223,7 +229,7 @@ def comparisons(text: str, test: RangeTest, known: Range) -> list[str]:
 
 
 def split(number: str, extents: Sequence[int]) -> Iterator[str]:
-    """A flat number as a position in a row-major box."""
+    """C++ expressions that convert a flat number to a position in a row-major box."""
     for extent, stride in zip(extents, dense_strides(extents), strict=True):
         quotient = f"{number} / {stride}" if stride > 1 else number
         is_first = stride * extent == math.prod(extents)

@@ -1,4 +1,4 @@
-"""Integer tensors that depend on no input, such as `(arange(n) + 1) % n`, worked out now."""
+"""Evaluates integer tensors that depend on no input, such as `(arange(n) + 1) % n`, on demand."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ class ConstantFolder:
                 self._pending[ref] = node
 
     def tensor(self, ref: Ref) -> torch.Tensor:
+        """The value, computed on the CPU. Raises NotLowered if it is not a constant."""
         if ref not in self._pending:
             raise NotLowered("its index comes from data")
         missing, stack = set(), [ref]
@@ -46,7 +47,7 @@ class ConstantFolder:
 
 
 def _is_repeatable(node: Node) -> bool:
-    """Whether it is small, and gives the same elements every time and on every device."""
+    """Whether the node is small, and gives the same elements every time and on every device."""
     spec = node.spec
     if not isinstance(spec, TensorSpec) or spec.numel > _LARGEST:
         return False

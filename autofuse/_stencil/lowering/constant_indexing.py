@@ -1,4 +1,9 @@
-"""Rules for indexing by positions that are known now, and so become index arithmetic."""
+"""Rules for indexing with tensors that are known at compile time, which become index arithmetic.
+
+    y = u[(arange(100) + 1) % 100]      →      y[i0] = u[mod(i0 + 1, 100)]
+
+Where these rules raise NotLowered, the general rules of `gather_scatter.py` take over.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +24,14 @@ from autofuse._stencil.index import ZERO, Index, Point, RangeTest, replaced
 from autofuse._stencil.lowering import gather_scatter
 from autofuse._stencil.lowering.context import OpContext, Rule, arithmetic_dtype, lowers
 
-#: Irregular positions are written out in the source, up to this many.
+#: The most irregular positions that are written into the source as a table.
 _LONGEST_TABLE = 512
-#: Scattered elements are found by a test each, up to this many.
+#: The most target positions of an `index_put`. Each becomes a branch.
 _MOST_SCATTERED = 32
 
 
 def _positions(op: OpContext, tensor: Ref, extent: int) -> torch.Tensor:
+    """The values of an index tensor, made non-negative. They must be constant and in range."""
     if op.spec(tensor).dtype not in (torch.int32, torch.int64):
         raise NotLowered
     positions = op.constants.tensor(tensor).long()
@@ -35,7 +41,7 @@ def _positions(op: OpContext, tensor: Ref, extent: int) -> torch.Tensor:
 
 
 def _lookup(op: OpContext, positions: torch.Tensor, point: Point, extent: int) -> Index:
-    """`positions[point]`, broadcast: a shift, a wrap or a clamp if it is one, or else a table."""
+    """`positions[point]` as an Index: a shift, wrap or clamp if one fits, or else a table."""
     point = point[len(point) - positions.dim() :]
     for dim in range(positions.dim()):
         if (positions == positions.narrow(dim, 0, 1)).all():
@@ -56,7 +62,7 @@ def _lookup(op: OpContext, positions: torch.Tensor, point: Point, extent: int) -
 
 
 def _with_fallback(general: Rule) -> Callable[[Rule], Rule]:
-    """The general rule takes whatever the decorated one cannot."""
+    """Decorates a rule, so that `general` is tried if the rule raises NotLowered."""
 
     def decorate(known: Rule) -> Rule:
         def rule(op: OpContext) -> Expr:

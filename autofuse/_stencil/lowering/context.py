@@ -1,4 +1,4 @@
-"""What a lowering rule sees of its node, and the table of rules."""
+"""The table of lowering rules, and the OpContext through which a rule sees its node."""
 
 from __future__ import annotations
 
@@ -28,13 +28,16 @@ from autofuse._stencil.expression import (
 from autofuse._stencil.index import LARGEST_INDEX, ZERO, Index, Point, axes
 from autofuse._stencil.lowering.constant_folding import ConstantFolder
 
-#: Gives the node's element at `operation.point`, in any dtype, or raises NotLowered.
+#: Returns the node's element at `op.point`, or raises NotLowered. The caller casts the result to
+#: the node's dtype.
 Rule = Callable[["OpContext"], Expr]
-#: By overload, as in "sum.dim_IntList", or by name where one rule serves every overload.
+#: Keyed by overload, as in "sum.dim_IntList", or by name where one rule serves every overload.
 RULES: dict[str, Rule] = {}
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
+    """Registers the decorated function as the rule for these ATen operators."""
+
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, rule))
         return rule
@@ -49,22 +52,32 @@ def rule_for(op: str) -> Rule | None:
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which kernels compute with values of `dtype`."""
     return torch.float32 if dtype in HALVES else torch.int32 if dtype == torch.bool else dtype
 
 
 class LoweringState:
-    """What the rules for a Graph's nodes share."""
+    """The state that the rules for all nodes of one Graph share."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.constants = graph, ConstantFolder(graph)
+        #: The field of each Graph value so far. Values that kernels cannot read have none.
         self.fields: dict[int, Field] = {}
         self.uses = Counter([*(ref for node in graph.nodes for ref in node.refs()), *graph.results])
-        #: The indices that have a check, and the values that a scatter has made.
+        #: The keys of the bounds checks so far.
         self.checked: set[Hashable] = set()
+        #: The values that scatters have produced.
         self.scattered: set[Ref] = set()
 
 
 class OpContext:
+    """One ATen node as its lowering rule sees it.
+
+    `op["dim"]` is an argument, by its name in the operator's schema. `shape`, `dtype` and `device`
+    describe the result. `point` is the result's index (i0, i1, ...), and `domain` does arithmetic
+    on indices. A rule reads tensors with `operand`, for pointwise arithmetic, or with `read`.
+    """
+
     def __init__(self, state: LoweringState, ref: Ref, exact: bool) -> None:
         graph = state.graph
         node, spec = graph.nodes[ref.index - len(graph.inputs)], graph.spec(ref)
@@ -73,13 +86,13 @@ class OpContext:
         self.shape, self.dtype, self.device = spec.shape, spec.dtype, spec.device
         self.point = axes(len(spec.shape))
         self.domain = Domain(full_box(spec.shape))
-        #: Whether it must not be contracted.
+        #: Whether the node must round as eager does, so that no product may fuse with a sum.
         self.exact = exact
-        #: Set by a rule whose result may differ from eager's in its last bits.
+        #: A rule sets this if its result may differ from eager's in the last bits.
         self.is_approximate = False
-        #: A loop's body runs without Python only if nothing in it is left to ATen.
+        #: A loop runs without Python only if no node is left to ATen, so rules decline less there.
         self.is_in_loop = graph.loop is not None
-        #: The further fields that the rule has made, in order, and the checks among them.
+        #: The helper fields that the rule has made, in order, and the keys of its bounds checks.
         self.helpers: list[Field] = []
         self.checked: set[Hashable] = set()
         self.constants = state.constants
@@ -88,7 +101,7 @@ class OpContext:
 
     @contextlib.contextmanager
     def over(self, shape: Sequence[int]) -> Iterator[None]:
-        """Meanwhile `point` and `domain` are those of another shape, as for a helper's body."""
+        """Temporarily sets `point` and `domain` to those of a helper field's shape."""
         own = self.point, self.domain
         self.point, self.domain = axes(len(shape)), Domain(full_box(shape))
         try:
@@ -97,21 +110,24 @@ class OpContext:
             self.point, self.domain = own
 
     def helper(self, shape: Sequence[int], body: Expr, like: Sequence[int]) -> Field:
-        """A further field, whose axes lie in the order of the strides `like`."""
+        """Adds an intermediate field, whose axes are ordered in memory like the strides `like`."""
         field = Field(self._ref.index, tuple(shape), body.dtype, dense_strides(shape, like), body)
         self.helpers.append(field)
         field.helper = len(self.helpers)
         return field
 
     def check(self, key: Hashable, spec: TensorSpec, is_bad: Expr) -> None:
-        """The call fails if `is_bad` holds anywhere in the shape. Each key is checked once."""
+        """Makes the call fail if `is_bad` holds anywhere in the shape. Each key is checked once."""
         if key not in self._state.checked | self.checked:
             self.checked.add(key)
             flag = cast(is_bad, torch.int32)
             self.helper(spec.shape, Expr("check", flag.dtype, (flag,)), spec.stride)
 
     def reusable_scatter_target(self) -> Field | None:
-        """`self`, if a scatter has made it and nothing else reads it, so it may change again."""
+        """The field of `self`, if it is an earlier scatter's result that nothing else reads.
+
+        This scatter may then update that field without copying it.
+        """
         ref = self["self"]
         is_free = ref in self._state.scattered and self._state.uses[ref] == 1
         return self.field() if is_free else None
@@ -120,7 +136,10 @@ class OpContext:
         return producer(self._graph, ref)
 
     def unflattened(self, names: Sequence[str]) -> list[Ref]:
-        """The arguments, or what they are reshapes of, if that has one shape for all."""
+        """The named arguments before they were reshaped, if all are reshapes from one shape.
+
+        Otherwise the arguments themselves.
+        """
         refs, nodes = [self[name] for name in names], [self.producer(self[name]) for name in names]
         originals = [node.args[0] for node in nodes if node and base_name(node.op) == "reshape"]
         is_alike = len(originals) == len(refs) and len({self.spec(r).shape for r in originals}) == 1
@@ -142,13 +161,16 @@ class OpContext:
         return field
 
     def dim(self, number: int, tensor: str | Ref = "self") -> int:
-        """An axis of an argument, counted from the front."""
+        """Normalises a possibly negative axis of an argument."""
         if not (rank := len(self.spec(tensor).shape)):
             raise NotLowered("it names an axis of a tensor that has none")
         return number % rank
 
     def read(self, tensor: str | Ref, point: Point | list[Index]) -> Expr:
-        """An element of an argument. Views dissolve here, so they never become stages."""
+        """The element of an argument at `point`, in the argument's dtype.
+
+        A view is replaced by a load of its base here, so planning never sees views.
+        """
         field, point = self.field(tensor), tuple(point)
         if field.body is None or field.body.args:
             return field.load(point)
@@ -158,6 +180,7 @@ class OpContext:
         return seen
 
     def broadcast(self, tensor: str | Ref, point: Point | None = None) -> Expr:
+        """The element of an argument that broadcasts to `point`, by default `self.point`."""
         point = self.point if point is None else point
         shape = self.spec(tensor).shape
         trailing = point[len(point) - len(shape) :]
@@ -165,11 +188,12 @@ class OpContext:
         return self.read(tensor, [ZERO if extent == 1 else index for index, extent in pairs])
 
     def operand(self, name: str, dtype: torch.dtype | None = None) -> Expr:
-        """A tensor or number, promoted as eager would and then widened for arithmetic."""
+        """A tensor or number argument: broadcast, promoted as in eager, and widened if half."""
         dtype = dtype or self.dtype
         return cast(self.converted(name, dtype), arithmetic_dtype(dtype))
 
     def converted(self, name: str, dtype: torch.dtype) -> Expr:
+        """A tensor or number argument: broadcast, and cast to exactly `dtype`."""
         if not isinstance(self[name], Ref):
             return constant(self[name], dtype)
         return cast(self.broadcast(name), dtype)
@@ -178,29 +202,33 @@ class OpContext:
         return not isinstance(self[name], Ref) or self.spec(name).numel == 1
 
     def is_host_number(self, name: str) -> bool:
-        """Whether eager was given a Python number or a CPU tensor."""
+        """Whether the argument is a Python number or a CPU tensor."""
         return not isinstance(self[name], Ref) or self.spec(name).device == "cpu"
 
     def factor(self, name: str) -> Expr:
-        """Like `operand`, but a lone number is rounded to half precision only if eager does so."""
+        """Like `operand`, but a single number is rounded to half precision only if eager's is."""
         direct = self.dtype in HALVES and self.is_uniform(name)
         direct = direct and not _torch.rounds_number_to_half("mul", self.dtype, self.device)
         return self.operand(name, torch.float32 if direct else None)
 
     def add(self, left: Expr, right: Expr) -> Expr:
+        """A sum. Unlike `left + right`, it may fuse with a product in a contracted build."""
         return apply("fusible_add" if self._may_contract(left) else "add", left, right)
 
     def sub(self, left: Expr, right: Expr) -> Expr:
         return apply("fusible_sub" if self._may_contract(left) else "sub", left, right)
 
     def multiply_add(self, left: Expr, right: Expr, addend: Expr) -> Expr:
-        """Within one of eager's kernels, where its compiler may have fused the two."""
+        """`left * right + addend`, fused if eager's own kernels fuse it on this device."""
         if addend.dtype.is_floating_point and _torch.fuses_multiply_adds(self.device):
             return apply("fma", left, right, addend)
         return self.add(addend, left * right)
 
     def library(self, name: str, *operands: Expr) -> Expr:
-        """A function of the C library. Eager has its own, and on a CPU even for `sqrt`."""
+        """Calls a function that `emit/scalars.py` lists, and marks the node as approximate.
+
+        Eager uses other implementations than the C library's. Only CUDA's `sqrt` is the same.
+        """
         self.is_approximate |= name != "sqrt" or self.device == "cpu"
         return apply(name, *operands)
 

@@ -1,4 +1,11 @@
-"""Rules for indexing by positions that come from data. Each is checked, as eager checks it."""
+"""Rules for gathers and scatters, whose indices come from data and get eager's bounds checks.
+
+y = u[k]                     →      check(k[i0] < -100 or k[i0] >= 100)
+                                    y[i0] = gather(u, k[i0] + 100 if k[i0] < 0 else k[i0])
+y = u.index_add(0, k, v)     →      check(k[i0] < 0 or k[i0] >= 100)
+                                    y[i0] = copy(u[i0])
+                                    scatter(y, v[i0], k[i0])
+"""
 
 from __future__ import annotations
 
@@ -24,15 +31,15 @@ from autofuse._stencil.expression import (
 from autofuse._stencil.index import ZERO, Index, Point, fixed
 from autofuse._stencil.lowering.context import OpContext, lowers
 
-#: Up to this many targets are found by a test each, within the kernel that computes the field.
+#: Up to this many targets need no scatter: each point compares its own index with each target.
 _MOST_TESTED = 8
 _UNCHECKED = base_name(UNCHECKED_PUT)
-#: What a GPU can add to with one instruction.
+#: The dtypes for which a GPU has an atomic add.
 _ADDED = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 def position(op: OpContext, index: Ref, point: Point, extent: int, may_wrap: bool) -> Expr:
-    """`index[point]`, broadcast. With `may_wrap`, a negative one counts from the end."""
+    """The checked element of `index` at `point`. With `may_wrap`, negatives count from the end."""
     spec = op.spec(index)
     if spec.dtype not in (torch.int32, torch.int64) or not spec.numel or not extent:
         raise NotLowered("its index is a mask, or is empty")
@@ -48,7 +55,7 @@ def position(op: OpContext, index: Ref, point: Point, extent: int, may_wrap: boo
 
 
 def _range_of(integer: Expr) -> tuple[float, float]:
-    """As far as `% n` or `clamp` shows it."""
+    """Bounds on an integer expression, as far as a `% n` or a `clamp` in it proves them."""
     if integer.op == "load" and integer.detail[0].body is not None:
         return _range_of(integer.detail[0].body)
     if integer.op == "constant":
@@ -74,13 +81,13 @@ def _gathered(op: OpContext, positions: Sequence[Expr]) -> Expr:
 
 
 def indexed_dims(indices: Sequence[Ref | None]) -> tuple[list[int], int]:
-    """The axes that have an index, and where the axes of the indices go in the result."""
+    """The axes that have an index tensor, and where the indices' own axes start in the result."""
     dims = [dim for dim, tensor in enumerate(indices) if tensor is not None]
     return dims, dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
 
 
 def _advanced_positions(op: OpContext) -> list[Expr]:
-    """Where in `self` the element at `op.point` of `self[indices]` lies."""
+    """The position in `self`, for each axis, of the element of `self[indices]` at `op.point`."""
     shape, (dims, first) = op.spec().shape, indexed_dims(op["indices"])
     last = first + len(op.point) - len(shape) + len(dims)
     positions = list(map(_static, (*op.point[:first], *op.point[last:])))
@@ -91,7 +98,10 @@ def _advanced_positions(op: OpContext) -> list[Expr]:
 
 
 def _positions_along(op: OpContext, is_elementwise: bool, may_wrap: bool = False) -> list[Expr]:
-    """For an operator with a `dim` and an `index`, which has all axes or that one alone."""
+    """The positions for an operator with the arguments `dim` and `index`.
+
+    If `is_elementwise`, the index has every axis, as in `gather`. Otherwise it runs along `dim`.
+    """
     dim, positions = op.dim(op["dim"]), list(map(_static, op.point))
     point = op.point if is_elementwise else (op.point[dim],)
     positions[dim] = position(op, op["index"], point, op.spec().shape[dim], may_wrap)
@@ -110,7 +120,7 @@ def gather_along(op: OpContext) -> Expr:
 def _scattered(
     op: OpContext, shape: Sequence[int], value: Expr, positions: Sequence[Expr], adds: bool
 ) -> Expr:
-    """A copy of `self`, and then a kernel over `shape` that changes that copy."""
+    """Makes a copy of `self`, and a scatter over `shape` that updates the copy."""
     if adds and op.dtype not in _ADDED:
         raise NotLowered(f"it accumulates in {op.dtype}")
     if op.device == "cuda" and torch.are_deterministic_algorithms_enabled():
@@ -171,12 +181,12 @@ def put_advanced(op: OpContext) -> Expr:
 
 
 def value_to_put(op: OpContext, point: Point) -> Expr:
-    spare = (ZERO,) * len(op.spec("values").shape)  # Values may have leading axes of one.
-    return op.broadcast("values", spare + point)
+    padding = (ZERO,) * len(op.spec("values").shape)  # Values may have leading axes of one.
+    return op.broadcast("values", padding + point)
 
 
 def _put_by_tests(op: OpContext, indexed: Sequence[int]) -> Expr:
-    """A few point sources cost a comparison each, and no pass of their own."""
+    """Lowers `index_put` at a few targets to a `where` for each, which needs no extra kernel."""
     dims, first = indexed_dims(op["indices"])
     others = [index for dim, index in enumerate(op.point) if dim not in dims]
     result, narrow = op.read("self", op.point), max(op.shape) < 2**31
@@ -197,7 +207,7 @@ def _put_by_tests(op: OpContext, indexed: Sequence[int]) -> Expr:
 
 
 def _without_reading_back(op: OpContext, value: Expr) -> Expr:
-    """`u[i] += q` first gathers `u[i]`. Where the result is put, that is the point's own value."""
+    """Removes the gather from `u[i] += q`. At a target, `u[i]` is just the point's own element."""
     update = op.producer(op["values"])
     operand = next(update.refs(), None) if update else None
     if operand is None or value.op != "load" or (read := op.producer(operand)) is None:

@@ -1,4 +1,8 @@
-"""Rules for operators that only move elements. Each is an index map or a test, never a copy."""
+"""Rules for operators that only move elements. Each becomes index arithmetic or a branch.
+
+y = u.roll(1)             →      y[i0] = u[mod(i0 - 1, 100)]
+y = F.pad(u, (1, 1))      →      y[i0] = u[i0 - 1] if 0 <= i0 - 1 <= 99 else 0.0
+"""
 
 from __future__ import annotations
 
@@ -28,14 +32,14 @@ from autofuse._stencil.index import (
 )
 from autofuse._stencil.lowering.context import OpContext, lowers
 
-#: With more parts than this, a kernel would spend its time finding the part.
+#: With more parts in a `cat` or `stack`, a kernel would spend most of its time finding the part.
 _MOST_PARTS = 128
-#: A shorter axis may be one of components, or a column that a loop in Python walks.
+#: A shorter axis may hold components, or be a column that a Python loop walks, and not the grid.
 _SHORTEST_GRID = 128
 
 
 def piecewise(index: Index, parts: Sequence[tuple[int, Expr]]) -> Expr:
-    """A binary search among parts, each given with the position at which it starts."""
+    """Selects a part by binary search on `index`. Each part comes with its first position."""
     if len(parts) == 1:
         return parts[0][1]
     half = len(parts) // 2
@@ -74,7 +78,7 @@ def _select(op: OpContext) -> Expr:
 
 
 def _scatter_operands(op: OpContext) -> tuple[Expr, str]:
-    """What lies underneath, and the name of what is laid over it."""
+    """The element that is kept outside the written region, and the name of the written argument."""
     if op.name.endswith("backward"):
         return constant(0, op.dtype), "grad_output"
     return op.read("self", op.point), "src"
@@ -98,7 +102,7 @@ def _slice_scatter(op: OpContext) -> Expr:
 
 
 def _without_hidden_writes(op: OpContext, region: RangeTest, base: Expr) -> Expr:
-    """`base` without the earlier writes that this one hides, whose values could then be freed."""
+    """`base` without the earlier writes that this region covers, so their values can be freed."""
     while base.op == "load":
         field, point = base.detail
         if field.body is None or field.body.op != "branch":
@@ -127,7 +131,7 @@ def _select_scatter(op: OpContext) -> Expr:
 
 
 def _as_neighbour(op: OpContext, load: Expr, dim: int, position: int) -> Expr:
-    """In `u[0] = u[1]`, row 1 is the next row. Said that way, it can be found in a tile."""
+    """Rewrites the load in `u[0] = u[1]` from `u[1]` to `u[i0 + 1]`, which a tile can serve."""
     field, point = load.detail
     if field.shape != op.shape or point[dim].terms or abs(point[dim].offset - position) > 4:
         return load
@@ -168,7 +172,7 @@ def _reshape(op: OpContext) -> Expr:
 
 
 def _matching_axes(new: Sequence[int], old: Sequence[int]) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold the same elements in both shapes."""
+    """Groups the axes of two shapes into the smallest sets that hold the same elements."""
     ends = [set(itertools.accumulate(shape, lambda a, b: a * b)) for shape in (new, old)]
     cuts = sorted(ends[0] & ends[1] | {1})
 
@@ -180,11 +184,14 @@ def _matching_axes(new: Sequence[int], old: Sequence[int]) -> list[tuple[list[in
 
 
 def _cancelling_reshapes(op: OpContext, load: Expr) -> Expr:
-    """`einsum` flattens the grid, contracts and restores it. Moved here, its reshapes cancel."""
+    """Inlines the reshaped field if that removes the divisions from its indices.
+
+    `einsum` flattens the grid, multiplies, and restores the shape. Inlined, the reshapes cancel.
+    """
     field, point = load.detail
     if field.body is None or not any(len(index.terms) > 1 for index in point):
         return load
-    if field.body.op == "copy":  # which a scatter goes on to change
+    if field.body.op == "copy":  # a scatter changes this field after its body is stored
         return load
     moved = Evaluator(op.domain).value(field.body, point)
 
@@ -257,7 +264,7 @@ def _join(op: OpContext) -> Expr:
 
 
 def _unpadded(op: OpContext, widths: Sequence[int]) -> list[Index]:
-    """Widths come in pairs, from the last axis backwards."""
+    """The point in the unpadded tensor. Widths come in pairs, from the last axis backwards."""
     point = list(op.point)
     for dim, before in enumerate(widths[::2], 1):
         point[-dim] = point[-dim].shifted(-before)

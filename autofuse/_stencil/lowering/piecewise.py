@@ -1,4 +1,7 @@
-"""Reasons about fields that are pieced together from others, by `cat`, `pad` or slice writes."""
+"""Simplifies and compares piecewise fields, which `cat`, `pad` and slice writes produce.
+
+y = cat([u[-1:], u, u[:1]]): a branch between three loads      →      u[mod(i0 - 1, 100)]
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,17 @@ from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import Expr, Field
 from autofuse._stencil.index import Point, axes
 
-#: Limits on the effort: the pieces that one point is followed through, and the boxes checked.
+#: Limits on compile time: how many fields are inlined into one expression, and how many boxes
+#: `agree` compares.
 _MOST_PIECES = 128
 _MOST_BOXES = 1024
 
 
 def as_wrapped_load(body: Expr, shape: Sequence[int]) -> Expr:
-    """One load, if the body repeats its interior in its borders. Otherwise the body.
+    """Replaces a body whose borders are periodic ghost cells with one load at a wrapped index.
 
-    As pieces, every read of periodic ghost cells would be a tree of tests and loads.
+    Otherwise every read of that field would be a tree of tests and loads. Any other body is
+    returned unchanged.
     """
     interior = interior_of(full_box(shape))
     inside = _inlined(body, interior)
@@ -34,7 +39,7 @@ def as_wrapped_load(body: Expr, shape: Sequence[int]) -> Expr:
 
 
 def _inlined(expr: Expr, domain: Domain) -> Expr:
-    """The expression, with the views and piecewise fields that it reads written out."""
+    """The expression with the views and piecewise fields that it reads inlined."""
     remaining = iter(range(_MOST_PIECES))
 
     def read(field: Field, point: Point) -> Expr | None:
@@ -45,7 +50,10 @@ def _inlined(expr: Expr, domain: Domain) -> Expr:
 
 
 def agree(first: Expr, second: Expr, shape: Sequence[int]) -> bool:
-    """Cuts the shape at every test until both are a single load or number, and compares those."""
+    """Whether two expressions are provably equal at every point of the shape.
+
+    It splits the shape at each branch until both are a single load or constant, and compares those.
+    """
     boxes = [full_box(shape)]
     for _ in range(_MOST_BOXES):
         if not boxes:
@@ -67,7 +75,7 @@ def agree(first: Expr, second: Expr, shape: Sequence[int]) -> bool:
 
 
 def _pinned(load: Expr, domain: Domain) -> tuple[Field, Point]:
-    """Its field and point, where an axis that has only one position is that number."""
+    """The field and point of a load, with a constant for each counter that has only one value."""
     own = zip(axes(len(domain.box)), domain.box, strict=True)
     point = tuple(domain.clamp(index, *span) for index, span in own)
     return load.detail[0], domain.substitute_all(load.detail[1], point)

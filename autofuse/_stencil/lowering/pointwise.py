@@ -1,4 +1,10 @@
-"""Rules for operators that work element by element."""
+"""Rules for operators that work element by element.
+
+    y = torch.sigmoid(u) * v      →      s[i0] = div(1.0, add(exp(neg(u[i0])), 1.0))
+                                         y[i0] = mul(s[i0], v[i0])
+
+Each rule follows the formula of eager's kernel, so that it rounds in the same places.
+"""
 
 from __future__ import annotations
 
@@ -154,9 +160,11 @@ def _divide(op: OpContext) -> Expr:
 
 
 def _divide_by_constant(op: OpContext, x: Expr, divisor: float) -> Expr:
-    """A rounded inverse errs the same way at every step, which shifts the speed of a wave.
+    """Replaces `x / divisor` with products, where that is exact or contraction is allowed.
 
-    So it takes two terms, of one sign so that inf stays inf. Their sum is nearly always x / y.
+    A single rounded inverse would err in the same direction at every time step, which shifts the
+    speed of a wave. So the inverse is split into two terms, whose products with x nearly always sum
+    to the true quotient. The terms have the same sign, so that inf stays inf.
     """
     is_moderate = _SMALLEST_INVERTED < abs(divisor) < 1 / _SMALLEST_INVERTED
     if is_moderate and abs(math.frexp(divisor)[0]) == 0.5:

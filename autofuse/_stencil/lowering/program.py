@@ -1,4 +1,9 @@
-"""Lowers a whole Graph, and works out what must exist as a tensor."""
+"""Lowers a whole Graph, and decides which values must exist as tensors.
+
+Each node becomes a Field if its rule succeeds, and an AtenCall otherwise. Then the outputs, the
+written values and the operands of ATen calls are *materialised*: each gets a field with definite
+strides, which planning must store. Planning is free to inline every other field.
+"""
 
 from __future__ import annotations
 
@@ -35,35 +40,37 @@ from autofuse._stencil.lowering.write_merging import (
 
 @dataclass(eq=False)
 class AtenCall:
-    """A node that ATen computes."""
+    """A node that was not lowered, and that the host runs through ATen between kernels."""
 
     value: int
     node: Node
     #: The computed fields among its arguments.
     operands: list[Field]
-    #: Its result, if a kernel can read that.
+    #: The field through which kernels read its result, if they can.
     result: Field | None
     reason: str
 
 
 @dataclass
 class LoweredProgram:
+    """A Graph as fields and ATen calls."""
+
     graph: Graph
-    #: The computed fields and the calls, each after all that it reads.
+    #: The computed fields and the ATen calls, each after everything that it reads.
     items: list[Field | AtenCall]
-    #: The Graph values that a kernel must deliver as tensors.
+    #: The materialised fields, by Graph value.
     tensors: dict[int, Field]
-    #: The inputs and the results of calls that kernels can read.
+    #: The fields of the inputs and of the results of ATen calls, by Graph value.
     sources: dict[int, Field]
-    #: The writes that kernels do. A merged one has a value that is numbered after the Graph's.
+    #: The writes that kernels perform. A merged write's value is numbered after the Graph's values.
     writes: list[Write]
-    #: The places in the Graph of the others, such as those of complex numbers.
+    #: The positions in `graph.writes` of the writes left to ATen, such as those to complex tensors.
     aten_writes: list[int]
-    #: The fields that need not round just as eager does.
+    #: The fields that are allowed to round differently from eager.
     contractible: set[Field]
-    #: Whether it is the body of a loop that needs no Python between its kernels.
+    #: Whether the Graph is a loop body that needs no Python between its kernels.
     runs_natively: bool
-    #: The inputs of such a loop that it gives a whole new value, in place of its writes to them.
+    #: In such a loop: the inputs whose writes became one whole new value, and that value.
     replaced: dict[int, Ref]
 
     @property
@@ -72,12 +79,12 @@ class LoweredProgram:
 
     @property
     def condition(self) -> Field | None:
-        """Of a loop that runs natively. No input may change before it is known."""
+        """The condition of a native loop, if any. No input may change before it is computed."""
         position = self.graph.loop.condition if self.graph.loop and self.runs_natively else None
         return None if position is None else self.tensors[self.graph.outputs[position].index]
 
     def live_fields(self) -> list[Field]:
-        """The computed fields on which some tensor depends, in order."""
+        """The computed fields that a materialised field, a check or a scatter needs, in order."""
         fields = [item for item in self.items if isinstance(item, Field)]
         live = {*self.tensors.values(), *(f for f in fields if f.is_check or f.scatters_into)}
         for field in reversed(fields):
@@ -86,7 +93,7 @@ class LoweredProgram:
         return [field for field in fields if field in live]
 
     def rewrite(self, bodies: Mapping[Field, Expr]) -> bool:
-        """Gives fields new bodies, which may read new fields. Returns whether there were any."""
+        """Gives fields new bodies, which may read new fields. Returns whether anything changed."""
         if not bodies:
             return False
         before, known = set(self.live_fields()), set(self.items)
@@ -103,7 +110,7 @@ class LoweredProgram:
 
 
 def is_table(node: Node) -> bool:
-    """Whether it is made once, when the build is loaded."""
+    """Whether the node is a constant table, which is computed once when the build is loaded."""
     is_grid = base_name(node.op) in ("arange", "linspace", "logspace", "eye")
     return node.op == CONSTANT or (is_grid and not any(node.refs()))
 
@@ -118,6 +125,8 @@ def lower(graph: Graph, rounding: Rounding, merge_writes: bool = True) -> Lowere
 
 
 class _GraphLowering:
+    """The state of `lower`, which takes the nodes in order."""
+
     def __init__(self, graph: Graph, rounding: Rounding) -> None:
         self.graph, self.device, self.rounding = graph, graph.device, rounding
         self.exact = uncontracted_values(graph, rounding)
@@ -125,20 +134,21 @@ class _GraphLowering:
         self.fields = self.state.fields
         self.sources: dict[int, Field] = {}
         self.computed: list[Field] = []
-        #: The values that are left to ATen, and why.
+        #: The values that are left to ATen, each with the reason.
         self.aten_reasons: dict[int, str] = {}
         self.tensors: dict[int, Field] = {}
         self.materialized: set[Field] = set()
-        #: The fields that depend on some tensor's data.
+        #: The fields that depend on the data of some input.
         self.data_dependent: set[Field] = set()
 
     def add_source(self, value: int, spec: object) -> None:
+        """Gives an input or an ATen call's result a field, if kernels can read it."""
         if not isinstance(spec, TensorSpec) or spec.dtype not in DTYPES:
             return
         if spec.device == self.device:
             stride = spec.stride
             if value >= len(self.graph.inputs) and overlaps_itself(spec):
-                stride = dense_strides(spec.shape)  # It may have to be copied into this layout.
+                stride = dense_strides(spec.shape)  # The host copies the result to this layout.
             field = Field(value, spec.shape, spec.dtype, stride)
             self.fields[value] = self.sources[value] = field
             self.data_dependent.add(field)
@@ -163,7 +173,8 @@ class _GraphLowering:
         try:
             if rule is None:
                 raise NotLowered("there is no rule for it")
-            # What depends on no data is geometry, and is compared with round numbers.
+            # A value that depends on no data is usually a coordinate, which programs compare with
+            # round numbers. So it is never contracted.
             varies = any(
                 self.fields.get(source.index) in self.data_dependent for source in node.refs()
             )
@@ -201,6 +212,7 @@ class _GraphLowering:
             self.data_dependent.add(field)
 
     def program(self, merge_writes: bool) -> LoweredProgram:
+        """Materialises what the outputs, the writes and the ATen calls need."""
         graph = self.graph
         wanted: set[Ref] = set()
         for ref in graph.outputs:
@@ -266,7 +278,10 @@ class _GraphLowering:
         return all(graph.inputs[n] is None or n in self.sources for n in changing)
 
     def _replace_inputs(self) -> dict[int, Ref]:
-        """Two buffers can take turns for `u[1:-1] = f(u)`, which spares each iteration a copy."""
+        """Turns writes that cover most of a loop's input into a whole new value for that input.
+
+        For `u[1:-1] = f(u)`, two buffers can then alternate, which saves a copy in each iteration.
+        """
         graph, loop, replaced = self.graph, self.graph.loop, {}
         assert loop is not None
         moving = {*loop.sliced, *(each.input for each in loop.carried)}
@@ -311,7 +326,10 @@ class _GraphLowering:
         return ref.index in self.fields and self.graph.spec(ref).device == self.device
 
     def _materialize(self, ref: Ref, stride: tuple[int, ...], shared: bool) -> None:
-        """Give a value a field of its own, or one that is already stored with these strides."""
+        """Gives a value a stored field with these strides.
+
+        If `shared`, it may use a field that is already materialised for another value.
+        """
         field = self.fields[ref.index]
         is_taken = field in self.materialized and not (shared and field.stride == stride)
         if field.body is None or is_taken:

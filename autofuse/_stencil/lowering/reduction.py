@@ -1,4 +1,10 @@
-"""Rules for reductions over a short axis, a long one, or the whole grid."""
+"""Rules for reductions. The number of terms selects one of three forms.
+
+up to 32 terms     u.sum(0)      →      y[i0] = 0 + u[0, i0] + u[1, i0] + u[2, i0]
+a long axis        u.sum(0)      →      a tree of such sums, with each level stored
+the whole grid     u.sum()       →      terms[i0, i1] = reduce(add, u[i0, i1])
+                                        y = total(terms)
+"""
 
 from __future__ import annotations
 
@@ -20,17 +26,17 @@ from autofuse._stencil.lowering.short_sums import (
     term_of,
 )
 
-#: One pass over a long axis combines up to this many terms.
+#: The most terms that one level of the tree combines.
 _RADIX = 16
 
-#: A term of a reduction, at a point of its operand.
+#: Returns the term of a reduction at a point of its operand.
 _Term = Callable[[Point], Expr]
 
 
 def _dims(op: OpContext) -> list[int]:
     dims = op.arguments.get("dim")
     if dims == () and op.name in ("any", "all"):
-        raise NotLowered("it reduces over no axis")  # For the others, that means all of them.
+        raise NotLowered("it reduces over no axis")  # For sum and the like it means all axes.
     dims = (dims,) if isinstance(dims, int) else dims
     return sorted(map(op.dim, dims)) if dims else list(range(len(op.spec().shape)))
 
@@ -40,7 +46,10 @@ def _count(op: OpContext) -> int:
 
 
 def _terms(op: OpContext, combine: str, each: Callable[[Expr], Expr] = lambda x: x) -> list[Expr]:
-    """The few values that are left to combine, for the element at `op.point`."""
+    """The few values that the rule must still combine for the element at `op.point`.
+
+    `each` is applied to every element of the operand first.
+    """
     shape, dims = op.spec().shape, _dims(op)
     if _count(op) > MOST_UNROLLED_TERMS and math.prod(op.shape) == 1:
         (ref,) = op.unflattened(["self"])
@@ -68,13 +77,13 @@ def _terms(op: OpContext, combine: str, each: Callable[[Expr], Expr] = lambda x:
 
 
 def _total(op: OpContext, combine: str, like: Ref, term: _Term) -> Expr:
-    """Over the whole grid. The kernel that computes the terms leaves one result for each block."""
+    """Reduces the whole grid. Each block stores a partial result, which a later kernel combines."""
     spec = op.spec(like)
     with op.over(spec.shape):
         value = term(op.point)
     dtype = value.dtype
     if combine == "add" and dtype == torch.float32 and op.device == "cuda":
-        value = cast(value, torch.float64)  # A thread adds up many terms, one after another.
+        value = cast(value, torch.float64)  # A thread's long serial sum needs the precision.
     terms = op.helper(spec.shape, Expr("reduce", value.dtype, (value,), combine), spec.stride)
     return cast(Expr("total", value.dtype, detail=terms), dtype)
 
@@ -82,7 +91,11 @@ def _total(op: OpContext, combine: str, like: Ref, term: _Term) -> Expr:
 def _tree_level(
     op: OpContext, combine: str, shape: Sequence[int], dim: int, length: int, term: _Term
 ) -> tuple[tuple[int, ...], _Term]:
-    """One level of a tree along an axis. Its terms lie far apart, so neighbours stay neighbours."""
+    """Stores one level of the tree, which shortens axis `dim` to `length`.
+
+    Element i combines the terms i, i + length, i + 2·length and so on, so that adjacent points read
+    adjacent memory. Returns the level's shape and its terms.
+    """
     shorter = (*shape[:dim], length, *shape[dim + 1 :])
     parts = []
     with op.over(shorter):

@@ -1,4 +1,8 @@
-"""How closely a build follows eager's rounding, and which nodes must follow it exactly."""
+"""How closely a build follows eager's rounding, and which nodes a contracted build must not touch.
+
+To *contract* is to fuse a product with a sum, as the C standard uses the word, or to make a similar
+change that moves a result by about an ulp.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,14 @@ from autofuse._graph.operators import base_name
 
 
 class Rounding(enum.IntEnum):
-    #: Operators that we cannot round as eager does are left to ATen.
+    #: Operators that kernels cannot round as eager does are left to ATen.
     BITWISE = enum.auto()
     #: Arithmetic rounds as in eager. Library functions and sums may differ in their last bits.
     EAGER = enum.auto()
-    #: A product may fuse with a sum, and a division by a constant may become products. Each moves
-    #: the result by an ulp, so they are left out where a later operator could make a jump of that.
+    #: A product may fuse with a sum, and a division by a constant may become products. Both are
+    #: avoided before a discontinuous operator, which could magnify the difference.
     CONTRACTED = enum.auto()
-    #: Divisions may be merged too, and comparisons are not protected.
+    #: Divisions may be merged too, and contraction is allowed before the `_THRESHOLDS`.
     LOSSY = enum.auto()
 
     @property
@@ -26,19 +30,20 @@ class Rounding(enum.IntEnum):
         return "-contracted" if self >= Rounding.CONTRACTED else ""
 
 
-#: These jump at round values, which is just where grid coordinates and particle positions sit.
+#: These operators jump at round values, where grid coordinates and particle positions often lie.
 _STEP_FUNCTIONS = {"floor", "ceil", "round", "trunc", "frac", "floor_divide", "remainder", "fmod"}
 _STEP_FUNCTIONS |= {"eq", "ne"}
-#: These jump, or turn to NaN, where nearby terms cancel.
+#: These operators jump, or give NaN, where the terms of their operand nearly cancel.
 _THRESHOLDS = {"lt", "le", "gt", "ge", "sign", "sgn", "signbit", "copysign", "heaviside", "atan2"}
 _THRESHOLDS |= {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "acos", "asin", "acosh", "atanh"}
-#: How many roundings before a threshold are kept. Earlier ones are noise in its data.
+#: How many rounding operators before a threshold stay uncontracted. The threshold sees errors from
+#: further back as noise in its data.
 _PROTECTED_ROUNDINGS = 4
 _ROUNDING = {"add", "sub", "rsub", "mul", "div", "sum", "mean", "addcmul", "addcdiv"}
 
 
 def uncontracted_values(graph: Graph, rounding: Rounding) -> set[int]:
-    """The values that must not be contracted."""
+    """The Graph values that must round as in eager."""
     if rounding < Rounding.CONTRACTED:
         return {ref.index for ref, _ in graph.numbered_nodes()}
     lossy = rounding is Rounding.LOSSY
@@ -52,6 +57,7 @@ def uncontracted_values(graph: Graph, rounding: Rounding) -> set[int]:
 
 
 def _own_reach(node: Node, lossy: bool) -> float:
+    """How many rounding operators before this node must stay uncontracted."""
     name = base_name(node.op)
     if name in _STEP_FUNCTIONS or node.kwargs.get("rounding_mode"):
         return math.inf

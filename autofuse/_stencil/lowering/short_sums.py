@@ -1,4 +1,7 @@
-"""Rules for operators that combine a few elements, written out term by term."""
+"""Rules for small matrix products, convolutions, pools and scans, whose sums are unrolled.
+
+y = a @ v, with 2 columns      →      y[i0] = 0 + a[i0, 0] * v[0] + a[i0, 1] * v[1]
+"""
 
 from __future__ import annotations
 
@@ -13,30 +16,32 @@ from autofuse._stencil.index import Index, Point, RangeTest, fixed, replaced
 from autofuse._stencil.lowering.context import OpContext, arithmetic_dtype, lowers
 from autofuse._stencil.lowering.movement import piecewise, read_padded
 
-#: The longest axis of components: D3Q27 has 27 directions.
+#: Enough for the longest usual axis of components: lattice Boltzmann's D3Q27 has 27.
 MOST_UNROLLED_TERMS = 32
 #: The most terms of a convolution or pooling window. Libraries do larger ones better.
 _MOST_TAPS = 81
 
 
 def offsets(extents: Sequence[int], most: int) -> Iterator[tuple[int, ...]]:
+    """Every position in a box of these extents. Raises NotLowered if there are over `most`."""
     if not 0 < math.prod(extents) <= most:
         raise NotLowered(f"it combines no terms, or over {most}")
     return itertools.product(*map(range, extents))
 
 
 def term_of(op: OpContext, tensor: str | Ref, point: Point | list[Index]) -> Expr:
+    """An element of an argument, converted to the dtype in which the result is accumulated."""
     return cast(cast(op.read(tensor, point), op.dtype), arithmetic_dtype(op.dtype))
 
 
 def sum_of(op: OpContext, terms: Iterable[Expr]) -> Expr:
     op.is_approximate = op.dtype.is_floating_point  # eager's order depends on the layout
-    # Eager starts from zero too, which makes +0 of a sum of negative zeros.
+    # Start from zero as eager does, so that a sum of negative zeros is +0.
     return functools.reduce(op.add, terms, constant(0, arithmetic_dtype(op.dtype)))
 
 
 def sum_of_products(op: OpContext, pairs: Iterable[Sequence[Expr]]) -> Expr:
-    """A GPU's libraries fuse each product with the sum. A CPU's mostly do not, at these sizes."""
+    """Fuses each product with the sum on a GPU only, as eager's libraries do at these sizes."""
     total = sum_of(op, ())
     for x, y in pairs:
         total = op.multiply_add(x, y, total) if op.device == "cuda" else op.add(total, x * y)

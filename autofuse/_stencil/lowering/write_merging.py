@@ -1,4 +1,9 @@
-"""Makes one write of several to the same input, so that one pass leaves it in its final state."""
+"""Merges several writes to one input into a single write, which one loop can store.
+
+u[1:-1] = a                 u[0:100] = (c if i0 == 99 else
+u[0] = b           →                    b if i0 == 0 else
+u[-1] = c                               a[i0 - 1] if 1 <= i0 <= 98 else u[i0])
+"""
 
 from __future__ import annotations
 
@@ -10,6 +15,7 @@ from autofuse._stencil.expression import Expr, Field, branch
 from autofuse._stencil.index import RangeTest, axes
 from autofuse._stencil.lowering.piecewise import agree
 
+#: A start, a stop and a step for each axis.
 Region = tuple[tuple[int, int, int], ...]
 _MOST_WRITES = 32
 
@@ -19,7 +25,7 @@ def whole_region(shape: Sequence[int]) -> Region:
 
 
 def bounding_region(writes: Sequence[Write]) -> Region | None:
-    """The box around the writes, unless they leave most of it alone."""
+    """The bounding box of the writes, or None unless there are several and they fill most of it."""
     spans = list(zip(*(write.region for write in writes), strict=True))
     region = tuple((min(axis)[0], max(stop for _, stop, _ in axis), 1) for axis in spans)
     return region if len(writes) > 1 and fills(writes, region) else None
@@ -37,7 +43,7 @@ def _size(region: Region) -> int:
 
 
 def final_state(writes: Sequence[Write], region: Region, fields: Mapping[int, Field]) -> Expr:
-    """An element of the region once every write has landed."""
+    """The expression for an element of the region after all of the writes."""
     own = axes(len(region))
     point = tuple(index.shifted(start) for index, (start, _, _) in zip(own, region, strict=True))
     state = fields[writes[0].input].load(point)
@@ -58,7 +64,10 @@ def same_field(
     shape: tuple[int, ...],
     fields: Mapping[int, Field],
 ) -> Field | None:
-    """The Graph's own value for that state, if it has one. Its readers can then load the input."""
+    """The field of a Graph value that equals the merged `state`, if there is one.
+
+    Writing that field saves a duplicate, and lets later readers load it from the input.
+    """
     lineage = {writes[0].input, *(write.value.index for write in writes)}
     last = None
     for ref, node in graph.numbered_nodes():

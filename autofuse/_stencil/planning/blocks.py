@@ -1,4 +1,8 @@
-"""The shape of the blocks into which a loop nest is cut."""
+"""Geometry of blocks and halos.
+
+A kernel's grid is cut into equal *blocks*, each computed by one CPU thread or one CUDA block. The
+*halo* is the border that a tile needs around its block: ((-1, 1),) for a three-point stencil.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ Halo = tuple[Range, ...]
 
 
 def reach(halo: Halo, shifts: Sequence[int]) -> Halo:
-    """The halo that a loop with `halo` needs of what it reads at `shifts`."""
+    """The halo that a tile needs, if a loop with `halo` reads it at `shifts`."""
     return tuple((low + s, high + s) for (low, high), s in zip(halo, shifts, strict=True))
 
 
@@ -28,6 +32,7 @@ def padded(block: Sequence[int], halo: Halo) -> list[int]:
 
 
 def redundancy(block: Sequence[int], halo: Halo) -> float:
+    """The points of a block with its halo, divided by the points of the block alone."""
     return math.prod(padded(block, halo)) / math.prod(block)
 
 
@@ -43,7 +48,7 @@ def grown(
     most_points: int,
     most_bytes: float,
 ) -> list[int]:
-    """Doubles the block, along the axis where that wastes least on halos, while it fits."""
+    """Doubles the block while it fits the limits, each time along the axis that adds least halo."""
     block = list(block)
     while True:
         options = [

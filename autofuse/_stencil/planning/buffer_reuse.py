@@ -1,4 +1,10 @@
-"""Which buffers a loop's body may overwrite, so that its state takes less memory and cache."""
+"""Lists the inputs whose buffers a loop body might overwrite, so that its state takes less cache.
+
+    u, old = 2 * u - old + f(u), u      →      the new u may be stored in the buffer of old
+
+Each candidate is a field and a Write of that field over a whole input. `writes.py` accepts a
+candidate only if no point still needs the old values.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,10 @@ from autofuse._stencil.planning.costs import MACHINES
 
 
 def is_worth_overwriting(program: LoweredProgram, target: str) -> bool:
-    """Whether two copies of its state would crowd the cache. If not, a kernel is better without."""
+    """Whether two copies of the loop's state overflow the cache.
+
+    If they fit, a kernel with separate input and output buffers is faster.
+    """
     graph = program.graph
     if not program.runs_natively:
         return False
@@ -24,7 +33,7 @@ def is_worth_overwriting(program: LoweredProgram, target: str) -> bool:
 
 
 def possible_overwrites(program: LoweredProgram) -> Iterator[tuple[Field, Write]]:
-    """Each result that is part of the state, with each input whose place it might take."""
+    """Pairs each result that is carried to the next iteration with each input it might replace."""
     graph, loop = program.graph, program.graph.loop
     assert loop is not None
 
@@ -38,7 +47,7 @@ def possible_overwrites(program: LoweredProgram) -> Iterator[tuple[Field, Write]
     for position in (
         each.input for each in loop.carried if _is_dead_after_iteration(graph, each.input)
     ):
-        # Its own successor first, which is likely to read it only at its own point.
+        # Try the input's own next value first, which probably reads it without a shift.
         for output in dict.fromkeys([upstream(loop, position)[1], *sources]):
             if output is not None and _is_reusable_output(graph, output):
                 spec = graph.spec(graph.outputs[output])
@@ -47,7 +56,7 @@ def possible_overwrites(program: LoweredProgram) -> Iterator[tuple[Field, Write]
 
 
 def scatters_in_place(program: LoweredProgram) -> Iterator[tuple[Field, Write]]:
-    """Each copy that a scatter changes, where the input that it copies might be changed instead."""
+    """Pairs each copy that a scatter updates with its input, if that could be updated instead."""
     graph = program.graph
     for field in program.items if program.runs_natively else ():
         if not (isinstance(field, Field) and field.body and field.body.op == "copy"):
@@ -67,7 +76,7 @@ def scatters_in_place(program: LoweredProgram) -> Iterator[tuple[Field, Write]]:
 
 
 def _is_dead_after_iteration(graph: Graph, position: int) -> bool:
-    """Whether nobody needs the input after an iteration, nor holds its memory."""
+    """Whether nothing needs the input after an iteration, and nothing else refers to its memory."""
     loop = graph.loop
     assert loop is not None
     inputs, output = upstream(loop, position)
@@ -82,6 +91,7 @@ def _is_dead_after_iteration(graph: Graph, position: int) -> bool:
 
 
 def _is_reusable_output(graph: Graph, output: int) -> bool:
+    """Whether the output is neither kept from every iteration nor carried as a view."""
     loop = graph.loop
     assert loop is not None
     is_viewed = any(each.views for each in loop.carried if each.is_output and each.source == output)

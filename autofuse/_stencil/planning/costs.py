@@ -1,4 +1,4 @@
-"""Rough prices, in units of one float32 operation on one element."""
+"""The cost model. Costs are rough, and their unit is one float32 operation on one element."""
 
 from __future__ import annotations
 
@@ -17,27 +17,27 @@ from autofuse._stencil.planning.structure import FieldStructure
 
 @dataclass(frozen=True)
 class MachineModel:
-    #: Moving one byte to or from memory, and to or from the last cache.
+    #: The cost of moving one byte to or from main memory, and to or from the last-level cache.
     memory_byte: float
     cached_byte: float
     cache_bytes: int
     launch: float
-    #: Writing or reading four bytes of a tile.
+    #: The cost of writing or reading four bytes of a tile.
     tile_access: float
-    #: A loop of fewer points takes no less time than one of this many.
+    #: A smaller loop takes as long as one of this many points, because the hardware is partly idle.
     fewest_points: int
-    #: What the tiles of one block may take up, and the most points that the block may have.
+    #: The most bytes for the tiles of one block, and the most points in a block.
     tile_bytes: int
     block_points: int
-    #: The width along the fastest axis from which a block grows.
+    #: The initial width of a block along the fastest axis.
     block_width: int
-    #: Whether a block is walked along its slowest axis, so that a tile need hold only a few slices.
+    #: Whether tiles use a sliding window along the slowest axis, and so hold only a few slices.
     slides: bool
 
     def traffic(self, field: Field) -> float:
-        """Reading or writing one element."""
+        """The cost of reading or writing one element of the field."""
         size = _torch.itemsize(field.dtype)
-        # A kernel goes through a few such fields at once.
+        # Assume that a kernel uses about four fields of this size at once.
         fits = 4 * field.numel * size <= self.cache_bytes
         return size * (self.cached_byte if fits else self.memory_byte)
 
@@ -69,7 +69,7 @@ MACHINES = {
     ),
 }
 
-#: A body of more operations is not worth compiling twice.
+#: A loop body with more operations is too slow to compile in several specialised versions.
 LARGE_BODY = 300
 LOAD = 1.5
 _FREE = ("constant", "scalar", "total", "neg", "abs")
@@ -85,13 +85,14 @@ _LIBRARY_FUNCTION = 25.0
 
 
 def price(expr: Expr) -> float:
+    """The cost of one operation without its arguments. Unlisted ones count as library calls."""
     if expr.op in _FREE:
         return 0.0
     return _PRICES.get(expr.op, _LIBRARY_FUNCTION) * (2 if expr.dtype == torch.float64 else 1)
 
 
 def is_slow(expr: Expr) -> bool:
-    """Whether it is a routine of many instructions, such as a division."""
+    """Whether the operation takes many instructions, as a division does."""
     return expr.op not in _FREE and _PRICES.get(expr.op, _LIBRARY_FUNCTION) > 2
 
 
@@ -101,22 +102,24 @@ def operation_count(roots: Iterable[Expr]) -> int:
 
 @dataclass(frozen=True)
 class CostEstimate:
+    """The cost of one field, if the fields that it reads without a shift are inlined into it."""
+
     #: Operations in the field's own body.
     size: int
-    #: The price of one element, counted back to memory or to the last stencil's operand.
+    #: The cost of one element, counted back to loads of memory or of a stencil's operand.
     work: float
-    #: The `work` of those operands, which a wider halo makes more of.
+    #: The `work` of those stencil operands. A wider halo repeats some of it.
     operand_work: float
-    #: A few of the full-sized operands at which the counting stopped.
+    #: Up to four of the large fields that those loads read.
     streams: frozenset[Field]
-    #: The most stencils, one after another, between memory and this field.
+    #: The longest chain of stencils between memory and this field.
     depth: int
     #: Every field that its own body reads.
     sources: tuple[Field, ...]
 
 
 def estimate(structures: Mapping[Field, FieldStructure]) -> dict[Field, CostEstimate]:
-    """The work of a field with several readers is shared out among them, so none counts twice."""
+    """Estimates every field. The work of a field is divided among its readers, to count it once."""
     bodies = {field: _typical_body(field, its.components) for field, its in structures.items()}
     reads = {field: _reads(field, body) for field, body in bodies.items()}
     demand: dict[Field, float] = defaultdict(float)
@@ -153,7 +156,7 @@ def estimate(structures: Mapping[Field, FieldStructure]) -> dict[Field, CostEsti
 
 
 def _typical_body(field: Field, components: Collection[int]) -> list[Expr]:
-    """What every component computes away from the boundary."""
+    """The expressions that a field evaluates away from the boundary, for all of its components."""
     assert field.body is not None
     box = full_box(field.shape)
     core = [span if number in components else middle(span) for number, span in enumerate(box)]
@@ -161,7 +164,10 @@ def _typical_body(field: Field, components: Collection[int]) -> list[Expr]:
 
 
 def _reads(field: Field, body: list[Expr]) -> list[tuple[Field, int]]:
-    """Each distinct load, and how often it happens. The parts of a `cat` are each read once."""
+    """The field of each distinct load, and how many times the load runs over the whole field.
+
+    In a piecewise field such as a `cat`, each element of a part is read only once.
+    """
     is_piecewise = body[-1].op == "branch"
     distinct = dict.fromkeys(expr.detail for expr in body if expr.op == "load")
     return [

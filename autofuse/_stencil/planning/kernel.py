@@ -1,4 +1,12 @@
-"""What the planner produces: kernels, each one loop nest that stores some fields."""
+"""The result of planning: a sequence of kernels and ATen calls.
+
+A Kernel is one loop nest over a grid, cut into blocks. It *stores* some fields in memory, and may
+keep others in *tiles*: scratch buffers for one block and its halo, in the cache on a CPU and in
+shared memory on a GPU. This is Halide's `compute_at`. Every other field is inlined.
+
+A block runs in *phases*. The highest phase fills its tiles first, lower phases read those, and
+phase 0 does the stores. *Levels* order whole kernels in the same way, with level 0 last.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +20,7 @@ from autofuse._stencil.expression import Field
 from autofuse._stencil.index import ZERO, Point, atomic, axis, congruent
 from autofuse._stencil.lowering.program import AtenCall, LoweredProgram
 
-#: The farthest from its own point that a loop reads a tile.
+#: The largest shift at which a loop may read a tile.
 LONGEST_SHIFT = 12
 
 
@@ -21,7 +29,7 @@ class NotStreamed(Exception):
 
 
 class Store(NamedTuple):
-    """Computes and writes `field[point]` wherever the loop's axes are below `extents`."""
+    """Writes `field[point]` at each point of the loop whose counters are below `extents`."""
 
     field: Field
     point: Point
@@ -36,6 +44,8 @@ class Tile(NamedTuple):
 
 
 class TilePlacement(NamedTuple):
+    """When and how a kernel computes the tiles of one field."""
+
     #: The stores are phase 0. Higher phases run earlier.
     phase: int
     #: The loop's axes along which the halo wraps around the field.
@@ -44,11 +54,15 @@ class TilePlacement(NamedTuple):
 
 @dataclass
 class ExportWindow:
-    """A box: along each axis, from the least of some positions to the greatest of others."""
+    """The box of the grid in which a streamed kernel stores its exports.
+
+    Along axis n it runs from the minimum of `lowest[n]` to the maximum of `highest[n]`. Each
+    position is a number, or a reduction over index data that an earlier kernel computes.
+    """
 
     lowest: list[set[int | Field]] = dataclasses.field(default_factory=list)
     highest: list[set[int | Field]] = dataclasses.field(default_factory=list)
-    #: Those that come from data.
+    #: The reductions among those positions.
     reductions: list[Field] = dataclasses.field(default_factory=list)
 
 
@@ -60,9 +74,9 @@ class Kernel:
     extents: tuple[int, ...]
     stores: list[Store] = dataclasses.field(default_factory=list)
     tiled: dict[Field, TilePlacement] = dataclasses.field(default_factory=dict)
-    #: Whether tiles serve every read of a tiled field, so that no stage is ever computed twice.
+    #: Whether tiles serve every read of a tiled field. See `streaming.py`.
     is_streamed: bool = False
-    #: Tiled fields that it stores within the window alone.
+    #: Stores of tiled fields, which happen only within `window`.
     exports: list[Store] = dataclasses.field(default_factory=list)
     window: ExportWindow = dataclasses.field(default_factory=ExportWindow)
 
@@ -76,11 +90,14 @@ class Kernel:
 
     @property
     def scatters(self) -> bool:
-        """If so, it stores nothing else."""
+        """Whether the kernel is a scatter. Such a kernel stores nothing else."""
         return any(store.field.scatters_into for store in self.stores)
 
     def fits(self, extents: Sequence[int]) -> bool:
-        """Whether a field can join, as on a staggered grid, and leave few points idle."""
+        """Whether a field of these extents is close enough in size to share the loop.
+
+        The fields of a staggered grid differ by a few points, for example.
+        """
         return len(extents) == len(self.extents) and all(
             abs(ours - theirs) <= max(2, min(8, ours // 8))
             for ours, theirs in zip(self.extents, extents, strict=True)
@@ -102,12 +119,13 @@ class KernelPlan:
 
 
 class TileAccess(NamedTuple):
-    """A read of a field, seen as a read of a tile."""
+    """A load, described as a shift from the loop's own point, so that a tile can serve it."""
 
     #: For each axis of the field, the loop's axis that it follows, or None if it is fixed.
     follows: tuple[int | None, ...]
-    #: For each axis of the loop, how far from the loop's own point it reads.
+    #: For each axis of the loop, the distance from the loop's own point.
     shifts: tuple[int, ...]
+    #: The loop's axes along which the load wraps around the field.
     wrapped: frozenset[int]
 
     def tile(self, field: Field, point: Point, periodic: Collection[int]) -> Tile:
@@ -123,7 +141,7 @@ class TileAccess(NamedTuple):
 
 
 def tile_access(field: Field, point: Point, rank: int) -> TileAccess | None:
-    """None unless the read stays near the loop's own point, along every axis of the loop."""
+    """None unless the load stays near the loop's own point along every axis of the loop."""
     follows: list[int | None] = []
     shifts: dict[int, int] = {}
     wrapped = set()

@@ -1,4 +1,13 @@
-"""Writes out the body of each loop of a kernel, with everything inlined that the plan inlines."""
+"""Expands a planned kernel into the assignments of each phase, with inlined fields substituted.
+
+    d[i] = u[i + 1] - u[i]   inlined              phase 1, over 0..98:
+    g[i] = exp(d[i])         tiled         →          tile of g[i] = exp(u[i + 1] - u[i])
+    y[i] = g[i + 1] - g[i]   stored               phase 0, over 0..97:
+                                                      y[i] = tile of g[i + 1] - tile of g[i]
+
+Loop passes call `Nest.body` once for each part of the grid that gets its own code. With an Interior
+domain, the result has no boundary checks.
+"""
 
 from __future__ import annotations
 
@@ -23,36 +32,41 @@ from autofuse._stencil.planning.kernel import Kernel, NotStreamed, Store, Tile, 
 
 
 class Assignment(NamedTuple):
-    #: A load, a tile or a scatter, which stands for its address, or an accumulator.
+    #: Where the value goes: the address of a load, tile or scatter, or an accumulator.
     target: Expr
     value: Expr
-    #: It happens only where all of these hold.
+    #: The assignment happens only where all of these hold.
     guards: tuple[RangeTest, ...]
 
     @property
     def roots(self) -> tuple[Expr, ...]:
-        """What has to be computed for it."""
+        """The expressions that it needs: its value, and the positions of a scatter."""
         return self.value, *self.target.args
 
 
 class Nest:
+    """A kernel's loop nest before scheduling: the tiles, halo and assignments of each phase."""
+
     def __init__(self, kernel: Kernel, levels: Mapping[Field, int]) -> None:
         self.kernel = kernel
         self._levels = levels
         self.own_point = axes(len(kernel.extents))
+        #: For each phase, how far it computes beyond the block.
         self.halos: dict[int, blocks.Halo] = {0: ((0, 0),) * len(kernel.extents)}
+        #: The phase that fills each tile.
         self.tiles: dict[Tile, int] = {}
-        #: For each tile, the earliest slice that a step reads, in the sense of `slices`.
+        #: For each tile, the earliest slice that one step of a sliding window reads. See `slices`.
         self._oldest: dict[Tile, int] = {}
-        #: Each phase at any point, with no load kept in bounds. It is for analysis only.
+        #: The assignments of each phase, valid at any point. Their loads are not yet kept in
+        #: bounds.
         self.generic_bodies: dict[int, list[Assignment]] = {}
 
-        #: For each phase, the stores of its tiles within the kernel's window.
+        #: For each phase, the assignments that copy its tiles to memory within the export window.
         self.exports: dict[int, list[Assignment]] = {}
         for store in kernel.exports:
             self._export(store)
 
-        # What the later phases read settles the tiles and halos of the earlier ones.
+        # Expand from phase 0 up: what a phase reads fixes the tiles and halos of those above it.
         self._tiles_are_final = False
         for phase in range(1 + max((tiling.phase for tiling in kernel.tiled.values()), default=0)):
             if phase in self.halos:
@@ -86,27 +100,29 @@ class Nest:
 
     @property
     def totals(self) -> list[Field]:
-        """The reductions whose results it reads."""
+        """The reductions of earlier kernels whose results this kernel reads."""
         read = (expr.detail for expr in self.expressions if expr.op == "total")
         return list(dict.fromkeys([*read, *self.kernel.window.reductions]))
 
     def box(self, phase: int) -> list[Range]:
+        """The points that a phase computes over all blocks: the grid and the phase's halo."""
         spans = zip(full_box(self.kernel.extents), self.halos[phase], strict=True)
         return [(first + low, last + high) for (first, last), (low, high) in spans]
 
     def slices(self, tile: Tile) -> int:
-        """How many slices of a tile are in use at once, if the phases walk axis 0 together.
+        """How many slices along axis 0 a tile must hold, if it is a sliding window.
 
-        At step s, each phase computes the slice at s plus the far side of its halo.
+        At step s, each phase computes slice s plus the upper end of its halo.
         """
         newest = self.halos[self.tiles[tile]][0][1]
         return newest - self._oldest.get(tile, newest) + 1
 
     def footprint(self) -> list[tuple[blocks.Halo, int]]:
+        """The halo and the element size of each tile."""
         return [(self.halos[phase], tile.field.tile_itemsize) for tile, phase in self.tiles.items()]
 
     def body(self, phase: int, domain: Domain) -> list[Assignment]:
-        """The assignments at one point of a domain. An Interior shrinks to where they are right."""
+        """A phase's assignments, simplified for a domain. An Interior shrinks in the process."""
         if self.kernel.is_streamed and self._tiles_are_final:
             return self.moved(self.generic_bodies[phase], domain)
         evaluator = Evaluator(domain, lambda field, point: self._read(field, point, phase, domain))
@@ -146,9 +162,9 @@ class Nest:
         points: Sequence[Point] = (),
         wrap: Callable[[Index, int], Index] | None = None,
     ) -> list[Assignment]:
-        """A streamed kernel's assignments at each of these points, or else at the loop's own.
+        """A streamed kernel's assignments at each of `points`, by default the loop's own point.
 
-        A load that may be out of bounds is clamped, or with `wrap` is brought into them by that.
+        A load that may be out of bounds is clamped, or passed through `wrap` if that is given.
         """
 
         def read(field: Field, point: Point) -> Expr:
@@ -169,6 +185,7 @@ class Nest:
         return moved
 
     def _read(self, field: Field, point: Point, phase: int, domain: Domain) -> Expr | None:
+        """The `evaluate.Reader` that makes a load read memory, read a tile, or be inlined."""
         if field.body is not None and self._levels.get(field, -UNBOUNDED) <= self.kernel.level:
             return self._read_tile(field, point, phase)
         if field.by_value:
@@ -180,7 +197,10 @@ class Nest:
         return field.load(point)
 
     def _read_tile(self, field: Field, point: Point, phase: int) -> Expr | None:
-        """None where no tile holds the element, which is then computed on the spot."""
+        """The tile's element, or None if no tile holds it and it must be inlined.
+
+        Until the tiles are final, it grows the tile's halo to include the element.
+        """
         tiling = self.kernel.tiled.get(field)
         if tiling is None or tiling.phase <= phase:
             return None
@@ -205,7 +225,7 @@ class Nest:
 
 
 def _with_term(so_far: Expr | None, reduction: Expr, guards: tuple[RangeTest, ...]) -> Expr:
-    """A point gives a reduction one term, however many components it has."""
+    """Combines the terms of a field's components, so each point updates the accumulator once."""
     (term,), combine = reduction.args, reduction.detail or "or"
     for guard in guards:
         term = branch(guard, term, identity(combine, term.dtype))

@@ -1,4 +1,7 @@
-"""Neighbouring elements that a CUDA thread can load or store with one instruction."""
+"""Finds vector accesses: adjacent elements that a CUDA thread loads or stores in one instruction.
+
+u[i], u[i + 1], u[i + 2], u[i + 3], with i a multiple of 4      →      one Pack of 4 at u + i
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,16 @@ from autofuse._stencil.planning.layout import Layouts
 
 class Pack(NamedTuple):
     owner: Field
-    #: Of its first element. It is a multiple of the number of elements.
+    #: The offset of the first element. It is a multiple of the number of elements.
     address: Index
     elements: tuple[Expr, ...]
 
 
 def find_packs(loads: Iterable[Expr], layouts: Layouts, domain: Domain, lanes: int) -> list[Pack]:
-    """The longest that these loads fill, where the fastest axis is at a multiple of `lanes`."""
+    """Groups loads into the longest packs that they fill.
+
+    The counter of the fastest axis must be a multiple of `lanes`.
+    """
     found, left = [], {load: layouts.address(load, domain) for load in loads}
     while lanes > 1:
         groups: dict[tuple[Field, Index], dict[int, Expr]] = defaultdict(dict)
@@ -37,7 +43,7 @@ def find_packs(loads: Iterable[Expr], layouts: Layouts, domain: Domain, lanes: i
 
 
 def _start_and_lane(address: Index, domain: Domain, lanes: int) -> tuple[Index, int] | None:
-    """The address as a multiple of `lanes` and a remainder, if that is the same at every point."""
+    """Splits an address into a multiple of `lanes` and a constant remainder, if it can."""
     odd = [term for term in address.terms if term[1] % lanes]
     if len(odd) != 1 or odd[0][1] != 1:
         return None
@@ -48,7 +54,7 @@ def _start_and_lane(address: Index, domain: Domain, lanes: int) -> tuple[Index, 
     kind, operand, parameters, _ = odd[0][0]
     if kind != "mod" or operand.axis != fastest or parameters[0] % lanes or address.offset % lanes:
         return None
-    # A period of whole packs wraps between two of them.
+    # The period is a multiple of the pack's length, so the wrap never falls inside a pack.
     lane = operand.offset % lanes
     start = domain.mod(operand.shifted(-lane), parameters[0])
     return index_sum((address, along.scaled(-1), start)), lane

@@ -1,7 +1,14 @@
-"""Decides for each field whether it is inlined, kept in a tile or stored, and in which kernel.
+"""Decides whether each field is inlined, kept in a tile or stored, and in which kernel.
 
-It walks from the results back to the inputs, so a field's turn comes when every point at which it
-is needed is known. Those demands are capped, which keeps both the code and the walk near-linear.
+    d[i] = u[i + 1] - u[i]                 one kernel, which
+    g[i] = exp(d[i])                →          inlines d, which is needed at one point
+    y[i] = g[i + 1] - g[i]                     tiles g, which is costly and needed at two
+                                               stores y, which is an output
+
+The planner visits the fields from the results back to the inputs. When it reaches a field, it knows
+the field's *demands*: the points at which each loop needs it. It picks the cheapest option by
+`costs.py`. A field with too many demands is not inlined, which keeps both the generated code and
+the planning time nearly linear in the size of the program.
 """
 
 from __future__ import annotations
@@ -33,28 +40,29 @@ from autofuse._stencil.planning.schedule import Schedule
 from autofuse._stencil.planning.stores import stores_of
 from autofuse._stencil.planning.structure import analyse
 
-#: Operations in one loop. Compilers slow down on more, and registers run out.
+#: The most operations in one loop. Beyond that, compilers slow down and registers run out.
 _LARGEST_LOOP = 2000
-#: A loop with more takes on no further field, which might bring as many again.
+#: A loop with more operations takes no further field, since that might double its size.
 _LARGEST_LOOP_TO_JOIN = 800
-#: The work that inlining one field may add for the boundary's sake alone.
+#: The most work that inlining one field may add for points that only the boundary needs.
 _MOST_BOUNDARY_WORK = 1200
 _MOST_PHASES = 6
-#: The ends of a row are not vectorised, and cost as much as this many points within it.
+#: The ends of a row are not vectorised, and cost as much as this many interior points.
 _ROW_ENDS = 32
-#: Choosing a formula by the parity of the index, which neither vectors nor warps do well.
+#: The cost of choosing a formula by the parity of the index, which suits neither vectors nor warps.
 _ALTERNATING = 30
-#: A CPU scatters on one thread and without vectors, which makes arithmetic this much dearer.
+#: A CPU scatters on one thread and without vectors, so its arithmetic costs this many times more.
 _SERIAL = 8
 
 
 @dataclass(eq=False)
 class _PlannedLoop:
-    """One phase of a kernel, as far as it is planned."""
+    """One phase of a kernel, while it is being planned."""
 
     kernel: Kernel
     phase: int
     halo: blocks.Halo
+    #: The operations assigned to it so far.
     size: int = 0
     tile_bytes: int = 0
 
@@ -62,6 +70,7 @@ class _PlannedLoop:
         self.fit()
 
     def fit(self) -> None:
+        """Updates the domains after the kernel's extents have changed."""
         margin = LONGEST_SHIFT if self.phase else 0
         box = full_box(self.kernel.extents)
         self.everywhere = Domain([(first - margin, last + margin) for first, last in box])
@@ -70,11 +79,12 @@ class _PlannedLoop:
 
 @dataclass
 class _Demand:
-    """The points at which one loop needs one field. Dicts stand for ordered sets."""
+    """The points at which one loop needs one field. The dicts serve as ordered sets."""
 
+    #: For the loop's general code, and for its code away from the boundary.
     everywhere: dict[Point, None] = dataclasses.field(default_factory=dict)
     interior: dict[Point, None] = dataclasses.field(default_factory=dict)
-    #: The most stencils that the kernel applies to it, one after another.
+    #: The longest chain of stencils that the kernel applies to the field.
     depth: int = 0
 
 
@@ -83,6 +93,8 @@ _Demands = dict[_PlannedLoop, _Demand]
 
 @dataclass
 class _TileOption:
+    """A way to keep a field in tiles, and its cost."""
+
     cost: float
     kernel: Kernel
     tiling: TilePlacement
@@ -95,7 +107,7 @@ class _TileOption:
 def partition(
     program: LoweredProgram, schedule: Schedule, skipped: Collection[Field] = ()
 ) -> KernelPlan:
-    """The `skipped` fields are left to a kernel that runs before all of these."""
+    """Plans the program's kernels. The caller computes the `skipped` fields before them."""
     return _Planner(program, schedule).plan(skipped)
 
 
@@ -113,7 +125,7 @@ class _Planner:
             )
         )
         self.written = program.written
-        #: The lowest level at which a field that must be in memory may be stored.
+        #: For each field that must be in memory, the lowest level at which it may be stored.
         self.required_at = dict.fromkeys(program.tensors.values(), 0)
         if program.condition and (program.writes or is_worth_overwriting(program, schedule.target)):
             self.required_at[program.condition] = 1
@@ -123,12 +135,12 @@ class _Planner:
         self.kernels: dict[int, list[Kernel]] = defaultdict(list)
         self.loops: dict[Kernel, list[_PlannedLoop]] = {}
         self.levels: dict[Field, int] = {}
-        #: The fields that something reads at positions from data, or whose total it reads.
+        #: The fields that a planned field gathers from, scatters into or takes the total of.
         self.read_indirectly: set[Field] = set()
 
     def plan(self, skipped: Collection[Field]) -> KernelPlan:
-        # Calls keep their order, and follow the kernels of their level. They may raise, so none
-        # shares the last level with a write.
+        # ATen calls keep their order, and follow the kernels of their level. A call may raise, and
+        # no input may have changed by then, so level 0 is kept for writes.
         calls: dict[int, list[AtenCall]] = defaultdict(list)
         level = 1 if self.program.graph.writes else 0
         for item in reversed(self.program.items):
@@ -144,6 +156,7 @@ class _Planner:
         return KernelPlan(self.program, steps, self.levels, self.schedule.target)
 
     def _place(self, field: Field) -> None:
+        """Plans one field, and passes its demands on to the fields that it reads."""
         level = self.read_at.get(field, -1)
         demands = self.demands.pop(field, {})
         if target := field.scatters_into:
@@ -166,12 +179,19 @@ class _Planner:
             self.read_indirectly.update(read_indirectly([field.body]))
 
     def _level_of_check(self, check: Field) -> int:
-        """Beside whatever uses the index. A CPU raises afterwards, so no write may have landed."""
+        """The level of a bounds check: that of the kernel that uses the index.
+
+        A CPU raises only after the kernel has finished, so there the check must precede all writes.
+        """
         used_at = (self.read_at.get(source, 0) for source in self.estimates[check].sources)
         return max(0, *used_at, self.schedule.target == "cpu" and bool(self.program.writes))
 
     def _choose(self, field: Field, level: int, demands: _Demands) -> None:
-        """Serve the first kernels that read a field, and see whether later ones should load it."""
+        """Picks the cheapest way to provide a field to the first kernels that read it.
+
+        Those are the kernels at `level`. They inline it, tile it, or load it from an earlier
+        kernel. Later kernels compute it again, unless storing it is cheaper.
+        """
         first = {loop: d for loop, d in demands.items() if loop.kernel.level == level}
         later = {loop: d for loop, d in demands.items() if loop.kernel.level < level}
         inline = self._cost_of_inlining(field, first)
@@ -183,7 +203,7 @@ class _Planner:
         later_cost = 0.0 if field in self.required_at else self._cost_of_recomputing(field, later)
         is_kept = field in self.required_at or later_cost > store_here
 
-        # A pass of its own writes it and reads it back.
+        # Storing it in an earlier kernel costs one write and one read.
         store_earlier = 2 * traffic + self._launch_cost(field, level + 1)
         store_earlier -= store_here if is_kept else later_cost
         tiles = self._tile_option(field, first, min(inline, store_earlier))
@@ -200,7 +220,10 @@ class _Planner:
             self._store(field, level)
 
     def _prevents_writing_in_place(self, field: Field, demands: _Demands) -> bool:
-        """Computing a neighbour's new value reads its old one, which may be gone by then."""
+        """Whether inlining or tiling a written field would force its write through a temporary.
+
+        Recomputing a neighbour's new value reads its old value, which may be overwritten by then.
+        """
         if field not in self.written:
             return False
         own = {store.point for store in self.stores(field)}
@@ -212,6 +235,7 @@ class _Planner:
         )
 
     def _kernel_to_join(self, field: Field, level: int) -> Kernel | None:
+        """An existing kernel at this level that can also store the field, if there is one."""
         extents = self.stores(field)[0].extents
         for kernel in reversed(self.kernels[level]):
             has_room = self.loops[kernel][0].size < _LARGEST_LOOP_TO_JOIN
@@ -222,7 +246,7 @@ class _Planner:
         return None
 
     def _can_share_loop(self, first: Field, second: Field) -> bool:
-        """A GPU adds in no fixed order anyway, so two scatters onto one field can share a loop."""
+        """Whether both are GPU scatters that add to one field, whose order is not fixed anyway."""
         assert first.body is not None and second.body is not None
         is_alike = first.body.op == second.body.op and first.body.detail == second.body.detail
         return self.schedule.target == "cuda" and is_alike and first.body.detail[1]
@@ -234,7 +258,7 @@ class _Planner:
         return max(loop.kernel.points, self.machine.fewest_points)
 
     def _work(self, field: Field) -> float:
-        """What one more evaluation costs, beyond the load that it stands in for."""
+        """The cost of evaluating one element again, beyond that of loading it."""
         if field.numel == 1:
             return 0.0  # It is hoisted out of every loop.
         return max(self.estimates[field].work - price(field.load(())), 0) * self.schedule.recompute
@@ -253,6 +277,7 @@ class _Planner:
         return False
 
     def _cost_of_recomputing(self, field: Field, demands: _Demands) -> float:
+        """The cost of computing a field again in later kernels, instead of loading it."""
         if self._is_too_large(field, demands):
             return math.inf
         more_reads = max(len(self.estimates[field].streams) - 1, 0) * self.machine.traffic(field)
@@ -261,14 +286,14 @@ class _Planner:
             points, inside = loop.kernel.points, len(demand.interior)
             cost += self._points(loop) * inside * self._work(field)
             cost += min(points * inside, field.numel) * more_reads
-            # A boundary value can hang on a long chain of earlier ones.
+            # A boundary value may depend on a long chain of earlier boundary values.
             at_ends = points * min(_ROW_ENDS / loop.kernel.extents[-1], 1)
             chain = self._work(field) * self.estimates[field].depth
             cost += at_ends * max(len(demand.everywhere) - inside, 0) * chain
         return cost
 
     def _cost_of_inlining(self, field: Field, demands: _Demands) -> float:
-        """The work beyond computing each element once."""
+        """The cost of inlining a field, beyond that of computing each element once."""
         if self._is_too_large(field, demands):
             return math.inf
         evaluations = once = alternating = 0.0
@@ -283,12 +308,14 @@ class _Planner:
                 any(weight % period for n, period in periods for _, weight in point[n].terms)
                 for point in demand.interior
             )
-        # Deep in a long chain, one more stencil saves only its share of a pass through memory.
+        # In a long chain of fused stencils, one more stencil saves only a fraction of a pass
+        # through memory. So the work that it adds weighs more.
         fused = max((demand.depth for demand in demands.values()), default=1)
         shares = max(min(fused, self.estimates[field].depth + 1), 1)
         return (evaluations - once) * self._work(field) * shares + alternating * _ALTERNATING
 
     def _tile_option(self, field: Field, demands: _Demands, to_beat: float) -> _TileOption | None:
+        """How to tile the field in the kernel that needs it most, if that beats `to_beat`."""
         if not self.schedule.tiles or not demands or to_beat <= 0 or self.structures[field].periods:
             return None
         kernel = max(
@@ -335,7 +362,7 @@ class _Planner:
         return _TileOption(cost, kernel, TilePlacement(phase, periodic), halo, tiles, remaining)
 
     def _redundancy(self, kernel: Kernel, footprint: list[tuple[blocks.Halo, int]]) -> float:
-        """How many times over the last of these tiles is computed, with the best block."""
+        """`blocks.redundancy` of the last tile in `footprint`, in the best block that fits."""
         machine, extents, halo = self.machine, kernel.extents, footprint[-1][0]
         if machine.slides and len(extents) > 1:
             extents, halo = (1, *extents[1:]), ((0, 0), *halo[1:])
@@ -376,7 +403,7 @@ class _Planner:
         demand.interior[loop.interior.substitute_all(point, axes(len(loop.halo)))] = None
 
     def _inline(self, field: Field, demands: _Demands) -> None:
-        """Pass the demands on a field to the fields that it reads."""
+        """Turns the demands on a field into demands on the fields that it reads."""
         assert field.body is not None
         for loop, demand in demands.items():
             loop.size += len(demand.everywhere) * self.estimates[field].size

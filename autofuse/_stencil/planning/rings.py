@@ -1,8 +1,11 @@
-"""How a GPU block keeps the tiles of a streamed kernel in registers.
+"""Lays out the tiles of a streamed CUDA kernel as ring buffers in registers.
 
-The block walks along axis 0. A thread has a patch of each slice: `lanes` neighbours, in each of
-`rows` rows if there are three axes. It keeps the latest few patches of each tile in a ring. A value
-of another thread comes by a shuffle along the fastest axis, and else through shared memory.
+The block walks along axis 0, one slice at a step. Each thread owns a *patch* of the slice: `lanes`
+adjacent points, in each of `rows` rows if the grid has three axes. For each tile, the thread keeps
+its last few patches in a ring. A neighbouring thread's value comes by a warp shuffle along the
+fastest axis, and through shared memory along the middle axis.
+
+    tile of a[i0 - 1, i1], a[i0, i1], a[i0 + 1, i1]      →      a[2], a[1], a[0], a ring of 3
 """
 
 from __future__ import annotations
@@ -18,12 +21,13 @@ from autofuse._stencil.planning.nest import Nest
 from autofuse._stencil.planning.schedule import Schedule
 from autofuse._stencil.planning.threads import PACK_BYTES, SHARED_BYTES, WARP
 
+#: The registers of a multiprocessor, and the most that one thread may have.
 _REGISTERS, _MOST_REGISTERS = 1 << 16, 255
-#: For addresses and the arithmetic of one patch, and besides for a window and its stores.
+#: Registers set aside for addresses and arithmetic, and those that exports need in addition.
 _WORKING_REGISTERS, _EXPORTING_REGISTERS = 40, 16
-#: The least share of a block's threads that its halo leaves for results.
+#: The smallest fraction of a block's points that must lie outside its halo.
 _LEAST_USEFUL = 0.6
-#: The steps from loading a slice to its first use, by the rank of a slice.
+#: How many steps before its first use a slice is loaded, by the rank of a slice.
 _LOADS_AHEAD = {1: 2, 2: 1}
 
 
@@ -34,10 +38,11 @@ class RegisterRings:
     warps: int
     #: For each phase, how many slices ahead of phase 0 it is.
     leads: dict[int, int]
+    #: How many slices the ring of each tile holds.
     lengths: dict[Tile, int]
-    #: What other warps read: each a tile, an age in steps, and a row of the patch.
+    #: The values that other warps read. Each is a tile, an age in steps, and a row of the patch.
     shared: list[tuple[Tile, int, int]]
-    #: How far the block's threads reach beyond its own points. On axis 0, its first step.
+    #: How far the block's threads reach beyond its own points. On axis 0, the block's first step.
     halo: blocks.Halo
 
     @staticmethod
@@ -55,7 +60,7 @@ class RegisterRings:
         ]
         for phase, tile, (ahead, *across) in reads:
             source = nest.tiles[tile]
-            # Shared memory is written as a step begins, and a load needs some steps to arrive.
+            # Shared memory is written at the start of a step, and a load takes steps to arrive.
             is_load = all(each.value.op == "load" for each in nest.generic_bodies[source])
             delay = max(not is_flat and across[0] != 0, is_load * _LOADS_AHEAD[len(across)])
             leads[source] = max(leads[source], leads[phase] + ahead + delay)
@@ -73,7 +78,7 @@ class RegisterRings:
 
     @property
     def patch(self) -> list[tuple[int, ...]]:
-        """The offsets of a thread's points from its first, on all axes but axis 0."""
+        """The offsets of a thread's points from its first point, on every axis but axis 0."""
         return list(itertools.product(*map(range, (self.rows, self.lanes)[3 - len(self.halo) :])))
 
     @property
@@ -83,15 +88,17 @@ class RegisterRings:
 
     @property
     def useful(self) -> list[int]:
-        """And without."""
+        """The extents of a slice of the block, without its halo."""
         spans = zip(self.covered, self.halo[1:], strict=True)
         return [extent - (high - low) for extent, (low, high) in spans]
 
     def resident_blocks(self, schedule: Schedule) -> int:
-        """In one multiprocessor."""
+        """How many blocks one multiprocessor runs at once."""
         return max((schedule.resident_threads or 0) // (WARP * self.warps), 1)
 
     def fits_hardware(self, nest: Nest, schedule: Schedule) -> bool:
+        """Whether registers and shared memory suffice, and the halo leaves enough points."""
+
         def words(tile: Tile) -> int:
             return tile.field.tile_itemsize // 4
 

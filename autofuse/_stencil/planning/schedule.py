@@ -1,4 +1,7 @@
-"""The choices that the cost model cannot be trusted with, and that a race settles."""
+"""The schedules: settings that the cost model cannot choose reliably, and that are raced instead.
+
+The names are stored in caches and shown in reports.
+"""
 
 from __future__ import annotations
 
@@ -11,28 +14,29 @@ class Schedule:
     #: "cpu" or "cuda".
     target: str
     name: str
-    #: Whether a stage may be kept in shared memory or in a cache-sized block.
+    #: Whether fields may be kept in tiles.
     tiles: bool = True
-    #: Scales the price of computing a value again. Below one, more is inlined.
+    #: Scales the cost of recomputing a value. Below one, more is inlined.
     recompute: float = 1.0
-    #: The most rows that are computed together, sharing their loads.
+    #: The most rows in a PointGroup.
     rows: int = 4
-    #: CUDA only: the most neighbours in each of those rows, which are loaded and stored as one.
+    #: CUDA only: the most adjacent points in each of those rows, which use vector loads and stores.
     lanes: int = 1
     #: CUDA only: the fewest points that a block spans along the fastest axis.
     width: int = 64
     #: CUDA only: how many threads a multiprocessor must hold at once, which limits their registers.
     resident_threads: int | None = 1024
-    #: If not 0, one streamed kernel computes all stages of up to this many time steps.
+    #: If not 0, the schedule is streamed, and one kernel computes up to this many time steps.
     steps: int = 0
-    #: CPU only: what the tiles of one block may take up.
+    #: CPU only: the most bytes for the tiles of one block.
     tile_bytes: int = 256 << 10
-    #: Streamed on CUDA: the warps of a block in 3D, and the fewest waves of blocks.
+    #: Streamed CUDA only: the warps of a block in 3D, and the fewest waves of blocks. A wave is as
+    #: many blocks as the GPU runs at once.
     warps: int = 16
     waves: int = 1
 
 
-#: The best guess comes first.
+#: The usual schedules of each target, the most promising first.
 SCHEDULES = {
     "cpu": (
         Schedule("cpu", "tiled", rows=1),
@@ -52,7 +56,7 @@ SCHEDULES = {
 }
 
 _streamed_on_gpu = functools.partial(Schedule, "cuda", rows=2, lanes=4, steps=8)
-#: For grids that overflow the cache. Each takes as many of its steps at once as fit.
+#: Schedules for grids that overflow the cache. Each takes as many steps as its tiles have room for.
 STREAMED = {
     "cpu": (
         Schedule("cpu", "streamed", rows=1, steps=8, tile_bytes=1 << 20),

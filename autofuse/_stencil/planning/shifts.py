@@ -1,10 +1,11 @@
-"""Rewrites a field so that it reads other stages only at constant shifts from its own point.
+"""Rewrites a field so that it reads stages only at constant shifts from its own point.
 
     v[i] = u[1] if i == 0 else u[i]      →      u[i + 1] if i == 0 else u[i]
     v[i] = u[clamp(i - 1, 0, 9)]         →      u[i] if i == 0 else u[i - 1]
     v[i] = u[(i - 1) % 10]               →      u[i + 9] if i == 0 else u[i - 1]
 
-Then a tile with a halo can serve every read, at walls and periodic edges too.
+A tile with a halo can then serve every read, even at walls and periodic edges. `streaming.py`
+defines stages.
 """
 
 from __future__ import annotations
@@ -21,17 +22,21 @@ from autofuse._stencil.planning.kernel import LONGEST_SHIFT, NotStreamed
 
 #: The most components of a field, such as the 27 of a lattice Boltzmann model.
 _MOST_COMPONENTS = 32
-#: By which a field may exceed the grid, as the first of many steps on a shard does.
+#: How many points a field may differ from the grid by. On a shard, the first of several unrolled
+#: steps is that much larger than the last.
 _WIDEST_MARGIN = 128
 
 
 class GridShape(NamedTuple):
-    """The extents that the large fields have, give or take a few cells, in the order of shapes."""
+    """The extents that a streamed kernel's large fields have, give or take a margin.
+
+    They are in the order of the fields' shapes, not of their strides.
+    """
 
     extents: tuple[int, ...]
 
     def axes_of(self, field: Field) -> list[int]:
-        """Its axes along the grid. Empty for a field that does not cover the grid."""
+        """The field's axes that run along the grid, or none if it does not cover the grid."""
         found: list[int] = []
         components = 1
         for number, extent in enumerate(field.shape):
@@ -49,9 +54,10 @@ class GridShape(NamedTuple):
 def with_constant_shifts(
     field: Field, grid: GridShape, stages: Mapping[Field, Field], near_stages: Collection[Field]
 ) -> Expr:
-    """Its body, with all inlined but the stages. A read of a key of `stages` goes to its value.
+    """The field's body, with everything but the stages inlined.
 
-    `near_stages` has the other fields that read a stage, directly or not.
+    A load of a key of `stages` becomes a load of its value. `near_stages` holds the other fields
+    that read a stage, directly or not.
     """
     assert field.body is not None
     context = _ShiftContext(field, grid, stages, near_stages, {}, {})
@@ -70,7 +76,7 @@ class _ShiftContext(NamedTuple):
 
 
 class _BoxEvaluator(Evaluator):
-    """Evaluates the arms that are taken within one box of the field's points."""
+    """Evaluates a body within one box of the field's points, splitting the box at each branch."""
 
     def __init__(self, context: _ShiftContext, box: Sequence[Range]) -> None:
         super().__init__(Domain(full_box(context.field.shape)), self._read_memory)
@@ -123,7 +129,10 @@ class _BoxEvaluator(Evaluator):
         return self._intern("branch", inside.dtype, (inside, outside), test)
 
     def _load_by_pieces(self, source: Field, at: Point) -> Expr | None:
-        """None if its indices are shifts already, or if it reads no stage."""
+        """The load as branches between constant shifts.
+
+        None if its indices are shifts already, or if it depends on no stage.
+        """
         field, grid, stages, near_stages, *_ = self._context
         if source not in stages and source not in near_stages:
             return None
@@ -141,7 +150,7 @@ class _BoxEvaluator(Evaluator):
 
 
 def _pieces(index: Index, number: int, box: Sequence[Range]) -> list[tuple[Range, int]]:
-    """The stretches of an axis on which the index is that axis plus a constant, in order."""
+    """Splits axis `number` into ranges where the index is `i<number> + shift`, with each shift."""
     identity, (first, last) = axes(len(box)), box[number]
     interior = interior_of(box)
     inner = interior.substitute(index, identity)

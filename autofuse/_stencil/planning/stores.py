@@ -1,4 +1,10 @@
-"""Turns a field into the stores of one loop nest: which axes are loops, and which are unrolled."""
+"""Chooses the loop nest that stores a field: which axes are loops, and which are unrolled.
+
+q of shape (3, 100), with a formula for each component
+                →      one loop over 100 that stores q[0, i0], q[1, i0] and q[2, i0]
+y of shape (100,), after `y[::2] = ...`
+                →      one loop over 50 that stores y[2*i0] and y[2*i0 + 1]
+"""
 
 from __future__ import annotations
 
@@ -11,17 +17,17 @@ from autofuse._stencil.index import LARGEST_INDEX, Index, Point, axes, axis, fix
 from autofuse._stencil.planning.kernel import Store
 from autofuse._stencil.planning.structure import MOST_COMPONENTS, TINY_EXTENT, FieldStructure
 
-#: The work of all the stores of one field at one point, where there is a choice.
+#: Limits unrolling: the most work for all stores of one field at one point of the loop.
 _MOST_UNROLLED_WORK = 3000
 _PLAIN = FieldStructure(frozenset(), {}, is_stencil_operand=False)
 
 
 def stores_of(field: Field, structure: FieldStructure = _PLAIN, work: float = 0) -> list[Store]:
-    """The first has the largest extents. `work` is the price of one element."""
+    """The field's stores. The first has the largest extents. `work` is the cost of one element."""
     looped, periods = _loops(field, structure, work)
 
     def choices(number: int) -> Iterable[tuple[Index, int]]:
-        """Each index that the axis takes, and how far its loop then runs."""
+        """Each index that the axis takes in some store, with the extent of its loop."""
         extent, period = field.shape[number], periods.get(number, 1)
         if number not in looped:
             return ((fixed(position), 1) for position in range(extent))
@@ -40,7 +46,7 @@ def stores_of(field: Field, structure: FieldStructure = _PLAIN, work: float = 0)
 def _loops(
     field: Field, structure: FieldStructure, work: float
 ) -> tuple[list[int], dict[int, int]]:
-    """The axes that become loops, slowest first, and the steps of those that skip."""
+    """The axes that become loops, slowest first, and the factor by which some are unrolled."""
     looped = [number for number, extent in enumerate(field.shape) if extent > 1]
     looped.sort(key=lambda number: -field.stride[number])
     longest, count = max(field.shape, default=1), 1
@@ -65,9 +71,10 @@ def _loops(
 
 
 def _with_rolled_address(store: Store) -> Store:
-    """Where the field is a roll of something computed, roll the address and not the computation.
+    """If the field is a roll of a computed value, moves the roll from the load to the store.
 
-    Then components that are rolled in different directions still share their work.
+    `y[i] = f[(i - 1) % n]` becomes `y[(i + 1) % n] = f[i]`. Components that are rolled in different
+    directions, as in lattice Boltzmann streaming, then still share the work of computing f.
     """
     field, point, extents = store
     domain = Domain(full_box(extents))
@@ -82,7 +89,7 @@ def _with_rolled_address(store: Store) -> Store:
 
 
 def _point_computed(field: Field, point: Point, domain: Domain) -> Point:
-    """Follows copies back, away from the boundary, to the point at which arithmetic happens."""
+    """Follows loads and branches, away from the boundary, to the point where arithmetic happens."""
     interior = interior_of(domain.box)
     expr = field.body
     while expr is not None and all(index.size <= LARGEST_INDEX for index in point):

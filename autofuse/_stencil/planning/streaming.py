@@ -1,11 +1,13 @@
-"""Plans one kernel for a whole chain of stencils, such as several time steps or Runge-Kutta stages.
+"""Plans one *streamed* kernel for a chain of stencils, such as time steps or Runge-Kutta stages.
 
     a = f(u); b = f(a); c = f(b)      →      kernel: tiles a in phase 2 and b in phase 1, stores c
     probe = a[5, 7]                                  exports a, within rows 5..5 and columns 7..7
                                              kernel: stores probe
 
-A *stage* is a field that is needed at several shifts or by several phases. It lives in a tile, and
-reaches memory only in the window from which receivers read.
+A *stage* is a field that is needed at several shifts or by several phases. Every stage is kept in a
+tile that slides along the slowest axis, and no cost model is consulted. Small fields, such as the
+values at seismic receivers, are left to later kernels. So that those can read a stage, the streamed
+kernel *exports* it: it stores the stage only within the window that they read.
 """
 
 from __future__ import annotations
@@ -44,14 +46,14 @@ from autofuse._stencil.planning.shifts import GridShape, with_constant_shifts
 from autofuse._stencil.planning.stores import stores_of
 from autofuse._stencil.planning.structure import TINY_EXTENT, analyse
 
-#: Higher than that of any other kernel.
+#: The level of the streamed kernel, above any that `partition` assigns.
 _LEVEL = 1 << 20
-#: A field beside the grid, such as a line of receivers, is this many times smaller at least.
+#: A field that is left to a later kernel must be at least this many times smaller than the grid.
 _SMALL_FIELD_RATIO = 4
 
 
 def streamed(program: LoweredProgram, schedule: Schedule) -> KernelPlan:
-    """It rewrites the program's fields, or raises NotStreamed."""
+    """Rewrites the program's fields in place and plans its kernels, or raises NotStreamed."""
     chain = _StencilChain(program)
     chain.rewrite(tiles_inputs=schedule.target == "cuda")
     kernel = chain.kernel()
@@ -67,11 +69,13 @@ def streamed(program: LoweredProgram, schedule: Schedule) -> KernelPlan:
 
 
 def chain_length(program: LoweredProgram) -> int:
-    """The passes through memory that one kernel could stand for. Or NotStreamed."""
+    """How many passes through memory a streamed kernel would replace. May raise NotStreamed."""
     return 1 + len(set(_StencilChain(program).phases.values()))
 
 
 class _StencilChain:
+    """Finds a program's grid and stages, and builds its streamed kernel."""
+
     def __init__(self, program: LoweredProgram) -> None:
         if any(isinstance(item, AtenCall) for item in program.items) or program.aten_writes:
             raise NotStreamed("it calls ATen")
@@ -89,7 +93,7 @@ class _StencilChain:
         self._grid = grid = GridShape(tuple(largest.shape[n] for n in long))
         if len(long) not in (2, 3) or grid.axes_of(largest) != long:
             raise NotStreamed("its grid has neither two axes nor three")
-        #: For each of the loop's axes, slowest first, its place among the grid's.
+        #: For each axis of the loop, slowest first, its position among the grid's axes.
         self._order = sorted(range(len(long)), key=lambda k: -largest.stride[long[k]])
         self.results = [field for field in materialized if grid.axes_of(field)]
 
@@ -110,7 +114,11 @@ class _StencilChain:
         self.phases = self._find_stages(gathered)
 
     def _find_stages(self, gathered: Collection[Field]) -> dict[Field, int]:
-        """From the results back, with the phases that need each field and their shifts."""
+        """The phase of each stage.
+
+        It walks back from the results, collecting the phases and shifts at which each field is
+        needed.
+        """
         grid, phases, moves = self._grid, dict[Field, int](), self._moves()
         readers: dict[Field, set[int]] = defaultdict(set)
         demands: dict[Field, set[tuple[int, ...]]] = defaultdict(set)
@@ -135,7 +143,7 @@ class _StencilChain:
         return phases
 
     def _moves(self) -> set[Field]:
-        """Those that only rearrange one other field, as a pad does, and so cost nothing inlined."""
+        """The fields that only rearrange one other field, as a pad does, and are free to inline."""
         origins: dict[Field, Field | None] = {}
         for field in self._fields:
             assert field.body is not None
@@ -143,7 +151,8 @@ class _StencilChain:
             is_plain = all(e.op in ("load", "branch", "constant") for e in postorder([field.body]))
             if is_plain and len(sources) <= 1:
                 source = next(iter(sources), None)
-                # Ghost cells are part of the state, which the grid's period then spans.
+                # A field that adds ghost cells to reach the grid's size stays a stage, since
+                # periodic tiles wrap at that size.
                 adds_ghosts = source and source.numel < field.numel and self._spans_grid(field)
                 origins |= {} if adds_ghosts else {field: source}
         return set(origins)
@@ -152,7 +161,10 @@ class _StencilChain:
         return self._grid.extents_of(field) == self._grid.extents
 
     def rewrite(self, tiles_inputs: bool) -> None:
-        """Inline all but the stages. A GPU gains from loading its inputs ahead, and only once."""
+        """Inlines everything but the stages.
+
+        With `tiles_inputs`, inputs get tiles too, so that a GPU loads each element once and early.
+        """
         by_phase: dict[int, list[Field]] = defaultdict(list)
         for field, phase in (dict.fromkeys(self.results, 0) | self.phases).items():
             by_phase[phase].append(field)
@@ -166,7 +178,7 @@ class _StencilChain:
                 copies = self._input_tiles([bodies[field] for field in fields], loaded)
                 bodies |= self._with_shifts(fields, stages | copies)
                 for number, copy in enumerate(copies.values(), 1):
-                    order[copy] = phase, number  # a phase of its own, just before
+                    order[copy] = phase, number  # its own phase, just before its readers
         places = sorted(set(order.values()))
         self.phases = {field: 1 + places.index(place) for field, place in order.items()}
         in_memory = {*self.phases, *self.results, *self._small_fields}
@@ -174,7 +186,7 @@ class _StencilChain:
         def read(field: Field, point: tuple[Index, ...]) -> Expr | None:
             return field.load(point) if field.body is None or field in in_memory else None
 
-        # One evaluator for a shape makes the receivers of every step the same expression.
+        # Sharing an evaluator makes each step's receiver positions the same Expr object.
         evaluators = {
             f.shape: Evaluator(Domain(full_box(f.shape)), read) for f in self._small_fields
         }
@@ -194,7 +206,7 @@ class _StencilChain:
         return {field: with_constant_shifts(field, self._grid, stages, near) for field in fields}
 
     def _input_tiles(self, bodies: Sequence[Expr], loaded: set[Field]) -> dict[Field, Field]:
-        """Of the inputs that no earlier phase has brought into the cache, or that have a halo."""
+        """A copy to tile of each input that is read at several shifts or for the first time."""
         shifts: dict[Field, set[tuple[int, ...]]] = defaultdict(set)
         for source, point in loads(bodies):
             if source.body is None and (along := self._grid.axes_of(source)):
@@ -226,7 +238,7 @@ class _StencilChain:
         return [along[place] for place in self._order]
 
     def _stores(self, field: Field) -> list[Store]:
-        """One for each component."""
+        """One store for each component of the field."""
         along = self._loop_axes(field)
         choices = (
             [axis(along.index(n))] if n in along else map(fixed, range(extent))
@@ -245,7 +257,7 @@ class _StencilChain:
         )
 
     def _export(self, window: ExportWindow, rank: int) -> list[Field]:
-        """The stages that thin fields read. The window is widened to hold what they read."""
+        """Returns the stages that small fields read, and widens the window to hold those reads."""
         exported: dict[Field, None] = {}
         ends: dict[tuple[Expr, str], Field] = {}
         window.lowest = [set() for _ in range(rank)]
@@ -268,7 +280,7 @@ class _StencilChain:
 def _extremes(
     place: Index | Expr, reader: Field, known: dict[tuple[Expr, str], Field]
 ) -> Sequence[int | Field]:
-    """The least and the greatest position: as numbers, or as reductions if they come from data."""
+    """The least and greatest value of a position: numbers, or reductions if it comes from data."""
     if isinstance(place, Index) or place.op == "index":
         return bounds(place if isinstance(place, Index) else place.detail, full_box(reader.shape))
     if any(field.body for field in (*read_indirectly([place]), *dict(loads([place])))):

@@ -1,4 +1,8 @@
-"""Finds what a loop over a field would trip on: components, and patterns that repeat."""
+"""Finds the axes along which a field's formula changes, which `stores.py` then unrolls.
+
+stack([rho, rho * v, e])      →      axis 0 holds components
+y[::2] = a                    →      axis 0 has period 2
+"""
 
 from __future__ import annotations
 
@@ -10,20 +14,20 @@ from dataclasses import dataclass
 from autofuse._stencil.expression import Expr, Field, postorder
 from autofuse._stencil.index import Index, Point
 
-#: The most that a thread unrolls. A column of a tridiagonal solver can be this tall.
+#: The most components that are unrolled. A column of a tridiagonal solver can be this tall.
 MOST_COMPONENTS = 128
-#: An axis this short counts as components even if the program never names them all.
+#: An axis this short may hold components even if the program does not index each of them.
 TINY_EXTENT = 4
 _LONGEST_PERIOD = 4
 
 
 @dataclass(frozen=True)
 class FieldStructure:
-    #: The short axes along which the formula differs, or work is shared.
+    #: The short axes along which the formula differs, or along which computed values are broadcast.
     components: frozenset[int]
-    #: The axes along which the formula alternates, as after a strided write, and how often.
+    #: For each axis along which the formula alternates, as after a strided write, the period.
     periods: dict[int, int]
-    #: Whether it is read at several shifts, as the operand of a stencil.
+    #: Whether the field is read at several shifts.
     is_stencil_operand: bool
 
 
@@ -57,7 +61,7 @@ def analyse(fields: Sequence[Field]) -> dict[Field, FieldStructure]:
 
 
 def _component_extents(bodies: dict[Field, list[Expr]]) -> set[int]:
-    """The lengths of the short axes that the program takes apart or puts together."""
+    """The lengths of the short axes that the program indexes or builds element by element."""
     singled_out: dict[int, set[int]] = defaultdict(set)
     for field, body in bodies.items():
         for expr in body:
@@ -77,14 +81,14 @@ def _component_extents(bodies: dict[Field, list[Expr]]) -> set[int]:
 def _uneven_axes(
     field: Field, source: Field, point: Point, known: FieldStructure | None
 ) -> set[int]:
-    """The axes of `field` that it pays to fix for the sake of one load."""
+    """The axes of `field` whose unrolling would simplify this load or share its work."""
     uneven: set[int] = set()
     for number, index in enumerate(point):
         is_fixed_there = source.elements is not None or (known and number in known.components)
         if is_fixed_there or any(atom.kind != "axis" for atom in index.atoms()):
             uneven |= index.axes()
     if known and 2 * source.numel * MOST_COMPONENTS > field.numel:
-        # Something computed is broadcast along these.
+        # The source is computed, and is broadcast along the axes that the point lacks.
         uneven |= set(range(len(field.shape))).difference(*(index.axes() for index in point))
     return uneven
 

@@ -1,4 +1,8 @@
-"""How a CUDA kernel's points are shared out among blocks and threads."""
+"""Maps a CUDA kernel's points to threads: picks the block, its threads, and each thread's points.
+
+a 5-point stencil on 4096 x 4096      →      blocks of 16 x 64 points and 256 threads,
+                                             where each thread computes 4 rows of one column
+"""
 
 from __future__ import annotations
 
@@ -21,32 +25,32 @@ from autofuse._stencil.planning.schedule import Schedule
 
 WARP = 32
 THREADS = 256
-#: For a block with more runs than that. The first wins a tie.
+#: The choices for a block with more than THREADS point groups. The first wins a tie.
 _THREAD_COUNTS = (THREADS, 192, 288, 320)
-#: A multiprocessor has 64 registers for each of this many threads.
+#: The threads that a multiprocessor holds at once, at 64 registers each.
 RESIDENT_THREADS = 1024
-#: With more than this in a multiprocessor's tiles, too little is left for its cache.
+#: Tiles beyond this size in one multiprocessor leave too little for its L1 cache.
 _RESIDENT_BYTES = 160 << 10
-#: What every GPU lets a block declare, less what reductions need.
+#: The shared memory that every GPU lets a block declare, less what reductions need.
 SHARED_BYTES = (48 << 10) - 512
-#: About as many threads as a large GPU runs at once. Below this, each takes one point.
+#: About as many threads as a large GPU runs at once. A smaller kernel has one point a thread.
 _ENOUGH_THREADS = 1 << 17
 _ENOUGH_BLOCKS = 512
-#: A point that costs more than this is computed with fewer others than the schedule allows.
+#: A point that costs more than this gets fewer rows than the schedule allows.
 _MOST_PER_THREAD = 130
-#: A point that costs more than this is bound by its arithmetic, and not by its loads.
+#: A point that costs more than this is bound by arithmetic, so vector loads do not help it.
 _MOST_WITH_LANES = 400
-#: The most that one instruction loads or stores.
+#: The most bytes that one instruction loads or stores.
 PACK_BYTES = 16
 
 
 @dataclass(frozen=True)
 class ThreadMapping:
-    #: For each phase.
+    #: The points that one thread computes together, for each phase.
     groups: dict[int, PointGroup]
     block: list[int]
     threads: int
-    #: Along each axis, how far the last run may overshoot a tile.
+    #: Along each axis, how far the last group may reach past the end of a tile.
     overshoot: list[int]
 
 
@@ -78,7 +82,10 @@ def map_to_threads(nest: Nest, layouts: Layouts, schedule: Schedule) -> ThreadMa
 
 
 def _fitting_threads(workloads: Sequence[tuple[int, float]], tile_bytes: int) -> int:
-    """Each load is a number of runs and the work of one. Few threads should wait for the last."""
+    """The threads of a block, chosen so that few are idle in the last round of each phase.
+
+    Each workload is a phase's number of groups and the work of one group.
+    """
     most = max(count for count, _ in workloads)
     if most <= THREADS:
         return -(-most // WARP) * WARP
@@ -101,10 +108,10 @@ def _reads(body: Sequence[Assignment]) -> list[Expr]:
 def _group(
     nest: Nest, body: Sequence[Assignment], layouts: Layouts, schedule: Schedule
 ) -> PointGroup:
-    """Several points a thread keep more loads in flight, and neighbours share theirs."""
+    """Picks a thread's points. More of them keep more loads in flight, and share common loads."""
     extents, rank = nest.kernel.extents, len(nest.kernel.extents)
     values = postorder(assignment.value for assignment in body)
-    # Slow routines are bound by arithmetic and take many registers, so they gain nothing.
+    # Slow operations take many registers and gain nothing from grouping, so they count triple.
     cost = sum(price(expr) * (3 if is_slow(expr) else 1) for expr in values)
     lanes, rows = _lanes(nest, body, layouts, schedule.lanes), schedule.rows
     while rows > 1 and (
@@ -130,7 +137,7 @@ def _group(
 
 
 def _lanes(nest: Nest, body: Sequence[Assignment], layouts: Layouts, most: int) -> int:
-    """One, unless most of what the points load and store then comes in packs."""
+    """The adjacent points for each thread: 1, unless most accesses would become packs."""
     if most == 1 or nest.tiles or work(body) > _MOST_WITH_LANES:
         return 1
 
@@ -152,7 +159,7 @@ def _lanes(nest: Nest, body: Sequence[Assignment], layouts: Layouts, most: int) 
 
 
 def _width(nest: Nest, layouts: Layouts, schedule: Schedule) -> int:
-    """A block takes short rows whole if they start within cache lines, which it would share."""
+    """The block's width. Short unaligned rows are taken whole, so blocks share no cache lines."""
     steps = (step for store in nest.kernel.stores for step in layouts[store.field].stride)
     is_ragged = any(step > WARP and step % WARP for step in steps)
     whole = THREADS + WARP
@@ -162,7 +169,7 @@ def _width(nest: Nest, layouts: Layouts, schedule: Schedule) -> int:
 def _first_block(
     extents: Sequence[int], group: PointGroup, width: int
 ) -> tuple[list[int], list[int]]:
-    """The block to grow from, and its limits. It holds whole runs, so no two blocks share one."""
+    """The smallest block and the largest extents that it may grow to. Both hold whole groups."""
     limits = [extent + -extent % group.stride(n) for n, extent in enumerate(extents)]
     shape = [group.stride(n) for n in range(len(extents))]
     # A staggered grid's extra columns are not worth a block of their own.
@@ -173,7 +180,7 @@ def _first_block(
 def _plain_block(
     extents: Sequence[int], body: Sequence[Assignment], group: PointGroup, width: int
 ) -> list[int]:
-    """One run for each thread, arranged so that they share their loads in the cache."""
+    """The block of a kernel without tiles: one group a thread, shaped to reuse cached loads."""
     if len(extents) == 1:
         return [THREADS * group.points]
     read = [(_read_halo(body, len(extents)), 1)]
@@ -183,7 +190,7 @@ def _plain_block(
 
 
 def _tiled_block(nest: Nest, group: PointGroup, overshoot: Sequence[int]) -> list[int] | None:
-    """None if runs this long leave the tiles no room."""
+    """The block of a kernel with tiles, or None if groups this large leave the tiles no room."""
     footprint = [
         (tuple((low, high + more) for (low, high), more in zip(halo, overshoot, strict=True)), size)
         for halo, size in nest.footprint()

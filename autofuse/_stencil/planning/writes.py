@@ -1,4 +1,9 @@
-"""Sends each write straight to its input where that is safe, and through a copy where it is not."""
+"""Decides whether each write to an input is stored in place, or goes through a temporary.
+
+u[1:-1] = 2 * u[1:-1]         →      the kernel stores straight into u
+u[1:-1] = u[2:] + u[:-2]      →      the kernel stores a temporary, since other points need
+                                     the old u, and a last kernel copies that into u
+"""
 
 from __future__ import annotations
 
@@ -27,20 +32,21 @@ Step = Nest | AtenCall
 
 @dataclass
 class WritePlacement:
-    #: The fields whose memory is the region of a write.
+    #: The fields that are stored directly into an input, each with its write.
     in_place: dict[Field, Write]
-    #: Kernels that run last, and copy the other written values in.
+    #: Kernels that run last, and copy the other written values into their inputs.
     copies: list[Nest]
-    #: Kernels that would only copy an input onto itself.
+    #: Kernels to drop, because they would only copy an input onto itself.
     redundant: list[Nest]
 
 
 def place_writes(plan: KernelPlan, steps: Sequence[Step]) -> WritePlacement:
+    """Places the program's writes, and then reuses the buffers that `buffer_reuse.py` offers."""
     program = plan.program
     placement = WritePlacement({}, [], [])
     hazards = _WriteHazards(plan, steps)
     copies: list[Kernel] = []
-    #: For each input, its writes so far, each with its copy's place in the order, if it has one.
+    # For each input, its writes so far, each with the position of its kernel in `copies`, or -1.
     earlier: dict[int, list[tuple[Write, int]]] = defaultdict(list)
     for write in program.writes:
         field = program.tensors[write.value.index]
@@ -89,16 +95,20 @@ def _is_affine(point: Point) -> bool:
 
 
 def _in_input(write: Write, point: Point) -> Point:
+    """Converts a point of a written value to the point of the input that receives it."""
     pairs = zip(point, write.region, strict=True)
     return tuple(index.scaled(step).shifted(start) for index, (start, _, step) in pairs)
 
 
 class _WriteHazards:
+    """Knows which step reads and stores each field, to find write-after-read hazards."""
+
     def __init__(self, plan: KernelPlan, steps: Sequence[Step]) -> None:
         self._program = plan.program
         calls = (n for n, step in enumerate(steps) if isinstance(step, AtenCall))
+        #: The last step that may raise or end the loop. No input may change until it has run.
         self._last_failure = max(calls, default=-1)
-        # For each input or view of one that ATen makes, that input.
+        # Maps each input, and each view of an input that an ATen call makes, to that input.
         roots = {value: value for value in range(len(plan.program.graph.inputs))}
         self._read_through_views: set[int] = set()
         for call in (step for step in steps if isinstance(step, AtenCall)):
@@ -127,22 +137,23 @@ class _WriteHazards:
                 )
 
     def is_done_with(self, earlier: Write, field: Field) -> bool:
-        """Whether an earlier write has landed, and been read, before `field` is stored over it."""
+        """Whether an earlier write's value is stored and read before `field` overwrites it."""
         covered = self._program.tensors[earlier.value.index]
         uses = [self._stored_by[covered], *(position for position, _, _ in self._loads[covered])]
         return max(*uses, self._used_anywhere.get(covered, -1)) < self._stored_by[field]
 
     def is_safe_in_place(self, write: Write, field: Field) -> bool:
+        """Whether storing `field` into the input destroys no value that is still needed."""
         position = self._stored_by[field]
         if position <= self._last_failure:
-            return False  # That step may raise or end a loop, and a call may also read the input.
+            return False  # That step may fail, and an ATen call may also read the input.
         if write.input in self._read_through_views:
-            return False  # Those loads cannot be told from loads of another tensor.
+            return False  # Loads through a view look like loads of another tensor.
         kernel = self._nests[position].kernel
         own = {
             _in_input(write, store.point)
             for store in kernel.stores
-            # An address that wraps comes round again in a loop that is longer than the field.
+            # A wrapped address repeats if the loop is longer than the field.
             if store.field is field and (store.extents == kernel.extents or _is_affine(store.point))
         }
         source = self._program.sources[write.input]
@@ -168,9 +179,10 @@ class _WriteHazards:
 
 
 def _where_different(load: Point, store: Point, box: list[Range]) -> list[list[Range]] | None:
-    """Boxes that hold every point at which the two differ, if the load merely fixes some axes.
+    """Boxes that cover every point where the load and the store have different addresses.
 
-    `u[k] += s` loads row k in a branch that only row k takes.
+    It handles only a load that fixes some axes, and returns None otherwise. For example, `u[k] +=
+    s` loads row k, which differs from the store in the rows before and after k.
     """
     boxes = []
     for loaded, stored in zip(load, store, strict=True):

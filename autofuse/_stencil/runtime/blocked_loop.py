@@ -1,4 +1,7 @@
-"""Runs a loop several iterations at a time, and what is left over one at a time."""
+"""Runs a loop with temporal blocking: several iterations in each pass, and the remainder singly.
+
+19 iterations, 8 in a pass      →      3 single iterations, then 2 passes
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,10 @@ from autofuse._stencil.runtime.loop import NativeLoop
 
 
 class BlockedLoop:
-    """A Runner, which runs one iteration, and which can also `repeat`."""
+    """A Runner, whose call runs one iteration and whose `repeat` runs many.
+
+    `single` runs the loop's own body, and `blocked` runs the unrolled body.
+    """
 
     def __init__(
         self, graph: Graph, single: NativeLoop, unrolled: Unrolled, blocked: NativeLoop
@@ -27,7 +33,7 @@ class BlockedLoop:
         self._graph, self._loop, self._unrolled = graph, graph.loop, unrolled
         self._single, self._blocked = single, blocked
         self.steps_a_pass = unrolled.steps
-        #: Two passes and a remainder.
+        #: The iterations that a check must run to cover every path: two passes and a remainder.
         self.depth = 2 * unrolled.steps + 1
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
@@ -39,7 +45,7 @@ class BlockedLoop:
         left_over = count % self.steps_a_pass
         if left_over == count or self._slices_overlap(left_over, count, sliced):
             return self._single.repeat(count, inputs, sliced)
-        # After an error in a pass, single steps find the iteration that has it.
+        # If a pass fails, the third part repeats it in single steps to find the failing iteration.
         parts = (self._single_steps, left_over), (self._passes, count), (self._single_steps, count)
         finished = Finished(0)
         for run, stop in parts:
@@ -57,6 +63,7 @@ class BlockedLoop:
         return self._single.repeat(len(steps), inputs, own)
 
     def _passes(self, steps: np.ndarray, inputs: Sequence[Any], sliced: Sliced) -> Finished:
+        """Runs iterations in the unrolled body, and maps its results to the original body's."""
         unrolled, depth = self._unrolled, self.steps_a_pass
         assert unrolled.graph.loop is not None
         given = [*inputs, *[inputs[n] for n in self._loop.sliced] * (depth - 1)]
@@ -80,7 +87,7 @@ class BlockedLoop:
         return Finished(done * depth, kept[0], kept[1], stacked, error)
 
     def _slices_overlap(self, first: int, stop: int, sliced: Sliced) -> bool:
-        """Whether an iteration writes to a slice that another of the same pass uses."""
+        """Whether an iteration writes to a sliced input that another iteration of its pass uses."""
         written = set(self._graph.written_inputs).intersection(self._loop.sliced)
         if not written or not written.issubset(sliced):
             return bool(written)

@@ -1,4 +1,4 @@
-"""Loads a shared library of kernels, and writes the Python that calls them."""
+"""Loads a shared library of CPU kernels, and launches them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_ge
 
 @functools.cache
 def vector_math() -> ctypes.CDLL | None:
-    """Glibc's. Kernels find it here, since their compiler's own system files may lack it."""
+    """Loads glibc's vector math library globally, if the system has it.
+
+    Kernels do not link it, because their compiler's own sysroot may lack it.
+    """
     try:
         return ctypes.CDLL("libmvec.so.1", ctypes.RTLD_GLOBAL)
     except OSError:
@@ -41,13 +44,13 @@ def _open(payload: bytes) -> ctypes.CDLL:
 
 
 def _load(library: bytes) -> ctypes.CDLL:
-    # The loader knows a library by its path, so no path may ever be used for two.
+    # The dynamic loader identifies a library by its path, so each one needs a new path.
     with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
         path = Path(folder, "kernels.so")
         path.write_bytes(library)
         with contextlib.suppress(*[OSError] * hasattr(os, "memfd_create")):
             return ctypes.CDLL(str(path))
-    # The folder is mounted noexec. This descriptor stays open, to keep its path taken.
+    # The folder is mounted noexec, so load from memory. The descriptor stays open to keep its path.
     descriptor = os.memfd_create("autofuse")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(library)
@@ -59,7 +62,7 @@ def thread_count() -> int:
 
 
 class CpuLoopLauncher:
-    """Runs a row of launches for each iteration of a loop, up to one with a bad index."""
+    """Runs a NativeLoop's table of arguments, through `run_table` in the library."""
 
     def __init__(
         self, payload: bytes, kernels: Sequence[tuple[str, Any]], starts: Sequence[int]
@@ -72,11 +75,14 @@ class CpuLoopLauncher:
         self._run.restype = ctypes.c_longlong
 
     def __call__(self, table: np.ndarray) -> int:
+        """Returns how many rows ran. It stops at the first row that fails a bounds check."""
         launches = self._launches
         return self._run(table.ctypes.data, len(table), launches.ctypes.data, len(launches) - 1)
 
 
 class CpuLauncher:
+    """Appends the Python that calls a kernel to a generated function."""
+
     def __init__(self, payload: bytes, source: Source) -> None:
         self._library, self._source = _open(payload), source
         forks, threads = source.name(_torch.forks), source.name(torch.get_num_threads)

@@ -1,4 +1,4 @@
-"""Loads a module of kernels, and writes the Python that launches its kernels."""
+"""Loads a module of CUDA kernels, and launches them through the driver."""
 
 from __future__ import annotations
 
@@ -33,27 +33,30 @@ def kernel_function(cubin: bytes, index: int, name: str) -> ctypes.c_void_p:
 
 @functools.cache
 def _module(cubin: bytes, index: int) -> ctypes.c_void_p:
-    """It is never unloaded, since a captured CUDA graph may outlive the runner."""
+    """Loads a module for good, since a user's captured CUDA graph may outlive the runner."""
     module = ctypes.c_void_p()
     _driver.in_context(index, _driver.library().cuModuleLoadData, ctypes.byref(module), cubin)
     return module
 
 
 class _LoadedKernel:
-    """The driver reads arguments through pointers, so each running launch borrows a buffer."""
+    """A kernel and a pool of argument buffers.
+
+    The driver reads the arguments through pointers, so concurrent launches each need a buffer.
+    """
 
     def __init__(
         self, function: ctypes.c_void_p, index: int, settings: dict[str, Any], count: int
     ) -> None:
         self._function, self._index, self._count = function, index, count
         self._geometry = (settings["blocks"], 1, 1, settings["threads"], 1, 1, 0)
-        # The first is a little quicker to call, and came with CUDA 11.8.
+        # cuLaunchKernelEx is a little quicker to call than cuLaunchKernel, but needs CUDA 11.8.
         self._takes_config = hasattr(api := _driver.library(), "cuLaunchKernelEx")
         self.launch = api.cuLaunchKernelEx if self._takes_config else api.cuLaunchKernel
         self.free_buffers = [self.new_buffer()]
 
     def new_buffer(self) -> tuple[Any, tuple[Any, ...]]:
-        """Memory for the configuration and the values, and the arguments of `launch`."""
+        """Returns memory for the configuration and the values, and the arguments for `launch`."""
         size = _CONFIG_BYTES + 8 * self._count
         memory = ctypes.create_string_buffer(_GEOMETRY.pack(*self._geometry), size)
         first = ctypes.addressof(memory) + _CONFIG_BYTES
@@ -64,7 +67,7 @@ class _LoadedKernel:
         return memory, (self._function, *self._geometry, stream, values, None)
 
     def recover(self, status: int, arguments: tuple[Any, ...]) -> None:
-        """A thread that has not yet used CUDA has no current context."""
+        """Retries a launch that failed because this thread has no CUDA context, or else raises."""
         if status != _INVALID_CONTEXT:
             _driver.check(status)
         _driver.check(_driver.library().cuCtxSetCurrent(_driver.context(self._index)))
@@ -72,11 +75,14 @@ class _LoadedKernel:
 
 
 class CudaLauncher:
+    """Appends the Python that launches a kernel to a generated function."""
+
     def __init__(
         self, payload: bytes, device: torch.device, source: Source, parameters: str
     ) -> None:
         self._cubin, self._source = payload, source
-        # Each launch starts at the end where the last one finished, which is still in the cache.
+        # Launches alternate the order of their blocks, so that each starts on the data that the one
+        # before left in the cache.
         self._direction = f"{source.name(itertools.cycle(_DIRECTIONS).__next__)}()"
         self._index = torch.cuda.current_device() if device.index is None else device.index
         source.lines += [

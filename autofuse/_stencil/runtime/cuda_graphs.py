@@ -1,7 +1,8 @@
-"""Runs a table of launches as CUDA graphs of many iterations.
+"""Runs a NativeLoop's table of arguments on a GPU, as CUDA graphs of many iterations.
 
-Each kernel reads its arguments from one fixed row of memory, so a graph is built once and serves
-any tensors. It is put together node by node, which unlike a capture disturbs no other thread.
+Each kernel reads its arguments from a fixed place in device memory, so a graph is built once and
+works for any tensors. It is built node by node, because a stream capture would disturb other
+threads.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import torch
 from autofuse import _driver, _torch
 from autofuse._stencil.runtime.cuda import kernel_function
 
-#: Launches in one graph. A longer one takes longer to build, and spreads its start over more.
+#: The most launches in one graph. A longer graph amortises its start better, but builds slower.
 _MOST_NODES = 256
 
 
@@ -41,15 +42,16 @@ class CudaLoopLauncher:
         kernels: Sequence[tuple[str, dict[str, Any]]],
         starts: Sequence[int],
     ) -> None:
-        """`starts` has where in a row each launch's arguments begin, and then the row's length."""
+        """`starts` holds the offset in a row of each launch's arguments, then the row's length."""
         self._device, self._starts = device, starts
         self._kernels = [
             (kernel_function(payload, device.index, name), settings) for name, settings in kernels
         ]
         self._iterations = max(_MOST_NODES // len(kernels), 1)
         self._lock = threading.Lock()
-        #: For each stream, the rows that its graphs read, and those graphs by their iterations.
+        #: For each stream, the device memory that its graphs read their arguments from.
         self._rows: dict[int, torch.Tensor] = {}
+        #: The graphs, by stream and number of iterations.
         self._graphs: dict[tuple[int, int], ctypes.c_void_p] = {}
         weakref.finalize(self, _destroy, self._graphs).atexit = False
 
@@ -66,7 +68,7 @@ class CudaLoopLauncher:
                 count = min(len(table) - first, self._iterations)
                 if (stream, count) not in self._graphs:
                     self._graphs[stream, count] = self._graph(rows.value, count)
-                # From pageable memory, the driver has taken its copy by the time that this returns.
+                # The table is pageable memory, so the driver has copied it when this call returns.
                 source = ctypes.c_void_p(table.ctypes.data + first * size)
                 _driver.check(
                     api.cuMemcpyHtoDAsync_v2(rows, source, ctypes.c_size_t(count * size), handle)
@@ -101,6 +103,6 @@ class CudaLoopLauncher:
 
 
 def _destroy(graphs: dict[Any, ctypes.c_void_p]) -> None:
-    """The driver lets one that is still running finish."""
+    """Safe at any time, since the driver lets a running graph finish."""
     for graph in graphs.values():
         _driver.library().cuGraphExecDestroy(graph)

@@ -1,7 +1,10 @@
 """Runs a loop's kernels without Python, from a table with a row of arguments for each iteration.
 
-A launch's arguments are a number for the target (its threads, or a direction), its pointers, its
-numbers, and the address of a flag without which it does nothing, or else null.
+A row holds these 8-byte values for each launch:
+
+    the number of threads on a CPU, or the order of the blocks on a GPU
+    the kernel's pointers, and then its scalars
+    the address of the loop's condition, or null. If that is false, the kernel does nothing.
 """
 
 from __future__ import annotations
@@ -22,13 +25,13 @@ from autofuse._graph.slices import Slices, addresses
 from autofuse._stencil.runtime import cpu, cuda_graphs
 from autofuse._stencil.runtime.rotation import ArgumentSource, rotation
 
-#: Stacked results up to this size share one allocation.
+#: If a stacked output is no larger than this, all of its iterations share one allocation.
 _SMALL_BYTES = 64 << 10
 _THREADS, _NULL, _ONE = (ArgumentSource("number", key) for key in ("threads", 0, 1))
 
 
 class NativeLoop:
-    """A Runner, which runs one iteration, and which can also `repeat`."""
+    """A Runner, whose call runs one iteration and whose `repeat` runs many."""
 
     def __init__(
         self,
@@ -46,7 +49,8 @@ class NativeLoop:
         self._rotation, self._cycle = rotation(
             graph, plan, may_fail or self._loop.condition is not None
         )
-        #: Iterations after which every way to arrange the buffers has come up twice, and one more.
+        #: The iterations that a check must run: each arrangement of the buffers twice, and one
+        #: more.
         self.depth = 2 * len(self._rotation) - self._cycle + 1
         phases, period = np.arange(MAX_COUNT), len(self._rotation) - self._cycle
         self._template_of = np.minimum(phases, self._cycle + (phases - self._cycle) % period)
@@ -54,7 +58,8 @@ class NativeLoop:
             name: (tuple(shape), tuple(stride), getattr(torch, dtype))
             for _, name, shape, stride, dtype in (a for a in plan["actions"] if a[0] == "allocate")
         }
-        # A value that takes an input's place must not take the place of the user's own tensor.
+        # Inputs whose buffers the kernels reuse. They are cloned first, to protect the user's
+        # tensors.
         self._copied = {n for each in plan["overwritten"] for n in upstream(self._loop, each)[0]}
         self._by_value = {value for *_, scalars in launches for value in scalars}
         self._build_row_templates(launches)
@@ -67,6 +72,11 @@ class NativeLoop:
         )
 
     def _build_row_templates(self, launches: Sequence[Any]) -> None:
+        """Precomputes a template row for each arrangement of the buffers.
+
+        A *fixed* argument has one value for a whole call of `repeat`, such as a buffer's address. A
+        *varying* one differs in every iteration: a sliced input, a stacked output or a condition.
+        """
         condition = None if self._loop.condition is None else self._outputs[self._loop.condition]
         rows = []
         for phase, places in enumerate(self._rotation):
@@ -98,12 +108,13 @@ class NativeLoop:
     def repeat(
         self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
     ) -> Finished:
+        """Runs up to `count` iterations, as `_graph.loops.Repeat` describes."""
         if self._device.type == "cuda" and _torch.current_device_getter()() != self._device.index:
             with torch.cuda.device(self._device):
                 return self.repeat(count, inputs, sliced, stops)
         try:
             memory = _LoopMemory(self, count, inputs, sliced)
-        except Exception as error:  # for want of memory
+        except Exception as error:  # out of memory
             return Finished(0, error=error)
         table = (np.array(memory.fixed)[self._fixed_indices] + self._offsets)[
             self._template_of[:count]
@@ -122,16 +133,17 @@ class NativeLoop:
 
 
 class _LoopMemory:
-    """The memory of one call of `repeat`."""
+    """Allocates the buffers for one call of `repeat`, and collects its results."""
 
     def __init__(
         self, owner: NativeLoop, count: int, inputs: Sequence[Any], sliced: Sliced
     ) -> None:
         self._owner, self._inputs, self._sliced = owner, inputs, sliced
         self._allocate = _torch.current_allocator(owner._device)
-        #: What each input and buffer is, in memory.
+        #: The tensor of each buffer and of each cloned input, by the key of its ArgumentSource.
         self._tensors: dict[Any, torch.Tensor] = {n: inputs[n].clone() for n in owner._copied}
         self.fixed = list(map(self._value, owner._fixed))
+        #: For each varying argument, its value in every iteration.
         self.columns: dict[tuple[str, Any], np.ndarray] = {}
         self._rows: dict[int, Any] = {}
         for position in owner._loop.sliced:
@@ -162,6 +174,7 @@ class _LoopMemory:
         return self._tensors[key] if key in self._tensors else self._inputs[key]
 
     def _stack(self, position: int, count: int) -> np.ndarray:
+        """Allocates a stacked output for every iteration, and returns the addresses."""
         graph = self._owner._graph
         spec = graph.spec(graph.outputs[position])
         if byte_span(spec) > _SMALL_BYTES and position not in self._owner._loop.history:
@@ -176,6 +189,7 @@ class _LoopMemory:
         return block.data_ptr() + byte_span(spec) * np.arange(count)
 
     def finish(self, count: int) -> Finished:
+        """Collects the results after `count` iterations, and copies replaced inputs back."""
         owner, loop = self._owner, self._owner._loop
         self._rows = {
             n: Slices.of_rows(rows, np.arange(count)) if n in loop.history else _first(rows, count)
@@ -214,7 +228,7 @@ class _LoopMemory:
         return self._named(self._owner._outputs[position], iteration)
 
     def _input(self, position: int, iteration: int) -> Any:
-        """As eager would have it: the user's own tensor, an earlier output, or a view of either."""
+        """An iteration's input as in eager: the user's tensor, an earlier output, or a view."""
         position, is_output, iteration, views = origin(self._owner._loop, position, iteration)
         if is_output:
             return viewed(self._output(position, iteration), views)
@@ -223,7 +237,7 @@ class _LoopMemory:
 
 
 def _first(rows: Any, count: int) -> Sequence[torch.Tensor]:
-    """Those of one block become tensors that each have a version counter of their own."""
+    """The first `count` rows. Rows of one allocation each get a version counter of their own."""
     if isinstance(rows, list):
         return rows[:count]
     if rows.ndim == 2 and rows.stride() == (rows.shape[1], 1) and rows.numel():

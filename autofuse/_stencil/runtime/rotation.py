@@ -1,4 +1,4 @@
-"""Which buffer each of a loop's values is in, iteration by iteration. Soon that repeats.
+"""Assigns a loop's values to buffers, iteration by iteration, until the assignment repeats.
 
 For `u, old = step(u, old), u`, with the output in the buffers A, B and C:
 
@@ -20,13 +20,16 @@ from autofuse._graph.loops import viewed
 
 
 class ArgumentSource(NamedTuple):
-    """
-    kind     key               where
-    input    a position        the tensor or number that the run was given
-    buffer   a name and a      memory of the run's own
-             number
-    sliced   a position        that input, as of `age` iterations ago
-    stacked  a position        that output, likewise
+    """Where a kernel argument comes from in one iteration.
+
+    kind     key                   the argument is
+    input    a position            the tensor or number that `repeat` was given
+    buffer   a name and a number   memory that `repeat` allocates
+    sliced   a position            that sliced input, from `age` iterations ago
+    stacked  a position            that stacked output, from `age` iterations ago
+    table    a name                a constant table
+    flag     None                  the loop's condition, from `age` iterations ago
+    number   "threads", 0 or 1     the number of threads, or that constant
     """
 
     kind: str
@@ -36,16 +39,16 @@ class ArgumentSource(NamedTuple):
     offset: int = 0
 
 
-#: By the names of the host plan.
+#: Keyed by the variables of the host plan.
 ArgumentSources = dict[str, ArgumentSource]
 
 
 def rotation(
     graph: Graph, plan: dict[str, Any], may_stop: bool
 ) -> tuple[list[ArgumentSources], int]:
-    """The places of the first iterations, and the one among them that follows the last.
+    """Returns the sources of the first iterations, and the iteration from which they repeat.
 
-    If it `may_stop`, an iteration leaves alone what is kept of the one before.
+    If the loop `may_stop` early, no iteration overwrites a result of the iteration before it.
     """
     loop, outputs = graph.loop, plan["outputs"]
     assert loop is not None
@@ -67,7 +70,7 @@ def rotation(
     history: list[ArgumentSources] = []
     held: set[Any] = set()
     states: list[Any] = []
-    while (state := (places, held, len(history) % 2)) not in states:  # launches alternate too
+    while (state := (places, held, len(history) % 2)) not in states:  # block order has period 2
         states.append(state)
         taken = held | {place.key for place in places.values() if place.kind == "buffer"}
         now = places | rows

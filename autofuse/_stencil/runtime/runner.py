@@ -1,4 +1,4 @@
-"""Turns a host plan into one straight-line Python function."""
+"""Turns a host plan into one straight-line Python function. `emit/host.py` describes the plan."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from autofuse._stencil.runtime import cpu, cuda
 def load(
     graph: Graph, device: torch.device, payload: bytes, plan: dict[str, Any]
 ) -> Callable[..., Sequence[torch.Tensor]]:
+    """Returns a callable that takes the Graph's inputs and returns its outputs."""
     tables = {name: _table(graph, device, value) for name, value in plan["tables"].items()}
     if plan.get("runs_natively"):
         from autofuse._stencil.runtime.loop import NativeLoop
@@ -32,12 +33,12 @@ def _table(graph: Graph, device: torch.device, value: int) -> torch.Tensor:
     (tensor,) = replay([graph.nodes[value - len(graph.inputs)]], 0, [Ref(0)], device)()
     tensor = tensor.to(device).contiguous()
     if device.type == "cuda":
-        tensor.cpu()  # Waits for it, since it may be read on any stream.
+        tensor.cpu()  # Wait until it is computed, since kernels may read it on any stream.
     return tensor
 
 
 def _with_layout(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    """A call's result in the layout that the kernels were compiled for."""
+    """An ATen call's result, copied if necessary to the layout that the kernels expect."""
     if tensor.shape != spec.shape or tensor.dtype != spec.dtype:
         raise RuntimeError(f"an operator returned {TensorSpec.of(tensor)}, not {spec}")
     if tensor.stride() == spec.stride and not tensor.is_neg():
@@ -50,7 +51,7 @@ def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
 
 
 class _HostFunctionWriter:
-    """Each action of a plan is the name of a method here, followed by its arguments."""
+    """Generates the function. Each action of a plan is a method's name and its arguments."""
 
     def __init__(self, graph: Graph, device: torch.device, payload: bytes) -> None:
         self._graph, self._device, self._source = graph, device, Source()
