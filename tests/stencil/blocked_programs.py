@@ -26,7 +26,7 @@ from autofuse._stencil.runtime.blocked_loop import BlockedLoop
 from autofuse._tuning import timing
 
 ROWS = 40
-#: Each works along the first and the last axis, and `middle` adds any other.
+#: The time steps to choose from. Each works on grids of two axes and of three.
 UPDATES = [
     "u = u + 0.1 * rolled_sum(u)",
     "u = u + c * (u.roll(2, 0) - u.roll(-1, -1) + u.roll((1, -1), (-2, -1)))",
@@ -119,7 +119,7 @@ def arguments(seed, steps, device):
 
 @contextlib.contextmanager
 def blocked_whenever_possible(target, choice=0):
-    """On grids of any size. It gives a list, with the steps a pass of each run of passes."""
+    """Forces temporal blocking on any grid. Yields a list of the steps a pass of each use."""
     schedules = STREAMED["cpu" if target == "cpu" else "cuda"]
     schedule = schedules[choice % len(schedules)]
     schedule = dataclasses.replace(schedule, tile_bytes=schedule.tile_bytes // (1 + choice % 4))
@@ -152,7 +152,7 @@ def _tensors(value):
 
 
 def assert_identical(function, fused, make_arguments, label=""):
-    """The results and the arguments, and which of them are one object."""
+    """Compares results and arguments with eager's, and also which of them are the same object."""
     ours, theirs = (_tensors([(args := make_arguments()), f(*args)]) for f in (fused, function))
     assert [[a is b for a in ours] for b in ours] == [[a is b for a in theirs] for b in theirs], (
         label
@@ -162,7 +162,7 @@ def assert_identical(function, fused, make_arguments, label=""):
 
 
 def check(seed, target="cpu"):
-    """The steps a pass, or 1. It raises on a difference."""
+    """Returns the steps a pass, or 1 without blocking. Raises if a result differs from eager's."""
     namespace, device = dict(globals()), "cuda" if target == "cuda" else "cpu"
     exec(text := source(seed), namespace)
     fused = autofuse(eager := namespace["program"], candidates=["stencil"])

@@ -8,7 +8,7 @@ from autofuse._stencil.planning.costs import MACHINES
 
 
 def shrink_machines(patch):
-    """Makes small grids span many blocks and threads, and launches cheap, as for large ones."""
+    """Shrinks the cost model's machines, so that small grids are planned as large ones are."""
     for target, changes in {
         "cpu": {"block_points": 256, "block_width": 32, "cache_bytes": 0, "launch": 100},
         "cuda": {"fewest_points": 1, "cache_bytes": 0, "launch": 100},

@@ -16,7 +16,7 @@ ULPS = 8
 
 
 def extreme_schedules(target):
-    """Small grids would always be inlined. These make them take the paths that large ones do."""
+    """Schedules that force tiling, inlining or storing. Small grids would always be inlined."""
     return [
         Schedule(target, "tiled", recompute=1e3),
         Schedule(target, "inlined", recompute=0),
@@ -31,7 +31,7 @@ def job_for(function, *args, runtime_floats=False, lossy=False):
 
 
 def load(job, artifact):
-    """As the cache would hand it over."""
+    """Loads an artifact after a round trip through JSON, as the cache does."""
     return BACKEND.load(job, Artifact(artifact.payload, json.loads(json.dumps(artifact.details))))
 
 
@@ -42,7 +42,7 @@ def first_build(function, *args, contracts=False, **options):
 
 
 def outcome(runner, inputs):
-    """The outputs, and then what has become of the inputs."""
+    """The outputs of one call, followed by its inputs as the call left them."""
     inputs = copy_inputs(inputs)
     return [*runner(*inputs), *(value for value in inputs if torch.is_tensor(value))]
 
@@ -71,7 +71,10 @@ def check(function, *args, runtime_floats=False, **expectations):
 
 
 def check_job(job, aten_calls=(), ulps=ULPS, schedules=None, contracts=False):
-    """Every schedule agrees with eager, and leaves just these to ATen. Returns their details."""
+    """Asserts that every schedule agrees with eager and leaves exactly `aten_calls` to ATen.
+
+    Returns the details of each build.
+    """
     expected = outcome(replay_tape(job.graph, job.device), job.inputs)
     built = []
     backend = CONTRACTED if contracts or job.lossy else BACKEND

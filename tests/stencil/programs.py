@@ -11,7 +11,7 @@ SHAPES += [(2, 5, 6, 18)]
 
 
 class Program:
-    """It is run as it is written, so each statement can fit the shapes that are there."""
+    """A random program. Each statement runs as it is generated, so the next can fit its shapes."""
 
     def __init__(self, random, device, statements, shapes=SHAPES):
         self.random, self.lines, self.values = random, [], {}

@@ -27,11 +27,11 @@ def device_of(target):
 
 
 def steps_a_pass(function, make_arguments, target="cpu"):
-    """Once it is known to leave what eager leaves. None if every step ran alone."""
+    """Asserts that the results are eager's. Returns the steps a pass, or None without blocking."""
     fused = autofuse(function, candidates=["stencil"])
     with blocked_whenever_possible(target) as runs:
         fused(*make_arguments())
-        runs.clear()  # those were its checks
+        runs.clear()  # so far only verification has run
         assert_identical(function, fused, make_arguments)
     assert fused.report(wait=False).winner == "stencil"
     return max(runs, default=None)

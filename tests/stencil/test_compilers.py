@@ -41,7 +41,7 @@ def functions(u):
 
 
 def jobs():
-    """Each with the ulps that it may be off by."""
+    """Each job, with its tolerance in ulps."""
     yield job_for(functions, noise(300, 300)), 8
     for name in "weno5_step", "shallow_water", "fdtd":
         yield job_for(GALLERY[name].function, *GALLERY[name].make_inputs(20)), 64

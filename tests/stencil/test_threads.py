@@ -40,7 +40,7 @@ extern "C" double call(double wait, const double* costs, int* visits, bool* was_
 
 @pytest.fixture
 def calls():
-    """For a wait of the team at each call: which calls it shared, and the seconds that all took."""
+    """Given the team's wait at each call, says which calls used threads, and the total seconds."""
     built = cxx.compile_library(cpu.prelude(()), [KERNEL])
     call = _open.__wrapped__(built).call
     call.restype = ctypes.c_double

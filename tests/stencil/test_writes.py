@@ -1,4 +1,4 @@
-"""Writes land in place where that is safe, and only there."""
+"""Writes are stored in place where that is safe, and only there."""
 
 import pytest
 import torch

@@ -24,7 +24,14 @@ from autofuse._stencil.expression import (
     read_indirectly,
 )
 from autofuse._stencil.index import axes
-from autofuse._stencil.lowering import constant_indexing, movement, pointwise, reduction  # noqa: F401
+from autofuse._stencil.lowering import (  # noqa: F401  (importing a module registers its rules)
+    constant_indexing,
+    gather_scatter,
+    movement,
+    pointwise,
+    reduction,
+    short_sums,
+)
 from autofuse._stencil.lowering.context import LoweringState, OpContext, rule_for
 from autofuse._stencil.lowering.piecewise import as_wrapped_load
 from autofuse._stencil.lowering.rounding import Rounding, uncontracted_values

@@ -23,7 +23,7 @@ from autofuse._stencil.runtime.cuda import kernel_function
 _MOST_NODES = 256
 
 
-class _NodeParameters(ctypes.FieldStructure):
+class _NodeParameters(ctypes.Structure):
     """CUDA_KERNEL_NODE_PARAMS, in its first version."""
 
     _fields_ = (
