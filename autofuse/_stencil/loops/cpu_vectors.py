@@ -146,11 +146,8 @@ class _RowSplitter:
         span = row.box[-1]
         interior = Interior(row.box, [*map(middle, outer), span])
         inner_row = self._body(interior)
-        clear, holes = (
-            self._group.starts_within(interior.box),
-            self._group.starts_touching(interior.holes),
-        )
-        conditions = inside(clear[:-1], holes, row)
+        starts = self._group.starts_within(interior.box)
+        conditions = inside(starts[:-1], self._group.starts_touching(interior.holes), row)
 
         general, special = _size(any_row), _size(inner_row)
         is_too_general = _is_too_general(any_row, inner_row)

@@ -147,23 +147,23 @@ def _one_group(nest: Nest, points: Points) -> list[Statement]:
 
     interior = interior_of(nest.box(phase))
     special = nest.body(phase, interior)
-    clear = Domain(group.starts_within(interior.box))
-    conditions = inside(clear.box, group.starts_touching(interior.holes), starts)
+    inner = Domain(group.starts_within(interior.box))
+    conditions = inside(inner.box, group.starts_touching(interior.holes), starts)
     if not conditions:
-        return at_once(special, clear)
+        return at_once(special, inner)
 
     general = nest.body(phase, _reached(points))
     size = operation_count(assignment.value for assignment in general)
     is_short = size <= LARGE_BODY or group.points == 1
     edge = at_once(general, starts) if is_short else _point_by_point(nest, points)
-    first, last = clear.box[-1]
-    is_narrow = last - first + 1 < 2 * WARP and clear.box[-1] != starts.box[-1]
-    if is_narrow or any(low > high for low, high in clear.box):
+    first, last = inner.box[-1]
+    is_narrow = last - first + 1 < 2 * WARP and inner.box[-1] != starts.box[-1]
+    if is_narrow or any(low > high for low, high in inner.box):
         return edge  # Almost every warp would touch the boundary.
     if group.points == 1 and LARGE_BODY < size == operation_count(a.value for a in special):
         return edge  # The versions differ only in addresses, a small part of a large body.
     # The whole warp takes one side, since a divergent warp would run both.
-    return [If(conditions, at_once(special, clear), edge, by_warp=True)]
+    return [If(conditions, at_once(special, inner), edge, by_warp=True)]
 
 
 def _reached(points: Points) -> Domain:

@@ -80,11 +80,11 @@ def split_off_boundary(kernel: LoopKernel) -> LoopKernel:
         if not (isinstance(walk, For) and walk.counter == "step"):
             return None
         general = _computing(kernel, walk, Domain(box), is_packed=True)
-        clear = _computing(kernel, walk, interior := interior_of(box), is_packed=True)
+        special = _computing(kernel, walk, interior := interior_of(box), is_packed=True)
         unaligned = dataclasses.replace(_computing(kernel, walk, Domain(box), False), unroll=1)
-        if _size(general) == _size(clear) or not _is_common(kernel, interior):
+        if _size(general) == _size(special) or not _is_common(kernel, interior):
             return [IfAligned([general], [unaligned])]
-        either = If(_interior_conditions(kernel, interior), [clear], [general], by_warp=True)
+        either = If(_interior_conditions(kernel, interior), [special], [general], by_warp=True)
         return [IfAligned([either], [unaligned])]
 
     return kernel.rewritten(rule)

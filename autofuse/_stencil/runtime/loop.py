@@ -52,8 +52,10 @@ class NativeLoop:
         #: The iterations that a check must run: each arrangement of the buffers twice, and one
         #: more.
         self.depth = 2 * len(self._rotation) - self._cycle + 1
-        phases, period = np.arange(MAX_COUNT), len(self._rotation) - self._cycle
-        self._template_of = np.minimum(phases, self._cycle + (phases - self._cycle) % period)
+        iterations, period = np.arange(MAX_COUNT), len(self._rotation) - self._cycle
+        self._template_of = np.minimum(
+            iterations, self._cycle + (iterations - self._cycle) % period
+        )
         self._specs = {
             name: (tuple(shape), tuple(stride), getattr(torch, dtype))
             for _, name, shape, stride, dtype in (a for a in plan["actions"] if a[0] == "allocate")
@@ -79,9 +81,9 @@ class NativeLoop:
         """
         condition = None if self._loop.condition is None else self._outputs[self._loop.condition]
         rows = []
-        for phase, places in enumerate(self._rotation):
+        for iteration, places in enumerate(self._rotation):
             row, age = [], 1
-            for number, (_, _, buffers, scalars) in enumerate(launches, phase * len(launches)):
+            for number, (_, _, buffers, scalars) in enumerate(launches, iteration * len(launches)):
                 row.append((_NULL, _ONE)[number % 2] if self._device.type == "cuda" else _THREADS)
                 row += [places.get(name) or ArgumentSource("table", name) for name in buffers]
                 row += [places[f"x{value}"] for value in scalars]
