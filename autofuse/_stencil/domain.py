@@ -1,4 +1,10 @@
-"""Index arithmetic that simplifies itself, knowing the range of each axis."""
+"""Simplifies index arithmetic, using the range of each loop counter.
+
+    with i0 in 1..99      mod(i0 - 1, 100)  →  i0 - 1        clamp(i0, 0, 99)  →  i0
+    with i0 in 0..99      mod(i0 - 1, 100)  stays
+
+A *box* is a range for each axis.
+"""
 
 from __future__ import annotations
 
@@ -6,27 +12,28 @@ import bisect
 from collections.abc import Sequence
 
 from autofuse._stencil.index import (
-    FAR,
+    UNBOUNDED,
     Atom,
     Index,
     Point,
-    Test,
+    RangeTest,
     atomic,
     congruent,
     dot,
     fixed,
-    total,
+    index_sum,
 )
 
 #: The first and the last position, both included.
 Range = tuple[int, int]
 
 
-def whole(shape: Sequence[int]) -> list[Range]:
+def full_box(shape: Sequence[int]) -> list[Range]:
     return [(0, extent - 1) for extent in shape]
 
 
 def bounds(index: Index, box: Sequence[Range]) -> Range:
+    """A range that holds every value of the index within the box."""
     lowest = highest = index.offset
     for atom, weight in index.terms:
         low, high = _atom_bounds(atom, box)
@@ -52,31 +59,34 @@ def _atom_bounds(atom: Atom, box: Sequence[Range]) -> Range:
     return min(max(low, first), last), min(max(high, first), last)
 
 
-def _holds(test: Test, box: Sequence[Range]) -> bool:
+def _holds(test: RangeTest, box: Sequence[Range]) -> bool:
     low, high = bounds(test.subject, box)
     return test.lowest <= low and high <= test.highest
 
 
 class Domain:
-    """A box of points. Every index that it returns is right at each of them."""
+    """A box of points. Its methods return simplified indices that are valid throughout the box."""
 
     def __init__(self, box: Sequence[Range]) -> None:
         self.box = list(box)
-        self._moved: dict[tuple[Point, Point], Point] = {}
+        self._substituted: dict[tuple[Point, Point], Point] = {}
 
     def within(self, index: Index, lowest: int, highest: int) -> bool:
-        return _holds(Test(index, lowest, highest), self.box)
+        """Whether `lowest <= index <= highest` is certain at every point."""
+        return _holds(RangeTest(index, lowest, highest), self.box)
 
     def typical(self, index: Index) -> int:
-        """A value that the index is likely to stay near."""
+        """A value of the index, from which `div` and `mod` guess a constant quotient."""
         return bounds(index, self.box)[0]
 
-    def decide(self, test: Test) -> bool | None:
-        """The outcome, if it is the same at every point."""
+    def decide(self, test: RangeTest) -> bool | None:
+        """The outcome of the test if it is the same at every point. Otherwise None."""
         subject, lowest, highest = test
         if self.within(subject, lowest, highest):
             return True
-        if self.within(subject, -FAR, lowest - 1) or self.within(subject, highest + 1, FAR):
+        if self.within(subject, -UNBOUNDED, lowest - 1) or self.within(
+            subject, highest + 1, UNBOUNDED
+        ):
             return False
         return None
 
@@ -86,7 +96,7 @@ class Domain:
         rest = Index(tuple(t for t in index.terms if t[1] % divisor), index.offset % divisor)
         quotient = self._quotient(rest, divisor)
         part = atomic("div", rest, divisor) if quotient is None else fixed(quotient)
-        return total((Index(exact, index.offset // divisor), part))
+        return index_sum((Index(exact, index.offset // divisor), part))
 
     def mod(self, index: Index, modulus: int) -> Index:
         index = congruent(index, modulus)
@@ -105,35 +115,35 @@ class Domain:
             return fixed(lowest)
         if self.within(index, lowest, highest):
             return index
-        if self.within(index, -FAR, lowest):
+        if self.within(index, -UNBOUNDED, lowest):
             return fixed(lowest)
-        if self.within(index, highest, FAR):
+        if self.within(index, highest, UNBOUNDED):
             return fixed(highest)
         return atomic("clamp", index, lowest, highest)
 
     def abs(self, index: Index) -> Index:
-        if self.within(index, 0, FAR):
+        if self.within(index, 0, UNBOUNDED):
             return index
-        return index.scaled(-1) if self.within(index, -FAR, 0) else atomic("abs", index)
+        return index.scaled(-1) if self.within(index, -UNBOUNDED, 0) else atomic("abs", index)
 
     def table(self, index: Index, *entries: int) -> Index:
         index = self.clamp(index, 0, len(entries) - 1)
         return atomic("table", index, *entries) if index.terms else fixed(entries[index.offset])
 
     def flatten(self, point: Point, strides: Sequence[int]) -> Index:
-        """The dot product, in which n·(x // n) + x % n becomes x again."""
+        """The dot product of a point and strides. It simplifies n·(x // n) + x % n to x."""
         flat = dot(point, strides)
         for atom, weight in flat.terms:
             if atom.kind == "div" and weight % atom.parameters[0] == 0:
                 share = weight // atom.parameters[0]
                 remainder = self.mod(atom.operand, atom.parameters[0]).scaled(share)
                 if remainder.terms and {(atom, weight), *remainder.terms} <= set(flat.terms):
-                    digits = total((Index(((atom, weight),), 0), remainder))
-                    flat = total((flat, digits.scaled(-1), atom.operand.scaled(share)))
+                    digits = index_sum((Index(((atom, weight),), 0), remainder))
+                    flat = index_sum((flat, digits.scaled(-1), atom.operand.scaled(share)))
         return flat
 
     def substitute(self, index: Index, point: Point) -> Index:
-        """The index with `point[n]` in place of each axis n."""
+        """The index with `point[n]` in place of each counter `i<n>`."""
         if (number := index.axis) is not None:
             return point[number].shifted(index.offset)
         parts = [fixed(index.offset)]
@@ -143,38 +153,40 @@ class Domain:
             else:
                 value = getattr(self, kind)(self.substitute(operand, point), *parameters)
             parts.append(value.scaled(weight))
-        return total(parts)
+        return index_sum(parts)
 
-    def move(self, indices: Point, point: Point) -> Point:
-        moved = self._moved.get((indices, point))
+    def substitute_all(self, indices: Point, point: Point) -> Point:
+        moved = self._substituted.get((indices, point))
         if moved is None:
             moved = tuple(self.substitute(index, point) for index in indices)
-            self._moved[indices, point] = moved
+            self._substituted[indices, point] = moved
         return moved
 
-    def move_test(self, test: Test, point: Point) -> Test:
+    def substitute_test(self, test: RangeTest, point: Point) -> RangeTest:
         terms, offset = self.substitute(test.subject, point)
-        return Test(Index(terms, 0), test.lowest - offset, test.highest - offset)
+        return RangeTest(Index(terms, 0), test.lowest - offset, test.highest - offset)
 
 
 class Interior(Domain):
-    """A domain that gives up points to be rid of tests, wraps and clamps.
+    """A domain that shrinks its box until the boundary checks are constant.
 
-    Whatever holds throughout the core is taken as true, and the box shrinks until it is. So the
-    box and the holes are final only when the last index has been made.
+    A test, wrap or clamp that is constant throughout the `core`, a box well inside the grid, is
+    taken as constant, and `box` shrinks to where that is true. Simplifying `mod(i0 - 1, 100)` in
+    0..99, for example, gives `i0 - 1` and shrinks the box to 1..99. So read `box` and `holes` only
+    after the last index has been simplified.
     """
 
     def __init__(self, box: Sequence[Range], core: Sequence[Range]) -> None:
         super().__init__(box)
         self.core = list(core)
-        #: Thin slabs that are left out too, such as the row of a point source.
-        self.holes: list[Test] = []
+        #: Thin slabs inside the box that are excluded too, such as the row of a point source.
+        self.holes: list[RangeTest] = []
 
     def typical(self, index: Index) -> int:
         return bounds(index, self.core)[0]
 
     def within(self, index: Index, lowest: int, highest: int) -> bool:
-        test = Test(index, lowest, highest)
+        test = RangeTest(index, lowest, highest)
         if _holds(test, self.box):
             return True
         if not _holds(test, self.core) or len(involved := index.axes()) != 1:
@@ -192,7 +204,7 @@ class Interior(Domain):
         self.box[number] = first, last
         return True
 
-    def decide(self, test: Test) -> bool | None:
+    def decide(self, test: RangeTest) -> bool | None:
         outcome = super().decide(test)
         number = test.subject.axis
         if outcome is not None or number is None or self.core[number] == self.box[number]:
@@ -206,7 +218,7 @@ class Interior(Domain):
 
 
 def middle(span: Range) -> Range:
-    """The middle half."""
+    """The middle half of a range."""
     first, last = span
     margin = (last - first + 1) // 4
     return first + margin, last - margin

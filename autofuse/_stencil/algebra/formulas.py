@@ -1,4 +1,8 @@
-"""Numbers expressions so that two which differ only by a shift of the index get one formula."""
+"""Value numbering up to a shift: expressions that differ only by a shift get the same Formula.
+
+u[i + 1] - u[i]         →      formula F at shift 0
+u[i] - u[i - 1]         →      formula F at shift -1
+"""
 
 from __future__ import annotations
 
@@ -12,38 +16,43 @@ from autofuse._stencil.expression import Expr, Field
 from autofuse._stencil.index import Point
 from autofuse._stencil.planning.costs import price
 
-#: A distance along each axis. None where the value does not depend on the axis.
+#: A distance along each axis, or None for an axis on which the value does not depend.
 Shift = tuple[int | None, ...]
-_COMMUTATIVE = ("add", "loose_add", "mul")
+_COMMUTATIVE = ("add", "fusible_add", "mul")
 
 
 @dataclass(eq=False)
 class Formula:
-    """Like an Expr, but each operand is shifted.
+    """Like an Expr, but each operand has a shift relative to the formula's own position.
 
-    A load's detail is the field and, for each of its axes, a fixed Index or the number of the axis
-    that it follows. It wraps around the field, so that slices and rolls are alike.
+    The detail of a load is the field and, for each of its axes, either a constant Index or the
+    number of the loop axis that it follows. Loads wrap around the field, so slices and rolls look
+    alike.
     """
 
     op: str
     dtype: torch.dtype
-    operands: tuple[Term, ...]
+    operands: tuple[ShiftedFormula, ...]
     detail: Any
     number: int
-    #: Its operations, and their price in float32. What two operands have in common counts twice.
+    #: The number of operations, and their cost in float32. A subexpression that two different
+    #: operands share is counted twice.
     size: int
     work: float
 
 
-class Term(NamedTuple):
+class ShiftedFormula(NamedTuple):
     """A formula, evaluated at the index plus a shift."""
 
     formula: Formula
     shift: Shift
 
     @property
-    def operands(self) -> list[Term]:
-        return [Term(own, _moved(shift, self.shift, 1)) for own, shift in self.formula.operands]
+    def operands(self) -> list[ShiftedFormula]:
+        return [
+            ShiftedFormula(own, _moved(shift, self.shift, 1))
+            for own, shift in self.formula.operands
+        ]
 
     @property
     def order(self) -> tuple[int, list[int]]:
@@ -54,21 +63,25 @@ def _moved(shift: Shift, by: Shift, sign: int) -> Shift:
     return tuple(a if a is None else a + sign * (b or 0) for a, b in zip(shift, by, strict=True))
 
 
-class Formulas:
-    """Those of fields with one rank."""
+class FormulaTable:
+    """Interns the formulas of all fields of one rank."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._unique: dict[tuple[Any, ...], Formula] = {}
 
     def apply(
-        self, op: str, dtype: torch.dtype, operands: Sequence[Term] = (), detail: Any = None
-    ) -> Term:
+        self,
+        op: str,
+        dtype: torch.dtype,
+        operands: Sequence[ShiftedFormula] = (),
+        detail: Any = None,
+    ) -> ShiftedFormula:
         shift = tuple(
             min((d for term in operands if (d := term.shift[n]) is not None), default=None)
             for n in range(self._rank)
         )
-        relative = tuple(Term(own, _moved(at, shift, -1)) for own, at in operands)
+        relative = tuple(ShiftedFormula(own, _moved(at, shift, -1)) for own, at in operands)
         ordered = sorted(relative, key=lambda term: term.order) if op in _COMMUTATIVE else relative
         key = op, dtype, repr(detail) if op == "constant" else detail, *ordered
         if key not in self._unique:
@@ -76,10 +89,10 @@ class Formulas:
             size = 1 + sum(formula.size for formula in distinct)
             work = price(Expr(op, torch.float32)) * bool(distinct) + sum(f.work for f in distinct)
             self._unique[key] = Formula(op, dtype, relative, detail, len(self._unique), size, work)
-        return Term(self._unique[key], shift)
+        return ShiftedFormula(self._unique[key], shift)
 
-    def load(self, field: Field, point: Point) -> Term | None:
-        """None unless each index is fixed, or is an axis of its own that is sliced or rolled."""
+    def load(self, field: Field, point: Point) -> ShiftedFormula | None:
+        """None unless each index is a constant, or a distinct loop axis shifted or rolled."""
         follows: list[Any] = []
         shift: list[int | None] = [None] * self._rank
         for index, extent in zip(point, field.shape, strict=True):
@@ -94,4 +107,4 @@ class Formulas:
                 follows.append(index.axis)
                 shift[index.axis] = index.offset
         formula, _ = self.apply("load", field.dtype, detail=(field, tuple(follows)))
-        return Term(formula, tuple(shift))
+        return ShiftedFormula(formula, tuple(shift))

@@ -1,4 +1,8 @@
-"""Applies the rewrites. None is sure to be faster, so the race also gets to do without each."""
+"""Lowers a Graph with and without each algebraic rewrite, since neither is always faster.
+
+schedules tiled, inlined      →      tiled-lossy, tiled-contracted, inlined-lossy, ...,
+with Rounding.LOSSY                  tiled-unshared-lossy, tiled-unshared-contracted
+"""
 
 from __future__ import annotations
 
@@ -8,19 +12,19 @@ from collections.abc import Iterator, Sequence
 from autofuse._graph.graph import Graph
 from autofuse._stencil.algebra.divisions import merge_divisions
 from autofuse._stencil.algebra.sharing import share_shifted_fields
-from autofuse._stencil.lowering.program import Program, lower
+from autofuse._stencil.lowering.program import LoweredProgram, lower
 from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.schedule import Schedule
 
 
 def variants(
     graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
-) -> Iterator[tuple[Program, Schedule]]:
-    """Each program with each schedule that it is to be built with, the best guess first."""
+) -> Iterator[tuple[LoweredProgram, Schedule]]:
+    """Yields each program with each schedule to build it under, the most promising pair first."""
 
-    def programs() -> dict[str, Program]:
-        """By what is appended to the name of the schedule."""
-        found = {"-contracted" * (rounding >= Rounding.CONTRACTED): lower(graph, rounding)}
+    def programs() -> dict[str, LoweredProgram]:
+        """Freshly lowered programs, by the suffix that each adds to the name of a schedule."""
+        found = {rounding.suffix: lower(graph, rounding)}
         if rounding is Rounding.LOSSY:
             merged = lower(graph, rounding)
             found = {"-lossy": merged} | found if merge_divisions(merged, target) else found
@@ -34,7 +38,5 @@ def variants(
             yield program, dataclasses.replace(schedule, name=schedule.name + suffix)
     for suffix, program in programs().items() if changed else ():
         if suffix in changed:
-            yield (
-                program,
-                dataclasses.replace(schedules[0], name=f"{schedules[0].name}-unshared{suffix}"),
-            )
+            name = f"{schedules[0].name}-unshared{suffix}"
+            yield program, dataclasses.replace(schedules[0], name=name)

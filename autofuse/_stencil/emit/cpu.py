@@ -1,4 +1,4 @@
-"""Prints a kernel as C++ with OpenMP and SIMD loops. It includes no header, so it compiles fast."""
+"""Prints a kernel as C++ with threads and SIMD loops. It includes no header, to compile fast."""
 
 from __future__ import annotations
 
@@ -7,14 +7,22 @@ from collections.abc import Collection
 from autofuse import _torch
 from autofuse._stencil.emit import cpu_math, cpu_reductions, cpu_threads, scalars
 from autofuse._stencil.emit.body import block, only_if
-from autofuse._stencil.emit.printer import Printer
-from autofuse._stencil.emit.symbols import NAME, KernelCode, argument
+from autofuse._stencil.emit.printer import LoopPrinter
+from autofuse._stencil.emit.symbols import KERNEL_NAME, KernelCode, argument
 from autofuse._stencil.expression import Field, postorder
-from autofuse._stencil.loops.ir import EdgeVectors, For, LoopKernel, Reduce, Statement, VectorLoop
+from autofuse._stencil.loops.ir import (
+    AccumulatorStep,
+    EdgeVectors,
+    For,
+    LoopKernel,
+    Statement,
+    VectorLoop,
+)
 
 _HUGE_PAGES_FROM = 4 << 20
-#: A vector would compute both arms of a guard. So it only notes a failure, and the row is redone.
-_TRUSTING = "const auto trusts = [&](bool test) { doubts[lane] |= !test; return true; };"
+#: A vector loop would compute both sides of a `guarded` expression. With this `trusts` it computes
+#: only the fast side and records failed tests in `doubts`. A row with a failure is then recomputed.
+_DEFERRED_GUARD = "const auto trusts = [&](bool test) { doubts[lane] |= !test; return true; };"
 
 _PRELUDE = """\
 #define INLINE static inline __attribute__((always_inline))
@@ -34,7 +42,7 @@ INLINE void prefer_huge_pages(void* start, unsigned long bytes) {
 #endif
 }
 template <class T> INLINE void add_to(T& place, T value) { place += value; }
-// Each launch is a kernel and the start of its arguments in a row. The next one's start ends them.
+// Runs a native loop: see runtime/loop.py. A launch is a kernel and the offset of its arguments.
 extern "C" __attribute__((weak)) Index run_table(
     const Argument* row, Index rows, const Argument* launches, Index count) {
   for (Index done = 0; done < rows; ++done, row += launches[2 * count + 1].count)
@@ -45,7 +53,7 @@ extern "C" __attribute__((weak)) Index run_table(
     }
   return rows;
 }
-// The same number, of which the optimiser knows nothing.
+// Returns its argument, but hides the value from the optimiser.
 INLINE Index hidden(Index number) { __asm__("" : "+r"(number)); return number; }
 #if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -80,14 +88,14 @@ INLINE unsigned short to_half(float x) {
 
 
 def prelude(functions: Collection[str]) -> str:
-    """With declarations of these functions of the C library."""
+    """The C++ that precedes the kernels, with declarations of these functions of the C library."""
     library = cpu_math.PRELUDE + "\n".join(cpu_math.declarations(functions))
     return _PRELUDE + cpu_threads.PRELUDE + library + scalars.PRELUDE + cpu_reductions.PRELUDE
 
 
 def emit(kernel: LoopKernel) -> KernelCode:
-    """An entry point that takes its arguments in an array, and a function for a range of blocks."""
-    printer = _Printer(kernel)
+    """Prints a function for a range of blocks, and an entry point that takes an argument array."""
+    printer = _CpuPrinter(kernel)
     symbols, loops = printer.symbols, printer.lines(kernel.body)
     totals = [printer.total(field) for field in kernel.nest.totals]
     may_fail = any(field.is_check for field in kernel.nest.kernel.reductions)
@@ -98,26 +106,27 @@ def emit(kernel: LoopKernel) -> KernelCode:
     signature = ", ".join([*map(" ".join, passed), "Index from, Index to"])
     declarations = [*symbols.tables(), *symbols.hidden_strides()]
     declarations += [f"alignas(64) {array}" for array in symbols.tile_arrays()]
-    header = f"static __attribute__((noinline)) void {NAME}_blocks({signature})"
+    header = f"static __attribute__((noinline)) void {KERNEL_NAME}_blocks({signature})"
 
     entry = [f"{k} {name} = {argument(k, n)};" for n, (k, name) in enumerate(parameters, 1)]
     entry += [f"const {kind} {name} = {value};" for kind, name, value in totals]
     entry += ["int failed = 0, *failure = &failed;"] * may_fail
-    for field, name in symbols.fresh_buffers():
+    for field, name in symbols.output_buffers():
         if (size := field.numel * _torch.itemsize(field.dtype)) >= _HUGE_PAGES_FROM:
             entry.append(f"prefer_huge_pages({name}, {size});")
-    call = f"{NAME}_blocks({''.join(f'{name}, ' for _, name in passed)}"
+    call = f"{KERNEL_NAME}_blocks({''.join(f'{name}, ' for _, name in passed)}"
     if kernel.threads > 1 and kernel.block_count > 1:
-        entry.append(cpu_threads.shared_out(kernel.block_count, f"{call}from, to)"))
+        blocks = f"[=](Index from, Index to) {{ {call}from, to); }}"
+        entry.append(f"share_out(a[0].count, {kernel.block_count}, {blocks});")
     else:
         entry.append(f"{call}0, {kernel.block_count});")
     entry.append(f"return {'failed' if may_fail else 0};")
     lines = block(header, declarations + loops)
-    lines += block(f'extern "C" int {NAME}(const Argument* a)', entry)
+    lines += block(f'extern "C" int {KERNEL_NAME}(const Argument* a)', entry)
     return symbols.code(lines, {"may_fail": True} if may_fail else {})
 
 
-class _Printer(Printer):
+class _CpuPrinter(LoopPrinter):
     def shared_loop(self, loop: For) -> list[str]:
         return block("for (Index number = from; number < to; ++number)", self.lines(loop.body))
 
@@ -139,8 +148,9 @@ class _Printer(Printer):
         one_by_one = block(f"for (Index {i} = start; {i} <= stop; ++{i})", body)
         if lanes is None:
             return block("", [*lines, "#pragma omp simd", *one_by_one])
-        # The last vector steps back to end on the last point. That spares a remainder loop, which
-        # is slow on short rows, and for which the compiler would copy the body twice more.
+        # The last vector overlaps the one before it, so that it ends on the last point. That avoids
+        # a remainder loop, which is slow on short rows and makes the compiler copy the body twice
+        # more.
         values = postorder(assignment.value for assignment in loop.compute.assignments)
         is_guarded = any(expr.op == "guarded" for expr in values)
         spans_row = self.kernel.block[-1] >= self.kernel.nest.kernel.extents[-1]
@@ -151,10 +161,10 @@ class _Printer(Printer):
             "#pragma omp simd",
             *block(
                 f"for (Index lane = 0; lane < {lanes}; ++lane)",
-                [f"const Index {i} = at + lane;", *[_TRUSTING] * is_guarded, *body],
+                [f"const Index {i} = at + lane;", *[_DEFERRED_GUARD] * is_guarded, *body],
             ),
         ]
-        # A ring's rows are aligned, and so then are all vectors but the first and the last.
+        # A sliding tile's rows are aligned, so align every vector but the first and the last.
         step = f"= next + {lanes} & -{lanes}" if self.kernel.slides else f"+= {lanes}"
         vectors = block(f"for (Index next = start; next <= stop; next {step})", vector)
         if not is_guarded:
@@ -190,7 +200,7 @@ class _Printer(Printer):
     def accumulate(self, field: Field, term: str) -> str:
         return f"terms{self.symbols.reduction(field)}[{self._column} - first] = {term};"
 
-    def reduce(self, statement: Reduce) -> list[str]:
+    def reduce(self, statement: AccumulatorStep) -> list[str]:
         field = statement.field
         n, (kind, combine, start) = self.symbols.reduction(field), scalars.reduction(field)
         match statement.stage:

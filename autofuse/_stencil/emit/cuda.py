@@ -7,27 +7,28 @@ from typing import NamedTuple
 
 from autofuse._stencil.emit import rings, scalars
 from autofuse._stencil.emit.body import block, if_else, only_if
-from autofuse._stencil.emit.printer import Printer
-from autofuse._stencil.emit.symbols import NAME, KernelCode, Symbols, argument
+from autofuse._stencil.emit.printer import LoopPrinter
+from autofuse._stencil.emit.symbols import KERNEL_NAME, KernelCode, Symbols, argument
 from autofuse._stencil.expression import Field
 from autofuse._stencil.loops.ir import (
+    AccumulatorStep,
     For,
     IfAligned,
     LoopKernel,
-    Publish,
-    Reduce,
-    Rotate,
+    RotateRings,
     Statement,
+    WriteShared,
 )
-from autofuse._stencil.lowering.program import Program
+from autofuse._stencil.lowering.program import LoweredProgram
 from autofuse._stencil.planning.threads import fills_the_gpu
 
-_MOST_PARTS = 8
-#: What needs no instruction of a GPU's own, but for a shuffle.
+#: The most kernels that share one launch.
+_MOST_MERGED_KERNELS = 8
+#: The part of the prelude that the tests' CPU emulator of CUDA can compile too.
 HELPERS = (
     """
 template <typename T, int N> struct alignas(N * sizeof(T)) Pack { T at[N]; };
-// The values of SLOTS slots, combined in an order that does not depend on the threads.
+// Combines SLOTS values across the block, in an order that does not depend on THREADS.
 template <Combine C, int SLOTS, int THREADS, class T, class Value> INLINE T fold(Value value_of) {
   __shared__ T parts[SLOTS / 32];
   for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) {
@@ -85,8 +86,8 @@ INLINE unsigned short to_half(float x) {
 )
 
 
-class _Part(NamedTuple):
-    """A kernel as a device function, which takes the number of its block."""
+class _DeviceFunction(NamedTuple):
+    """One kernel printed as a device function, which a launch's entry point calls."""
 
     kernel: LoopKernel
     symbols: Symbols
@@ -101,13 +102,13 @@ class _Part(NamedTuple):
         return self.kernel.workers or self.kernel.block_count
 
 
-def emit(kernels: Sequence[LoopKernel], program: Program) -> list[KernelCode]:
-    """The launches of consecutive kernels. A small one shares that of a neighbour if it can.
+def emit(kernels: Sequence[LoopKernel], program: LoweredProgram) -> list[KernelCode]:
+    """Prints consecutive kernels. Small independent ones are merged into one launch.
 
-    The launches of a loop's body read their arguments from memory, so that they can be replayed.
+    In a native loop each launch reads its arguments from memory, so a CUDA graph can replay it.
     """
-    groups: list[list[_Part]] = []
-    for part in map(_part, kernels):
+    groups: list[list[_DeviceFunction]] = []
+    for part in map(_device_function, kernels):
         if groups and _can_join(part, groups[-1], program.condition):
             groups[-1].append(part)
         else:
@@ -115,7 +116,9 @@ def emit(kernels: Sequence[LoopKernel], program: Program) -> list[KernelCode]:
     return [_launch(group, program.runs_natively) for group in groups]
 
 
-def _can_join(part: _Part, group: Sequence[_Part], condition: Field | None) -> bool:
+def _can_join(
+    part: _DeviceFunction, group: Sequence[_DeviceFunction], condition: Field | None
+) -> bool:
     writes_to_input = any(field.body is None for field in part.code.written)
     if writes_to_input and any(condition in other.code.written for other in group):
         return False
@@ -131,25 +134,26 @@ def _can_join(part: _Part, group: Sequence[_Part], condition: Field | None) -> b
         for other in group
         for first, second in ((part, other), (other, part))
     )
-    is_streamed = largest.kernel.is_streamed  # it has registers for its own few threads alone
-    return are_small and is_independent and len(kernels) <= _MOST_PARTS and not is_streamed
+    is_streamed = largest.kernel.is_streamed  # its register budget allows no more threads
+    return are_small and is_independent and len(kernels) <= _MOST_MERGED_KERNELS and not is_streamed
 
 
-def _part(kernel: LoopKernel) -> _Part:
-    printer = _Printer(kernel, rings.RingSymbols(kernel) if kernel.rings else None)
+def _device_function(kernel: LoopKernel) -> _DeviceFunction:
+    printer = _CudaPrinter(kernel, rings.RingSymbols(kernel) if kernel.rings else None)
     symbols, loops = printer.symbols, printer.lines(kernel.body)
     totals = ["const {} {} = {};".format(*printer.total(field)) for field in kernel.nest.totals]
     tiles = ("__shared__ " * (not kernel.rings) + array for array in symbols.tile_arrays())
     is_small = max(symbols.largest, 2 * max(kernel.nest.kernel.extents)) < 2**31 - 1
     index_type = f"typedef {'int' if is_small else 'long long'} Index;"
     parameters = [("int", "backwards"), ("unsigned", "worker"), *symbols.parameters()]
-    header = f"INLINE void {NAME}({', '.join(map(' '.join, parameters))})"
+    header = f"INLINE void {KERNEL_NAME}({', '.join(map(' '.join, parameters))})"
     lines = block(header, [index_type, *symbols.tables(), *tiles, *totals, *loops])
-    return _Part(kernel, symbols, symbols.code(lines, {}))
+    return _DeviceFunction(kernel, symbols, symbols.code(lines, {}))
 
 
-def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
-    parts.sort(key=lambda part: part.kernel.nest.kernel.points)  # or the small would start last
+def _launch(parts: list[_DeviceFunction], in_loop: bool) -> KernelCode:
+    """Prints the `__global__` entry point, which gives each device function a range of blocks."""
+    parts.sort(key=lambda part: part.kernel.nest.kernel.points)  # start the small ones first
     kinds: dict[Field | int, str] = {}
     for part in parts:
         kinds.update(
@@ -164,30 +168,30 @@ def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
     for n, part in enumerate(parts):
         given = [names[each] for each in part.arguments]
         worker = f"blockIdx.x - {start}" if start else "blockIdx.x"
-        call = [f"{NAME}_{n}({', '.join(['backwards', worker, *given])});"]
+        call = [f"{KERNEL_NAME}_{n}({', '.join(['backwards', worker, *given])});"]
         fewer = part.kernel.threads
         call = only_if([f"threadIdx.x < {fewer}"] * (fewer < threads), call)
         start += part.blocks
         lines += (
             only_if([f"blockIdx.x < {start}"], [*call, "return;"]) if n < len(parts) - 1 else call
         )
-        functions.append(part.code.text.replace(NAME, f"{NAME}_{n}"))
+        functions.append(part.code.text.replace(KERNEL_NAME, f"{KERNEL_NAME}_{n}"))
 
     parameters = [(kinds[each], name) for each, name in names.items()]
     signature = ", ".join(map(" ".join, [("int", "backwards"), *parameters]))
     if in_loop:
         signature = "const Argument* __restrict__ a"
         taken_out = [f"{k} {name} = {argument(k, n)};" for n, (k, name) in enumerate(parameters, 1)]
-        # Of a pointer that it loads, the compiler would not know which memory it is in.
+        # The compiler cannot otherwise know that a loaded pointer is in global memory.
         taken_out += [f"__builtin_assume(__isGlobal({names[each]}));" for each in buffers]
         flag = f"const bool* goes_on = (const bool*)a[{len(parameters) + 1}].pointer;"
         stop = "if (goes_on && !*goes_on) return;"
         lines = ["const int backwards = a[0].count;", *taken_out, flag, stop, *lines]
-    # The boundary's code would otherwise claim registers that the interior has no use for.
+    # Limit the registers, or the boundary's code would lower the occupancy of the interior too.
     largest = parts[-1].kernel
     resident = (largest.schedule.resident_threads or 0) // threads * fills_the_gpu(largest.nest)
     limits = f"__launch_bounds__({threads}{f', {resident}' * bool(resident)})"
-    entry = block(f'extern "C" __global__ void {limits} {NAME}({signature})', lines)
+    entry = block(f'extern "C" __global__ void {limits} {KERNEL_NAME}({signature})', lines)
     return KernelCode(
         "\n".join([*functions, *entry]),
         buffers,
@@ -198,7 +202,7 @@ def _launch(parts: list[_Part], in_loop: bool) -> KernelCode:
     )
 
 
-class _Printer(Printer):
+class _CudaPrinter(LoopPrinter):
     def shared_loop(self, loop: For) -> list[str]:
         assert isinstance(loop.last, int)
         count, body = loop.last + 1, self.lines(loop.body)
@@ -222,9 +226,9 @@ class _Printer(Printer):
 
     def own_statement(self, statement: Statement) -> list[str]:
         if isinstance(symbols := self.symbols, rings.RingSymbols):
-            if isinstance(statement, Publish):
-                return symbols.publication()
-            if isinstance(statement, Rotate):
+            if isinstance(statement, WriteShared):
+                return symbols.shared_writes()
+            if isinstance(statement, RotateRings):
                 return symbols.rotation()
         assert isinstance(statement, IfAligned), "a pass has left work without loops"
         body, tests = self.lines(statement.body), self.symbols.alignment_tests()
@@ -236,7 +240,7 @@ class _Printer(Printer):
         n, (_, combine, _) = self.symbols.reduction(field), scalars.reduction(field)
         return f"sum{n} = combine<{combine}>(sum{n}, {term});"
 
-    def reduce(self, statement: Reduce) -> list[str]:
+    def reduce(self, statement: AccumulatorStep) -> list[str]:
         field, threads = statement.field, self.kernel.threads
         n, (kind, combine, start) = self.symbols.reduction(field), scalars.reduction(field)
         if statement.stage == "declare":

@@ -1,45 +1,69 @@
-"""Lists what the host does in one call: allocate, launch, call ATen and free.
+"""Builds the host plan: the list of what the host does in one call.
 
-The list is plain JSON, and `runtime/runner.py` turns it into Python.
+    u.roll(1).lgamma() * 2      →      allocate b2;  launch kernel0(x0, b2)
+                                       call x2 = lgamma(b2);  free b2
+                                       allocate b3;  launch kernel1(x2, b3);  free x2
+
+The plan is plain JSON, and is stored in caches, so its keys must not change. `runtime/runner.py`
+turns it into Python, and has a method for each action.
+
+    tables          the variable of each constant table, with its Graph value
+    actions         "allocate", "launch", "call", "free" and "write", each with its arguments
+    outputs         the variable of each output
+    runs_natively   whether `runtime/loop.py` runs it as a loop without Python
+    replaced        the inputs that such a loop gives a whole new value, with its variable
+    overwritten     the inputs whose buffers it reuses, although the Graph does not write them
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from autofuse._stencil.emit.symbols import KernelCode
 from autofuse._stencil.expression import Field
-from autofuse._stencil.lowering.program import Call, Program
+from autofuse._stencil.lowering.program import AtenCall, LoweredProgram
 from autofuse._stencil.planning.layout import Layouts
 
-#: A launch is a kernel's code and the number of the function that has this text.
-HostStep = tuple[KernelCode, int] | Call
+
+class Launch(NamedTuple):
+    code: KernelCode
+    #: The n of the compiled function `kernel<n>`. Launches with equal text share a function.
+    function: int
 
 
-def host_plan(program: Program, steps: Sequence[HostStep], layouts: Layouts) -> dict[str, Any]:
-    return _Host(program, steps, layouts).plan()
+HostStep = Launch | AtenCall
 
 
-class _Host:
-    """Graph value n is the variable `x<n>`, its table is `t<n>`, and buffers are `b<n>`."""
+def host_plan(
+    program: LoweredProgram, steps: Sequence[HostStep], layouts: Layouts
+) -> dict[str, Any]:
+    return _HostPlanner(program, steps, layouts).plan()
 
-    def __init__(self, program: Program, steps: Sequence[HostStep], layouts: Layouts) -> None:
+
+class _HostPlanner:
+    """Graph value n is the variable `x<n>`, or `t<n>` if it is a table. Buffers are `b<n>`."""
+
+    def __init__(
+        self, program: LoweredProgram, steps: Sequence[HostStep], layouts: Layouts
+    ) -> None:
         self._program, self._steps, self._layouts = program, steps, layouts
-        self._called = {step.value for step in steps if isinstance(step, Call)}
+        self._called = {step.value for step in steps if isinstance(step, AtenCall)}
         self._names = {field: f"x{value}" for value, field in program.sources.items()}
+        #: The allocations that precede each step.
         self._before: dict[int, list[list[Any]]] = defaultdict(list)
         self._tables: dict[str, int] = {}
         #: The last step that reads or writes each field.
         self._last: dict[Field, int] = {}
-        #: From this step on an input may have changed, so nothing may fail: not even an allocation.
-        self._committed = len(steps)
+        #: The first step that changes an input. Nothing may fail after it, so allocations precede
+        #: it.
+        self._first_write = len(steps)
         for position, step in enumerate(steps):
-            if not isinstance(step, Call):
-                self._last.update(dict.fromkeys(step[0].buffers, position))
-                if any(field.body is None for field in step[0].written):
-                    self._committed = min(self._committed, position)
+            if isinstance(step, Launch):
+                self._last.update(dict.fromkeys(step.code.buffers, position))
+                if any(field.body is None for field in step.code.written):
+                    self._first_write = min(self._first_write, position)
 
     def plan(self) -> dict[str, Any]:
         graph = self._program.graph
@@ -54,18 +78,18 @@ class _Host:
         last_use = {name: n for n, (_, names) in enumerate(described) for name in names}
         kept = {*outputs, *(name for _, name in copies), *self._tables}
         kept.update(f"x{value}" for value in range(len(graph.inputs)))
-        dying = defaultdict(list)
+        freed_after = defaultdict(list)
         for name, position in last_use.items():
             if name not in kept:
-                dying[position].append(name)
+                freed_after[position].append(name)
         actions = []
         for position, (action, _) in enumerate(described):
             actions += [*self._before[position], action]
-            actions += [["free", dying[position]]] if dying[position] else []
+            actions += [["free", freed_after[position]]] if freed_after[position] else []
         actions += self._before[len(described)]
         actions += [["write", *copy] for copy in copies]
         plan = {"tables": self._tables, "actions": actions, "outputs": outputs}
-        launches = (step[0] for step in self._steps if not isinstance(step, Call))
+        launches = (step.code for step in self._steps if isinstance(step, Launch))
         changed = {field.value for code in launches for field in code.written if field.body is None}
         return plan | {
             "runs_natively": self._program.runs_natively,
@@ -78,28 +102,30 @@ class _Host:
         return f"x{value}" if field is None else self._names[self._layouts[field].owner]
 
     def _allocate(self) -> None:
-        """Give each stored field a buffer. One that has just fallen free is used again."""
+        """Gives each stored field a buffer, reusing one that the step before has finished with."""
         program = self._program
-        operands = {f for step in self._steps if isinstance(step, Call) for f in step.operands}
-        # ATen may return a view of its operand, so only Python knows when that is free.
+        operands = {f for step in self._steps if isinstance(step, AtenCall) for f in step.operands}
+        # Never reuse an output, or an ATen call's operand, of which ATen may return a view.
         exposed = set(program.tensors.values()) - program.written | operands
         for field in dict.fromkeys(program.tensors.values()):
             if not field.numel:
                 self._new_buffer(field, 0)
         free: dict[tuple[Any, ...], list[tuple[int, str]]] = defaultdict(list)
         for position, step in enumerate(self._steps):
-            if isinstance(step, Call):
+            if isinstance(step, AtenCall):
                 continue
-            stored = [field for field in step[0].buffers if field.body and field in step[0].written]
+            stored = [
+                field for field in step.code.buffers if field.body and field in step.code.written
+            ]
             for field in (field for field in stored if field not in self._names):
-                spare = free[self._spec(field)]
-                # Holding one for longer could raise the peak.
-                is_recent = spare and spare[-1][0] >= min(position, self._committed) - 1
+                reusable = free[self._spec(field)]
+                # Keeping a free buffer for longer could raise the peak memory.
+                is_recent = reusable and reusable[-1][0] >= min(position, self._first_write) - 1
                 if is_recent and not (program.runs_natively and field in exposed):
-                    self._names[field] = spare.pop()[1]
+                    self._names[field] = reusable.pop()[1]
                 else:
-                    self._new_buffer(field, min(position, self._committed))
-            for field in step[0].buffers:
+                    self._new_buffer(field, min(position, self._first_write))
+            for field in step.code.buffers:
                 if field.body and self._last[field] == position and field not in exposed:
                     free[self._spec(field)].append((position, self._names[field]))
 
@@ -115,7 +141,7 @@ class _Host:
 
     def _describe(self, step: HostStep) -> tuple[list[Any], list[str]]:
         """The action, and the variables that it uses."""
-        if isinstance(step, Call):
+        if isinstance(step, AtenCall):
             operands = {str(ref.index): self._variable(ref.index) for ref in step.node.refs()}
             stride = step.result.stride if step.result in self._last and step.result else None
             return ["call", step.value, operands, stride], [*operands.values(), f"x{step.value}"]

@@ -1,4 +1,4 @@
-"""Rough prices, in units of one float32 operation on one element."""
+"""The cost model. Costs are rough, and their unit is one float32 operation on one element."""
 
 from __future__ import annotations
 
@@ -9,41 +9,41 @@ from dataclasses import dataclass
 import torch
 
 from autofuse import _torch
-from autofuse._stencil.domain import Interior, middle, whole
+from autofuse._stencil.domain import Interior, full_box, middle
 from autofuse._stencil.evaluate import reachable
 from autofuse._stencil.expression import Expr, Field, postorder
-from autofuse._stencil.planning.structure import Structure
+from autofuse._stencil.planning.structure import FieldStructure
 
 
 @dataclass(frozen=True)
-class Machine:
-    #: Moving one byte to or from memory, and to or from the last cache.
+class MachineModel:
+    #: The cost of moving one byte to or from main memory, and to or from the last-level cache.
     memory_byte: float
     cached_byte: float
     cache_bytes: int
     launch: float
-    #: Writing or reading four bytes of a tile.
+    #: The cost of writing or reading four bytes of a tile.
     tile_access: float
-    #: A loop of fewer points takes no less time than one of this many.
+    #: A smaller loop takes as long as one of this many points, because the hardware is partly idle.
     fewest_points: int
-    #: What the tiles of one block may take up, and the most points that the block may have.
+    #: The most bytes for the tiles of one block, and the most points in a block.
     tile_bytes: int
     block_points: int
-    #: The width along the fastest axis from which a block grows.
+    #: The initial width of a block along the fastest axis.
     block_width: int
-    #: Whether a block is walked along its slowest axis, so that a tile need hold only a few slices.
+    #: Whether tiles use a sliding window along the slowest axis, and so hold only a few slices.
     slides: bool
 
     def traffic(self, field: Field) -> float:
-        """Reading or writing one element."""
+        """The cost of reading or writing one element of the field."""
         size = _torch.itemsize(field.dtype)
-        # A kernel goes through a few such fields at once.
+        # Assume that a kernel uses about four fields of this size at once.
         fits = 4 * field.numel * size <= self.cache_bytes
         return size * (self.cached_byte if fits else self.memory_byte)
 
 
 MACHINES = {
-    "cpu": Machine(
+    "cpu": MachineModel(
         memory_byte=3.0,
         cached_byte=0.5,
         cache_bytes=1 << 20,
@@ -55,7 +55,7 @@ MACHINES = {
         block_width=256,
         slides=True,
     ),
-    "cuda": Machine(
+    "cuda": MachineModel(
         memory_byte=9.0,
         cached_byte=4.0,
         cache_bytes=32 << 20,
@@ -69,13 +69,13 @@ MACHINES = {
     ),
 }
 
-#: A body of more operations is not worth compiling twice.
+#: A loop body with more operations is too slow to compile in several specialised versions.
 LARGE_BODY = 300
 LOAD = 1.5
 _FREE = ("constant", "scalar", "total", "neg", "abs")
 _PRICES = {"branch": 0.1, "div": 9.0, "sqrt": 9.0, "min": 2.0, "max": 2.0, "pow": 60.0}
 _PRICES |= dict.fromkeys(("load", "tile"), LOAD)
-_PRICES |= dict.fromkeys(("loose_add", "loose_sub"), 0.6)
+_PRICES |= dict.fromkeys(("fusible_add", "fusible_sub"), 0.6)
 _PRICES |= dict.fromkeys(("add", "sub", "mul", "where", "cast", "index", "floor", "ceil"), 1.0)
 _PRICES |= dict.fromkeys(("trunc", "rint", "copysign", "and", "or", "xor", "not"), 1.0)
 _PRICES |= dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), 1.0)
@@ -85,13 +85,14 @@ _LIBRARY_FUNCTION = 25.0
 
 
 def price(expr: Expr) -> float:
+    """The cost of one operation without its arguments. Unlisted ones count as library calls."""
     if expr.op in _FREE:
         return 0.0
     return _PRICES.get(expr.op, _LIBRARY_FUNCTION) * (2 if expr.dtype == torch.float64 else 1)
 
 
 def is_slow(expr: Expr) -> bool:
-    """Whether it is a routine of many instructions, such as a division."""
+    """Whether the operation takes many instructions, as a division does."""
     return expr.op not in _FREE and _PRICES.get(expr.op, _LIBRARY_FUNCTION) > 2
 
 
@@ -100,32 +101,34 @@ def operation_count(roots: Iterable[Expr]) -> int:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CostEstimate:
+    """The cost of one field, if the fields that it reads without a shift are inlined into it."""
+
     #: Operations in the field's own body.
     size: int
-    #: The price of one element, counted back to memory or to the last stencil's operand.
+    #: The cost of one element, counted back to loads of memory or of a stencil's operand.
     work: float
-    #: The `work` of those operands, which a wider halo makes more of.
-    behind: float
-    #: A few of the full-sized operands at which the counting stopped.
+    #: The `work` of those stencil operands. A wider halo repeats some of it.
+    operand_work: float
+    #: Up to four of the large fields that those loads read.
     streams: frozenset[Field]
-    #: The most stencils, one after another, between memory and this field.
+    #: The longest chain of stencils between memory and this field.
     depth: int
     #: Every field that its own body reads.
     sources: tuple[Field, ...]
 
 
-def estimate(structures: Mapping[Field, Structure]) -> dict[Field, Estimate]:
-    """The work of a field with several readers is shared out among them, so none counts twice."""
+def estimate(structures: Mapping[Field, FieldStructure]) -> dict[Field, CostEstimate]:
+    """Estimates every field. The work of a field is divided among its readers, to count it once."""
     bodies = {field: _typical_body(field, its.components) for field, its in structures.items()}
     reads = {field: _reads(field, body) for field, body in bodies.items()}
     demand: dict[Field, float] = defaultdict(float)
     for source, count in (read for field in bodies for read in reads[field]):
         demand[source] += count
 
-    estimates: dict[Field, Estimate] = {}
+    estimates: dict[Field, CostEstimate] = {}
     for field, body in bodies.items():
-        work, behind = sum(price(expr) for expr in body if expr.op != "load"), 0.0
+        work, operand_work = sum(price(expr) for expr in body if expr.op != "load"), 0.0
         streams: set[Field] = set()
         for source, count in reads[field]:
             frequency = count / max(field.numel, 1)
@@ -134,11 +137,11 @@ def estimate(structures: Mapping[Field, Structure]) -> dict[Field, Estimate]:
             known = estimates.get(source)
             if known is None or structures[source].is_stencil_operand:
                 work += frequency * price(source.load(()))
-                behind += share * known.work if known else 0
+                operand_work += share * known.work if known else 0
                 streams.update([source] if is_large else [])
             else:
                 work += share * known.work
-                behind += share * known.behind
+                operand_work += share * known.operand_work
                 streams.update(known.streams if is_large else [])
         few = frozenset(sorted(streams, key=lambda stream: stream.value)[-4:])
         sources = tuple(source for source, _ in field.reads())
@@ -146,20 +149,25 @@ def estimate(structures: Mapping[Field, Structure]) -> dict[Field, Estimate]:
             (estimates[s].depth + structures[s].is_stencil_operand for s in sources if s.body),
             default=0,
         )
-        estimates[field] = Estimate(operation_count(body[-1:]), work, behind, few, depth, sources)
+        estimates[field] = CostEstimate(
+            operation_count(body[-1:]), work, operand_work, few, depth, sources
+        )
     return estimates
 
 
 def _typical_body(field: Field, components: Collection[int]) -> list[Expr]:
-    """What every component computes away from the boundary."""
+    """The expressions that a field evaluates away from the boundary, for all of its components."""
     assert field.body is not None
-    box = whole(field.shape)
+    box = full_box(field.shape)
     core = [span if number in components else middle(span) for number, span in enumerate(box)]
     return reachable([field.body], Interior(box, core))
 
 
 def _reads(field: Field, body: list[Expr]) -> list[tuple[Field, int]]:
-    """Each distinct load, and how often it happens. The parts of a `cat` are each read once."""
+    """The field of each distinct load, and how many times the load runs over the whole field.
+
+    In a piecewise field such as a `cat`, each element of a part is read only once.
+    """
     is_piecewise = body[-1].op == "branch"
     distinct = dict.fromkeys(expr.detail for expr in body if expr.op == "load")
     return [

@@ -1,4 +1,8 @@
-"""Finds what a loop over a field would trip on: components, and patterns that repeat."""
+"""Finds the axes along which a field's formula changes, which `stores.py` then unrolls.
+
+stack([rho, rho * v, e])      →      axis 0 holds components
+y[::2] = a                    →      axis 0 has period 2
+"""
 
 from __future__ import annotations
 
@@ -10,31 +14,32 @@ from dataclasses import dataclass
 from autofuse._stencil.expression import Expr, Field, postorder
 from autofuse._stencil.index import Index, Point
 
-#: The most that a thread unrolls. A column of a tridiagonal solver can be this tall.
+#: The most components that are unrolled. A column of a tridiagonal solver can be this tall.
 MOST_COMPONENTS = 128
-#: An axis this short counts as components even if the program never names them all.
-TINY = 4
+#: An axis this short may hold components even if the program does not index each of them.
+TINY_EXTENT = 4
 _LONGEST_PERIOD = 4
 
 
 @dataclass(frozen=True)
-class Structure:
-    #: The short axes along which the formula differs, or work is shared.
+class FieldStructure:
+    #: The short axes along which the formula differs, or along which computed values are broadcast.
     components: frozenset[int]
-    #: The axes along which the formula alternates, as after a strided write, and how often.
+    #: For each axis along which the formula alternates, as after a strided write, the period.
     periods: dict[int, int]
-    #: Whether it is read at several shifts, as the operand of a stencil.
+    #: Whether the field is read at several shifts.
     is_stencil_operand: bool
 
 
-def analyse(fields: Sequence[Field]) -> dict[Field, Structure]:
+def analyse(fields: Sequence[Field]) -> dict[Field, FieldStructure]:
     bodies = {field: postorder([field.body]) for field in fields if field.body}
     short = _component_extents(bodies)
     shifts: dict[Field, set[tuple[int, ...]]] = defaultdict(set)
     for expr in (expr for body in bodies.values() for expr in body if expr.op == "load"):
-        shifts[expr.detail[0]].add(_shift(expr.detail[1]))
+        source, point = expr.detail
+        shifts[source].add(tuple(index.interior_shift for index in point))
 
-    found: dict[Field, Structure] = {}
+    found: dict[Field, FieldStructure] = {}
     for field, body in bodies.items():
         uneven: set[int] = set()
         periods: dict[int, int] = {}
@@ -51,12 +56,12 @@ def analyse(fields: Sequence[Field]) -> dict[Field, Structure]:
                     _add_periods(periods, ((point[n].axis, period) for n, period in inherited))
         components = frozenset(number for number in uneven if field.shape[number] in short)
         periods = {n: period for n, period in periods.items() if field.shape[n] > 2 * period}
-        found[field] = Structure(components, periods, len(shifts[field]) > 1)
+        found[field] = FieldStructure(components, periods, len(shifts[field]) > 1)
     return found
 
 
 def _component_extents(bodies: dict[Field, list[Expr]]) -> set[int]:
-    """The lengths of the short axes that the program takes apart or puts together."""
+    """The lengths of the short axes that the program indexes or builds element by element."""
     singled_out: dict[int, set[int]] = defaultdict(set)
     for field, body in bodies.items():
         for expr in body:
@@ -70,18 +75,20 @@ def _component_extents(bodies: dict[Field, list[Expr]]) -> set[int]:
                     elif index.atom and index.atom.kind == "table":
                         singled_out[extent].update(index.atom.parameters)
     named = {n for n, seen in singled_out.items() if n <= MOST_COMPONENTS and len(seen) >= n - 1}
-    return named | set(range(TINY + 1))
+    return named | set(range(TINY_EXTENT + 1))
 
 
-def _uneven_axes(field: Field, source: Field, point: Point, known: Structure | None) -> set[int]:
-    """The axes of `field` that it pays to fix for the sake of one load."""
+def _uneven_axes(
+    field: Field, source: Field, point: Point, known: FieldStructure | None
+) -> set[int]:
+    """The axes of `field` whose unrolling would simplify this load or share its work."""
     uneven: set[int] = set()
     for number, index in enumerate(point):
         is_fixed_there = source.elements is not None or (known and number in known.components)
         if is_fixed_there or any(atom.kind != "axis" for atom in index.atoms()):
             uneven |= index.axes()
     if known and 2 * source.numel * MOST_COMPONENTS > field.numel:
-        # Something computed is broadcast along these.
+        # The source is computed, and is broadcast along the axes that the point lacks.
         uneven |= set(range(len(field.shape))).difference(*(index.axes() for index in point))
     return uneven
 
@@ -98,10 +105,3 @@ def _add_periods(periods: dict[int, int], more: Iterable[tuple[int | None, int]]
             and (both := math.lcm(period, periods.get(number, 1))) <= _LONGEST_PERIOD
         ):
             periods[number] = both
-
-
-def _shift(point: Point) -> tuple[int, ...]:
-    return tuple(
-        index.offset + sum(atom.operand.offset for atom in index.atoms()) if index.terms else 0
-        for index in point
-    )

@@ -1,7 +1,10 @@
 """Runs a loop's kernels without Python, from a table with a row of arguments for each iteration.
 
-A launch's arguments are a number for the target (its threads, or a direction), its pointers, its
-numbers, and the address of a flag without which it does nothing, or else null.
+A row holds these 8-byte values for each launch:
+
+    the number of threads on a CPU, or the order of the blocks on a GPU
+    the kernel's pointers, and then its scalars
+    the address of the loop's condition, or null. If that is false, the kernel does nothing.
 """
 
 from __future__ import annotations
@@ -20,15 +23,15 @@ from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, origin, upstream,
 from autofuse._graph.memory import byte_span
 from autofuse._graph.slices import Slices, addresses
 from autofuse._stencil.runtime import cpu, cuda_graphs
-from autofuse._stencil.runtime.rotation import Place, rotation
+from autofuse._stencil.runtime.rotation import ArgumentSource, rotation
 
-#: Stacked results up to this size share one allocation.
+#: If a stacked output is no larger than this, all of its iterations share one allocation.
 _SMALL_BYTES = 64 << 10
-_THREADS, _NULL, _ONE = (Place("number", key) for key in ("threads", 0, 1))
+_THREADS, _NULL, _ONE = (ArgumentSource("number", key) for key in ("threads", 0, 1))
 
 
 class NativeLoop:
-    """A Runner, which runs one iteration, and which can also `repeat`."""
+    """A Runner, whose call runs one iteration and whose `repeat` runs many."""
 
     def __init__(
         self,
@@ -43,48 +46,59 @@ class NativeLoop:
         self._outputs, self._replaced = plan["outputs"], plan["replaced"]
         launches = [action[1:] for action in plan["actions"] if action[0] == "launch"]
         may_fail = any(settings.get("may_fail") for _, settings, _, _ in launches)
-        self._history, self._cycle = rotation(
+        self._rotation, self._cycle = rotation(
             graph, plan, may_fail or self._loop.condition is not None
         )
-        #: Iterations after which every way to arrange the buffers has come up twice, and one more.
-        self.depth = 2 * len(self._history) - self._cycle + 1
-        phases, period = np.arange(MAX_COUNT), len(self._history) - self._cycle
-        self._phases = np.minimum(phases, self._cycle + (phases - self._cycle) % period)
+        #: The iterations that a check must run: each arrangement of the buffers twice, and one
+        #: more.
+        self.depth = 2 * len(self._rotation) - self._cycle + 1
+        iterations, period = np.arange(MAX_COUNT), len(self._rotation) - self._cycle
+        self._template_of = np.minimum(
+            iterations, self._cycle + (iterations - self._cycle) % period
+        )
         self._specs = {
             name: (tuple(shape), tuple(stride), getattr(torch, dtype))
             for _, name, shape, stride, dtype in (a for a in plan["actions"] if a[0] == "allocate")
         }
-        # A value that takes an input's place must not take the place of the user's own tensor.
+        # Inputs whose buffers the kernels reuse. They are cloned first, to protect the user's
+        # tensors.
         self._copied = {n for each in plan["overwritten"] for n in upstream(self._loop, each)[0]}
         self._by_value = {value for *_, scalars in launches for value in scalars}
-        self._lay_out(launches)
+        self._build_row_templates(launches)
         starts = np.cumsum([0, *(len(b) + len(s) + 2 for _, _, b, s in launches)]).tolist()
         kernels = [(f"kernel{function}", settings) for function, settings, _, _ in launches]
         self._launch: Callable[[np.ndarray], int] = (
-            cuda_graphs.TableLauncher(payload, device, kernels, starts)
+            cuda_graphs.CudaLoopLauncher(payload, device, kernels, starts)
             if device.type == "cuda"
-            else cpu.TableLauncher(payload, kernels, starts)
+            else cpu.CpuLoopLauncher(payload, kernels, starts)
         )
 
-    def _lay_out(self, launches: Sequence[Any]) -> None:
+    def _build_row_templates(self, launches: Sequence[Any]) -> None:
+        """Precomputes a template row for each arrangement of the buffers.
+
+        A *fixed* argument has one value for a whole call of `repeat`, such as a buffer's address. A
+        *varying* one differs in every iteration: a sliced input, a stacked output or a condition.
+        """
         condition = None if self._loop.condition is None else self._outputs[self._loop.condition]
         rows = []
-        for phase, places in enumerate(self._history):
+        for iteration, places in enumerate(self._rotation):
             row, age = [], 1
-            for number, (_, _, buffers, scalars) in enumerate(launches, phase * len(launches)):
+            for number, (_, _, buffers, scalars) in enumerate(launches, iteration * len(launches)):
                 row.append((_NULL, _ONE)[number % 2] if self._device.type == "cuda" else _THREADS)
-                row += [places.get(name) or Place("table", name) for name in buffers]
+                row += [places.get(name) or ArgumentSource("table", name) for name in buffers]
                 row += [places[f"x{value}"] for value in scalars]
-                row.append(Place("flag", None, age) if condition else _NULL)
+                row.append(ArgumentSource("flag", None, age) if condition else _NULL)
                 age = 0 if condition in buffers else age
             rows.append(row)
-        moving = ("sliced", "stacked", "flag")
-        sources = [[_NULL if p.kind in moving else Place(*p[:2]) for p in row] for row in rows]
+        varying = ("sliced", "stacked", "flag")
+        sources = [
+            [_NULL if p.kind in varying else ArgumentSource(*p[:2]) for p in row] for row in rows
+        ]
         self._fixed = list(dict.fromkeys(place for row in sources for place in row))
-        self._pattern = np.array([list(map(self._fixed.index, row)) for row in sources])
+        self._fixed_indices = np.array([list(map(self._fixed.index, row)) for row in sources])
         self._offsets = np.array([[place.offset for place in row] for row in rows])
-        self._moving = [
-            (slot, place) for slot, place in enumerate(rows[-1]) if place.kind in moving
+        self._varying = [
+            (slot, place) for slot, place in enumerate(rows[-1]) if place.kind in varying
         ]
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
@@ -96,38 +110,42 @@ class NativeLoop:
     def repeat(
         self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
     ) -> Finished:
+        """Runs up to `count` iterations, as `_graph.loops.Repeat` describes."""
         if self._device.type == "cuda" and _torch.current_device_getter()() != self._device.index:
             with torch.cuda.device(self._device):
                 return self.repeat(count, inputs, sliced, stops)
         try:
-            run = _Run(self, count, inputs, sliced)
-        except Exception as error:  # for want of memory
+            memory = _LoopMemory(self, count, inputs, sliced)
+        except Exception as error:  # out of memory
             return Finished(0, error=error)
-        table = (np.array(run.fixed)[self._pattern] + self._offsets)[self._phases[:count]]
-        for slot, (kind, key, age, offset) in self._moving:
+        table = (np.array(memory.fixed)[self._fixed_indices] + self._offsets)[
+            self._template_of[:count]
+        ]
+        for slot, (kind, key, age, offset) in self._varying:
             if age < count and (stops or kind != "flag"):
-                table[age:, slot] = run.columns[kind, key][: count - age] + offset
+                table[age:, slot] = memory.columns[kind, key][: count - age] + offset
         done = launched = self._launch(table)
         if stops and self._loop.condition is not None:
-            flags = run.flags[:launched].cpu().numpy() if launched else ()
+            flags = memory.flags[:launched].cpu().numpy() if launched else ()
             done = launched if np.all(flags) else int(np.argmin(flags))
-        finished = run.finish(done) if done else Finished(0)
+        finished = memory.finish(done) if done else Finished(0)
         if done == launched < count:
             return finished._replace(error=IndexError("an index is out of range"))
         return finished
 
 
-class _Run:
-    """The memory of one call of `repeat`."""
+class _LoopMemory:
+    """Allocates the buffers for one call of `repeat`, and collects its results."""
 
     def __init__(
         self, owner: NativeLoop, count: int, inputs: Sequence[Any], sliced: Sliced
     ) -> None:
         self._owner, self._inputs, self._sliced = owner, inputs, sliced
         self._allocate = _torch.current_allocator(owner._device)
-        #: What each input and buffer is, in memory.
+        #: The tensor of each buffer and of each cloned input, by the key of its ArgumentSource.
         self._tensors: dict[Any, torch.Tensor] = {n: inputs[n].clone() for n in owner._copied}
         self.fixed = list(map(self._value, owner._fixed))
+        #: For each varying argument, its value in every iteration.
         self.columns: dict[tuple[str, Any], np.ndarray] = {}
         self._rows: dict[int, Any] = {}
         for position in owner._loop.sliced:
@@ -142,7 +160,7 @@ class _Run:
             column = self.flags.data_ptr() + np.arange(count)
             self.columns["flag", None] = self.columns["stacked", condition] = column
 
-    def _value(self, place: Place) -> int:
+    def _value(self, place: ArgumentSource) -> int:
         kind, key = place[:2]
         if kind == "number":
             return cpu.thread_count() if key == "threads" else key
@@ -158,6 +176,7 @@ class _Run:
         return self._tensors[key] if key in self._tensors else self._inputs[key]
 
     def _stack(self, position: int, count: int) -> np.ndarray:
+        """Allocates a stacked output for every iteration, and returns the addresses."""
         graph = self._owner._graph
         spec = graph.spec(graph.outputs[position])
         if byte_span(spec) > _SMALL_BYTES and position not in self._owner._loop.history:
@@ -172,6 +191,7 @@ class _Run:
         return block.data_ptr() + byte_span(spec) * np.arange(count)
 
     def finish(self, count: int) -> Finished:
+        """Collects the results after `count` iterations, and copies replaced inputs back."""
         owner, loop = self._owner, self._owner._loop
         self._rows = {
             n: Slices.of_rows(rows, np.arange(count)) if n in loop.history else _first(rows, count)
@@ -200,7 +220,7 @@ class _Run:
 
     def _named(self, name: str, iteration: int) -> torch.Tensor:
         owner = self._owner
-        return self._in_memory(owner._history[owner._phases[iteration]][name].key)
+        return self._in_memory(owner._rotation[owner._template_of[iteration]][name].key)
 
     def _output(self, position: int, iteration: int) -> torch.Tensor:
         if position in self._rows:
@@ -210,7 +230,7 @@ class _Run:
         return self._named(self._owner._outputs[position], iteration)
 
     def _input(self, position: int, iteration: int) -> Any:
-        """As eager would have it: the user's own tensor, an earlier output, or a view of either."""
+        """An iteration's input as in eager: the user's tensor, an earlier output, or a view."""
         position, is_output, iteration, views = origin(self._owner._loop, position, iteration)
         if is_output:
             return viewed(self._output(position, iteration), views)
@@ -219,7 +239,7 @@ class _Run:
 
 
 def _first(rows: Any, count: int) -> Sequence[torch.Tensor]:
-    """Those of one block become tensors that each have a version counter of their own."""
+    """The first `count` rows. Rows of one allocation each get a version counter of their own."""
     if isinstance(rows, list):
         return rows[:count]
     if rows.ndim == 2 and rows.stride() == (rows.shape[1], 1) and rows.numel():

@@ -1,4 +1,4 @@
-"""Turns a host plan into one straight-line Python function."""
+"""Turns a host plan into one straight-line Python function. `emit/host.py` describes the plan."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from autofuse._stencil.runtime import cpu, cuda
 def load(
     graph: Graph, device: torch.device, payload: bytes, plan: dict[str, Any]
 ) -> Callable[..., Sequence[torch.Tensor]]:
+    """Returns a callable that takes the Graph's inputs and returns its outputs."""
     tables = {name: _table(graph, device, value) for name, value in plan["tables"].items()}
     if plan.get("runs_natively"):
         from autofuse._stencil.runtime.loop import NativeLoop
@@ -25,19 +26,19 @@ def load(
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         return NativeLoop(graph, device, payload, plan, tables)
-    return _Writer(graph, device, payload).function(plan, tables)
+    return _HostFunctionWriter(graph, device, payload).function(plan, tables)
 
 
 def _table(graph: Graph, device: torch.device, value: int) -> torch.Tensor:
     (tensor,) = replay([graph.nodes[value - len(graph.inputs)]], 0, [Ref(0)], device)()
     tensor = tensor.to(device).contiguous()
     if device.type == "cuda":
-        tensor.cpu()  # Waits for it, since it may be read on any stream.
+        tensor.cpu()  # Wait until it is computed, since kernels may read it on any stream.
     return tensor
 
 
-def conformed(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    """A call's result in the layout that the kernels were compiled for."""
+def _with_layout(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    """An ATen call's result, copied if necessary to the layout that the kernels expect."""
     if tensor.shape != spec.shape or tensor.dtype != spec.dtype:
         raise RuntimeError(f"an operator returned {TensorSpec.of(tensor)}, not {spec}")
     if tensor.stride() == spec.stride and not tensor.is_neg():
@@ -49,17 +50,17 @@ def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     return tensor.new_empty_strided(spec.shape, spec.stride).copy_(tensor)
 
 
-class _Writer:
-    """Each action of a plan is the name of a method here, followed by its arguments."""
+class _HostFunctionWriter:
+    """Generates the function. Each action of a plan is a method's name and its arguments."""
 
     def __init__(self, graph: Graph, device: torch.device, payload: bytes) -> None:
         self._graph, self._device, self._source = graph, device, Source()
         self._parameters = ", ".join(f"x{value}" for value in range(len(graph.inputs)))
         self._outputs = set(graph.outputs)
         self._launcher = (
-            cuda.Launcher(payload, device, self._source, self._parameters)
+            cuda.CudaLauncher(payload, device, self._source, self._parameters)
             if device.type == "cuda"
-            else cpu.Launcher(payload, self._source)
+            else cpu.CpuLauncher(payload, self._source)
         )
 
     def function(
@@ -100,10 +101,12 @@ class _Writer:
         spec = node.spec
         if isinstance(spec, TensorSpec) and Ref(value) in self._outputs:
             is_shared = node.op == CONSTANT or is_view(node.op)
-            text = f"{source.name(_copy if is_shared else conformed)}({text}, {source.name(spec)})"
+            text = (
+                f"{source.name(_copy if is_shared else _with_layout)}({text}, {source.name(spec)})"
+            )
         elif isinstance(spec, TensorSpec) and stride is not None:
             expected = TensorSpec(spec.shape, tuple(stride), spec.dtype, spec.device)
-            text = f"{source.name(conformed)}({text}, {source.name(expected)})"
+            text = f"{source.name(_with_layout)}({text}, {source.name(expected)})"
         source.lines.append(f"x{value} = {text}")
 
     def free(self, names: list[str]) -> None:

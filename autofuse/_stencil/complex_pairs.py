@@ -1,7 +1,11 @@
-"""Rewrites complex arithmetic and moves as real ones, on real and imaginary parts.
+"""Rewrites operators on complex tensors as operators on their real and imaginary parts.
 
-The rest of the compiler then needs to know nothing of complex numbers. The formulas are eager's,
-zero terms included, so that NaN and infinity spread as they do there.
+    w = z.roll(1) * y      →      a, b = z.real.roll(1), z.imag.roll(1)
+                                  c, d = y.real, y.imag
+                                  w = view_as_complex(stack([a*c - b*d, a*d + b*c], -1))
+
+Later passes then need no complex dtype. The formulas are eager's, with the terms that multiply by
+zero kept, so that NaN and infinity spread as they do in eager.
 """
 
 from __future__ import annotations
@@ -16,69 +20,72 @@ import torch
 from autofuse import _torch
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, map_refs
 from autofuse._graph.operators import base_name, is_view, named_arguments
+from autofuse._graph.rewrite import renumbered
 
 _Pair = tuple[Ref, Ref]
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+#: How many random samples `_eager_product_formula` compares.
 _TRIES = 8
 _MOVES = {"slice", "select", "permute", "transpose", "reshape", "expand", "squeeze", "unsqueeze"}
 _MOVES |= {"clone", "roll", "flip", "cat", "stack", "slice_scatter", "select_scatter"}
 
 
-def in_pairs(graph: Graph) -> Graph:
-    """The same object, if it has no complex numbers."""
+def split_complex(graph: Graph) -> Graph:
+    """Returns the same object if the Graph has no complex tensor."""
     specs = (*graph.inputs, *(node.spec for node in graph.nodes))
     if not any(isinstance(spec, TensorSpec) and spec.dtype in _PARTS for spec in specs):
         return graph
-    rewriter = _Rewriter(graph)
+    rewriter = _ComplexRewriter(graph)
     for ref, node in graph.numbered_nodes():
         rewriter.rewrite(ref, node)
     return rewriter.finished()
 
 
-class _Rewriter:
-    """Gives each complex value both forms, and in the end drops whichever is not used."""
+class _ComplexRewriter:
+    """Builds each complex value both as one tensor and as a pair, and drops the unused form."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._nodes: list[Node] = []
-        self._wholes = {Ref(index): Ref(index) for index in range(len(graph.inputs))}
+        #: For each value of the old Graph, the same value in the new one, and its two parts.
+        self._unsplit = {Ref(index): Ref(index) for index in range(len(graph.inputs))}
         self._pairs: dict[Ref, _Pair] = {}
         self._with_a_zero_part: set[Ref] = set()
         #: Nodes that stay even if unused, since they may raise or draw random numbers.
         self._kept: list[Ref] = []
-        #: The spec of each part of the node in hand.
-        self._part = TensorSpec((), (), torch.float32, "cpu")
+        #: The spec of each part of the node that is being rewritten.
+        self._part_spec = TensorSpec((), (), torch.float32, "cpu")
 
     def rewrite(self, ref: Ref, node: Node) -> None:
         spec, name = node.spec, base_name(node.op)
         pair = None
-        if isinstance(spec, TensorSpec) and self._is_plain(node, spec):
-            self._part = dataclasses.replace(spec, dtype=_PARTS.get(spec.dtype, spec.dtype))
+        if isinstance(spec, TensorSpec) and self._can_split(node, spec):
+            self._part_spec = dataclasses.replace(spec, dtype=_PARTS.get(spec.dtype, spec.dtype))
             if spec.dtype in _PARTS:
                 pair = self._moved(node) if name in _MOVES else self._computed(name, node)
             elif name in ("view_as_real", "abs") and self._is_complex(node.args[0]):
                 parts = self._parts_of(node.args[0])
                 real = ("hypot.default", *parts) if name == "abs" else ("stack.default", parts, -1)
-                self._wholes[ref] = self._add(*real)
+                self._unsplit[ref] = self._add(*real)
                 return
         if pair is None or is_view(node.op):
-            self._wholes[ref] = self._append(_mapped(node, self._wholes.__getitem__))
-            self._kept += [self._wholes[ref]] * (pair is None)
+            self._unsplit[ref] = self._append(_mapped(node, self._unsplit.__getitem__))
+            self._kept += [self._unsplit[ref]] * (pair is None)
         else:
             both = self._add("stack.default", pair, -1, spec=_interleaved(self._graph.spec(ref)))
-            self._wholes[ref] = self._add("view_as_complex.default", both, spec=spec)
+            self._unsplit[ref] = self._add("view_as_complex.default", both, spec=spec)
         if pair is not None:
             self._pairs[ref] = pair
             is_product = name in ("mul", "div", "neg", "_to_copy")
             if is_product and all(map(self._has_a_zero_part, node.args)):
                 self._with_a_zero_part.add(ref)
 
-    def _is_plain(self, node: Node, spec: TensorSpec) -> bool:
+    def _can_split(self, node: Node, spec: TensorSpec) -> bool:
         name = base_name(node.op)
         if not node.op.startswith("aten.") or name == "scalar_tensor":
             return False
         if name in ("div", "abs") and _torch.mishandles_huge_complex(name, spec.device):
-            return False  # older eager, whose overflows depend on an element's place in a vector
+            return False  # in older torch, overflow depends on an element's position
         return spec.numel > 0 and all(
             other.device == spec.device and (other.dtype in _PARTS or not other.dtype.is_complex)
             for other in map(self._graph.spec, node.refs())
@@ -94,12 +101,12 @@ class _Rewriter:
         return Ref(len(self._graph.inputs) + len(self._nodes) - 1)
 
     def _add(self, op: str, *args: Any, spec: Any = None, **kwargs: Any) -> Ref:
-        return self._append(Node(f"aten.{op}", args, kwargs, spec or self._part))
+        return self._append(Node(f"aten.{op}", args, kwargs, spec or self._part_spec))
 
     def _parts_of(self, ref: Ref) -> _Pair:
         if ref not in self._pairs:
             spec = self._graph.spec(ref)
-            resolved = self._add("resolve_conj.default", self._wholes[ref], spec=spec)
+            resolved = self._add("resolve_conj.default", self._unsplit[ref], spec=spec)
             both = self._add("view_as_real.default", resolved, spec=_interleaved(spec))
             part = dataclasses.replace(spec, dtype=_PARTS[spec.dtype])
             real, imaginary = (self._add("select.int", both, -1, k, spec=part) for k in (0, 1))
@@ -107,37 +114,40 @@ class _Rewriter:
         return self._pairs[ref]
 
     def _moved(self, node: Node) -> _Pair | None:
+        """Applies an operator that only moves elements to each part."""
         if not all(map(self._is_complex, node.refs())):
             return None
 
         def part(k: int) -> Ref:
             moved = _mapped(node, lambda ref: self._parts_of(ref)[k])
-            return self._append(dataclasses.replace(moved, spec=self._part))
+            return self._append(dataclasses.replace(moved, spec=self._part_spec))
 
         return part(0), part(1)
 
     def _filled(self, number: float) -> Ref:
-        part = self._part
+        part = self._part_spec
         return self._add(
             "full.default", part.shape, number, dtype=part.dtype, device=torch.device(part.device)
         )
 
     def _promoted(self, operand: Any) -> _Pair:
-        """A tensor or a number, with the dtype and the shape of the result's parts."""
+        """The parts of a tensor or number, with the dtype and shape of the result's parts."""
         if not isinstance(operand, Ref):
             return self._filled(complex(operand).real), self._filled(complex(operand).imag)
-        converted = dataclasses.replace(self._graph.spec(operand), dtype=self._part.dtype)
+        converted = dataclasses.replace(self._graph.spec(operand), dtype=self._part_spec.dtype)
 
         def widened(part: Ref) -> Ref:
             part = self._add("_to_copy.default", part, dtype=converted.dtype, spec=converted)
-            return self._add("expand.default", part, self._part.shape)
+            return self._add("expand.default", part, self._part_spec.shape)
 
         if not self._is_complex(operand):
-            return widened(self._wholes[operand]), self._filled(0.0)
+            return widened(self._unsplit[operand]), self._filled(0.0)
         real, imaginary = self._parts_of(operand)
         return widened(real), widened(imaginary)
 
     def _computed(self, name: str, node: Node) -> _Pair | None:
+        """The parts of an arithmetic operator's result, or None to leave the node as it is."""
+
         def op(name: str, *args: Any) -> Ref:
             return self._add(f"{name}.{'Tensor' if len(args) == 2 else 'default'}", *args)
 
@@ -154,7 +164,7 @@ class _Rewriter:
         if arguments.get("alpha", 1) != 1 or (name == "div" and self._is_complex(node.args[1])):
             return None
         operands = node.args[:2]
-        if name == "div" and self._part.device == "cuda" and not isinstance(operands[1], Ref):
+        if name == "div" and self._part_spec.device == "cuda" and not isinstance(operands[1], Ref):
             # Eager multiplies by the inverse.
             if not (operands[1] and _torch.inverts_divisors_in_double("cuda")):
                 return None
@@ -165,7 +175,7 @@ class _Rewriter:
             inverse = op("reciprocal", c)
             ratio, size = op("copysign", d, c), op("abs", inverse)
             by_zero = self._add(
-                "eq.Scalar", c, 0, spec=dataclasses.replace(self._part, dtype=torch.bool)
+                "eq.Scalar", c, 0, spec=dataclasses.replace(self._part_spec, dtype=torch.bool)
             )
             sums = op("add", a, op("mul", b, ratio)), op("sub", b, op("mul", a, ratio))
             real, imaginary = (
@@ -180,38 +190,38 @@ class _Rewriter:
             return op("add", a, c), op("add", b, d)
         if not any(map(self._has_a_zero_part, operands)):
             specs = [self._graph.spec(x) if isinstance(x, Ref) else x for x in operands]
-            if (form := _form_of_product(*specs)) is None:
+            if (form := _eager_product_formula(*specs)) is None:
                 return None
             return form(op, a, b, c, d)
         return _rounded_product(op, a, b, c, d)
 
     def _has_a_zero_part(self, operand: Any) -> bool:
-        """Then a product has one term in each part, and rounds alike whether fused or not."""
+        """Whether the operand is purely real or purely imaginary.
+
+        Each part of a product with it has one nonzero term, so fused and unfused formulas agree.
+        """
         if not isinstance(operand, Ref):
             return not (complex(operand).real and complex(operand).imag)
         return operand in self._with_a_zero_part or not self._is_complex(operand)
 
     def finished(self) -> Graph:
         graph, first = self._graph, len(self._graph.inputs)
-        used = {*self._kept, *(self._wholes[ref] for ref in graph.results)}
+        used = {*self._kept, *(self._unsplit[ref] for ref in graph.results)}
         numbered = [(Ref(index), node) for index, node in enumerate(self._nodes, first)]
         for ref, node in reversed(numbered):
             used.update(node.refs() if ref in used else ())
-        live = [(ref, node) for ref, node in numbered if ref in used]
-        places = {ref: Ref(index) for index, (ref, _) in enumerate(live, first)}
+        live = {ref: node for ref, node in numbered if ref in used}
+        return with_nodes(graph, live, self._unsplit.__getitem__)
 
-        def renumbered(ref: Ref) -> Ref:
-            return places.get(ref, ref)
 
-        return dataclasses.replace(
-            graph,
-            nodes=tuple(_mapped(node, renumbered) for _, node in live),
-            outputs=tuple(renumbered(self._wholes[ref]) for ref in graph.outputs),
-            writes=tuple(
-                dataclasses.replace(write, value=renumbered(self._wholes[write.value]))
-                for write in graph.writes
-            ),
-        )
+def with_nodes(
+    graph: Graph, nodes: dict[Ref, Node], new_ref: Callable[[Ref], Ref] = lambda ref: ref
+) -> Graph:
+    """The Graph with other nodes. `new_ref` gives the key in `nodes` of each of its results."""
+    in_order, number = renumbered(nodes, [Ref(index) for index in range(len(graph.inputs))])
+    outputs = tuple(number[new_ref(ref)] for ref in graph.outputs)
+    writes = tuple(dataclasses.replace(w, value=number[new_ref(w.value)]) for w in graph.writes)
+    return dataclasses.replace(graph, nodes=in_order, outputs=outputs, writes=writes)
 
 
 def _rounded_product(op: Callable[..., Any], a: Any, b: Any, c: Any, d: Any) -> Any:
@@ -227,11 +237,12 @@ def _other_fused_product(op: Callable[..., Any], a: Any, b: Any, c: Any, d: Any)
 
 
 @functools.cache
-def _form_of_product(*operands: TensorSpec | complex) -> Callable[..., Any] | None:
-    """The formula that eager uses at every element of such a product, if there is one.
+def _eager_product_formula(*operands: TensorSpec | complex) -> Callable[..., Any] | None:
+    """Finds by experiment the formula that eager uses to multiply such operands.
 
-    Where two terms overflow, a fused product gives inf and a rounded one NaN. On a CPU eager rounds
-    in its vector loops and fuses in the remainders, which depend on the shapes and strides.
+    The choice matters where two terms overflow: a fused product gives inf, and a rounded one NaN.
+    On a CPU, eager rounds in its vector loops and fuses in their remainders, which depend on shapes
+    and strides. The result is None if no single formula matches at every element.
     """
     specs = [each for each in operands if isinstance(each, TensorSpec)]
     generator = torch.Generator(specs[0].device).manual_seed(0)

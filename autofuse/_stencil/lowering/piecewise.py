@@ -1,40 +1,45 @@
-"""Reasons about fields that are pieced together from others, by `cat`, `pad` or slice writes."""
+"""Simplifies and compares piecewise fields, which `cat`, `pad` and slice writes produce.
+
+y = cat([u[-1:], u, u[:1]]): a branch between three loads      →      u[mod(i0 - 1, 100)]
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autofuse._stencil.domain import Domain, interior_of, whole
+from autofuse._stencil.domain import Domain, full_box, interior_of
 from autofuse._stencil.evaluate import Evaluator
 from autofuse._stencil.expression import Expr, Field
 from autofuse._stencil.index import Point, axes
 
-#: Limits on the effort: the pieces that one point is followed through, and the boxes checked.
+#: Limits on compile time: how many fields are inlined into one expression, and how many boxes
+#: `agree` compares.
 _MOST_PIECES = 128
 _MOST_BOXES = 1024
 
 
 def as_wrapped_load(body: Expr, shape: Sequence[int]) -> Expr:
-    """One load, if the body repeats its interior in its borders. Otherwise the body.
+    """Replaces a body whose borders are periodic ghost cells with one load at a wrapped index.
 
-    As pieces, every read of periodic ghost cells would be a tree of tests and loads.
+    Otherwise every read of that field would be a tree of tests and loads. Any other body is
+    returned unchanged.
     """
-    interior = interior_of(whole(shape))
-    inside = _traced(body, interior)
+    interior = interior_of(full_box(shape))
+    inside = _inlined(body, interior)
     if inside.op != "load" or interior.holes:
         return body
-    domain = Domain(whole(shape))
+    domain = Domain(full_box(shape))
     wrapped = tuple(
         domain.mod(index.shifted(-first), last - first + 1).shifted(first) if extent > 1 else index
         for index, (first, last), extent in zip(axes(len(shape)), interior.box, shape, strict=True)
     )
     source, point = inside.detail
-    guess = source.load(domain.move(point, wrapped))
+    guess = source.load(domain.substitute_all(point, wrapped))
     return guess if agree(body, guess, shape) else body
 
 
-def _traced(expr: Expr, domain: Domain) -> Expr:
-    """The expression, with the views and piecewise fields that it reads written out."""
+def _inlined(expr: Expr, domain: Domain) -> Expr:
+    """The expression with the views and piecewise fields that it reads inlined."""
     remaining = iter(range(_MOST_PIECES))
 
     def read(field: Field, point: Point) -> Expr | None:
@@ -45,13 +50,16 @@ def _traced(expr: Expr, domain: Domain) -> Expr:
 
 
 def agree(first: Expr, second: Expr, shape: Sequence[int]) -> bool:
-    """Cuts the shape at every test until both are a single load or number, and compares those."""
-    boxes = [whole(shape)]
+    """Whether two expressions are provably equal at every point of the shape.
+
+    It splits the shape at each branch until both are a single load or constant, and compares those.
+    """
+    boxes = [full_box(shape)]
     for _ in range(_MOST_BOXES):
         if not boxes:
             return True
         domain = Domain(boxes.pop())
-        both = _traced(first, domain), _traced(second, domain)
+        both = _inlined(first, domain), _inlined(second, domain)
         test = next((expr.detail for expr in both if expr.op == "branch"), None)
         if test is not None and (number := test.subject.axis) is not None:
             low, high = domain.box[number]
@@ -67,7 +75,7 @@ def agree(first: Expr, second: Expr, shape: Sequence[int]) -> bool:
 
 
 def _pinned(load: Expr, domain: Domain) -> tuple[Field, Point]:
-    """Its field and point, where an axis that has only one position is that number."""
+    """The field and point of a load, with a constant for each counter that has only one value."""
     own = zip(axes(len(domain.box)), domain.box, strict=True)
     point = tuple(domain.clamp(index, *span) for index, span in own)
-    return load.detail[0], domain.move(load.detail[1], point)
+    return load.detail[0], domain.substitute_all(load.detail[1], point)

@@ -1,4 +1,10 @@
-"""Which buffers a loop's body may overwrite, so that its state takes less memory and cache."""
+"""Lists the inputs whose buffers a loop body might overwrite, so that its state takes less cache.
+
+    u, old = 2 * u - old + f(u), u      →      the new u may be stored in the buffer of old
+
+Each candidate is a field and a Write of that field over a whole input. `writes.py` accepts a
+candidate only if no point still needs the old values.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +14,16 @@ from autofuse._graph.graph import Graph, Ref, Write
 from autofuse._graph.loops import upstream
 from autofuse._graph.memory import byte_span
 from autofuse._stencil.expression import Field
-from autofuse._stencil.lowering.program import Program
+from autofuse._stencil.lowering.program import LoweredProgram
+from autofuse._stencil.lowering.write_merging import whole_region
 from autofuse._stencil.planning.costs import MACHINES
 
 
-def is_worth_overwriting(program: Program, target: str) -> bool:
-    """Whether two copies of its state would crowd the cache. If not, a kernel is better without."""
+def is_worth_overwriting(program: LoweredProgram, target: str) -> bool:
+    """Whether two copies of the loop's state overflow the cache.
+
+    If they fit, a kernel with separate input and output buffers is faster.
+    """
     graph = program.graph
     if not program.runs_natively:
         return False
@@ -22,29 +32,31 @@ def is_worth_overwriting(program: Program, target: str) -> bool:
     return 2 * sum(byte_span(graph.spec(Ref(n))) for n in state) > MACHINES[target].cache_bytes
 
 
-def possible_overwrites(program: Program) -> Iterator[tuple[Field, Write]]:
-    """Each result that is part of the state, with each input whose place it might take."""
+def possible_overwrites(program: LoweredProgram) -> Iterator[tuple[Field, Write]]:
+    """Pairs each result that is carried to the next iteration with each input it might replace."""
     graph, loop = program.graph, program.graph.loop
     assert loop is not None
 
     def onto(position: int, value: Ref) -> tuple[Field, Write]:
-        region = tuple((0, extent, 1) for extent in graph.spec(Ref(position)).shape)
+        region = whole_region(graph.spec(Ref(position)).shape)
         return program.tensors[value.index], Write(position, region, value)
 
     for position, value in program.replaced.items():
         yield onto(position, value)
     sources = [each.source for each in loop.carried if each.is_output]
-    for position in (each.input for each in loop.carried if _is_dying(graph, each.input)):
-        # Its own successor first, which is likely to read it only at its own point.
+    for position in (
+        each.input for each in loop.carried if _is_dead_after_iteration(graph, each.input)
+    ):
+        # Try the input's own next value first, which probably reads it without a shift.
         for output in dict.fromkeys([upstream(loop, position)[1], *sources]):
-            if output is not None and _is_plain(graph, output):
+            if output is not None and _is_reusable_output(graph, output):
                 spec = graph.spec(graph.outputs[output])
                 if spec == graph.inputs[position] and spec.numel > 1:
                     yield onto(position, graph.outputs[output])
 
 
-def scatters_in_place(program: Program) -> Iterator[tuple[Field, Write]]:
-    """Each copy that a scatter changes, where the input that it copies might be changed instead."""
+def scatters_in_place(program: LoweredProgram) -> Iterator[tuple[Field, Write]]:
+    """Pairs each copy that a scatter updates with its input, if that could be updated instead."""
     graph = program.graph
     for field in program.items if program.runs_natively else ():
         if not (isinstance(field, Field) and field.body and field.body.op == "copy"):
@@ -56,16 +68,15 @@ def scatters_in_place(program: Program) -> Iterator[tuple[Field, Write]]:
             source.value in program.sources
             and program.sources[source.value] is source
             and source.value < len(graph.inputs)
-            and _is_dying(graph, source.value)
-            and source.is_read_whole(point, field.shape)
+            and _is_dead_after_iteration(graph, source.value)
+            and source.is_identity_read(point, field.shape)
             and source.stride == field.stride
         ):
-            region = tuple((0, extent, 1) for extent in field.shape)
-            yield field, Write(source.value, region, Ref(field.value))
+            yield field, Write(source.value, whole_region(field.shape), Ref(field.value))
 
 
-def _is_dying(graph: Graph, position: int) -> bool:
-    """Whether nobody needs the input after an iteration, nor holds its memory."""
+def _is_dead_after_iteration(graph: Graph, position: int) -> bool:
+    """Whether nothing needs the input after an iteration, and nothing else refers to its memory."""
     loop = graph.loop
     assert loop is not None
     inputs, output = upstream(loop, position)
@@ -75,11 +86,12 @@ def _is_dying(graph: Graph, position: int) -> bool:
         and set(inputs).isdisjoint(graph.written_inputs)
         and not any(each.views for each in loop.carried if not each.is_output)
         and output is not None
-        and _is_plain(graph, output)
+        and _is_reusable_output(graph, output)
     )
 
 
-def _is_plain(graph: Graph, output: int) -> bool:
+def _is_reusable_output(graph: Graph, output: int) -> bool:
+    """Whether the output is neither kept from every iteration nor carried as a view."""
     loop = graph.loop
     assert loop is not None
     is_viewed = any(each.views for each in loop.carried if each.is_output and each.source == output)
