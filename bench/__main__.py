@@ -1,149 +1,182 @@
-"""Times the gallery under autofuse and its peers, and writes results.md and results.json."""
+"""Measures one suite. Prints each row once it is measured, and saves SUITE.md and SUITE.json."""
 
 import argparse
+import dataclasses
+import fnmatch
 import math
+import os
 import shlex
 import signal
 import sys
-import tempfile
 import time
+from pathlib import Path
 
-from bench import summary
-from bench.contenders import CONTENDERS, contenders_for
-from bench.coordinator import Coordinator, Task
-from bench.environment import describe, usable_cores
-from bench.job import Assignment
-from bench.options import add_autofuse_options, autofuse_options, parser_with_device_and_out
-from bench.results import Measurement, Results
-from kernels import GALLERY
+import torch
 
-# The slowest to compile start first, so that they do not finish last on an idle machine.
-SLOW_TO_COMPILE = (
-    "mhd",
-    "elastic",
-    "euler",
-    "burgers",
-    "lattice_boltzmann",
-    "wave",
-    "shallow_water",
-    "fdtd",
-)
+from bench import gallery, gradients, internals, loops, networks, sharded, starts
+from bench.job import Options, Suite
+from bench.results import Results, Row, describe_environment
+from bench.scheduler import OVERTIME_SECONDS, Scheduler, Task
+
+SUITES: dict[str, Suite] = {
+    "kernels": gallery.KERNELS,
+    "answer": starts.ANSWER,
+    "loops": loops.LOOPS,
+    "large-loops": loops.LARGE_LOOPS,
+    "gradients": gradients.KERNEL_GRADIENTS,
+    "loop-gradients": gradients.LOOP_GRADIENTS,
+    "sharded": sharded.SHARDED,
+    "solvers": gallery.PUBLIC_SOLVERS,
+    "networks": networks.NETWORKS,
+    "startup": starts.STARTUP,
+    "solver-startup": starts.SOLVER_STARTUP,
+    "study": starts.STUDY,
+    "first-kernel": gallery.FIRST_KERNEL,
+    "tuning-share": internals.TUNING_SHARE,
+    "dispatch": internals.DISPATCH,
+    "fairness": internals.FAIRNESS,
+    "schedules": internals.SCHEDULES,
+    "build-time": internals.BUILD_TIME,
+    "cache-lookup": internals.CACHE_LOOKUP,
+}
 
 
-def main() -> None:
-    started = time.time()
-    options = _parse_options()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave no stopped job behind
+def main(arguments: list[str]) -> None:
+    if arguments[:1] == ["chart"]:
+        from bench import chart  # late, since it needs matplotlib
+
+        return chart.main(arguments[1:])
+
+    began, parser = time.time(), _parser()
+    given = parser.parse_args(arguments)
+    suite = SUITES[given.suite]
+    values = {field.name: getattr(given, field.name) for field in dataclasses.fields(Options)}
+    options = Options(**values | {"deadline": began + given.deadline})
+    if min(given.jobs, given.limit, given.deadline, given.steps or 1) <= 0:
+        parser.error("--jobs, --limit, --deadline and --steps must be positive")
+    if not set(given.contenders or ()) <= set(suite.contenders):
+        parser.error(f"the contenders of {given.suite} are: {', '.join(suite.contenders)}")
+    try:
+        rows = select_rows(suite, options.device, given.cases, given.sizes)
+    except ValueError as error:
+        parser.error(str(error))
+
     options.out.mkdir(parents=True, exist_ok=True)
-    results = _starting_results(options)
-    results.commands.append(shlex.join(["python", "-m", "bench", *sys.argv[1:]]))
+    path, log = options.out / f"{given.suite}.json", options.out / f"{given.suite}.log"
+    results = Results(describe_environment(options.device))
+    if given.resume and path.exists():
+        earlier = Results.load(path)
+        if earlier.environment != results.environment:
+            parser.error(f"cannot resume: {path} was measured with {earlier.environment}")
+        results = earlier
+    results.commands.append(shlex.join(["python", "-m", "bench", *arguments]))
+    is_first_rank = os.environ.get("RANK", "0") == "0"  # under torchrun, the others stay silent
+    if is_first_rank and not given.resume:
+        log.unlink(missing_ok=True)
 
-    def save() -> None:
-        results.save(options.out / "results.json", summary.as_data(results))
-        (options.out / "results.md").write_text(summary.as_markdown(results), encoding="utf-8")
+    def table() -> str:
+        environment = ", ".join(f"{k}: {v}" for k, v in results.environment.items() if v)
+        measured = [results.rows[row.label] for row in rows if row.label in results.rows]
+        return f"{environment}\n\n{suite.table.markdown(measured)}\n"
 
-    def record(measurement: Measurement) -> None:
-        results.add(measurement)
-        save()
-        progress = f"{time.time() - started:4.0f} s  {measurement.label}"
-        print(progress, measurement.error or "timed", file=sys.stderr, flush=True)
+    def record(row: Row) -> None:
+        results.add(row)
+        if is_first_rank:
+            print(f"{time.time() - began:4.0f} s  {suite.table.line(row)}", flush=True)
+            results.save(path)
+            path.with_suffix(".md").write_text(table(), encoding="utf-8")
 
-    tasks = _tasks(options, results, started + options.deadline)
-    with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as cache:
-        coordinator = Coordinator(
-            jobs=options.jobs,
-            limit=options.limit,
-            environment=_job_defaults(options, cache),
-            record=record,
-        )
-        try:
-            coordinator.run(tasks, options.out / "jobs.log")
-        except KeyboardInterrupt:
-            raise SystemExit("interrupted: --resume continues from here") from None
-        finally:
-            save()
-            print(summary.as_markdown(results), flush=True)
+    complete = {label for label, row in results.rows.items() if row.is_complete}
+    tasks = make_tasks(suite, [row for row in rows if row.label not in complete], given.contenders)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no paused worker is left
+    try:
+        Scheduler(suite.measure, options, log, record).run(tasks)
+    except KeyboardInterrupt:
+        raise SystemExit("interrupted: --resume continues from here") from None
+    finally:
+        if is_first_rank:
+            print(f"\n{table()}", flush=True)
 
 
-def _parse_options() -> argparse.Namespace:
-    parser = parser_with_device_and_out("python -m bench", __doc__)
-    for flag, choices in [("cases", GALLERY), ("sizes", summary.SIZES), ("contenders", CONTENDERS)]:
-        parser.add_argument(
-            f"--{flag}",
-            nargs="+",
-            choices=list(choices),
-            default=list(choices),
-            metavar="NAME",
-            help=f"any of {', '.join(choices)} (default: all)",
-        )
-    add_autofuse_options(parser)
-    parser.add_argument(
+def select_rows(
+    suite: Suite, device: str, patterns: list[str] | None, sizes: list[str] | None
+) -> list[Row]:
+    """An empty row for each case that was asked for, with those of one size together."""
+    cases = suite.cases(device)
+    names = list(cases)
+    if patterns:
+        if unknown := [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]:
+            raise ValueError(f"no case matches {unknown[0]}. The cases are: {', '.join(names)}")
+        names = [name for name in names if any(fnmatch.fnmatch(name, p) for p in patterns)]
+    known = list(dict.fromkeys(size for name in names for size in cases[name]))
+    if unknown := [size for size in sizes or () if size not in known and not size.isdigit()]:
+        raise ValueError(f"the size {unknown[0]} is neither a number nor one of {known}")
+    return [
+        Row(name, size, int(size) if size.isdigit() else cases[name][size])
+        for size in sizes or known
+        for name in names
+        if size.isdigit() or size in cases[name]
+    ]
+
+
+def make_tasks(suite: Suite, rows: list[Row], wanted: list[str] | None) -> list[Task]:
+    everyone = frozenset(suite.contenders)
+    groups = [everyone.difference(*suite.isolated), *map(frozenset, suite.isolated)]
+    if wanted:
+        groups = [chosen for group in groups if (chosen := group.intersection(wanted))]
+    order = [*suite.slowest, *(row.name for row in rows)]
+    rows = sorted(rows, key=lambda row: order.index(row.name))
+    return [Task(row, everyone - group) for row in rows for group in groups]
+
+
+def _parser() -> argparse.ArgumentParser:
+    suites = "\n".join(f"  {name:16}{suite.description}" for name, suite in SUITES.items())
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description=__doc__,
+        epilog=f"suites:\n{suites}\n\n`python -m bench chart` draws the results of `kernels`.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add, defaults = parser.add_argument, Options()
+    devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    add("suite", nargs="?", choices=list(SUITES), default="kernels", metavar="SUITE")
+    add("--device", choices=devices, default=devices[0])
+    add("--out", type=Path, default=defaults.out, help="(default: bench/results)")
+    add("--cases", nargs="+", metavar="NAME", help="names, or patterns such as 'conv*'")
+    add("--sizes", nargs="+", metavar="SIZE", help="small, large, or the points along each axis")
+    add("--contenders", nargs="+", metavar="NAME", help="(default: all of the suite's)")
+    add("--steps", type=int, help="of a simulation (default: each case's own)")
+    add("--repeats", type=int, help="warm starts (default: 3), or races of fairness (100)")
+    add("--seconds", type=float, default=defaults.seconds, help="of tuning-share's run (60)")
+    add("--candidates", nargs="+", metavar="NAME", help="passed to autofuse")
+    add("--budget", type=float, metavar="SECONDS", help="passed to autofuse")
+    add("--first-kernel", action="store_true", help="time autofuse without finishing its races")
+    add("--lossy", action="store_true", help="build the schedules as lossy=True would")
+    add(
         "--jobs",
         type=int,
-        default=1,
-        help="workloads that compile at once. Timing is always exclusive, but the tuning that "
-        "Inductor and autofuse do while they compile then shares the machine (default: 1)",
+        default=defaults.jobs,
+        help="cases to prepare at once. Timing stays exclusive, but the tuning that Inductor and "
+        "autofuse do while they prepare then shares the machine (default: 1)",
     )
-    parser.add_argument(
+    add(
         "--limit",
         type=float,
-        default=300,
+        default=defaults.limit,
         metavar="SECONDS",
-        help="time allowed to prepare one contender (default: 300)",
+        help="for preparing one contender, and for timing one case (default: 600)",
     )
-    parser.add_argument(
+    add(
         "--deadline",
         type=float,
         default=math.inf,
         metavar="SECONDS",
-        help="abandon preparation this long after the start, and time what is ready",
+        help="stop preparing this long after the start. What is ready is then timed, within "
+        f"{OVERTIME_SECONDS:.0f} s more",
     )
-    parser.add_argument("--resume", action="store_true", help="keep what --out already holds")
-    options = parser.parse_args()
-    if min(options.jobs, options.limit, options.deadline) <= 0:
-        parser.error("--jobs, --limit and --deadline must be positive")
-    return options
-
-
-def _starting_results(options: argparse.Namespace) -> Results:
-    environment = describe(options.device)
-    path = options.out / "results.json"
-    if not (options.resume and path.exists()):
-        (options.out / "jobs.log").unlink(missing_ok=True)
-        return Results(environment)
-    results = Results.load(path)
-    if changed := [key for key in environment if results.environment.get(key) != environment[key]]:
-        raise SystemExit(f"cannot resume: {path} was measured with another {', '.join(changed)}")
-    return results
-
-
-def _tasks(options: argparse.Namespace, results: Results, deadline: float) -> list[Task]:
-    tuning = autofuse_options(options)
-    tasks = []
-    for name in dict.fromkeys([*SLOW_TO_COMPILE, *GALLERY]):
-        case = GALLERY[name]
-        for size, n in case.sizes[options.device].items():
-            if name not in options.cases or size not in options.sizes:
-                continue
-            wanted = [c for c in contenders_for(options.device, size) if c in options.contenders]
-            measurement = Measurement(name, size, n, str(case.dtype).removeprefix("torch."))
-            earlier = results.measurements.get(measurement.label)
-            if earlier is None or not earlier.covers(wanted):
-                assignment = Assignment(name, n, options.device, wanted, tuning, deadline)
-                tasks.append(Task(assignment, measurement))
-    return tasks
-
-
-def _job_defaults(options: argparse.Namespace, cache: str) -> dict[str, str]:
-    """Environment variables for the jobs. The user's own settings override them."""
-    return {
-        "AUTOFUSE_CACHE": cache,
-        "AUTOFUSE_QUIET": "1",
-        "TORCHINDUCTOR_COMPILE_THREADS": str(max(1, usable_cores() // options.jobs)),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        **({"JAX_PLATFORMS": "cpu"} if options.device == "cpu" else {}),
-    }
+    add("--resume", action="store_true", help="measure only the cases that --out lacks")
+    return parser
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

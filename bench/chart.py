@@ -1,4 +1,4 @@
-"""Draws each contender's speed-up over eager on each kernel, from `python -m bench`'s results."""
+"""Draws each contender's speed-up over eager, from the results of the `kernels` suite."""
 
 import argparse
 from pathlib import Path
@@ -7,12 +7,11 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.contenders import COMPILE_MODES, PEERS
-from bench.options import RESULTS
-from bench.ratios import fastest, speed_up
-from bench.results import Measurement, Results
+from bench.gallery import COMPILE_MODES, PEERS
+from bench.job import Options
+from bench.results import Ratio, Results, Row
 
-# Only one workload has a medium size, which does not earn a panel.
+# Only one case has a medium size, so it joins the large ones.
 PANELS = {"large grids": ("large", "medium"), "small grids": ("small",)}
 OTHER_MODES = [name for name in COMPILE_MODES if name != "compile"]
 # A label, the contenders whose best it shows, a marker, and one of Okabe and Ito's colours.
@@ -30,7 +29,7 @@ def draw(runs: list[Results]) -> Figure:
     """A row of panels for each run, and a column for each size."""
     panels = [_panels(run) for run in runs]
     if not all(panels):
-        raise ValueError("a run has no workload on which eager was timed")
+        raise ValueError("a run has no case on which eager was timed")
     heights = [1.2 + 0.27 * max(map(len, sizes.values())) for sizes in panels]
     figure = Figure(figsize=(6.5 * max(map(len, panels)), sum(heights) + 0.5), layout="constrained")
     grid = figure.add_gridspec(len(runs), max(map(len, panels)), height_ratios=heights)
@@ -47,9 +46,9 @@ def draw(runs: list[Results]) -> Figure:
     return figure
 
 
-def _panels(run: Results) -> dict[str, list[Measurement]]:
-    """By title, the workloads in order of autofuse's lead, so that its losses stand together."""
-    rows = sorted(run.measurements.values(), key=lambda row: -(speed_up(row, PEERS) or 0))
+def _panels(run: Results) -> dict[str, list[Row]]:
+    """By title, the cases in order of autofuse's lead, so that its losses stand together."""
+    rows = sorted(run.rows.values(), key=lambda row: -(row.speed_up(Ratio(PEERS)) or 0))
     return {
         title: chosen
         for title, sizes in PANELS.items()
@@ -62,20 +61,20 @@ def _hardware(run: Results) -> str:
     return found.get("gpu") or f"{found['cpu']}, {found['threads']} threads"
 
 
-def _draw_panel(axes: Axes, rows: list[Measurement]) -> None:
+def _draw_panel(axes: Axes, rows: list[Row]) -> None:
     for order, (label, contenders, marker, colour) in enumerate(SERIES):
         points = [
-            (eager / best[0], place)
+            (eager / best, place)
             for place, row in enumerate(rows)
-            if (eager := row.seconds("eager")) and (best := fastest(row, contenders))
+            if (eager := row.seconds("eager")) and (best := row.seconds(*contenders))
         ]
         if points:
             xs, ys = zip(*points, strict=True)
-            # Ours is largest and lowest, so that a rival which ties it stays in view.
+            # Autofuse's mark is larger and drawn first, so that a peer which ties stays in view.
             area = 100 if label == "autofuse" else 28
             axes.scatter(xs, ys, area, colour, marker=marker, label=label, zorder=3 + order)
     for place, row in enumerate(rows):
-        _note_lead(axes, place, speed_up(row, PEERS))
+        _note_lead(axes, place, row.speed_up(Ratio(PEERS)))
     axes.text(1.02, 1.01, "over the\nbest peer", transform=axes.transAxes, fontsize=9)
 
     axes.axvline(1, color="black", linewidth=0.8)
@@ -85,7 +84,7 @@ def _draw_panel(axes: Axes, rows: list[Measurement]) -> None:
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.xaxis.set_minor_locator(ticker.NullLocator())
     axes.set_xlabel("speed-up over eager")
-    axes.set_yticks(range(len(rows)), [f"{row.case}, n = {row.n}" for row in rows])
+    axes.set_yticks(range(len(rows)), [f"{row.name}, n = {row.n}" for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.grid(color="0.9")
     axes.set_axisbelow(True)
@@ -102,24 +101,24 @@ def _note_lead(axes: Axes, place: int, lead: float | None) -> None:
         axes.axhspan(place - 0.5, place + 0.5, color=LOSS_BAND, linewidth=0, zorder=0)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench chart", description=__doc__)
     parser.add_argument(
         "results",
         nargs="*",
         type=Path,
-        default=[RESULTS],
-        help="each run's results.json, or its folder (default: bench/results)",
+        default=[Options.out],
+        help="each run's kernels.json, or its folder (default: bench/results)",
     )
     parser.add_argument(
         "--out",
         type=Path,
-        default=RESULTS / "chart.png",
+        default=Options.out / "chart.png",
         help="a .png, .svg or .pdf file (default: bench/results/chart.png)",
     )
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     try:
-        paths = [path / "results.json" if path.is_dir() else path for path in options.results]
+        paths = [path / "kernels.json" if path.is_dir() else path for path in options.results]
         figure = draw([Results.load(path) for path in paths])
         options.out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(options.out, dpi=110)

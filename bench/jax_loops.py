@@ -1,6 +1,7 @@
 """The whole simulations as JAX users write them, round `lax.scan` or `lax.while_loop`.
 
-Each takes its PyTorch twin's arguments, with arrays for tensors, and gives a call to time.
+Each takes its PyTorch twin's arguments, with arrays for tensors, and returns a call to time.
+`kernels` imports torch, so it is imported only where needed: `fresh_process.py` times imports.
 """
 
 from collections.abc import Callable
@@ -11,21 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernels.cavity import INSIDE, Cavity, ddx, ddy, neighbours, tendency
-from kernels.gray_scott import DIFFUSION_U, DIFFUSION_V, FEED, KILL
-from kernels.particle_in_cell import PARTICLES_A_CELL
-
 Array = Any  # the shared helpers are annotated for torch
 Call = Callable[[], Any]
 
 
-def _ring(u: Array, distance: int) -> Array:
+def _neighbours(u: Array, distance: int) -> Array:
     shifts = [jnp.roll(u, sign * distance, axis) for axis in range(u.ndim) for sign in (1, -1)]
     return sum(shifts[1:], shifts[0])
 
 
 def _wave(u: Array, previous: Array, c2: Array) -> Array:
-    return 2 * u - previous + c2 * (4 / 3 * _ring(u, 1) - _ring(u, 2) / 12 - 2.5 * u.ndim * u)
+    return (
+        2 * u
+        - previous
+        + c2 * (4 / 3 * _neighbours(u, 1) - _neighbours(u, 2) / 12 - 2.5 * u.ndim * u)
+    )
 
 
 def _repeated(step: Callable[[Any], Any], state: Any, steps: int) -> Any:
@@ -34,16 +35,17 @@ def _repeated(step: Callable[[Any], Any], state: Any, steps: int) -> Any:
 
 def heat(u: Array, steps: int) -> Call:
     def run(u: Array) -> Array:
-        return _repeated(lambda u: u + 0.2 * (_ring(u, 1) - 4 * u), u, steps)
+        return _repeated(lambda u: u + 0.2 * (_neighbours(u, 1) - 4 * u), u, steps)
 
     return partial(jax.jit(run), u)
 
 
 def wave(u: Array, previous: Array, c2: Array, steps: int) -> Call:
     def run(u: Array, previous: Array, c2: Array) -> Array:
-        return _repeated(lambda pair: (_wave(pair[0], pair[1], c2), pair[0]), (u, previous), steps)[
-            0
-        ]
+        def step(pair: Any) -> Any:
+            return _wave(pair[0], pair[1], c2), pair[0]
+
+        return _repeated(step, (u, previous), steps)[0]
 
     return partial(jax.jit(run), u, previous, c2)
 
@@ -53,17 +55,19 @@ wave_3d = wave
 
 def heat_3d(u: Array, steps: int) -> Call:
     def run(u: Array) -> Array:
-        return _repeated(lambda u: u + 0.1 * (_ring(u, 1) - 6 * u), u, steps)
+        return _repeated(lambda u: u + 0.1 * (_neighbours(u, 1) - 6 * u), u, steps)
 
     return partial(jax.jit(run), u)
 
 
 def reaction(u: Array, v: Array, dt: float, steps: int) -> Call:
+    from kernels.gray_scott import DIFFUSION_U, DIFFUSION_V, FEED, KILL
+
     def step(fields: Any) -> Any:
         u, v = fields
         reacted = u * v * v
-        du = DIFFUSION_U * (_ring(u, 1) - 4 * u) - reacted + FEED * (1 - u)
-        dv = DIFFUSION_V * (_ring(v, 1) - 4 * v) + reacted - (FEED + KILL) * v
+        du = DIFFUSION_U * (_neighbours(u, 1) - 4 * u) - reacted + FEED * (1 - u)
+        dv = DIFFUSION_V * (_neighbours(v, 1) - 4 * v) + reacted - (FEED + KILL) * v
         return u + dt * du, v + dt * dv
 
     return partial(jax.jit(lambda *fields: _repeated(step, fields, steps)), u, v)
@@ -76,7 +80,7 @@ def maxwell(ez: Array, hx: Array, hy: Array, steps: int) -> Call:
         curl = hy[1:, 1:-1] - hy[:-1, 1:-1] - hx[1:-1, 1:] + hx[1:-1, :-1]
         return ez + jnp.pad(0.5 * curl, 1), hx, hy
 
-    return partial(jax.jit(lambda *fields: _repeated(step, fields, steps)), ez, hx, hy)
+    return partial(jax.jit(lambda *fields: _repeated(step, fields, steps)[0]), ez, hx, hy)
 
 
 def _shot(c2: Array, wavelet: Array, rows: Array, columns: Array) -> Array:
@@ -98,22 +102,26 @@ def seismic_gradient(*arguments: Array) -> Call:
 def conjugate_gradients(b: Array, iterations: int, tolerance: float) -> Call:
     def iterate(state: Any) -> Any:
         count, x, r, p, rr = state
-        ap = 4.0001 * p - _ring(p, 1)
+        ap = 4.0001 * p - _neighbours(p, 1)
         alpha = rr / (p * ap).sum()
         x, r = x + alpha * p, r - alpha * ap
         new = (r * r).sum()
         return count + 1, x, r, r + new / rr * p, new
 
-    def goes_on(state: Any) -> Array:
+    def is_unconverged(state: Any) -> Array:
         return (state[0] < iterations) & (jnp.sqrt(state[4]) >= tolerance)
 
     def run(b: Array) -> Array:
-        return lax.while_loop(goes_on, iterate, (0, jnp.zeros_like(b), b, b, (b * b).sum()))[1]
+        return lax.while_loop(is_unconverged, iterate, (0, jnp.zeros_like(b), b, b, (b * b).sum()))[
+            1
+        ]
 
     return partial(jax.jit(run), b)
 
 
-def cavity(solver: Cavity, steps: int) -> Call:
+def cavity(solver: Any, steps: int) -> Call:
+    from kernels.cavity import INSIDE, ddx, ddy, neighbours, tendency
+
     dx, viscosity = solver.dx, solver.viscosity
 
     def step(fields: Any) -> Any:
@@ -133,6 +141,8 @@ def cavity(solver: Cavity, steps: int) -> Call:
 
 
 def particle_in_cell(x: Array, v: Array, e: Array, dt: float, steps: int) -> Call:
+    from kernels.particle_in_cell import PARTICLES_PER_CELL
+
     def step(state: Any) -> Any:
         x, v, e = state
         corner = jnp.floor(x)
@@ -140,6 +150,6 @@ def particle_in_cell(x: Array, v: Array, e: Array, dt: float, steps: int) -> Cal
         right = (left + 1) % len(e)
         v = v - dt * (e[left] * (1 - weight) + e[right] * weight)
         current = jnp.zeros_like(e).at[left].add(v * (1 - weight)).at[right].add(v * weight)
-        return x + dt * v, v, e + dt / PARTICLES_A_CELL * (current - current.mean())
+        return x + dt * v, v, e + dt / PARTICLES_PER_CELL * (current - current.mean())
 
     return partial(jax.jit(lambda state: _repeated(step, state, steps)[1:]), (x, v, e))

@@ -1,120 +1,184 @@
-"""Whole simulations with the decorator round the time loop, against eager and XLA's compiled loop.
+"""Suites that put the decorator round a whole time loop, against JAX's compiled loop and Devito."""
 
-python -m bench.loops --sizes 256 512
-"""
-
-import argparse
-import os
-import statistics
+import itertools
 import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from autofuse import autofuse
-from bench.environment import empty_cache
-from bench.options import add_autofuse_options, autofuse_options, parser_with_device_and_out
-from bench.summary import table
-from bench.timer import BATCH_SECONDS, Loop, time_interleaved, torch_loop
-from kernels import cavity, conjugate_gradients, particle_in_cell, seismic
-from kernels.case import Arguments, Device, tensors_in
-from kernels.runner import deviation
-from kernels.simulation import Simulation
+from bench.gallery import copy_contender, import_jax
+from bench.job import Job, Sizes, Suite, require
+from bench.measure import Contender, synchronize
+from bench.results import Ratio, Table
+from bench.simulations import SIMULATIONS
+from kernels.case import Arguments
 
-
-def heat(u: Tensor, steps: int) -> Tensor:
-    for _ in range(steps):
-        u = u + 0.2 * (u.roll(1, 0) + u.roll(-1, 0) + u.roll(1, 1) + u.roll(-1, 1) - 4 * u)
-    return u
-
-
-def wave(u: Tensor, previous: Tensor, c2: Tensor, steps: int) -> Tensor:
-    for _ in range(steps):
-        u, previous = 2 * u - previous + c2 * seismic.laplacian(u), u
-    return u
-
-
-def _noise(n: int, device: Device) -> Tensor:
-    return torch.randn(n, n, generator=torch.Generator().manual_seed(0)).to(device)
-
-
-def _wave_inputs(n: int, steps: int, device: Device) -> Arguments:
-    return _noise(n, device), _noise(n, device), torch.full((n, n), 0.1, device=device), steps
-
-
-SIMULATIONS = {
-    "heat": Simulation(heat, lambda n, steps, device: (_noise(n, device), steps), steps=1000),
-    "wave": Simulation(wave, _wave_inputs, steps=1000),
-    "seismic": seismic.SIMULATION,
-    "conjugate_gradients": conjugate_gradients.SIMULATION,
-    "cavity": cavity.SIMULATION,
-    "particle_in_cell": particle_in_cell.SIMULATION,
+SMALL_LOOPS = ("heat", "wave", "seismic", "conjugate_gradients", "cavity", "particle_in_cell")
+#: The fields that a step reads plus those that it writes, and the grid on a CPU and on a GPU.
+LARGE = {
+    "heat": (2, 4096, 8192),
+    "wave": (4, 4096, 4096),
+    "seismic": (4, 4096, 4096),
+    "reaction": (4, 4096, 4096),
+    "maxwell": (6, 4096, 4096),
+    "heat_3d": (2, 256, 480),
+    "wave_3d": (4, 256, 480),
+    # These two were written after the compiler was tuned, and have no twins.
+    "phase_separation": (2, 4096, 4096),
+    "tsunami": (9, 4096, 4096),
 }
-#: Eager runs the whole loop once, for the answer, and is timed on that run.
-_COLUMNS = ["µs a step", "eager", "XLA", "autofuse", "× XLA", "× eager", "wait, s", "from eager"]
+LARGE_STEPS = 96
+#: Eager is slow on a large grid. This is two passes of the deepest blocking, and a remainder.
+LARGE_CHECKED_STEPS = 19
 
 
-def _timed(call: Callable[[], Any]) -> tuple[list[Tensor], float]:
-    start = time.perf_counter()
-    result = [each.cpu() for each in tensors_in(call())]
-    return result, time.perf_counter() - start
+def time_first_call(job: Job, call: Callable[[], Any]) -> None:
+    """Notes how much longer the first call takes than the second."""
+    seconds = []
+    for _ in range(2):
+        synchronize()
+        began = time.perf_counter()
+        call()
+        synchronize()
+        seconds.append(time.perf_counter() - began)
+    job.row.figures["first result late by, s"] = seconds[0] - seconds[1]
 
 
-def xla_twin(name: str, arguments: Arguments) -> tuple[Loop, list[Tensor]]:
-    import jax
-
+def jax_contender(
+    device: str, twin: str, timed: Arguments, checked: Arguments, steps: int
+) -> Contender:
+    """The function `twin` of `jax_loops.py`, given the inputs to time and those to check."""
+    jax = import_jax(device)
     from bench import jax_loops
 
-    jax.config.update("jax_enable_x64", True)
-    given = (jax.numpy.asarray(a.cpu().numpy()) if torch.is_tensor(a) else a for a in arguments)
-    call = getattr(jax_loops, name)(*given)
-    result = [torch.from_numpy(np.array(each)) for each in jax.tree.leaves(call())]
-    return Loop(call, jax.block_until_ready), result
+    def convert(value: Any) -> Any:
+        return jax.numpy.asarray(value.cpu().numpy()) if torch.is_tensor(value) else value
+
+    call, answer = (getattr(jax_loops, twin)(*map(convert, each)) for each in (timed, checked))
+    jax.block_until_ready(call())  # compiles now, and not while the other jobs are paused
+    return Contender(call, answer, wait=jax.block_until_ready, steps=steps)
 
 
-def measure(name: str, n: int, options: argparse.Namespace) -> tuple[list[str], float, float]:
-    """A row of the table, and how many times as fast as XLA and as eager autofuse is."""
-    simulation, device = SIMULATIONS[name], options.device
-    steps = options.steps or simulation.steps
-    inputs = partial(simulation.make_inputs, n, steps, device)
-    simulation.function(*simulation.make_inputs(n, 2, device))
-    expected, eager = _timed(partial(simulation.function, *inputs()))
-    xla, theirs = xla_twin(name, inputs())
-    with empty_cache():
-        fused = autofuse(simulation.function, **autofuse_options(options))
-        ours, first = _timed(partial(fused, *inputs()))
-        report = fused.report(wait=not options.first_kernel)
-        loops = {"xla": xla, "ours": torch_loop(partial(fused, *inputs()), device)}
-        timings = time_interleaved(loops, BATCH_SECONDS[device])
-    seconds = [eager, timings["xla"].seconds, timings["ours"].seconds]
-    ratios = seconds[1] / seconds[2], eager / seconds[2]
-    errors = f"{deviation(ours, expected):.0e}; XLA {deviation(theirs, expected):.0e}"
-    cells = [*(f"{each / steps * 1e6:,.1f}" for each in seconds), *(f"{r:.2f}" for r in ratios)]
-    row = [f"{name} {n}², {report.winner}", *cells, f"{first - seconds[2]:.1f}", errors]
-    print(*row, sep=" | ", flush=True)
-    return row, *ratios
+class TimeLoop:
+    """The contenders of one simulation. Each is timed over `steps`, and checked over `checked`."""
+
+    def __init__(self, job: Job, steps: int, checked: int) -> None:
+        self.job, self.steps, self.checked = job, steps, min(checked, steps)
+        self.function = SIMULATIONS[job.name].function
+
+    def inputs(self, steps: int) -> Arguments:
+        return SIMULATIONS[self.job.name].make_inputs(self.job.n, steps, self.job.device)
+
+    def expected(self) -> Any:
+        return self.function(*self.inputs(self.checked))
+
+    def eager(self) -> Contender:
+        return Contender(partial(self.function, *self.inputs(self.checked)), steps=self.checked)
+
+    def autofuse(self) -> Contender:
+        fused = self.job.fuse(self.function)
+        call = partial(fused, *self.inputs(self.steps))
+        time_first_call(self.job, call)
+        self.job.finish_race(fused)
+        return Contender(
+            call, lambda: fused(*self.inputs(self.checked)), steps=self.steps, reports_memory=True
+        )
+
+    def jax(self) -> Contender:
+        timed, checked = self.inputs(self.steps), self.inputs(self.checked)
+        return jax_contender(self.job.device, self.job.name, timed, checked, self.steps)
+
+    def devito(self) -> Contender:
+        """Heat or waves, with the fastest of eight settings, each with Devito's own autotuning."""
+        require("devito")
+        import devito
+
+        devito.configuration.update("log-level", "ERROR")
+        arguments, is_wave = self.inputs(self.steps), self.job.name.startswith("wave")
+        first, order = arguments[0], 2 if is_wave else 1
+        grid = devito.Grid(first.shape, extent=tuple(n - 1 for n in first.shape))
+        u = devito.TimeFunction(name="u", grid=grid, time_order=order, space_order=2 * order)
+        u.data[:] = first.numpy()
+        if is_wave:
+            c2 = devito.Function(name="c2", grid=grid)
+            c2.data[:] = arguments[2].numpy()
+            update = 2 * u - u.backward + c2 * u.laplace
+        else:
+            update = u + 0.4 / 2 ** (first.ndim - 1) * u.laplace
+
+        calls = []
+        for mode, levels, inner in itertools.product(("advanced", "advanced-fsg"), (1, 2), (0, 1)):
+            settings = {"openmp": True, "blocklevels": levels, "blockinner": bool(inner)}
+            equation = devito.Eq(u.forward, update)
+            operator = devito.Operator(equation, subs=grid.spacing_map, opt=(mode, settings))
+            given = {"time_M": self.steps + order - 2, "nthreads": torch.get_num_threads()}
+            chosen = operator.arguments(**given, autotune=("aggressive", "preemptive"))
+            blocks = {k: size for k, size in chosen.items() if k.endswith("_size") and "blk" in k}
+            calls.append(partial(operator.apply, **given, **blocks))
+        fastest = min(calls, key=lambda call: min(timeit.repeat(call, number=1, repeat=2)))
+
+        # Devito's edges are walls and eager's are periodic, so compare where neither has reached.
+        steps = 5
+        inside = (slice(order * steps, -order * steps),) * first.ndim
+
+        def answer() -> Any:
+            u.data[:] = first.numpy()
+            fastest(time_M=steps + order - 2)
+            return u.data[(steps + order - 1) % (order + 1)][inside]
+
+        def expected() -> Any:
+            return self.function(*self.inputs(steps))[inside]
+
+        return Contender(fastest, answer, expected, steps=self.steps)
 
 
-def main() -> None:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    parser = parser_with_device_and_out("python -m bench.loops", __doc__)
-    parser.add_argument("--cases", nargs="+", choices=list(SIMULATIONS), default=list(SIMULATIONS))
-    parser.add_argument("--sizes", nargs="+", type=int, default=[256, 512], metavar="N")
-    parser.add_argument("--steps", type=int, help="(default: each case's own)")
-    parser.add_argument("--first-kernel", action="store_true", help="do not finish the races")
-    add_autofuse_options(parser)
-    options = parser.parse_args()
-    if options.device == "cpu":
-        os.environ["JAX_PLATFORMS"] = "cpu"
-    results = [measure(name, n, options) for n in options.sizes for name in options.cases]
-    rows, over_xla, over_eager = zip(*results, strict=True)
-    means = (f"{statistics.geometric_mean(each):.2f}" for each in (over_xla, over_eager))
-    print(table(_COLUMNS, [*rows, ["geometric mean", "", "", "", *means, "", ""]]))
+def measure_loop(job: Job) -> None:
+    usual_steps = SIMULATIONS[job.name].steps
+    loop = TimeLoop(job, job.options.steps or usual_steps, checked=usual_steps)
+    contenders = {"autofuse": loop.autofuse, "eager": loop.eager, "jax": loop.jax}
+    job.time(job.prepare(contenders, loop.expected))
 
 
-if __name__ == "__main__":
-    main()
+def measure_large_loop(job: Job) -> None:
+    loop = TimeLoop(job, job.options.steps or LARGE_STEPS, LARGE_CHECKED_STEPS)
+    field = loop.inputs(1)[0]
+    bytes_a_step = LARGE[job.name][0] * field.numel() * field.element_size()
+    contenders: dict[str, Callable[[], Contender]] = {
+        "autofuse": loop.autofuse,
+        "copy": partial(copy_contender, bytes_a_step, job.device),
+    }
+    if job.name not in ("phase_separation", "tsunami"):
+        contenders["jax"] = loop.jax
+    if job.name.startswith(("heat", "wave")) and job.device == "cpu":
+        contenders["devito"] = loop.devito
+    job.time(job.prepare(contenders, loop.expected))
+
+
+def _small_sizes(device: str) -> Sizes:
+    sizes = (256, 512) if device == "cuda" else (64, 256)
+    return {name: {str(n): n for n in sizes} for name in SMALL_LOOPS}
+
+
+def _large_sizes(device: str) -> Sizes:
+    return {name: {"": gpu if device == "cuda" else cpu} for name, (_, cpu, gpu) in LARGE.items()}
+
+
+LOOPS = Suite(
+    "whole simulations, against eager and JAX's scan or while_loop",
+    _small_sizes,
+    ("autofuse", "eager", "jax"),
+    measure_loop,
+    Table("µs a step", {"× eager": Ratio(["eager"]), "× jax": Ratio(["jax"])}),
+    slowest=("cavity",),
+)
+LARGE_LOOPS = Suite(
+    "time loops on grids far larger than the cache, against a copy, JAX and Devito",
+    _large_sizes,
+    ("autofuse", "copy", "jax", "devito"),
+    measure_large_loop,
+    Table("µs a step", {f"× {peer}": Ratio([peer]) for peer in ("copy", "jax", "devito")}),
+    slowest=("wave_3d", "heat_3d"),
+)

@@ -1,91 +1,78 @@
-"""Sharded heat diffusion, against the same shards with no exchange and against eager DTensor.
+"""Heat on a grid that is sharded among ranks, on the CPU. Each rank has a square of its own.
 
-torchrun --standalone --nproc-per-node 2 -m bench.sharded
+torchrun --standalone --nproc-per-node 2 -m bench sharded
 """
 
-import argparse
-import statistics
-import time
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
 
-from autofuse import autofuse
-from bench.environment import empty_cache
-from bench.loops import heat
-from bench.summary import table
+from bench.job import Job, Suite, Unavailable
+from bench.measure import Contender
+from bench.results import Ratio, Table
+from bench.simulations import heat, heat_by_steps, heat_step
 
-_ROUNDS, _EAGER_STEPS = 9, 4
+STEPS, EAGER_STEPS, CHECKED_STEPS = 200, 4, 40
 
 
-def heat_step(u: Tensor) -> Tensor:
-    return heat(u, 1)
-
-
-def _stepping(step: Callable[[Tensor], Tensor], u: Tensor, steps: int) -> Tensor:
-    for _ in range(steps):
-        u = step(u)
-    return u
-
-
-def _eager(u: Any) -> Any:
-    """A user would cut the gathered result up again."""
+def _eager_step(u: Any) -> Any:
+    """Eager's `roll` gathers the whole grid on every rank, so a user would shard it again."""
     result: Any = heat_step(u)
     return result.redistribute(placements=u.placements)
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    """Until the slowest rank has finished."""
+def _wait_for_all_ranks(result: object) -> None:
     dist.barrier()
-    start = time.perf_counter()
-    call()
-    dist.barrier()
-    return time.perf_counter() - start
 
 
-def measure(n: int, steps: int) -> list[list[str]]:
-    own = torch.randn(n, n, generator=torch.Generator().manual_seed(dist.get_rank()))
-    u = DTensor.from_local(own, init_device_mesh("cpu", (dist.get_world_size(),)), [Shard(0)])
-    calls = {("eager", True): (partial(_stepping, _eager, u, _EAGER_STEPS), _EAGER_STEPS)}
-    for name, function in ("the loop", heat), ("the step", heat_step):
-        for field in u, own:
-            fused: Any = autofuse(function)
-            run = fused if function is heat else partial(_stepping, fused)
-            call = partial(run, field, steps)
-            call()
-            fused.report()
-            calls[name, field is u] = call, steps
-    rounds = [
-        {k: _seconds(call) / count for k, (call, count) in calls.items()} for _ in range(_ROUNDS)
-    ]
-    each = {key: statistics.median(times[key] for times in rounds) for key in calls}
-    rows = []
-    for name in "the loop", "the step":
-        ours, alone, eager = each[name, True], each[name, False], each["eager", True]
-        times = [f"{seconds * 1e6:,.0f}" for seconds in (ours, alone, eager)]
-        rows.append([f"round {name}", *times, f"{alone / ours:.2f}", f"{eager / ours:.1f}"])
-    return rows
+def measure_sharded(job: Job) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=2048, help="of each rank's square")
-    parser.add_argument("--steps", type=int, default=200)
-    options = parser.parse_args()
+    if "RANK" not in os.environ:
+        raise Unavailable("run it as: torchrun --standalone --nproc-per-node 2 -m bench sharded")
     dist.init_process_group("gloo")
-    with empty_cache():
-        rows = measure(options.size, options.steps)
-    if dist.get_rank() == 0:
-        columns = ["µs a step", "sharded", "no exchange", "eager", "of no exchange", "× eager"]
-        print(table(columns, rows))
+    steps = job.options.steps or STEPS
+    own = torch.randn(job.n, job.n, generator=torch.Generator().manual_seed(dist.get_rank()))
+    sharded = DTensor.from_local(own, init_device_mesh("cpu", (dist.get_world_size(),)), [Shard(0)])
+
+    def whole(u: Any) -> torch.Tensor:
+        return u.full_tensor() if isinstance(u, DTensor) else u
+
+    def eager() -> Contender:
+        call = partial(heat_by_steps, _eager_step, sharded, EAGER_STEPS)
+        return Contender(call, wait=_wait_for_all_ranks, steps=EAGER_STEPS)
+
+    def autofuse(name: str, function: Callable[..., Any], u: torch.Tensor) -> Contender:
+        fused = job.fuse(function)
+        run = partial(fused, u) if function is heat else partial(heat_by_steps, fused, u)
+        run(steps)
+        job.finish_race(fused, f"{name} winner")
+        return Contender(
+            partial(run, steps),
+            answer=lambda: whole(run(CHECKED_STEPS)),
+            expected=lambda: heat(whole(u), CHECKED_STEPS),
+            wait=_wait_for_all_ranks,
+            steps=steps,
+        )
+
+    # "Alone" is the same work with no exchange: each rank's square is a periodic grid of its own.
+    contenders: dict[str, Callable[[], Contender]] = {"eager": eager}
+    for place, function in ("loop", heat), ("step", heat_step):
+        for name, u in (place, sharded), (f"{place} alone", own):
+            contenders[name] = partial(autofuse, name, function, u)
+    job.time(job.prepare(contenders, expected=None), batch_seconds=0)
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
-    main()
+SHARDED = Suite(
+    "heat on several ranks, with the decorator round the loop or the step (needs torchrun)",
+    lambda device: {"heat": {"": 2048}},
+    ("eager", "loop", "loop alone", "step", "step alone"),
+    measure_sharded,
+    Table("µs a step", {f"{x} × alone": Ratio([f"{x} alone"], x) for x in ("loop", "step")}),
+)

@@ -1,105 +1,183 @@
-"""Runs `bench.first_result` in new processes, side by side on equal shares of the cores."""
+"""Suites that time new Python processes, first with empty caches and then with filled ones."""
 
-import json
 import os
-import queue
+import pickle
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, TimeoutError, as_completed
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import psutil
+import torch
 
-from bench import processes
-from bench.environment import ROOT, usable_cores
+from bench.fresh_process import Reply, Request
+from bench.gallery import gallery_sizes, solver_sizes
+from bench.job import Job, Sizes, Suite, require, usable_cores
+from bench.measure import check
+from bench.results import Outcome, Ratio, Table
+from bench.simulations import SIMULATIONS
+from bench.solvers import SOLVERS
 
-# TMPDIR is here because Inductor keeps its precompiled headers there, outside its cache folder.
+ROOT = Path(__file__).resolve().parents[1]
+#: A cold start has an empty folder for each. Inductor keeps its precompiled headers in TMPDIR.
 CACHE_VARIABLES = (
     "AUTOFUSE_CACHE",
     "TORCHINDUCTOR_CACHE_DIR",
     "TRITON_CACHE_DIR",
+    "JAX_COMPILATION_CACHE_DIR",
     "CUDA_CACHE_PATH",
     "TMPDIR",
 )
-CORE_VARIABLES = ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
-POLL_SECONDS = 0.2
+#: By default JAX caches only what is large and slow to compile.
+JAX_CACHES_EVERYTHING = {
+    "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}
+WARM_STARTS = 3
+#: The grid and the steps for which eager takes about 20 s, on two cores and on an H100.
+#: Conjugate gradients stop when they have converged, after about 4,000 iterations.
+ANSWER_RUNS = {
+    "heat": {"cpu": (1024, 5_000), "cuda": (4096, 25_000)},
+    "seismic": {"cpu": (1024, 2_500), "cuda": (4096, 12_000)},
+    "conjugate_gradients": {"cpu": (640, 10_000), "cuda": (6144, 10_000)},
+}
 
-Start = dict[str, Any]
-"""What `bench.first_result` printed, or else an "error"."""
+
+def run_starts(request: Request, warm_starts: int) -> list[tuple[float, Reply]]:
+    """A cold start, and then warm ones. For each: when it was launched, and its reply."""
+    starts = []
+    with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as scratch:
+        caches = {name: tempfile.mkdtemp(dir=scratch) for name in CACHE_VARIABLES}
+        environment = {**os.environ, **caches, **JAX_CACHES_EVERYTHING}
+        files = Path(scratch, "request"), Path(scratch, "reply")
+        files[0].write_bytes(pickle.dumps(tuple(request)))
+        for _ in range(1 + warm_starts):
+            command = [sys.executable, "-m", "bench.fresh_process", *map(str, files)]
+            launched = time.time()
+            if status := subprocess.run(command, cwd=ROOT, env=environment).returncode:
+                raise RuntimeError(f"its process ended with status {status}: see the log")
+            starts.append((launched, Reply(*pickle.loads(files[1].read_bytes()))))
+    return starts
 
 
-def shares_of_cores(jobs: int) -> list[list[int]]:
-    """A lone job's share is empty, which means that it is not confined."""
-    if jobs == 1:
-        return [[]]
-    cores, each = psutil.Process().cpu_affinity(), usable_cores() // jobs
-    return [cores[job * each : (job + 1) * each] for job in range(jobs)]
+def compare_starts(
+    job: Job, request_for: Callable[[str], Request], tools: tuple[str, ...], with_imports: bool
+) -> None:
+    """Times a cold start and the warm starts of each tool, and checks every answer.
+
+    Eager has no cache, so it runs once. It always runs, since it gives the expected answer.
+    """
+    warm_starts = WARM_STARTS if job.options.repeats is None else job.options.repeats
+    ((launched, eager),) = run_starts(request_for("eager"), 0)
+    seconds = eager.finished - (launched if with_imports else eager.began)
+    job.row.outcomes["eager"] = Outcome("ok", samples=[seconds])
+
+    def measure_tool(tool: str) -> None:
+        if tool == "jax":
+            require("jax")
+        for count, (launched, reply) in enumerate(run_starts(request_for(tool), warm_starts)):
+            column, outcome = f"{tool} warm" if count else tool, check(reply.answer, eager.answer)
+            earlier = job.row.outcomes.get(column, Outcome("ok"))
+            seconds = reply.finished - (launched if with_imports else reply.began)
+            # One wrong answer among the warm starts makes the whole column wrong.
+            job.row.outcomes[column] = outcome if earlier.status == "ok" else earlier
+            job.row.outcomes[column].samples = [*earlier.samples, seconds]
+            if reply.served_by:
+                job.row.figures["warm winner" if count else "winner"] = reply.served_by
+
+    for tool in tools:
+        job.attempt(tool, partial(measure_tool, tool))
 
 
-class Starter:
-    def __init__(
-        self, jobs: int, repeats: int, limit: float, deadline: float | None = None
-    ) -> None:
-        self._jobs, self._repeats, self._limit = jobs, repeats, limit
-        self._deadline = deadline
-        self._stopping = threading.Event()
-        self._free: queue.Queue[list[int]] = queue.Queue()
-        for share in shares_of_cores(jobs):
-            self._free.put(share)
+def measure_answer(job: Job) -> None:
+    def requests(n: int, steps: int) -> Callable[[str], Request]:
+        # Every tool reads the same inputs from a file, as a solver reads its model.
+        inputs = SIMULATIONS[job.name].make_inputs(n, steps, "cpu")
+        arrays = [each.numpy() if torch.is_tensor(each) else each for each in inputs]
+        return partial(_request, job, "simulation", arrays)
 
-    def run(self, commands: Sequence[Sequence[str]]) -> Iterator[tuple[int, list[Start]]]:
-        """As each list of arguments finishes before the deadline, its position and its starts."""
-        with ThreadPoolExecutor(self._jobs) as pool:
-            try:
-                futures = {pool.submit(self._starts, each): n for n, each in enumerate(commands)}
-                with suppress(TimeoutError):
-                    for future in as_completed(futures, self._deadline):
-                        yield futures[future], future.result()
-            finally:
-                self._stopping.set()
-                pool.shutdown(cancel_futures=True)
+    def load_from_disk(tool: str) -> None:
+        if tool == "jax":
+            require("jax")
+        run_starts(requests(64, 100)(tool), 0)
 
-    def _starts(self, arguments: Sequence[str]) -> list[Start]:
-        """One cold start in empty caches, then warm starts from what it left."""
-        cores = self._free.get()
-        try:
-            with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as scratch:
-                environment = {**os.environ, "AUTOFUSE_QUIET": "1"}
-                environment |= {name: tempfile.mkdtemp(dir=scratch) for name in CACHE_VARIABLES}
-                environment |= dict.fromkeys(CORE_VARIABLES if cores else (), str(len(cores)))
-                starts = [self._start(arguments, environment, cores)]
-                while len(starts) <= self._repeats and "error" not in starts[-1]:
-                    starts.append(self._start(arguments, environment, cores))
-                return starts
-        finally:
-            self._free.put(cores)
+    # An untimed small run, with caches of its own, compiles each tool's Python bytecode and brings
+    # its files into memory. Otherwise the first case would pay for that, and the others would not.
+    tools = ("autofuse", "compile", "jax")
+    for tool in tools:
+        job.attempt(tool, partial(load_from_disk, tool))
+    steps = job.options.steps or ANSWER_RUNS[job.name][job.device][1]
+    job.row.figures["steps, at most"] = steps
+    request_for = requests(job.n, steps)
+    with job.exclusive():
+        compare_starts(job, request_for, tools, with_imports=True)
 
-    def _start(
-        self, arguments: Sequence[str], environment: dict[str, str], cores: list[int]
-    ) -> Start:
-        end = time.monotonic() + self._limit
-        if cores:
-            os.sched_setaffinity(0, cores)  # of this thread, and so of the process that it starts
-        with subprocess.Popen(
-            [sys.executable, "-m", "bench.first_result", *arguments],
-            cwd=ROOT,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        ) as process:
-            while time.monotonic() < end and not self._stopping.is_set():
-                try:
-                    output, errors = process.communicate(timeout=POLL_SECONDS)
-                except subprocess.TimeoutExpired:
-                    continue
-                if process.returncode:
-                    return {"error": "failed", "output": errors}
-                return json.loads(output.splitlines()[-1])
-            processes.kill(processes.family(process.pid))
-        return {"error": "timeout"}
+
+def measure_startup(program: str, job: Job) -> None:
+    """There are too many starts to time one by one, so each job has an equal share of the cores."""
+    if program == "solver":
+        require(SOLVERS[job.name].package)
+    if job.options.jobs > 1:
+        cores = usable_cores()
+        each = max(1, len(cores) // job.options.jobs)
+        first = job.slot * each % len(cores)
+        os.sched_setaffinity(0, cores[first : first + each])
+        os.environ.update(OMP_NUM_THREADS=str(each), TORCHINDUCTOR_COMPILE_THREADS=str(each))
+    request_for = partial(_request, job, program, [job.n])
+    compare_starts(job, request_for, ("autofuse", "compile"), with_imports=False)
+
+
+def measure_study(job: Job) -> None:
+    sizes = [job.n * twelfths // 12 for twelfths in (2, 3, 4, 6, 8, 12)]
+    request_for = partial(_request, job, "study", [sizes, job.options.steps or 500])
+    compare_starts(job, request_for, ("autofuse",), with_imports=False)
+
+
+def _request(job: Job, program: str, arguments: list[Any], tool: str) -> Request:
+    return Request(program, job.name, tool, job.device, arguments, job.options.for_autofuse)
+
+
+def _answer_sizes(device: str) -> Sizes:
+    return {name: {"": runs[device][0]} for name, runs in ANSWER_RUNS.items()}
+
+
+def _table(*peers: str) -> Table:
+    ratios = {}
+    for state, suffix in ("cold", ""), ("warm", " warm"):
+        for peer in peers:
+            rival = peer if peer == "eager" else peer + suffix
+            ratios[f"× {peer}, {state}"] = Ratio([rival], "autofuse" + suffix)
+    return Table("seconds", ratios)
+
+
+ANSWER = Suite(
+    "from launching Python to the answer of a whole simulation, with cold and warm caches",
+    _answer_sizes,
+    ("autofuse", "compile", "jax"),
+    measure_answer,
+    _table("eager", "compile", "jax"),
+)
+STARTUP = Suite(
+    "from `import torch` to a kernel's first result, with cold and warm caches",
+    gallery_sizes,
+    ("autofuse", "compile"),
+    partial(measure_startup, "kernel"),
+    _table("compile"),
+)
+SOLVER_STARTUP = Suite(
+    "the same for the public solvers",
+    solver_sizes,
+    ("autofuse", "compile"),
+    partial(measure_startup, "solver"),
+    _table("compile"),
+)
+STUDY = Suite(
+    "a convergence study of the WENO5 step on six grids, with all waiting included",
+    lambda device: {"weno5_step": {"": 384}},
+    ("autofuse",),
+    measure_study,
+    _table("eager"),
+)

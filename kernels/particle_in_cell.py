@@ -12,7 +12,7 @@ if not __package__:  # run as a file
 from kernels.case import Arguments, Device
 from kernels.simulation import Simulation, main
 
-PARTICLES_A_CELL = 32
+PARTICLES_PER_CELL = 32
 
 
 def push(x: Tensor, v: Tensor, e: Tensor, dt: float, steps: int) -> tuple[Tensor, Tensor]:
@@ -27,15 +27,15 @@ def push(x: Tensor, v: Tensor, e: Tensor, dt: float, steps: int) -> tuple[Tensor
         current = torch.zeros_like(e)
         current.index_add_(0, left, v * (1 - weight))
         current.index_add_(0, right, v * weight)
-        e = e + dt / PARTICLES_A_CELL * (current - current.mean())
+        e = e + dt / PARTICLES_PER_CELL * (current - current.mean())
     return v, e
 
 
 def make_inputs(n: int, steps: int, device: Device) -> Arguments:
     """n² particles, in no order."""
-    cells = n * n // PARTICLES_A_CELL
+    cells = n * n // PARTICLES_PER_CELL
     order = torch.randperm(n * n, generator=torch.Generator().manual_seed(0))
-    x = (order.double() + 0.5) / PARTICLES_A_CELL
+    x = (order.double() + 0.5) / PARTICLES_PER_CELL
     v = torch.where(order % 2 == 0, 1.0, -1.0) + 0.01 * torch.sin(2 * math.pi * x / 16)
     return x.to(device), v.to(device), torch.zeros(cells, dtype=x.dtype, device=device), 0.05, steps
 

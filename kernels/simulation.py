@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from autofuse import autofuse
 from kernels.case import Arguments, Device, tensors_in
 from kernels.runner import deviation
 
@@ -18,11 +17,13 @@ class Simulation:
     function: Callable[..., Any]
     make_inputs: Callable[[int, int, Device], Arguments]
     """(n, steps, device) -> the function's positional arguments."""
-    steps: int
+    steps: int = 1000
 
 
 def main(simulation: Simulation) -> None:
     """Runs it in eager and then twice fused, and prints the times and the report."""
+    from autofuse import autofuse
+
     parser = argparse.ArgumentParser(description=simulation.function.__doc__)
     parser.add_argument("-n", type=int, default=256, help="points along each axis (default: 256)")
     parser.add_argument("--steps", type=int, default=simulation.steps)

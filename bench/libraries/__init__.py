@@ -1,1 +1,1 @@
-"""Times matrix products and networks through autofuse, beside hand-picked torch options."""
+"""The older place of the networks."""

@@ -1,209 +1,205 @@
-"""The benchmark's arithmetic and bookkeeping. Nothing here depends on how fast anything runs."""
+"""What could make a benchmark mislead. Nothing here depends on how fast anything runs."""
 
+import dataclasses
+import importlib
 import json
-import subprocess
-import sys
+import time
+from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
-from bench import processes, starts, startup, summary
-from bench.contenders import PEERS, contenders_for, prepare
-from bench.environment import ROOT
-from bench.memory import peak_bytes
-from bench.ratios import fastest, mean_speed_up, speed_up
-from bench.results import Measurement, Outcome, Results
-from bench.targets import verdicts
-from bench.timer import Timing
-from bench.workload import Workload
-from kernels import GALLERY
+from bench import networks, starts
+from bench.__main__ import SUITES, main, make_tasks, select_rows
+from bench.fresh_process import Reply
+from bench.gallery import PEERS, Workload
+from bench.job import Job, Options
+from bench.measure import Contender, check, peak_bytes, time_interleaved
+from bench.results import Outcome, Ratio, Results, Row, Table
+from bench.scheduler import Scheduler, Task
+from bench.simulations import BY_STEPS, SIMULATIONS
+
+TABLE = Table("µs a call", {"× best peer": Ratio(PEERS)})
 
 
-def row(case="heat", size="large", **microseconds):
-    outcomes = {name: Outcome("ok", seconds=value * 1e-6) for name, value in microseconds.items()}
-    return Measurement(case, size, 8, "float32", outcomes)
+def row(name="heat", **microseconds):
+    outcomes = {k: Outcome("ok", None, 0.0, [value * 1e-6]) for k, value in microseconds.items()}
+    return Row(name, "large", 8, outcomes)
 
 
-def results_of(*rows, device="cuda"):
-    return Results({"device": device}, measurements={row.label: row for row in rows})
+def job_here(**options):
+    """A job in this process, whose turn to be timed comes at once."""
+    return Job(Row("heat", "small", 8), frozenset(), Options(**options), 0, mock.Mock())
 
 
-def verdict_on(words, results):
-    (verdict,) = (verdict for verdict in verdicts(results) if words in verdict.target)
-    return verdict
+@pytest.fixture
+def fake_suite(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    return importlib.import_module("fake_suite")
 
 
-def run_bench(out, *options):
-    command = [sys.executable, "-m", "bench", "--device", "cpu", "--out", str(out)]
-    command += ["--cases", "heat", "--sizes", "small", *options]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return Results.load(out / "results.json").measurements["heat/small"]
+@pytest.fixture(autouse=True)
+def compile_threads(monkeypatch):
+    """A job would otherwise set this for all later tests."""
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
-def test_timing_is_a_median_that_an_outlier_does_not_move():
-    assert Timing.of([1.0, 2.0, 4.0, 3.0, 1000.0]) == Timing(3.0, 2 / 3)
-
-
-def test_the_mean_is_geometric_and_skips_workloads_without_both_times():
-    rows = [row(autofuse=1, compile=2), row("wave", autofuse=1, compile=8), row("fdtd", compile=1)]
-    assert mean_speed_up(rows, ["compile"]) == pytest.approx(4)
-    assert mean_speed_up(rows, ["jax"]) is None
+def test_a_time_is_a_median_that_an_outlier_does_not_move():
+    outcome = Outcome("ok", samples=[1.0, 2.0, 4.0, 3.0, 1000.0])
+    assert Row("heat", "", 8, {"eager": outcome}).seconds("eager") == 3
 
 
 def test_neither_the_copy_nor_a_wrong_answer_is_the_best_peer():
-    measurement = row(autofuse=10, copy=1, nnc=2, jax=30, compile=40)
-    measurement.outcomes["nnc"].status = "wrong"
-    assert fastest(measurement, PEERS)[1] == "jax"
-    assert speed_up(measurement, PEERS) == pytest.approx(3)
+    measured = row(autofuse=10, copy=1, nnc=2, jax=30, compile=40)
+    measured.outcomes["nnc"].status = "wrong"
+    assert measured.speed_up(Ratio(PEERS)) == pytest.approx(3)
+    measured.outcomes["autofuse"].status = "wrong"
+    assert measured.speed_up(Ratio(PEERS)) is None
+
+
+def test_the_table_gives_the_geometric_mean_and_says_what_it_leaves_out():
+    rows = [row(autofuse=1, jax=2), row("wave", autofuse=1, jax=8), row("fdtd", autofuse=1, jax=9)]
+    rows[2].outcomes["autofuse"] = Outcome("wrong", "differs from eager", 1.0, [1e-6])
+    rows[0].outcomes["jax"].deviation = None
+    text = TABLE.markdown(rows)
+    assert "4.00 (2 of 3)" in text and "1.00 (wrong)" in text
+    assert "- autofuse wrong: differs from eager (fdtd/large)" in text
+    assert "- jax has no answer to compare with eager's (heat/large)" in text
+
+
+def test_a_case_that_ended_in_an_error_erases_no_earlier_result():
+    results = Results({}, [], {"heat/large": row(eager=1)})
+    results.add(dataclasses.replace(row(), error="the deadline passed"))
+    assert results.rows == {"heat/large": row(eager=1)}
 
 
 @pytest.mark.parametrize(
-    ("words", "case", "size", "rival", "passing", "missing"),
+    ("answer", "status"),
     [
-        ("at least 2× default", "heat", "large", {"compile": 100}, 49, 51),
-        ("at least 3× default", "heat", "small", {"compile": 90}, 29, 31),
-        ("1.6× the best peer", "heat", "large", {"compile": 999, "jax": 160}, 99, 101),
-        ("best torch option", "heat", "large", {"nnc": 100, "jax": 1}, 104, 106),
-        ("2× the best peer", "heat", "small", {"compile": 999, "jax": 200}, 99, 101),
-        ("2.5× default", "heat", "large", {"compile": 250}, 99, 101),
-        ("time of the copy", "wave", "large", {"copy": 100}, 124, 126),
-        ("12 µs", "weno5_step", "medium", {}, 11.9, 12.1),
-        ("5 µs of NNC", "weno5", "large", {"nnc": 12}, 16.9, 17.1),
+        ((np.ones(3, np.float32), 7), "ok"),
+        ((torch.ones(3) + 1e-3, 7), "wrong"),
+        ((torch.tensor([1, torch.nan, 1]), 7), "wrong"),
+        ((torch.ones(1), 7), "wrong"),
+        ((torch.ones(3).double(), 7), "wrong"),
+        ((torch.ones(3), 8), "wrong"),
+        ((torch.ones(3),), "wrong"),
     ],
 )
-def test_each_target_turns_at_its_threshold(words, case, size, rival, passing, missing):
-    assert verdict_on(words, results_of(row(case, size, autofuse=passing, **rival))).met is True
-    assert verdict_on(words, results_of(row(case, size, autofuse=missing, **rival))).met is False
-    assert verdict_on(words, results_of(row(case, size, **rival))).met is None
+def test_an_answer_needs_eager_s_values_shapes_and_dtypes(answer, status):
+    assert check(answer, (torch.ones(3), 7)).status == status
 
 
-@pytest.mark.parametrize(("ours", "met"), [(100, True), (101, False), (None, None)])
-def test_the_memory_target_compares_with_torch_compile(ours, met):
-    measurement = row(autofuse=1, compile=1)
-    measurement.outcomes["autofuse"].peak_bytes = ours
-    measurement.outcomes["compile"].peak_bytes = 100
-    assert verdict_on("peak memory", results_of(measurement)).met is met
+def test_a_kernel_that_skips_its_in_place_writes_is_wrong():
+    workload = Workload("fdtd", 4, "cpu")
+    for function, status in (workload.function, "ok"), (lambda *_: None, "wrong"):
+        answer = workload.contender(function, workload.arguments).answer()
+        assert check(answer, workload.expected, workload.tolerance).status == status
 
 
-def test_a_verdict_says_what_it_lacks():
-    rows = [row(name, autofuse=1, **dict.fromkeys(PEERS, 2)) for name in GALLERY]
-    assert str(verdict_on("1.6× the best peer", results_of(*rows))).startswith("pass: ")
-    rows[0].outcomes["jax"] = Outcome("timeout")
-    partial = str(verdict_on("1.6× the best peer", results_of(*rows[:-1])))
-    assert partial.startswith("pass so far: ")
-    assert partial.endswith(f"({len(rows) - 1} of {len(rows)} workloads; a rival is missing on 1)")
+def test_a_training_step_that_draws_one_number_too_many_is_wrong():
+    case = networks.CASES["conv2d-training"]
+
+    def status(wrap):
+        expected, answer = (case.contender(w, 2, "cpu").answer() for w in (lambda x: x, wrap))
+        return check(answer, expected, case.tolerance).status
+
+    assert status(lambda network: network) == "ok"
+    assert status(lambda network: lambda images: network(images) + 0 * torch.rand(())) == "wrong"
 
 
-def test_the_table_gives_times_ratios_and_reasons():
-    measurement = row(eager=1234, autofuse=12.34)
-    measurement.outcomes["jax"] = Outcome("failed", "out of memory")
-    text = summary.as_markdown(results_of(measurement))
-    assert all(part in text for part in ["1,234", "12.3", "100.00", "jax failed: out of memory"])
+@pytest.mark.parametrize("name", starts.ANSWER_RUNS)
+def test_torch_compile_gets_the_same_simulation_as_the_others(name):
+    (loop, step), simulation = BY_STEPS[name], SIMULATIONS[name]
+    inputs = simulation.make_inputs(32, 100, "cpu")
+    assert torch.equal(loop(step, *inputs), simulation.function(*inputs))
 
 
-def test_results_survive_a_round_trip(tmp_path):
-    results = results_of(row(eager=5, autofuse=1))
-    results.save(tmp_path / "results.json", summary.as_data(results))
-    assert Results.load(tmp_path / "results.json") == results
-    saved = json.loads((tmp_path / "results.json").read_text())["summary"]
-    assert saved["geometric_mean"]["large"]["eager"] == pytest.approx(5)
-
-
-def test_resuming_repeats_only_what_never_had_its_chance():
-    measurement = row(eager=1)
-    measurement.outcomes.update(nnc=Outcome("failed"), jax=Outcome("abandoned"))
-    assert measurement.covers(["eager", "nnc"])
-    assert not measurement.covers(["jax"])
-    assert not measurement.covers(["compile"])
-
-
-def test_an_attempt_that_timed_nothing_erases_nothing():
-    results, empty = results_of(row(eager=1)), row()
-    empty.error = "the deadline passed"
-    results.add(empty)
-    assert results == results_of(row(eager=1))
-
-
-def test_cuda_graph_modes_run_only_on_cuda():
-    extra = set(contenders_for("cuda", "small")) - set(contenders_for("cpu", "small"))
-    assert extra == {"reduce-overhead", "max-autotune"}
-
-
-def test_bytes_count_views_once_and_in_place_fields_twice():
+def test_the_copy_counts_views_once_and_in_place_fields_twice():
     assert Workload("weno5", 8, "cpu").bytes_moved == 8 * (8 * 12 + 8 * 8)
     assert Workload("fdtd", 2, "cpu").bytes_moved == 4 * 2 * (3 * 2 * 3 * 3 + 3 * 3 * 2 * 2)
 
 
-def test_an_in_place_kernel_is_checked_from_its_initial_values():
-    workload = Workload("fdtd", 4, "cpu")
-    assert workload.deviation_of(prepare("eager", workload, {}).answer()) == 0
-    assert workload.deviation_of(workload.answer_of(lambda: None)) > workload.allowed_deviation
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_peak_memory_counts_what_is_alive_at_once(device):
     x = torch.ones(1024, device=device)
     assert peak_bytes(lambda: x.sin().sin().sin().sin(), device) == 2 * x.numel() * x.element_size()
 
 
-def test_pausing_stops_descendants_and_spares_the_timed_process():
-    with subprocess.Popen(["sh", "-c", "sleep 60 & echo $!; wait"], stdout=subprocess.PIPE) as job:
-        child = psutil.Process(int(job.stdout.readline()))
+def test_the_timer_waits_for_the_result_and_divides_by_the_steps(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
 
-        def becomes(status):
-            return any(child.status() == status for _ in range(100_000))
+    def wait(seconds):
+        clock[0] += seconds
 
-        try:
-            with processes.paused([job.pid], spare=job.pid):
-                assert becomes(psutil.STATUS_STOPPED)
-                assert psutil.Process(job.pid).status() != psutil.STATUS_STOPPED
-            assert becomes(psutil.STATUS_SLEEPING)
-        finally:
-            processes.kill(processes.family(job.pid))
+    contenders = {"asynchronous": Contender(lambda: 8.0, wait=wait, steps=4)}
+    assert time_interleaved(contenders, batch_seconds=0, rounds=5) == {"asynchronous": [2.0] * 5}
 
 
-def test_a_run_times_and_checks_each_contender(tmp_path):
-    contenders = ["eager", "copy", "autofuse"]
-    measurement = run_bench(tmp_path, "--contenders", *contenders, "--candidates", "jit")
-    assert all(measurement.seconds(name) for name in contenders), measurement
-    details = measurement.outcomes["autofuse"].details
-    assert details["source"] == "tuned"
-    assert {"eager", "jit"} <= {trial["name"] for trial in details["trials"]}
-    assert "heat/small" in (tmp_path / "results.md").read_text(encoding="utf-8")
+def test_after_the_deadline_what_is_ready_is_timed_and_the_row_is_incomplete(fake_suite):
+    job = job_here()
+    ready = job.prepare({"eager": fake_suite.right}, lambda: fake_suite.ANSWER)
+    job.options = Options(deadline=0)
+    ready |= job.prepare({"compile": fake_suite.right}, lambda: fake_suite.ANSWER)
+    job.time(ready, batch_seconds=0)
+    assert job.row.seconds("eager") and job.row.outcomes["compile"].status == "unfinished"
+    assert not job.row.is_complete
 
 
-def cold(ours, theirs, source="tuned"):
-    start = (
-        {"seconds": ours, "source": source, "winner": "stencil"} if ours else {"error": "timeout"}
+def test_one_wrong_warm_start_spoils_the_warm_time_alone(monkeypatch):
+    def run_starts(tool, warm_starts):
+        values = [1.0] if tool == "eager" else [1.0, 1.0, 2.0, 1.0]
+        return [(10.0, Reply(12.0, 15.0, np.array([value]))) for value in values]
+
+    monkeypatch.setattr(starts, "run_starts", run_starts)
+    job = job_here()
+    starts.compare_starts(job, lambda tool: tool, ("autofuse",), with_imports=True)
+    assert (job.row.seconds("autofuse"), job.row.seconds("autofuse warm")) == (5, None)
+
+
+def test_contenders_that_need_a_process_of_their_own_get_one():
+    suite = SUITES["networks"]
+    rows = select_rows(suite, "cuda", ["matmul-1000"], None)
+    tasks = make_tasks(suite, rows, ["eager", "compile", "autofuse"])
+    groups = [set(suite.contenders) - task.skipped for task in tasks]
+    assert groups == [{"eager", "compile"}, {"autofuse"}]
+
+
+def test_a_contender_that_crashes_or_is_wrong_costs_the_others_nothing(fake_suite, tmp_path):
+    rows = []
+    scheduler = Scheduler(fake_suite.misbehave, Options(), tmp_path / "log", rows.append)
+    scheduler.run([Task(Row("case", "", 0))])
+    (measured,) = rows
+    statuses = {name: outcome.status for name, outcome in measured.outcomes.items()}
+    assert statuses == dict(
+        eager="ok", wrong="wrong", crashes="failed", raises="failed", autofuse="ok"
     )
-    return {"autofuse": [start], "compile": [{"seconds": theirs}]}
+    assert [name for name in statuses if measured.seconds(name)] == ["eager", "autofuse"]
 
 
-@pytest.mark.parametrize(
-    ("second", "met"),
-    [
-        (cold(1.5, 10), True),
-        (cold(2, 10), False),
-        (cold(1, 10, "fallback"), False),
-        (cold(None, 10), False),
-    ],
-)
-def test_the_cold_start_is_judged_by_the_geometric_mean_of_tuned_results(second, met):
-    results = {"heat/small": cold(4, 16), "heat/large": second}
-    verdict = startup.judge_cold(results)
-    assert verdict.met == met and f"of {2 * len(GALLERY)} workloads" in verdict.gaps
-    assert "4.00×" in startup.as_table(results, ["autofuse", "compile"], "cold")
-    assert startup.judge_warm(results).met is None
+def test_other_workers_are_paused_while_one_is_timed(fake_suite, tmp_path):
+    rows, options = [], Options(out=tmp_path, jobs=2)
+    scheduler = Scheduler(fake_suite.watch_the_other_worker, options, tmp_path / "log", rows.append)
+    scheduler.run([Task(Row(name, "", 0)) for name in ("preparing", "timed")])
+    assert [(each.name, each.figures, each.error) for each in rows] == [
+        ("timed", {"the other": psutil.STATUS_STOPPED}, None),
+        ("preparing", {}, None),
+    ]
 
 
-def test_starts_report_their_time_their_failure_or_their_limit():
-    def run(case, **limits):
-        starter = starts.Starter(jobs=1, repeats=1, **limits)
-        return dict(starter.run([["eager", case, "small", "cpu", "{}"]]))
+def test_the_command_checks_times_saves_and_resumes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    command = ["--device", "cpu", "--out", str(tmp_path), "--cases", "heat", "--sizes", "small"]
+    command += ["--contenders", "eager", "autofuse", "--first-kernel"]
+    main(command)
+    saved = json.loads((tmp_path / "kernels.json").read_text())["rows"]
+    measured = Results.load(tmp_path / "kernels.json").rows["heat/small"]
+    assert measured.speed_up(Ratio(["eager"])) and measured.figures["winner"] == "stencil"
+    assert measured.outcomes["autofuse"].deviation == 0
+    capsys.readouterr()
 
-    assert [list(start) for start in run("heat", limit=300)[0]] == [["seconds"]] * 2
-    assert [start["error"] for start in run("no such case", limit=300)[0]] == ["failed"]
-    assert run("heat", limit=0.01) == {0: [{"error": "timeout"}]}
-    assert run("heat", limit=300, deadline=0.01) == {}
+    main([*command, "--resume"])
+    assert json.loads((tmp_path / "kernels.json").read_text())["rows"] == saved
+    assert capsys.readouterr().out.strip() == (tmp_path / "kernels.md").read_text("utf-8").strip()

@@ -1,22 +1,20 @@
 """What the benchmark's chart shows, read back from the figure."""
 
-import sys
-
 import pytest
 
-from bench.results import Measurement, Outcome, Results
+from bench.results import Outcome, Results, Row
 
 pytest.importorskip("matplotlib")
 from bench import chart
 
 
 def row(case, size="large", **seconds):
-    outcomes = {name: Outcome("ok", seconds=value) for name, value in seconds.items()}
-    return Measurement(case, size, 8, "float32", outcomes)
+    outcomes = {name: Outcome("ok", samples=[value]) for name, value in seconds.items()}
+    return Row(case, size, 8, outcomes)
 
 
 def run_of(*rows):
-    return Results({"device": "cuda", "gpu": "A GPU"}, [], {row.label: row for row in rows})
+    return Results({"gpu": "A GPU"}, [], {row.label: row for row in rows})
 
 
 def test_marks_are_speed_ups_over_eager_and_losses_come_last():
@@ -42,12 +40,12 @@ def test_each_run_has_a_panel_for_each_size():
     assert titles == ["A GPU: large grids", "A GPU: small grids", "A GPU: small grids"]
 
 
-def test_the_command_draws_a_folder_and_refuses_a_run_without_eager(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["chart", str(tmp_path), "--out", str(tmp_path / "chart.png")])
-    run_of(row("heat", eager=2, autofuse=1)).save(tmp_path / "results.json", {})
-    chart.main()
+def test_the_command_draws_a_folder_and_refuses_a_run_without_eager(tmp_path, capsys):
+    arguments = [str(tmp_path), "--out", str(tmp_path / "chart.png")]
+    run_of(row("heat", eager=2, autofuse=1)).save(tmp_path / "kernels.json")
+    chart.main(arguments)
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
-    run_of(row("heat", autofuse=1)).save(tmp_path / "results.json", {})
+    run_of(row("heat", autofuse=1)).save(tmp_path / "kernels.json")
     with pytest.raises(SystemExit):
-        chart.main()
-    assert "no workload on which eager was timed" in capsys.readouterr().err
+        chart.main(arguments)
+    assert "no case on which eager was timed" in capsys.readouterr().err

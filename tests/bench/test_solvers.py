@@ -1,4 +1,4 @@
-"""Whole solvers, public ones included, follow an eager twin while their users meddle with them."""
+"""Whole solvers, public ones included, follow an eager twin while their users change them."""
 
 import warnings
 
@@ -6,9 +6,7 @@ import pytest
 import torch
 from helpers import assert_same
 
-from bench.results import Measurement, Outcome
-from bench.solvers import SOLVERS, summary
-from bench.solvers.simulation import restored_defaults
+from bench.solvers import SOLVERS
 from kernels import inversion
 from kernels.stirred_dye import StirredDye
 
@@ -17,12 +15,17 @@ STEPS = 100
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
+    """Solvers change the default dtype, the default device and grad mode, some on import."""
     monkeypatch.setenv("AUTOFUSE_QUIET", "1")
-    with restored_defaults():
-        yield
+    dtype, is_grad_enabled = torch.get_default_dtype(), torch.is_grad_enabled()
+    yield
+    torch.set_default_dtype(dtype)
+    torch.set_grad_enabled(is_grad_enabled)
+    if hasattr(torch, "set_default_device"):
+        torch.set_default_device(None)
 
 
-def meddle_with_fdtd(simulation, count):
+def change_fdtd(simulation, count):
     grid = simulation.grid
     if count == 25:
         grid.courant_number *= 0.9
@@ -32,7 +35,7 @@ def meddle_with_fdtd(simulation, count):
         grid.source.pulse = True
 
 
-def meddle_with_torch_cfd(simulation, count):
+def change_torch_cfd(simulation, count):
     if count == 25:
         simulation.equation.viscosity *= 10
         simulation.dt /= 2
@@ -42,7 +45,7 @@ def meddle_with_torch_cfd(simulation, count):
         simulation.equation.drag = 0.0
 
 
-def meddle_with_evoxels(simulation, count):
+def change_evoxels(simulation, count):
     if count == 25:
         simulation.stepper.dt /= 2
     if count == 50:
@@ -51,8 +54,8 @@ def meddle_with_evoxels(simulation, count):
         simulation.stepper.problem.potential_derivative = lambda u: u * (1 - u) * (1 - 2 * u)
 
 
-def meddle_with_taufactor(simulation, count):
-    """It takes its own branch, to test for convergence, on every hundredth sweep."""
+def change_taufactor(simulation, count):
+    """The solver takes its own branch, to test for convergence, on every hundredth sweep."""
     solver = simulation.solver
     if count == 25:  # which swaps the colours
         solver.iter += 1
@@ -60,11 +63,11 @@ def meddle_with_taufactor(simulation, count):
         solver.field = 0.5 * solver.field
 
 
-MEDDLERS = {
-    "fdtd": meddle_with_fdtd,
-    "torch_cfd": meddle_with_torch_cfd,
-    "evoxels": meddle_with_evoxels,
-    "taufactor": meddle_with_taufactor,
+CHANGES = {
+    "fdtd": change_fdtd,
+    "torch_cfd": change_torch_cfd,
+    "evoxels": change_evoxels,
+    "taufactor": change_taufactor,
 }
 
 
@@ -72,13 +75,13 @@ MEDDLERS = {
 def test_a_public_solver_follows_its_eager_twin(fuse, device, name, capfd):
     pytest.importorskip(name)
     ours, theirs = (SOLVERS[name](8, device) for _ in range(2))
-    fused, winners = fuse(ours.hot), []
+    fused, winners = fuse(ours.method), []
     capfd.readouterr()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for count in range(STEPS):
-            for simulation, function in [(ours, fused), (theirs, theirs.hot)]:
-                MEDDLERS[name](simulation, count)
+            for simulation, function in [(ours, fused), (theirs, theirs.method)]:
+                CHANGES[name](simulation, count)
                 simulation.step(function)
             assert_same(ours.state(), theirs.state(), ulps=64)
             winners.append(fused.report().winner)
@@ -120,41 +123,3 @@ def test_the_inversion_has_eager_s_recordings_and_gradients(fuse, device):
         vars(survey).update(changes)
         assert_same(adjoint(fused), adjoint(eager), ulps=1024)
         assert {graph.winner for graph in fused.report().graphs} == {"pure"}, fused.report()
-
-
-@pytest.mark.torch_has("set_default_device")
-def test_a_solver_s_defaults_do_not_outlive_it():
-    with restored_defaults():
-        torch.set_default_dtype(torch.float64)
-        torch.set_default_device("meta")
-        torch.set_grad_enabled(False)
-    probe = torch.ones(1, requires_grad=True) * 2
-    assert (probe.dtype, probe.device.type, probe.requires_grad) == (torch.float32, "cpu", True)
-
-
-def measured(size, **seconds):
-    outcomes = {name: Outcome("ok", seconds=value) for name, value in seconds.items()}
-    return Measurement("fdtd", size, 8, "float64", outcomes)
-
-
-@pytest.mark.parametrize(
-    ("eager", "compiled", "small_eager", "met"),
-    [
-        (3.1, 1.6, 0.96, [True, True, True]),
-        (2.9, 1.6, 0.96, [False, True, True]),
-        (3.1, 1.4, 0.96, [True, False, True]),
-        (3.1, 1.6, 0.94, [True, True, False]),
-    ],
-)
-def test_each_speed_target_turns_at_its_threshold(eager, compiled, small_eager, met):
-    rows = [
-        measured("large", autofuse=1, eager=eager, compile=compiled),
-        measured("small", autofuse=1, eager=small_eager),
-    ]
-    assert [verdict.met for verdict in summary.verdicts(rows)] == met
-
-
-def test_a_wrong_answer_is_a_miss_however_fast():
-    row = measured("large", autofuse=1, eager=100)
-    row.outcomes["autofuse"].status = "wrong"
-    assert "MISS: at every size, right" in summary.as_markdown([row])
