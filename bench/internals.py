@@ -145,17 +145,15 @@ def measure_schedules(job: Job) -> None:
         runner = stencil.BACKEND.load(backend_job, artifact)
         return Contender(partial(runner, *copy_inputs(inputs)), partial(answer_of, runner))
 
-    contenders = {"copy": partial(copy_contender, workload.bytes_moved, job.device)}
-    for backend in stencil.BACKEND, stencil.CONTRACTED:
-        for artifact in backend.build(backend_job):
-            contenders[artifact.details[SCHEDULE]] = partial(contender, artifact)
+    plain, contracted = (
+        {each.details[SCHEDULE]: partial(contender, each) for each in backend.build(backend_job)}
+        for backend in (stencil.BACKEND, stencil.CONTRACTED)
+    )
+    copy = partial(copy_contender, workload.bytes_moved, job.device)
     expected = partial(answer_of, replay_tape(graph, backend_job.device))
-    job.time(job.prepare(contenders, expected, workload.tolerance), rounds=5)
-
-    contracted = [name for name in contenders if name.endswith(("-contracted", "-lossy"))]
-    plain = job.row.seconds(*(contenders.keys() - {"copy", *contracted}))
-    if plain and (best_contracted := job.row.seconds(*contracted)):
-        job.row.figures["best plain / best contracted"] = plain / best_contracted
+    job.time(job.prepare({"copy": copy, **plain, **contracted}, expected, workload.tolerance))
+    if (ours := job.row.seconds(*contracted)) and (theirs := job.row.seconds(*plain)):
+        job.row.figures["best plain / best contracted"] = theirs / ours
 
 
 #: No two steps of `burgers` are alike, so that no kernel is compiled once for several.

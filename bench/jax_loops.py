@@ -22,11 +22,8 @@ def _neighbours(u: Array, distance: int) -> Array:
 
 
 def _wave(u: Array, previous: Array, c2: Array) -> Array:
-    return (
-        2 * u
-        - previous
-        + c2 * (4 / 3 * _neighbours(u, 1) - _neighbours(u, 2) / 12 - 2.5 * u.ndim * u)
-    )
+    laplacian = 4 / 3 * _neighbours(u, 1) - _neighbours(u, 2) / 12 - 2.5 * u.ndim * u
+    return 2 * u - previous + c2 * laplacian
 
 
 def _repeated(step: Callable[[Any], Any], state: Any, steps: int) -> Any:
@@ -112,9 +109,8 @@ def conjugate_gradients(b: Array, iterations: int, tolerance: float) -> Call:
         return (state[0] < iterations) & (jnp.sqrt(state[4]) >= tolerance)
 
     def run(b: Array) -> Array:
-        return lax.while_loop(is_unconverged, iterate, (0, jnp.zeros_like(b), b, b, (b * b).sum()))[
-            1
-        ]
+        start = 0, jnp.zeros_like(b), b, b, (b * b).sum()
+        return lax.while_loop(is_unconverged, iterate, start)[1]
 
     return partial(jax.jit(run), b)
 

@@ -1,5 +1,6 @@
 """Suites that time new Python processes, first with empty caches and then with filled ones."""
 
+import compileall
 import os
 import pickle
 import subprocess
@@ -52,6 +53,7 @@ def run_starts(request: Request, warm_starts: int) -> list[tuple[float, Reply]]:
     with tempfile.TemporaryDirectory(prefix="autofuse-bench-") as scratch:
         caches = {name: tempfile.mkdtemp(dir=scratch) for name in CACHE_VARIABLES}
         environment = {**os.environ, **caches, **JAX_CACHES_EVERYTHING}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
         files = Path(scratch, "request"), Path(scratch, "reply")
         files[0].write_bytes(pickle.dumps(tuple(request)))
         for _ in range(1 + warm_starts):
@@ -70,6 +72,7 @@ def compare_starts(
 
     Eager has no cache, so it runs once. It always runs, since it gives the expected answer.
     """
+    compileall.compile_dir(ROOT / "autofuse", quiet=2)  # as pip does when it installs a package
     warm_starts = WARM_STARTS if job.options.repeats is None else job.options.repeats
     ((launched, eager),) = run_starts(request_for("eager"), 0)
     seconds = eager.finished - (launched if with_imports else eager.began)
@@ -99,7 +102,7 @@ def measure_answer(job: Job) -> None:
         arrays = [each.numpy() if torch.is_tensor(each) else each for each in inputs]
         return partial(_request, job, "simulation", arrays)
 
-    def load_from_disk(tool: str) -> None:
+    def small_run(tool: str) -> None:
         if tool == "jax":
             require("jax")
         run_starts(requests(64, 100)(tool), 0)
@@ -108,7 +111,7 @@ def measure_answer(job: Job) -> None:
     # its files into memory. Otherwise the first case would pay for that, and the others would not.
     tools = ("autofuse", "compile", "jax")
     for tool in tools:
-        job.attempt(tool, partial(load_from_disk, tool))
+        job.attempt(tool, partial(small_run, tool))
     steps = job.options.steps or ANSWER_RUNS[job.name][job.device][1]
     job.row.figures["steps, at most"] = steps
     request_for = requests(job.n, steps)

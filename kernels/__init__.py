@@ -1,4 +1,13 @@
-"""A gallery of PDE kernels, written as scientists write PyTorch. Each module runs as a script."""
+"""Example PDE solvers in plain PyTorch. Run one with `./run heat` or `python -m kernels.heat`.
+
+One time step (listed in `gallery.py`, run by `runner.py`):
+    weno5, weno5_step, burgers, euler, mhd, heat, wave, elastic, fdtd, shallow_water,
+    lattice_boltzmann, jacobi, gray_scott, cahn_hilliard, spectral
+A whole time loop (run by `simulation.py`):
+    seismic, conjugate_gradients, cavity, particle_in_cell
+Complete programs:
+    stirred_dye (a method that changes its object), inversion (gradients), sharded_heat (torchrun)
+"""
 
 from typing import TYPE_CHECKING, Any
 

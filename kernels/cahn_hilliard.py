@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import Tensor
 
-if not __package__:  # run as a file
+if not __package__:  # run as a file, which needs the repository's root on the path
     sys.path[0] += "/.."
 
 from kernels.case import Arguments, Case, Device, sizes
@@ -17,7 +17,7 @@ KAPPA = 0.5  # the energy of a gradient, which sets the width of an interface
 
 
 def laplacian(a: Tensor, dx: float) -> Tensor:
-    """Its leading error is isotropic, so that droplets stay round."""
+    """The nine-point Laplacian. Its leading error is isotropic, so droplets stay round."""
     sides = sum(torch.roll(a, shift, dim) for dim in (0, 1) for shift in (1, -1))
     corners = sum(torch.roll(a, (i, j), (0, 1)) for i in (1, -1) for j in (1, -1))
     return (4 * sides + corners - 20 * a) / (6 * dx**2)

@@ -24,14 +24,17 @@ def feed_back(arguments: Arguments, result: Any) -> Arguments:
 
 @dataclass(frozen=True)
 class Case:
+    """A function that takes one time step, and how to call it."""
+
     function: Callable[..., Any]
+    #: Takes (n, dtype, device), and returns the function's positional arguments.
     make_inputs: Callable[..., Arguments]
-    """(n, dtype, device) -> the function's positional arguments."""
     dtype: torch.dtype
+    #: The points along each axis, as in `sizes["cuda"]["large"]`. On the small grid, a call's
+    #: time goes to launching operators and not to computing.
     sizes: Mapping[str, Mapping[str, int]]
-    """Points along each axis, as in `sizes["cuda"]["large"]`. "small" is bound by launches."""
+    #: Takes one call's arguments and its result, and returns the next call's arguments.
     advance: Callable[[Arguments, Any], Arguments] = feed_back
-    """(one call's arguments, its result) -> the next call's arguments in a time loop."""
 
 
 def sizes(*, small: int, cpu: int, cuda: int) -> dict[str, dict[str, int]]:

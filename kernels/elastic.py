@@ -10,7 +10,7 @@ import sys
 import torch
 from torch import Tensor
 
-if not __package__:  # run as a file
+if not __package__:  # run as a file, which needs the repository's root on the path
     sys.path[0] += "/.."
 
 from kernels.case import Arguments, Case, Device, sizes
@@ -18,10 +18,11 @@ from kernels.grid import angles
 from kernels.runner import main
 
 INNER = (slice(2, -2),) * 3
-NEAR, FAR = 9 / 8, -1 / 24
+NEAR, FAR = 9 / 8, -1 / 24  # the weights of the fourth-order staggered difference
 
 
 def shifted(a: Tensor, axis: int, offset: int) -> Tensor:
+    """The values `offset` cells along `axis` from each inner point."""
     index = list(INNER)
     index[axis] = slice(2 + offset, a.shape[axis] - 2 + offset)
     return a[tuple(index)]
@@ -34,7 +35,7 @@ def ahead(a: Tensor, axis: int) -> Tensor:
 
 
 def behind(a: Tensor, axis: int) -> Tensor:
-    """The same, half a cell behind."""
+    """dx times the derivative, half a cell behind the inner points."""
     near = shifted(a, axis, 0) - shifted(a, axis, -1)
     return NEAR * near + FAR * (shifted(a, axis, 1) - shifted(a, axis, -2))
 

@@ -1,4 +1,4 @@
-"""Every kernel, under the name of its module."""
+"""Every example that takes one time step, by the name of its module."""
 
 from kernels import (
     burgers,

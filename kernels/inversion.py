@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-if not __package__:  # run as a file
+if not __package__:  # run as a file, which needs the repository's root on the path
     sys.path[0] += "/.."
 
 from autofuse import autofuse
@@ -20,7 +20,7 @@ SOURCES, RECEIVERS = 6, 48
 
 
 class Survey:
-    """Sources and receivers on a ring in the unit square, with a sponge round it."""
+    """Sources and receivers on a ring in the unit square, inside an absorbing sponge layer."""
 
     def __init__(self, n: int = 96, device: Device = "cpu") -> None:
         x, y = (angle / (2 * math.pi) for angle in angles(n, 2, device))
@@ -36,12 +36,13 @@ class Survey:
         self.sponge: Tensor | None = 2000 * depth.clamp(min=0) ** 2
 
     def wavelet(self, t: float) -> float:
-        """Ricker's."""
+        """The Ricker wavelet, which every source emits."""
         phase = (math.pi * (self.frequency * t - 1)) ** 2
         return (1 - 2 * phase) * math.exp(-phase)
 
 
 def _ring(count: int) -> list[tuple[float, float]]:
+    """Evenly spaced points on a circle about the centre of the square."""
     turns = [2 * math.pi * k / count for k in range(count)]
     return [(0.5 + 0.33 * math.cos(angle), 0.5 + 0.33 * math.sin(angle)) for angle in turns]
 

@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import Tensor
 
-if not __package__:  # run as a file
+if not __package__:  # run as a file, which needs the repository's root on the path
     sys.path[0] += "/.."
 
 from kernels.case import Arguments, Case, Device, sizes
@@ -17,6 +17,7 @@ WEIGHTS = (4 / 9, 1 / 9, 1 / 9, 1 / 9, 1 / 9, 1 / 36, 1 / 36, 1 / 36, 1 / 36)
 
 
 def moments(f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The density and the velocity of the nine populations."""
     density = f.sum(0)
     ux = (f[1] - f[3] + f[5] - f[6] - f[7] + f[8]) / density
     uy = (f[2] - f[4] + f[5] + f[6] - f[7] - f[8]) / density

@@ -10,7 +10,7 @@ import sys
 import torch
 from torch import Tensor
 
-if not __package__:  # run as a file
+if not __package__:  # run as a file, which needs the repository's root on the path
     sys.path[0] += "/.."
 
 from kernels.case import Arguments, Case, Device, sizes
@@ -22,7 +22,7 @@ GAMMA = 5 / 3
 
 
 def primitive(q: Tensor) -> Tensor:
-    """Density, velocity, pressure and field."""
+    """The primitive variables of a state: density, velocity, pressure and magnetic field."""
     density, field = q[:1], q[5:]
     velocity = q[1:4] / density
     pressure = (GAMMA - 1) * (q[4:5] - 0.5 * (density * velocity**2 + field**2).sum(0))
@@ -30,13 +30,14 @@ def primitive(q: Tensor) -> Tensor:
 
 
 def conserved(w: Tensor) -> Tensor:
+    """The inverse of `primitive`."""
     density, velocity, pressure, field = w[:1], w[1:4], w[4:5], w[5:]
     energy = pressure / (GAMMA - 1) + 0.5 * (density * velocity**2 + field**2).sum(0)
     return torch.cat([density, density * velocity, energy, field])
 
 
 def physical_flux(w: Tensor, q: Tensor, axis: int) -> Tensor:
-    """Along x (axis 0) or y (axis 1)."""
+    """The flux along x (axis 0) or y (axis 1) of the state `q`, whose primitive form is `w`."""
     velocity, field = w[1:4], w[5:]
     total_pressure = w[4] + 0.5 * (field**2).sum(0)
     flux = q * velocity[axis]
@@ -48,11 +49,11 @@ def physical_flux(w: Tensor, q: Tensor, axis: int) -> Tensor:
 
 
 def fast_speed(w: Tensor, axis: int) -> Tensor:
-    """Of the fast magnetosonic wave."""
-    sound2 = GAMMA * w[4] / w[0]
-    both = sound2 + (w[5:] ** 2).sum(0) / w[0]
-    discriminant = (both**2 - 4 * sound2 * w[5 + axis] ** 2 / w[0]).clamp(min=0)
-    return torch.sqrt(0.5 * (both + torch.sqrt(discriminant)))
+    """The speed of the fast magnetosonic wave."""
+    sound_squared = GAMMA * w[4] / w[0]
+    sum_of_squares = sound_squared + (w[5:] ** 2).sum(0) / w[0]
+    discriminant = (sum_of_squares**2 - 4 * sound_squared * w[5 + axis] ** 2 / w[0]).clamp(min=0)
+    return torch.sqrt(0.5 * (sum_of_squares + torch.sqrt(discriminant)))
 
 
 def minmod(a: Tensor, b: Tensor) -> Tensor:
@@ -60,7 +61,7 @@ def minmod(a: Tensor, b: Tensor) -> Tensor:
 
 
 def hll_flux(w: Tensor, axis: int) -> Tensor:
-    """Through the face between cells i and i + 1."""
+    """The numerical flux through the face between cells i and i + 1."""
     dim = 1 + axis
     slope = minmod(w - torch.roll(w, 1, dim), torch.roll(w, -1, dim) - w)
     left, right = w + 0.5 * slope, torch.roll(w - 0.5 * slope, -1, dim)

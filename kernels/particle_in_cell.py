@@ -6,7 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
-if not __package__:  # run as a file
+if not __package__:  # run as a file, which needs the repository's root on the path
     sys.path[0] += "/.."
 
 from kernels.case import Arguments, Device
@@ -16,7 +16,7 @@ PARTICLES_PER_CELL = 32
 
 
 def push(x: Tensor, v: Tensor, e: Tensor, dt: float, steps: int) -> tuple[Tensor, Tensor]:
-    """The velocities and the electric field. Lengths are in cells."""
+    """Moves the particles at `x` through the electric field `e`. Lengths are in cells."""
     cells = len(e)
     for _ in range(steps):
         corner = x.floor()
@@ -32,7 +32,7 @@ def push(x: Tensor, v: Tensor, e: Tensor, dt: float, steps: int) -> tuple[Tensor
 
 
 def make_inputs(n: int, steps: int, device: Device) -> Arguments:
-    """n² particles, in no order."""
+    """n² particles in two opposite beams, stored in random order."""
     cells = n * n // PARTICLES_PER_CELL
     order = torch.randperm(n * n, generator=torch.Generator().manual_seed(0))
     x = (order.double() + 0.5) / PARTICLES_PER_CELL

@@ -1,7 +1,6 @@
 """Runs a kernel's time loop under autofuse, checks it against eager and prints the speed-up."""
 
 import argparse
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 from kernels.case import Arguments, Case, tensors_in
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
-TIMING_SECONDS = 0.3
 
 
 def simulate(
@@ -23,7 +21,7 @@ def simulate(
 
 
 def deviation(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    """The largest error in any field, relative to that field's size. NaN if either has one."""
+    """The largest error in any field, relative to the field's largest value. NaN if any is NaN."""
     errors = [
         (ours - theirs).abs().max() / theirs.abs().max().clamp(min=torch.finfo(theirs.dtype).tiny)
         for ours, theirs in zip(actual, expected, strict=True)
@@ -32,12 +30,12 @@ def deviation(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float
 
 
 def allowed_deviation(dtype: torch.dtype) -> float:
-    """Half the digits: rounding grows over many steps, but a wrong stencil is far beyond this."""
+    """Half the digits. Rounding errors grow over many steps, but a wrong stencil errs far more."""
     return float(torch.finfo(dtype).eps ** 0.5)
 
 
 def main(case: Case) -> None:
-    from autofuse import autofuse
+    from autofuse import autofuse, timeit  # here, so that importing a kernel needs only torch
 
     options = _parse_options(case)
     device = torch.device(options.device)
@@ -57,8 +55,8 @@ def main(case: Case) -> None:
     if not error <= allowed_deviation(DTYPES[options.dtype]):
         raise SystemExit("the result differs from eager's by more than rounding")
 
-    before = _seconds_per_call(case.function, expected, device)
-    after = _seconds_per_call(fused, final, device)
+    before = timeit(case.function, *expected).seconds
+    after = timeit(fused, *final).seconds
     print(f"a call takes {before * 1e6:,.1f} µs in eager and {after * 1e6:,.1f} µs with autofuse")
     print(f"speed-up over eager: {before / after:.1f}×")
 
@@ -83,21 +81,3 @@ def _positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
-
-
-def _seconds_per_call(
-    function: Callable[..., Any], arguments: Arguments, device: torch.device
-) -> float:
-    """Doubles a synchronised batch until it is long enough; the shorter ones are the warm-up."""
-    synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    calls = 1
-    while True:
-        synchronize()
-        began = time.perf_counter()
-        for _ in range(calls):
-            function(*arguments)
-        synchronize()
-        elapsed = time.perf_counter() - began
-        if elapsed >= TIMING_SECONDS and calls > 1:
-            return elapsed / calls
-        calls *= 2

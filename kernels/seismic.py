@@ -6,7 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
-if not __package__:  # run as a file
+if not __package__:  # run as a file, which needs the repository's root on the path
     sys.path[0] += "/.."
 
 from kernels.case import Arguments, Device
@@ -14,7 +14,7 @@ from kernels.simulation import Simulation, main
 
 
 def laplacian(u: Tensor) -> Tensor:
-    """Fourth order, on a periodic grid of unit spacing."""
+    """The fourth-order Laplacian, on a periodic grid of unit spacing."""
     near = u.roll(1, 0) + u.roll(-1, 0) + u.roll(1, 1) + u.roll(-1, 1)
     far = u.roll(2, 0) + u.roll(-2, 0) + u.roll(2, 1) + u.roll(-2, 1)
     return 4 / 3 * near - far / 12 - 5 * u

@@ -14,6 +14,7 @@ from autofuse import autofuse
 
 @autofuse
 def heat(u: Tensor, steps: int) -> Tensor:
+    """Relaxes `u` in place, and returns its mean. Autofuse exchanges the rows between ranks."""
     for _ in range(steps):
         u[0] = 1.0
         u[1:-1, 1:-1] = 0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])

@@ -1,4 +1,4 @@
-"""A whole simulation, with the decorator round its time loop."""
+"""Runs a whole simulation with the decorator round its time loop, and compares it with eager."""
 
 import argparse
 import time
@@ -14,15 +14,17 @@ from kernels.runner import deviation
 
 @dataclass(frozen=True)
 class Simulation:
+    """A function that contains a time loop, and how to call it."""
+
     function: Callable[..., Any]
+    #: Takes (n, steps, device), and returns the function's positional arguments.
     make_inputs: Callable[[int, int, Device], Arguments]
-    """(n, steps, device) -> the function's positional arguments."""
     steps: int = 1000
 
 
 def main(simulation: Simulation) -> None:
-    """Runs it in eager and then twice fused, and prints the times and the report."""
-    from autofuse import autofuse
+    """Runs once in eager and twice with autofuse, whose first run includes compiling."""
+    from autofuse import autofuse  # here, so that importing a simulation needs only torch
 
     parser = argparse.ArgumentParser(description=simulation.function.__doc__)
     parser.add_argument("-n", type=int, default=256, help="points along each axis (default: 256)")
@@ -31,10 +33,11 @@ def main(simulation: Simulation) -> None:
     options = parser.parse_args()
 
     fused, results = autofuse(simulation.function), []
-    for name, function in ("eager", simulation.function), ("first", fused), ("second", fused):
+    runs = {"eager": simulation.function, "autofuse, first run": fused, "autofuse, again": fused}
+    for name, function in runs.items():
         arguments = simulation.make_inputs(options.n, options.steps, options.device)
         start = time.perf_counter()
         results.append([each.cpu() for each in tensors_in(function(*arguments))])
         seconds, error = time.perf_counter() - start, deviation(results[-1], results[0])
-        print(f"{name:>6} run: {seconds:.3f} s, {error:.0e} from eager")
+        print(f"{name}: {seconds:.3f} s, deviation from eager {error:.0e}")
     print(fused.report(wait=False))

@@ -1,4 +1,4 @@
-"""Advection and diffusion of a dye in a stirred periodic box: a solver that mutates itself."""
+"""Advection and diffusion of a dye in a stirred periodic box: a solver that is an object."""
 
 import math
 import sys
@@ -6,7 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
-if not __package__:  # run as a file
+if not __package__:  # run as a file, which needs the repository's root on the path
     sys.path[0] += "/.."
 
 from kernels.case import Device
@@ -52,13 +52,13 @@ def main(steps: int = 50) -> None:
     from autofuse import autofuse
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    solver, twin = StirredDye(device=device), StirredDye(device=device)
+    solver, reference = StirredDye(device=device), StirredDye(device=device)
     step = autofuse(solver.step)
     for _ in range(steps):
         step()
-        twin.step()
+        reference.step()
     print(step.report())
-    error = deviation([solver.dye], [twin.dye])
+    error = deviation([solver.dye], [reference.dye])
     print(f"deviation from eager after {solver.steps} steps: {error:.1e}")
     if not error <= allowed_deviation(solver.dye.dtype):
         raise SystemExit("the result differs from eager's by more than rounding")

@@ -6,7 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
-if not __package__:  # run as a file
+if not __package__:  # run as a file, which needs the repository's root on the path
     sys.path[0] += "/.."
 
 from kernels.case import Arguments, Case, Device, sizes
@@ -19,10 +19,12 @@ COURANT = 0.1
 
 def weno5(qmm: Tensor, qm: Tensor, q0: Tensor, qp: Tensor, qpp: Tensor) -> Tensor:
     """The upwind value on the face between cells q0 and qp."""
+    # Three third-order estimates, each from three neighbouring cells.
     candidate1 = 1 / 3 * qmm - 7 / 6 * qm + 11 / 6 * q0
     candidate2 = -1 / 6 * qm + 5 / 6 * q0 + 1 / 3 * qp
     candidate3 = 1 / 3 * q0 + 5 / 6 * qp - 1 / 6 * qpp
 
+    # How rough the field is under each estimate. A rough one gets almost no weight.
     beta1 = 13 / 12 * (qmm - 2 * qm + q0) ** 2 + 0.25 * (qmm - 4 * qm + 3 * q0) ** 2
     beta2 = 13 / 12 * (qm - 2 * q0 + qp) ** 2 + 0.25 * (qm - qp) ** 2
     beta3 = 13 / 12 * (q0 - 2 * qp + qpp) ** 2 + 0.25 * (3 * q0 - 4 * qp + qpp) ** 2

@@ -173,9 +173,13 @@ def test_a_contender_that_crashes_or_is_wrong_costs_the_others_nothing(fake_suit
     scheduler.run([Task(Row("case", "", 0))])
     (measured,) = rows
     statuses = {name: outcome.status for name, outcome in measured.outcomes.items()}
-    assert statuses == dict(
-        eager="ok", wrong="wrong", crashes="failed", raises="failed", autofuse="ok"
-    )
+    assert statuses == {
+        "eager": "ok",
+        "wrong": "wrong",
+        "crashes": "failed",
+        "raises": "failed",
+        "autofuse": "ok",
+    }
     assert [name for name in statuses if measured.seconds(name)] == ["eager", "autofuse"]
 
 
