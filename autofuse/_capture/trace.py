@@ -18,7 +18,7 @@ from autofuse._capture.interpreter import Frame
 from autofuse._capture.location import Location, locate
 from autofuse._capture.steps import Step, link
 from autofuse._graph import codec
-from autofuse._graph.effects import draw, rewind  # noqa: F401
+from autofuse._graph.effects import draw
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import device_of
 from autofuse._graph.operators import place
@@ -90,9 +90,6 @@ class Trace:
     #: Whether that iteration branches on data. The Graph's last output then says whether the
     #: branches went as they were traced.
     has_condition: bool = False
-
-    pause = property(lambda self: self.split_point)  # former name
-    is_by_chance = property(lambda self: self.is_data_dependent_refusal)  # former name
 
     @property
     def is_error(self) -> bool:

@@ -10,14 +10,14 @@ from typing import Annotated
 import torch
 import typer
 
-from autofuse._cli import cache, cache_export, diff, doctor, explain, tune
+from autofuse._cli import archives, cache, diff, doctor, explain, tune
 from autofuse._errors import BadRequest
 
 cache_app = typer.Typer(no_args_is_help=True, help="Inspect, move and clean the cache.")
 cache_app.command("list")(cache.list_entries)
 cache_app.command("show")(cache.show)
-cache_app.command("export")(cache_export.command)
-cache_app.command("import")(cache_export.import_archive)
+cache_app.command("export")(archives.export_archive)
+cache_app.command("import")(archives.import_archive)
 cache_app.command("prune")(cache.prune_entries)
 cache_app.command("verify")(cache.verify)
 

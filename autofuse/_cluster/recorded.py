@@ -86,9 +86,9 @@ class RecordedTask(Task):
         is_sampled = not recording.samples.is_whole(inputs)
         job = Job(recording.graph, inputs, device, options.lossy, is_sampled=is_sampled)
         winner, _ = choose(job, options, rematch, lambda name: None, earlier)
-        numbers = self.entry.content.get("numbers", {})
+        numbers, file = self.entry.content.get("numbers", {}), self.entry.content.get("file")
         return dataclasses.replace(
-            winner, call_seconds=None, numbers=numbers, is_checked=not is_sampled
+            winner, call_seconds=None, numbers=numbers, file=file, is_checked=not is_sampled
         )
 
 

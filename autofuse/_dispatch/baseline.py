@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._capture.program import ROOTS, is_constant, shares_memory
+from autofuse._capture.constants import is_constant
+from autofuse._capture.steps import ROOTS
 from autofuse._capture.trace import Trace
 from autofuse._dispatch.segment import Segment, timing_now
 from autofuse._dispatch.winners import Compiled
 from autofuse._graph import effects
 from autofuse._graph.analysis import advanced_indices
 from autofuse._graph.graph import Ref
-from autofuse._graph.memory import copy_inputs
+from autofuse._graph.memory import copy_inputs, shares_memory
 from autofuse._threads import is_only_thread
 from autofuse._tuning import timing
 

@@ -10,8 +10,8 @@ import torch
 from autofuse import _torch
 from autofuse._backends.protocol import Job
 from autofuse._capture import tracer
-from autofuse._capture.program import ROOTS
 from autofuse._capture.refusal import Refusal
+from autofuse._capture.steps import ROOTS
 from autofuse._graph import effects
 from autofuse._graph.graph import Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs
@@ -58,7 +58,7 @@ def check_on_other_data(roots: Sequence[Any], traced: tracer.Traced) -> None:
     if delicate_inputs(traced.trace.graph) or traced.trace.has_condition:
         return
     again = tracer.trace_with(roots, traced.hints, traced.stop, perturbs=True)[0].trace
-    has_raised = again.pause and again.pause.is_error
+    has_raised = again.split_point and again.split_point.is_error
     if again.graph_text != traced.trace.graph_text and not has_raised:
         _refuse("its operators depend on the data")
 

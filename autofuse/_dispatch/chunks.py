@@ -10,7 +10,7 @@ import torch
 
 from autofuse._backends.protocol import Runner
 from autofuse._graph.graph import Graph
-from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, repeater, steps_a_pass
+from autofuse._graph.loops import MAX_COUNT, LoopResult, Sliced, repeater, steps_a_pass
 
 #: The longest that Ctrl-C should wait. Each chunk maps fresh buffers, so shorter ones cost time.
 CHUNK_SECONDS = 0.3
@@ -30,7 +30,7 @@ class Chunks:
         passes = min(int(self._most_seconds / self.seconds), MAX_COUNT) // self._multiple
         return max(passes, 1) * self._multiple
 
-    def run(self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool) -> Finished:
+    def run(self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool) -> LoopResult:
         start = time.monotonic()
         if self._busy_until > start + self._most_seconds / 2:  # or a queue would grow without end
             torch.cuda.current_stream(self._device).synchronize()

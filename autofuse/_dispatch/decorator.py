@@ -15,8 +15,8 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import torch
 
 from autofuse import _torch
-from autofuse._capture.program import MISS
-from autofuse._capture.values import Transparent
+from autofuse._capture.codegen import MISS
+from autofuse._capture.proxies import InlinedWrapper
 from autofuse._dispatch.dispatcher import Dispatcher
 from autofuse._options import DEFAULT_BUDGET, Options
 from autofuse._report import Report
@@ -26,7 +26,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Fused(Transparent, Generic[P, R]):
+class Fused(InlinedWrapper, Generic[P, R]):
     """A function that runs as the fastest fuser that gives eager's results."""
 
     __wrapped__: Callable[P, R]

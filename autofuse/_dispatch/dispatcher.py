@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._capture.program import MISS
+from autofuse._capture.codegen import MISS
 from autofuse._dispatch.graphs import OUT_OF_BUDGET
 from autofuse._dispatch.memory_budget import is_out_of_memory
 from autofuse._dispatch.preparing import Preparer
@@ -307,7 +307,7 @@ class Dispatcher:
         if not is_out_of_memory(error) and not _eager_raises(segment, inputs):
             if strict():
                 raise error
-            self._warnings.warn("raised", str(report))
+            self._warnings.warn("raised", report.details())
             self._disable(segment, report, args, kwargs)
         del error, inputs
         if kwargs is None:  # a resumed call goes on in plain Python

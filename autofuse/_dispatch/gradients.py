@@ -21,7 +21,7 @@ from autofuse._errors import UsersError, summarise
 from autofuse._gradients import adjoint, history
 from autofuse._gradients.saving import values_to_save
 from autofuse._graph import effects
-from autofuse._graph.cuts import Part, behind, part_of
+from autofuse._graph.cuts import Subgraph, ancestors, part_of
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, restrided
 from autofuse._graph.replay import replay_tape
@@ -160,14 +160,14 @@ class Differentiable:
         return source.function(", ".join(inputs))
 
 
-def _forward_part(graph: Graph, saved: list[Ref]) -> Part:
+def _forward_part(graph: Graph, saved: list[Ref]) -> Subgraph:
     if not saved and not graph.writes:
         order = sorted(range(len(graph.inputs)), key=lambda index: graph.inputs[index] is None)
-        return Part(with_inputs(graph, order), order)
+        return Subgraph(with_inputs(graph, order), order)
     inputs = [Ref(index) for index in range(len(graph.inputs))]
     drawing = [ref for ref, node in graph.numbered_nodes() if effects.draws(node)]
     part = part_of(graph, inputs, [*graph.outputs, *saved], graph.writes, drawing)
-    return Part(dataclasses.replace(part.graph, saved_outputs=len(saved)), part.takes)
+    return Subgraph(dataclasses.replace(part.graph, saved_outputs=len(saved)), part.takes)
 
 
 class _Group:
@@ -195,7 +195,7 @@ class _Group:
     ) -> None:
         """`places` says where each saved value is among the call's values, which have `specs`."""
         owner, graph = self._owner, self._owner.graph
-        saved = [ref for ref in behind(graph, self.adjoint.reads(), places) if ref in places]
+        saved = [ref for ref in ancestors(graph, self.adjoint.reads(), places) if ref in places]
         self._passes, self._places = passes, [places[ref] for ref in saved]
         #: What a backward pass is given, before the tangents.
         self._given = {ref: specs[places[ref]] for ref in saved}
@@ -204,7 +204,7 @@ class _Group:
         self._partials: dict[tuple[bool, ...], Backward | None] = {}
         # An input that is saved as it is keeps its own history.
         derived = [ref for ref in saved if places[ref] >= len(graph.inputs)]
-        upstream = set(behind(graph, derived, ()))
+        upstream = set(ancestors(graph, derived, ()))
         self._linked = [
             index
             for index in self.sources

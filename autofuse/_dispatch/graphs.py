@@ -40,12 +40,13 @@ class Graphs:
     def __init__(
         self,
         code: str,
+        file: str | None,
         options: Options,
         warnings: WarnOnce,
         on_result: Callable[[PendingRace], None],
     ) -> None:
         self._code, self._options, self._warnings = code, options, warnings
-        self._on_result = on_result
+        self._file, self._on_result = file, on_result
         self._known: dict[str, Compiled] = {}
         #: By the shapes of the call's tensors, so that each can see how often the others run.
         self.backward_passes: dict[Any, Any] = collections.defaultdict(weakref.WeakSet)
@@ -85,7 +86,9 @@ class Graphs:
             case "record":
                 from autofuse._dispatch import recording
 
-                reason = recording.record(lookup.key, request, self._options, self._warnings)
+                reason = recording.record(
+                    lookup.key, request, self._file, self._options, self._warnings
+                )
             case "frozen":
                 reason = "AUTOFUSE_MODE is frozen, and the cache has no entry for this call"
                 self._warnings.warn("frozen", f"{request.call} runs eagerly: {reason}")
@@ -125,6 +128,7 @@ class Graphs:
                 winner, runner = self._first_kernel(request, lookup)
                 if lookup.earlier and winner.lacks_compiler():  # as before, so keep its progress
                     return lookup.load(may_tune=False) or Found(winner, None, "", "tuned")
+            winner = dataclasses.replace(winner, file=self._file)
             entry, parts = winner.to_entry(lookup.key, request.call)
             standing = store.publish_or_warn(entry, parts, replacing=lookup.rejected)
             request.publish()  # while the others still wait

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._capture import exposure
+from autofuse._capture import escape_analysis
 from autofuse._capture.recurrence import Recurrence
 from autofuse._capture.refusal import Refusal
 from autofuse._capture.trace import Trace
@@ -27,13 +27,13 @@ from autofuse._dispatch.winners import Compiled, Request
 from autofuse._errors import raising_as_is, summarise
 from autofuse._gradients import adjoint
 from autofuse._gradients.dependence import members
-from autofuse._gradients.scan import Scan, Value, scan_of
+from autofuse._gradients.scan import BodyValue, Scan, scan_of
 from autofuse._graph import effects, slices
 from autofuse._graph.analysis import is_inexact, largest
 from autofuse._graph.builder import Builder
-from autofuse._graph.cuts import behind
+from autofuse._graph.cuts import ancestors
 from autofuse._graph.graph import Graph, Loop, Ref
-from autofuse._graph.loops import Finished, Sliced, origin, upstream
+from autofuse._graph.loops import LoopResult, Sliced, origin, upstream
 from autofuse._graph.replay import replay_tape
 from autofuse._report import NOT_RUN, Report, combined, fallback
 
@@ -47,7 +47,7 @@ class ScannedLoop:
     def __init__(
         self,
         graph: Graph,
-        rows: Mapping[Ref, Value],
+        rows: Mapping[Ref, BodyValue],
         are_stacked: bool,
         fuse: Callable[[Scan], Callable[..., Scanned]],
     ) -> None:
@@ -57,7 +57,7 @@ class ScannedLoop:
         values = list(dict.fromkeys(rows.values()))
         self.scan, self.values = scan_of(graph, values, are_stacked)
         self._run, self._output_count = fuse(self.scan), len(graph.outputs)
-        #: For each of those steps, its key in `Finished.stacked`.
+        #: For each of those steps, its key in `LoopResult.stacked`.
         self.rows = {ref: self.scan.rows[values.index(value)] for ref, value in rows.items()}
         #: The inputs that it takes copies of, as a PackedLoop does.
         self.packed = [n for n in self._loop.sliced if graph.inputs[n]]
@@ -70,7 +70,9 @@ class ScannedLoop:
         passing = (chains[n][0] for n in self._changed if chains[n][1] is not None)
         self.head = max(map(len, passing), default=0)
 
-    def repeat(self, count: int, inputs: Sequence[Any], sliced: Sliced, tail: int = 0) -> Finished:
+    def repeat(
+        self, count: int, inputs: Sequence[Any], sliced: Sliced, tail: int = 0
+    ) -> LoopResult:
         """If it stops before `count`, it leaves out the last `tail` iterations before that."""
         try:
             scanned = self._scanned(count, inputs, sliced)
@@ -78,11 +80,11 @@ class ScannedLoop:
                 count, scanned = scanned.done - tail, Scanned(0)
                 scanned = self._scanned(count, inputs, sliced) if count > 0 else scanned
             if not scanned.done:
-                return Finished(0, error=scanned.error)
+                return LoopResult(0, error=scanned.error)
             with raising_as_is():
                 return self._written_back(scanned, inputs, sliced)
         except Exception as error:
-            return Finished(0, error=error)
+            return LoopResult(0, error=error)
 
     def _scanned(self, count: int, inputs: Sequence[Any], sliced: Sliced) -> Scanned:
         given = list(inputs)
@@ -90,7 +92,7 @@ class ScannedLoop:
             given[position] = slices.packed(rows, 0, count) if position in self.packed else rows
         return self._run(count, given)
 
-    def _written_back(self, scanned: Scanned, inputs: Sequence[Any], sliced: Sliced) -> Finished:
+    def _written_back(self, scanned: Scanned, inputs: Sequence[Any], sliced: Sliced) -> LoopResult:
         done, outputs, error = scanned
         blocks, kept_rows = self.scan.blocks, sorted(set(self.rows.values()))
         rows = {n: Rows.of(outputs[n]) if n in blocks else outputs[n] for n in kept_rows}
@@ -100,13 +102,13 @@ class ScannedLoop:
             slices.unpack(sliced[self.values[output].position], 0, outputs[output])
         for position in self._changed:
             if (own := self._own(position, done - 1)) is not None:
-                inputs[own].copy_(last[Value(position, False)])
+                inputs[own].copy_(last[BodyValue(position, False)])
         kept: list[Any] = [None] * len(inputs)
         for position in self._loop.kept_inputs:
             own = self._own(position, done - 1)
-            kept[position] = last[Value(position, False)] if own is None else inputs[own]
-        results = [last.get(Value(n, True)) for n in range(self._output_count)]
-        return Finished(done, kept, results, rows, error)
+            kept[position] = last[BodyValue(position, False)] if own is None else inputs[own]
+        results = [last.get(BodyValue(n, True)) for n in range(self._output_count)]
+        return LoopResult(done, kept, results, rows, error)
 
     def _own(self, position: int, iteration: int) -> int | None:
         """Which of the caller's tensors an input is in that iteration, if any."""
@@ -146,7 +148,7 @@ def compile_as_scan(
 
     if graph.loop:
         recurrence = Recurrence(trace, values, graph)
-        are_stacked = exposure.are_only_joined(recurrence, values[1][-1], allows_last=False)
+        are_stacked = escape_analysis.are_only_joined(recurrence, values[1][-1], allows_last=False)
         runner = ScannedLoop(graph, rows := _rows_of(recurrence), are_stacked, outermost)
     else:
         once = Loop((), (), (), tuple(range(len(graph.outputs))), (), None)
@@ -166,20 +168,20 @@ def compile_as_scan(
     return Compiled(runner, report(), graph, races=passes.races, redescribe=report, has_passes=True)
 
 
-def _value_of(recurrence: Recurrence, ref: Any) -> Value | None:
+def _value_of(recurrence: Recurrence, ref: Any) -> BodyValue | None:
     """None for all but a tensor that the body computes or passes on."""
     views: tuple[Any, ...] = ()
     ref = recurrence.plain(ref)
     while (step := recurrence.made(ref)) and step.op == "view":
         ref, views = recurrence.plain(step.args[0]), (step.args[1], *views)
     if step and step.op == "output":
-        return Value(step.args[0], True, views)
+        return BodyValue(step.args[0], True, views)
     position = recurrence.positions.get(ref) if type(ref) is Ref else None
     is_carried = any(each.input == position for each in recurrence.loop.carried)
-    return Value(position, False, views) if position is not None and is_carried else None
+    return BodyValue(position, False, views) if position is not None and is_carried else None
 
 
-def _rows_of(recurrence: Recurrence) -> dict[Ref, Value]:
+def _rows_of(recurrence: Recurrence) -> dict[Ref, BodyValue]:
     steps = (step for step in recurrence.repeated.values() if step.op != "view")
     operands = (recurrence.plain(arg) for step in steps for arg in step.args if type(arg) is Ref)
     return {ref: value for ref in operands if (value := _value_of(recurrence, ref))}
@@ -190,7 +192,7 @@ def _limit_exposure(
     fused: FusedScan,
     graph: Graph,
     recurrence: Recurrence,
-    rows: Mapping[Ref, Value],
+    rows: Mapping[Ref, BodyValue],
     values: Sequence[Any],
 ) -> None:
     loop, frame, dependence = recurrence.loop, values[1][-1], fused.dependence
@@ -209,16 +211,16 @@ def _limit_exposure(
         )
 
     needing = {runner.values[output] for output in members(dependence.outputs)}
-    if not exposure.are_only_joined(recurrence, frame) and any(
+    if not escape_analysis.are_only_joined(recurrence, frame) and any(
         not value.is_output or (value in needing and _is_used_again(graph, value))
         for value in rows.values()
     ):
         raise Refusal(KEEPS_ITS_STATE)
 
     def tail(has_ended: bool) -> int:
-        kept = exposure.kept_operands(recurrence, frame, has_ended)
+        kept = escape_analysis.kept_operands(recurrence, frame, has_ended)
         shown = {v._replace(views=()) for ref in kept if (v := _value_of(recurrence, ref))}
-        shown |= {Value(n, False) for n in graph.written_inputs if n not in loop.sliced}
+        shown |= {BodyValue(n, False) for n in graph.written_inputs if n not in loop.sliced}
         others = sum(runner.values[output] in needing for output in runner.scan.rows)
         is_exact = not shown & needing or len(shown & needing) + others == 1
         return 0 if is_exact else max(map(len, ways.values()), default=1)
@@ -226,12 +228,12 @@ def _limit_exposure(
     runner.tails = tail(has_ended=False), tail(has_ended=True)
 
 
-def _is_used_again(graph: Graph, value: Value) -> bool:
+def _is_used_again(graph: Graph, value: BodyValue) -> bool:
     assert graph.loop is not None
     if value.views:
         return False
     own = graph.outputs[value.position]
-    others = behind(graph, (ref for ref in graph.results if ref != own), ())
+    others = ancestors(graph, (ref for ref in graph.results if ref != own), ())
     is_carried = any(c.is_output and c.source == value.position for c in graph.loop.carried)
     return is_carried or Builder(graph.inputs, graph.nodes).original(own) in others
 

@@ -16,7 +16,7 @@ from autofuse import _torch
 from autofuse._backends.protocol import Runner
 from autofuse._graph import slices
 from autofuse._graph.graph import Graph, TensorSpec
-from autofuse._graph.loops import Finished, Sliced, repeater, steps_a_pass
+from autofuse._graph.loops import LoopResult, Sliced, repeater, steps_a_pass
 from autofuse._graph.memory import contiguous, overlaps_itself
 from autofuse._graph.operators import base_name
 
@@ -102,12 +102,12 @@ class PackedLoop:
 
     def repeat(
         self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
-    ) -> Finished:
+    ) -> LoopResult:
         try:
             with torch.no_grad():
                 blocks = {n: slices.packed(sliced[n], 0, count) for n in self.packed}
         except Exception as error:  # for want of memory
-            return Finished(0, error=error)
+            return LoopResult(0, error=error)
         rows = {n: slices.Slices.of_rows(block, np.arange(count)) for n, block in blocks.items()}
         first = [rows[n][0] if n in rows else each for n, each in enumerate(inputs)]
         finished = self._repeat(count, first, {**sliced, **rows}, stops)

@@ -18,9 +18,9 @@ from autofuse._dispatch.chunks import Chunks, estimated_seconds
 from autofuse._dispatch.graphs import Graphs
 from autofuse._dispatch.winners import Compiled, Request
 from autofuse._gradients import stages
-from autofuse._graph.cuts import Part
+from autofuse._graph.cuts import Subgraph
 from autofuse._graph.graph import TensorSpec
-from autofuse._graph.loops import Finished, Sliced, with_slices
+from autofuse._graph.loops import LoopResult, Sliced, with_slices
 from autofuse._graph.memory import restrided
 from autofuse._graph.operators import place
 from autofuse._graph.replay import replay_with_strides
@@ -50,7 +50,7 @@ class Passes:
         self.built: list[Pass] = []
         self.races: list[Any] = []
 
-    def new(self, role: str, part: Part) -> Pass:
+    def new(self, role: str, part: Subgraph) -> Pass:
         made = Pass(self, role, part)
         if role == "backward":
             self._siblings.add(made)
@@ -82,7 +82,7 @@ class Passes:
 class Pass:
     """It takes tensors that need no gradients, with gradients and autocast off."""
 
-    def __init__(self, passes: Passes, role: str, part: Part) -> None:
+    def __init__(self, passes: Passes, role: str, part: Subgraph) -> None:
         self._passes, self.role, self._part = passes, role, part
         self.graph = without_detach(part.graph)
         self._replay = replay_with_strides(self.graph, passes.device)
@@ -126,7 +126,7 @@ class Pass:
         self._before(0, inputs)
         return self._chunks.longest()
 
-    def repeat(self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool) -> Finished:
+    def repeat(self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool) -> LoopResult:
         if self._race or not self.compiled:
             self._before(count, with_slices(inputs, sliced, 0))
         return self._chunks.run(count, inputs, sliced, stops)
@@ -164,8 +164,8 @@ class Backward:
 
     def __init__(
         self,
-        part: Part,
-        new_pass: Callable[[Part], Pass],
+        part: Subgraph,
+        new_pass: Callable[[Subgraph], Pass],
         first_tangent: int,
         own: Collection[int],
         may_overwrite: bool,

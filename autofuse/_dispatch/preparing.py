@@ -15,7 +15,7 @@ from autofuse import _torch
 from autofuse._backends.outside import PureFunction
 from autofuse._backends.protocol import Job, Runner
 from autofuse._cache.keys import Key
-from autofuse._capture.program import describe_constant
+from autofuse._capture.constants import describe_constant
 from autofuse._capture.refusal import Refusal
 from autofuse._capture.trace import Trace
 from autofuse._dispatch import signature
@@ -54,7 +54,9 @@ class Preparer:
         self._is_repeatable = is_repeatable
         self._name, self._options, self._warnings = name, options, warnings
         self._code = signature.code_digest(function)
-        self.graphs = Graphs(self._code, options, warnings, on_result)
+        self.graphs = Graphs(
+            self._code, signature.source_file(function), options, warnings, on_result
+        )
 
     def segment(
         self, site: Site, roots: Sequence[Any], owner: Any, varying: Collection[int], may_race: bool
@@ -73,7 +75,9 @@ class Preparer:
             trace, values, compiled, self._call(trace, values, is_resumed), is_resumed
         )
         segment.generate(values, owner, pins_functions=not site.has_served(trace))
-        if not trace.is_by_chance and (not trace.is_error or site.errors >= ERRORS_BEFORE_A_SPLIT):
+        if not trace.is_data_dependent_refusal and (
+            not trace.is_error or site.errors >= ERRORS_BEFORE_A_SPLIT
+        ):
             site.recent(key).extend([trace] * (is_new and not trace.is_error))
             site.add(segment, comes_last=self._is_repeatable)
         return segment
@@ -93,8 +97,8 @@ class Preparer:
             traced = tracer.trace(roots, stored, recent, varying, site.is_loop)
             trace, values = traced.trace, traced.values
         site.errors += trace.is_error
-        if trace.pause and trace.is_error and site.errors < ERRORS_BEFORE_A_SPLIT:
-            return dataclasses.replace(trace, refusal=trace.pause.reason), values, None
+        if trace.split_point and trace.is_error and site.errors < ERRORS_BEFORE_A_SPLIT:
+            return dataclasses.replace(trace, refusal=trace.split_point.reason), values, None
         if not trace.graph_text:
             site.publish(key, trace, self._name)
             return trace, values, None
@@ -142,7 +146,7 @@ class Preparer:
             self._name, [values[guard.ref.index] for guard in trace.tensors]
         )
         if (
-            (is_resumed or trace.pause)
+            (is_resumed or trace.split_point)
             and trace.graph_text
             and (place := trace.location(values, 0))
         ):
@@ -150,7 +154,10 @@ class Preparer:
         return call
 
     def _request(self, trace: Trace, values: Sequence[Any], is_resumed: bool) -> Request:
-        call, is_whole = self._call(trace, values, is_resumed), not is_resumed and not trace.pause
+        call, is_whole = (
+            self._call(trace, values, is_resumed),
+            not is_resumed and not trace.split_point,
+        )
         with _torch.tuning_state():
             inputs = trace.graph_inputs(values)
         labels = {guard.ref: guard.label for guard in trace.tensors}
@@ -178,7 +185,7 @@ class Preparer:
             from autofuse._dispatch.sharded import compile_sharded
 
             return compile_sharded(trace, given, request, differentiable, self._passes(request))
-        is_part = is_resumed or bool(trace.pause)
+        is_part = is_resumed or bool(trace.split_point)
         largest = max((guard.spec.numel for guard in trace.tensors), default=0)
         if trace.is_iteration and (differentiable or is_transformed):
             if trace.has_condition and self._is_repeatable:
@@ -252,7 +259,7 @@ def _assemble(
     call: str,
     is_resumed: bool,
 ) -> Segment:
-    is_split = is_resumed or bool(trace.pause)
+    is_split = is_resumed or bool(trace.split_point)
     if not is_split and not trace.graph_text and not trace.refusal:
         trace = dataclasses.replace(trace, refusal="it runs no operator on tensors")
 
@@ -288,9 +295,9 @@ def _describe(
         notes.append(f"a graph runs eagerly: {reason}")
     if trace.is_iteration:
         notes += [located("the loop is compiled", 0), *report.notes]
-    elif trace.pause and not trace.refusal:
+    elif trace.split_point and not trace.refusal:
         notes += report.notes
-        notes.append(located(trace.pause.reason, -1))
+        notes.append(located(trace.split_point.reason, -1))
     return report, notes
 
 

@@ -65,7 +65,9 @@ def _counts(entry: Entry) -> bool:
     return entry.content["threads"] in (None, torch.get_num_threads())
 
 
-def record(key: keys.Key, request: Request, options: Options, warnings: WarnOnce) -> str:
+def record(
+    key: keys.Key, request: Request, file: str | None, options: Options, warnings: WarnOnce
+) -> str:
     """It returns why the call runs eagerly."""
     key, call = key.for_any_machine(), request.call
     reason = "AUTOFUSE_MODE is record; `autofuse tune` will tune this call"
@@ -82,6 +84,7 @@ def record(key: keys.Key, request: Request, options: Options, warnings: WarnOnce
     threads = keys.thread_count(job.device)
     content = {
         "call": call,
+        "file": file,
         "device": job.device.type,
         "threads": threads,
         "budget": request.budget,

@@ -23,14 +23,14 @@ import torch
 
 from autofuse import _torch
 from autofuse._capture import iterators
-from autofuse._capture.program import MISS, Emitter
+from autofuse._capture.codegen import MISS, Emitter
 from autofuse._capture.recurrence import Recurrence
 from autofuse._dispatch import interrupts, packing
 from autofuse._dispatch.chunks import Chunks, estimated_seconds
 from autofuse._dispatch.segment import Segment
 from autofuse._graph import loops
 from autofuse._graph.graph import Ref
-from autofuse._graph.loops import Finished
+from autofuse._graph.loops import LoopResult
 from autofuse._graph.memory import byte_span, may_overlap
 from autofuse._graph.slices import Slices, addresses
 from autofuse._graph.source import Source, tuple_of
@@ -291,7 +291,7 @@ class RolledLoop(Segment):
         has_ended = iterator is not None and iterators.remaining(iterator, count + 1) == count
         return min(self._scanned.tails[has_ended], count)
 
-    def run(self, count: int, inputs: Sequence[Any], sliced: dict[int, Any]) -> Finished:
+    def run(self, count: int, inputs: Sequence[Any], sliced: dict[int, Any]) -> LoopResult:
         if self._scanned:
             finished = self._scanned.repeat(count, inputs, sliced, self._scanned.tails[False])
         else:

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._capture.program import MISS, Emitter
-from autofuse._capture.trace import Trace, draw, rewind
+from autofuse._capture.codegen import MISS, Emitter
+from autofuse._capture.trace import Trace
 from autofuse._dispatch import interrupts, signature
 from autofuse._dispatch.hazards import Hazards
 from autofuse._dispatch.winners import Compiled
 from autofuse._graph import effects, settings
+from autofuse._graph.effects import draw, rewind
 from autofuse._graph.source import Source, tuple_of
 from autofuse._report import Report
 
@@ -168,7 +169,7 @@ class Segment:
         if trace.has_dtensors and not self.is_part:  # for views, which DTensor's own rules take
             result = f"{source.name(owner.placed)}({result}, args, kwargs)"
         if self.is_part:
-            ending = f"{result}, None" if trace.pause else f"[], {result}"
+            ending = f"{result}, None" if trace.split_point else f"[], {result}"
             source.lines.append(f"interpreter.frames, interpreter.result = {ending}")
         source.lines.append(f"return {source.name(self) if self.is_part else result}")
         if compiled:

@@ -17,7 +17,7 @@ from autofuse._dispatch.memory_budget import free_bytes
 from autofuse._dispatch.passes import Passes
 from autofuse._dispatch.winners import Compiled, Request
 from autofuse._graph import effects
-from autofuse._graph.cuts import Part
+from autofuse._graph.cuts import Subgraph
 from autofuse._graph.graph import Graph, TensorSpec
 from autofuse._graph.memory import byte_span
 from autofuse._graph.operators import base_name
@@ -58,7 +58,7 @@ def compile_sharded(
             return replay_with_strides(local, request.device)
         if differentiable:
             return _WithGradients(local, differentiable, request, passes)
-        return passes.new("shard", Part(local, list(range(len(local.inputs))))).run
+        return passes.new("shard", Subgraph(local, list(range(len(local.inputs))))).run
 
     shards = [TensorSpec.of(_torch.memory_of(each)) for each in dtensors.values()]
     runner: Any

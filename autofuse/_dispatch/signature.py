@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -65,6 +66,14 @@ def code_digest(function: Any) -> str:
         return keys.digest(getattr(function, "__name__", type(function).__name__))
     inner = vars(function).get("__wrapped__")
     return keys.digest([bytecode.fingerprint(function.__code__), inner and code_digest(inner)])
+
+
+def source_file(function: Any) -> str | None:
+    """The file that defines the function, which `autofuse cache list` shows."""
+    if isinstance(function, functools.partial):
+        return source_file(function.func)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code.co_filename if isinstance(code, types.CodeType) else None
 
 
 def _modes() -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Site:
     def publish(self, key: keys.Key, trace: Trace, call: str) -> None:
         known = self._stored.setdefault(key.folder, {})
         # Ranks must trace alike, whatever each one's cache holds.
-        is_general = not (trace.is_error or trace.is_by_chance or trace.has_dtensors)
+        is_general = not (trace.is_error or trace.is_data_dependent_refusal or trace.has_dtensors)
         if mode() in ("tune", "record") and is_general and trace not in known.values():
             text = json.dumps(trace.to_json())
             parts = {"trace": text.encode()}
@@ -90,7 +90,7 @@ def _rank(segment: Segment) -> tuple[Any, ...]:
     trace = segment.trace
     return (
         bool(trace.refusal),
-        bool(trace.pause),
+        bool(trace.split_point),
         trace.is_error,
         len(trace.symbols),
     )
@@ -98,7 +98,11 @@ def _rank(segment: Segment) -> tuple[Any, ...]:
 
 def _is_superseded(old: Trace, new: Trace) -> bool:
     """As when a counter that no operator uses is seen to change. Its guards only cost time."""
-    is_same = (old.graph_text, old.pause, old.refusal) == (new.graph_text, new.pause, new.refusal)
+    is_same = (old.graph_text, old.split_point, old.refusal) == (
+        new.graph_text,
+        new.split_point,
+        new.refusal,
+    )
     kept = {label: value for label, value in old.constants.items() if label not in new.changing}
     is_again = new.has_condition and old.constants == new.constants and not old.pinned
     return (

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from autofuse import _torch
 from autofuse._capture import iterators
+from autofuse._capture.codegen import MISS
 from autofuse._capture.interpreter import Frame, Interpreter
-from autofuse._capture.program import MISS
 from autofuse._capture.refusal import LOOP, UNSETTLED
 from autofuse._capture.unrolling import MAX_ALIKE
 from autofuse._dispatch import stacking
@@ -131,7 +131,7 @@ class SplitCall:
         while True:
             if segment is not None:
                 self.counts[segment] += 1
-                pause = segment.trace.pause
+                pause = segment.trace.split_point
                 if segment.has_dtensors:
                     interpreter.watch_dtensors()
                 if segment.is_eager:

@@ -20,7 +20,7 @@ from autofuse._dispatch.passes import Pass, Passes
 from autofuse._gradients.scan import Scan
 from autofuse._gradients.scan_loops import BackwardLoop, ForwardLoop, StepGradient
 from autofuse._graph import history_memory
-from autofuse._graph.cuts import Part
+from autofuse._graph.cuts import Subgraph
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import byte_span, restrided
 from autofuse._graph.slices import Reordered, Slices
@@ -83,7 +83,7 @@ class Sweeps:
         self._state_bytes = max(sum(byte_span(scan.body.spec(Ref(n))) for n in scan.state), 1)
 
     def _new_pass(self, role: str, graph: Graph) -> Pass:
-        return self._passes.new(role, Part(graph, list(range(len(graph.inputs)))))
+        return self._passes.new(role, Subgraph(graph, list(range(len(graph.inputs)))))
 
     def _spacing(self, count: int, budget: int) -> int | None:
         """The steps from one checkpoint to the next. None if the history fits."""

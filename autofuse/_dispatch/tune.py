@@ -103,6 +103,7 @@ def _following(earlier: Winner, winner: Winner, is_checked: bool) -> Winner:
     return dataclasses.replace(
         winner,
         numbers=earlier.numbers,
+        file=earlier.file,
         call_costs=earlier.call_costs,
         call_seconds=earlier.call_costs and winner.call_seconds,
         is_checked=is_checked or (is_same and earlier.is_checked),

@@ -111,6 +111,8 @@ class Winner:
     #: Whether it has matched eager in a user's process, on real inputs.
     is_checked: bool = True
     was_busy: bool = False
+    #: The function's source file, for `cache list`. It is no part of the key.
+    file: str | None = None
 
     def is_waiting(self) -> bool:
         return bool(self.unfinished) and self.exhausted_budget is None
@@ -149,6 +151,7 @@ class Winner:
     def to_entry(self, key: keys.Key, call: str) -> tuple[Entry, dict[str, bytes]]:
         content = {
             "call": call,
+            "file": self.file,
             "winner": self.name,
             "spare": self.spare[0] if self.spare else None,
             "compiles_on_load": compiles_on_load(self.name, self.artifact),
@@ -203,6 +206,7 @@ class Winner:
             limits=Limits(**content["limits"]) if "limits" in content else None,
             call_seconds=content.get("call_seconds") and tuple(content["call_seconds"]),
             numbers=content.get("numbers", {}),
+            file=content.get("file"),
         )
 
     def with_spare_serving(self) -> Winner:

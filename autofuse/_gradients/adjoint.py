@@ -21,7 +21,7 @@ from autofuse._capture.recorder import Recorder
 from autofuse._capture.refusal import Refusal
 from autofuse._gradients.decompositions import DECOMPOSITIONS
 from autofuse._gradients.simplify import simplified
-from autofuse._graph.cuts import Part, behind, part_of
+from autofuse._graph.cuts import Subgraph, ancestors, part_of
 from autofuse._graph.graph import CONSTANT, SCALAR, Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, storage_id
 from autofuse._graph.operators import base_name, evaluate, is_view, place
@@ -53,19 +53,19 @@ class Adjoint:
 
     def reads(self) -> list[Ref]:
         """The forward values that the backward pass reads."""
-        read = set(behind(self.graph, self.gradients, set(self.forward.values())))
+        read = set(ancestors(self.graph, self.gradients, set(self.forward.values())))
         return [ref for ref, here in self.forward.items() if here in read]
 
     def new_work(self, given: Collection[Ref]) -> float:
         """The share of the backward pass's nodes that do not recompute a forward value."""
         stops, repeatable = {self.forward[ref] for ref in given}, set(self.forward.values())
-        run = set(behind(self.graph, self.gradients, stops)) - stops
+        run = set(ancestors(self.graph, self.gradients, stops)) - stops
         computed = [
             ref for ref, n in self.graph.numbered_nodes() if ref in run and not is_view(n.op)
         ]
         return sum(ref not in repeatable for ref in computed) / len(computed)
 
-    def backward(self, given: Mapping[Ref, TensorSpec | None]) -> Part:
+    def backward(self, given: Mapping[Ref, TensorSpec | None]) -> Subgraph:
         """The backward pass alone. It is offered the given forward values, then the tangents."""
         layouts = {self.forward[ref]: spec for ref, spec in given.items() if spec}
         offered = [*(self.forward[ref] for ref in given), *self.tangents]

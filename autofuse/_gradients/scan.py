@@ -27,7 +27,7 @@ from autofuse._graph.rewrite import with_all_results
 from autofuse._graph.slices import with_input_specs
 
 
-class Value(NamedTuple):
+class BodyValue(NamedTuple):
     """An output of a loop's body, or an input after the body's writes, or a view of either."""
 
     position: int
@@ -79,24 +79,26 @@ class Scan:
         return [each[step] if n in self.sliced else each for n, each in enumerate(inputs)]
 
 
-def scan_of(graph: Graph, rows: Sequence[Value], are_stacked: bool) -> tuple[Scan, list[Value]]:
+def scan_of(
+    graph: Graph, rows: Sequence[BodyValue], are_stacked: bool
+) -> tuple[Scan, list[BodyValue]]:
     """The Scan of a loop's Graph, and the value of the loop that each of its outputs stands for.
 
     Its rows are the given ones, followed by the sliced inputs that the loop writes to.
     """
     loop, written = graph.loop, graph.written_inputs
     assert loop is not None
-    state = {n: Value(n, False) for n in written if n not in loop.sliced}
-    state |= {each.input: Value(*each[1:]) for each in loop.carried}
+    state = {n: BodyValue(n, False) for n in written if n not in loop.sliced}
+    state |= {each.input: BodyValue(*each[1:]) for each in loop.carried}
     state = dict(sorted(state.items()))
     first_block = len(state) + len(rows) * (not are_stacked)
-    rows = [*rows, *(Value(n, False) for n in written if n in loop.sliced)]
+    rows = [*rows, *(BodyValue(n, False) for n in written if n in loop.sliced)]
     changed = [n for n in state if not set(upstream(loop, n)[0]).isdisjoint(written)]
-    kept = [Value(n, False) for n in (*loop.kept_inputs, *changed)]
-    kept += [Value(n, True) for n in loop.kept_outputs]
+    kept = [BodyValue(n, False) for n in (*loop.kept_inputs, *changed)]
+    kept += [BodyValue(n, True) for n in loop.kept_outputs]
     lasts = [each for each in dict.fromkeys(kept) if each not in (*state.values(), *rows)]
     values = [*state.values(), *rows, *lasts]
-    values += [] if loop.condition is None else [Value(loop.condition, True)]
+    values += [] if loop.condition is None else [BodyValue(loop.condition, True)]
 
     specs = {
         n: contiguous(spec) if n in loop.sliced else dense_like(spec)

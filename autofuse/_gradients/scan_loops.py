@@ -21,7 +21,7 @@ from autofuse._gradients.saving import values_to_save
 from autofuse._gradients.scan import Scan
 from autofuse._gradients.simplify import simplified
 from autofuse._graph.builder import CLONE, Builder
-from autofuse._graph.cuts import Part, producer
+from autofuse._graph.cuts import Subgraph, producer
 from autofuse._graph.graph import Carry, Graph, Loop, Ref, TensorSpec
 from autofuse._graph.loops import upstream
 from autofuse._graph.memory import contiguous
@@ -120,7 +120,7 @@ class StepGradient:
         needed = [ref for ref in self._adjoint.reads() if ref in varying]
         return values_to_save(body, needed, set(map(Ref, self._scan.state)), varying)
 
-    def part(self, saved: Mapping[Ref, Saved]) -> Part:
+    def part(self, saved: Mapping[Ref, Saved]) -> Subgraph:
         """The backward step. It is offered the body's inputs, other saved values, then the
         tangents.
         """

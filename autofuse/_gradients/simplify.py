@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from autofuse._graph.builder import Builder
-from autofuse._graph.cuts import Part
+from autofuse._graph.cuts import Subgraph
 from autofuse._graph.graph import Graph, Node, Ref, map_refs
 from autofuse._graph.operators import UNCHECKED_PUT, base_name, named_arguments
 
@@ -26,7 +26,7 @@ _SCATTERS = ("_index_put_impl", "_unsafe_index_put", "index_put", "index_add", "
 _WRITES = {"slice_scatter": "slice", "select_scatter": "select"}
 
 
-def simplified(part: Part) -> Part:
+def simplified(part: Subgraph) -> Subgraph:
     graph = part.graph
     builder = _Simplifier(graph)
     new = {Ref(index): Ref(index) for index in range(len(graph.inputs))}
@@ -36,7 +36,7 @@ def simplified(part: Part) -> Part:
         new[ref] = builder.simplest(Node(node.op, args, kwargs, node.spec))
     outputs = [builder.laid_out(new[ref], graph.spec(ref)) for ref in graph.outputs]
     result = builder.part(inputs, outputs)
-    return Part(result.graph, [part.takes[index] for index in result.takes])
+    return Subgraph(result.graph, [part.takes[index] for index in result.takes])
 
 
 class _Simplifier(Builder):

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from autofuse import _torch
-from autofuse._graph.cuts import Part, cheapest_cut, part_of, producer
+from autofuse._graph.cuts import Subgraph, cheapest_cut, part_of, producer
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec, Write
 from autofuse._graph.memory import byte_span
 from autofuse._graph.operators import base_name, is_view, overload
@@ -26,7 +26,7 @@ class BackwardStages(NamedTuple):
     outputs.
     """
 
-    parts: list[Part]
+    parts: list[Subgraph]
     #: Where the results are in the list at the end.
     results: list[int]
 
@@ -34,7 +34,7 @@ class BackwardStages(NamedTuple):
 def in_one_stage(graph: Graph) -> BackwardStages:
     count = len(graph.inputs)
     return BackwardStages(
-        [Part(graph, list(range(count)))], [count + i for i in range(len(graph.outputs))]
+        [Subgraph(graph, list(range(count)))], [count + i for i in range(len(graph.outputs))]
     )
 
 

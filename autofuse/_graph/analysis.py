@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autofuse._graph import effects
-from autofuse._graph.cuts import behind
+from autofuse._graph.cuts import ancestors
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import device_of
 from autofuse._graph.operators import base_name, evaluate, named_arguments, operands_named
@@ -63,7 +63,7 @@ def advanced_indices(graph: Graph) -> set[int]:
 
 def inputs_behind(graph: Graph, values: Iterable[Ref]) -> set[int]:
     """The positions of the inputs that these values are computed from."""
-    return {ref.index for ref in behind(graph, values, ()) if ref.index < len(graph.inputs)}
+    return {ref.index for ref in ancestors(graph, values, ()) if ref.index < len(graph.inputs)}
 
 
 def stepwise(graph: Graph, inputs: Sequence[Any]) -> Iterator[tuple[Node, list[Any]]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autofuse._graph.cuts import Part, part_of
+from autofuse._graph.cuts import Subgraph, part_of
 from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec
 from autofuse._graph.memory import contiguous
 
@@ -93,7 +93,7 @@ class Builder:
 
     def part(
         self, offered: Sequence[Ref | None], outputs: Sequence[Ref], kept: Sequence[Ref] = ()
-    ) -> Part:
+    ) -> Subgraph:
         """The subgraph that computes the outputs from the offered values, as `part_of` gives it."""
         whole = Graph(self.inputs, tuple(self.nodes), (), (), Tape((), ()))
         return part_of(whole, offered, outputs, kept=kept)

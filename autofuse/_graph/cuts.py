@@ -15,7 +15,7 @@ from autofuse._graph.operators import is_view
 from autofuse._graph.rewrite import renumbered
 
 
-class Part(NamedTuple):
+class Subgraph(NamedTuple):
     """A Graph that `part_of` has extracted from a larger one."""
 
     graph: Graph
@@ -29,7 +29,7 @@ def producer(graph: Graph, ref: Ref) -> Node | None:
     return graph.nodes[position] if position >= 0 else None
 
 
-def behind(graph: Graph, refs: Iterable[Ref], stops: Collection[Ref]) -> list[Ref]:
+def ancestors(graph: Graph, refs: Iterable[Ref], stops: Collection[Ref]) -> list[Ref]:
     """These values and their ancestors, in order. The search includes `stops`, and ends at them."""
     if not (found := set(refs)):
         return []
@@ -51,7 +51,7 @@ def cheapest_cut(
     """
     import networkx
 
-    values = behind(graph, sinks, sources)
+    values = ancestors(graph, sinks, sources)
     network: networkx.DiGraph[Any] = networkx.DiGraph()
     network.add_nodes_from(("source", "sink"))
     network.add_edges_from(((ref, "out"), "sink") for ref in sinks)
@@ -75,7 +75,7 @@ def part_of(
     writes: Sequence[Write] = (),
     kept: Sequence[Ref] = (),
     layouts: Mapping[Ref, TensorSpec] | None = None,
-) -> Part:
+) -> Subgraph:
     """The subgraph that computes the outputs and writes from the offered values.
 
     Its inputs are the offered values that it needs, with tensors before scalars. A write's `input`
@@ -90,7 +90,7 @@ def part_of(
     position = {ref: index for index, ref in enumerate(offered) if ref}
     wanted = [*outputs, *(write.value for write in writes)]
     targets = [ref for ref, index in position.items() if any(w.input == index for w in writes)]
-    needed = behind(graph, [*wanted, *kept, *targets], position)
+    needed = ancestors(graph, [*wanted, *kept, *targets], position)
     inputs = [ref for ref in needed if ref in position or not producer(graph, ref)]
     inputs.sort(key=lambda ref: (spec(ref) is None, position[ref]))
     nodes = {ref: node for ref in needed if ref not in position and (node := producer(graph, ref))}
@@ -111,7 +111,7 @@ def part_of(
         for write, value in zip(writes, numbered[len(outputs) :], strict=True)
     )
     untaped = Graph(tuple(map(spec, inputs)), pure, ends, new_writes, Tape((), ()))
-    return Part(dataclasses.replace(untaped, tape=_tape(untaped)), takes)
+    return Subgraph(dataclasses.replace(untaped, tape=_tape(untaped)), takes)
 
 
 def _tape(graph: Graph) -> Tape:

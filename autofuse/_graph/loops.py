@@ -17,7 +17,7 @@ MAX_COUNT = 4096
 Sliced = Mapping[int, Sequence[Any]]
 
 
-class Finished(NamedTuple):
+class LoopResult(NamedTuple):
     """The result of running a loop. It may lack the values that the Loop does not keep."""
 
     #: The number of iterations that ran, and the inputs and outputs of the last one.
@@ -33,7 +33,7 @@ class Finished(NamedTuple):
 class Repeat(Protocol):
     def __call__(
         self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
-    ) -> Finished:
+    ) -> LoopResult:
         """Run up to `count` iterations. With `stops=False`, ignore the loop's condition."""
 
 
@@ -54,12 +54,12 @@ def repeat_in_python(
     inputs: Sequence[Any],
     sliced: Sliced,
     stops: bool = True,
-) -> Finished:
+) -> LoopResult:
     loop = graph.loop
     assert loop is not None
     stacked: dict[int, list[torch.Tensor]] = {position: [] for position in loop.stacked}
     undone = graph.writes if loop.condition is not None else ()
-    last, following = Finished(0), inputs
+    last, following = LoopResult(0), inputs
     for iteration in range(count):
         given = with_slices(following, sliced, iteration)
         try:
@@ -74,7 +74,7 @@ def repeat_in_python(
         for position, rows in stacked.items():
             rows.append(outputs[position])
         last, following = (
-            Finished(iteration + 1, given, outputs, stacked),
+            LoopResult(iteration + 1, given, outputs, stacked),
             carry(loop, given, outputs),
         )
     return last
@@ -101,7 +101,7 @@ def viewed(tensor: Any, views: Sequence[Node]) -> Any:
 
 
 def inputs_of_each(
-    graph: Graph, first: Sequence[Any], sliced: Sliced, finished: Finished
+    graph: Graph, first: Sequence[Any], sliced: Sliced, finished: LoopResult
 ) -> Iterator[Sequence[Any]]:
     """The inputs of each iteration that ran. One that came from an unstacked output is None."""
     assert graph.loop is not None

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from autofuse import _torch
-from autofuse._graph.cuts import behind
+from autofuse._graph.cuts import ancestors
 from autofuse._graph.graph import Ref
 from autofuse._graph.replay import replay_tape
 from autofuse._sharding.communication import summed
@@ -55,7 +55,7 @@ class _ShardedFunction(torch.autograd.Function):
         owner, stages = context.owner, context.owner.stages
         given = {r: x for r, x in zip(stages.graph.outputs, tangents, strict=True) if x is not None}
         constant = {ref for ref, _ in stages.graph.numbered_nodes()} - stages.differentiable
-        reached = stages.differentiable.intersection(behind(stages.graph, given, constant))
+        reached = stages.differentiable.intersection(ancestors(stages.graph, given, constant))
         if torch.is_grad_enabled():
             return None, *_by_autograd(context, tangents, reached)
         device = torch.device(owner.mesh.device_type)

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from autofuse import _torch
 from autofuse._graph.graph import Graph, Ref
-from autofuse._graph.loops import Finished, Sliced, carry, repeat_in_python, upstream
+from autofuse._graph.loops import LoopResult, Sliced, carry, repeat_in_python, upstream
 from autofuse._graph.unrolled import Unrolled, can_unroll, unrolled
 from autofuse._sharding import communication
 from autofuse._sharding.boxes import Axes, Rank, shape_of
@@ -96,7 +96,7 @@ class ShardedLoop:
 
     def repeat(
         self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
-    ) -> Finished:
+    ) -> LoopResult:
         if self._races_next:
             self._has_raced = True
             self._race(inputs, sliced)
@@ -163,7 +163,7 @@ class _Trial:
         is_right = bits and all(map(torch.equal, bits, self._expected))
         return -communication.minimum(self._mesh, [-(fastest if is_right else _FAILED)])[0]
 
-    def _bits(self, finished: Finished, inputs: Any, sliced: Sliced) -> list[torch.Tensor]:
+    def _bits(self, finished: LoopResult, inputs: Any, sliced: Sliced) -> list[torch.Tensor]:
         """This rank's bytes of all that the steps have computed."""
         following = carry(self._loop, finished.inputs, finished.outputs)
         found = [following[each.input] for each in self._loop.carried]

@@ -15,7 +15,7 @@ from autofuse import _torch
 from autofuse._backends.protocol import Runner
 from autofuse._errors import Disagreement, summarise
 from autofuse._graph import codec
-from autofuse._graph.cuts import behind, producer
+from autofuse._graph.cuts import ancestors, producer
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import contiguous, dense_like, restrided
 from autofuse._sharding import communication, overlap, partials
@@ -228,5 +228,7 @@ def _plain_outputs(graph: Graph, dtensors: Collection[int]) -> list[int]:
         position
         for position, ref in enumerate(graph.tape.outputs)
         if ref.index not in reached
-        and all(each.index not in dtensors for each in behind(graph, [graph.outputs[position]], ()))
+        and all(
+            each.index not in dtensors for each in ancestors(graph, [graph.outputs[position]], ())
+        )
     ]

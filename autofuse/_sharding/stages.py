@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from autofuse._graph.analysis import is_inexact
 from autofuse._graph.builder import Builder
-from autofuse._graph.cuts import behind, producer
+from autofuse._graph.cuts import ancestors, producer
 from autofuse._graph.graph import GETITEM, Graph, Node, Ref, TensorSpec, map_refs
 from autofuse._graph.operators import base_name, is_view
 from autofuse._sharding import partials, rules
@@ -116,7 +116,7 @@ def in_stages(
         return ref
 
     so_far = dataclasses.replace(pure, nodes=builder.nodes)  # type: ignore[arg-type]
-    for old in behind(pure, pure.outputs, ()):
+    for old in ancestors(pure, pure.outputs, ()):
         if (node := producer(pure, old)) is None:
             continue
         args, kwargs = (map_refs(each, renamed.__getitem__) for each in (node.args, node.kwargs))

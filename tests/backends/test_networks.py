@@ -113,7 +113,7 @@ def test_a_draw_after_dropout_splits_the_call(fuse):
     fused = fuse(lambda u: F.dropout(u) + torch.rand_like(u))
     results = [(torch.manual_seed(0), each(field(5)))[1] for each in (fused, fused.__wrapped__)]
     assert_same(*results)
-    assert "after dropout" in str(fused.report())
+    assert "after dropout" in fused.report().details()
 
 
 @pytest.mark.torch_has("backends.mha")

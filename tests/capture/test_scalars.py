@@ -108,7 +108,7 @@ def test_integers_that_shape_the_graph_are_pinned(fuse, races):
     for k in range(3, 40):
         u = field(40)
         assert_same(fused(u, k), fused.__wrapped__(u, k))
-        assert "`k` keeps changing" in str(fused.report())
+        assert "`k` keeps changing" in fused.report().details()
     assert len(races) <= 3 + 3  # plus the graphs between the splits
     check(fused, field(40), 1, winner="pure")
 

@@ -246,9 +246,9 @@ def test_the_report_describes_the_whole_call(fuse, races, device):
 
     report = follow(fuse, step, lambda: State(device), causes=["`.item()` reads"])
     line = step.__code__.co_firstlineno + 2
-    assert f"{__file__}:{line}" in report.notes[1] and report.notes[1] in str(report)
+    assert f"{__file__}:{line}" in report.notes[1] and report.notes[1] in report.details()
     assert "48 of the 48 operators" in report.notes[0] and "in eager" in report._repr_html_()
-    assert all("in laplacian, twins.py:" in str(graph) for graph in report.graphs)
+    assert all("in laplacian, twins.py:" in graph.details() for graph in report.graphs)
     assert len(report.graphs) == 2 and len(races) == 3
 
 

@@ -322,8 +322,8 @@ def test_python_whose_answer_a_trace_must_not_keep(fuse):
         solver.q = q
         for fused in (noisy, guarded, offset):
             assert_same(fused(solver), fused.__wrapped__(solver))
-    assert noisy.report().winner == "pure" and "`torch.linalg`" in str(guarded.report())
-    assert "`.storage_offset`" in str(offset.report())
+    assert noisy.report().winner == "pure" and "`torch.linalg`" in guarded.report().details()
+    assert "`.storage_offset`" in offset.report().details()
 
 
 def optimises(s):

@@ -69,6 +69,12 @@ def test_list_shows_the_date_and_the_file_if_the_entry_has_one(cli, fuse, tmp_pa
     assert f"file: {tmp_path}/old/solver.py\n" in cli("cache", "show", "triple").output
 
 
+def test_winners_and_recordings_name_their_function_s_file(cli, filled, mode):
+    mode("tune")
+    assert cli("tune").output == "1 tuned.\n"
+    assert [entry["file"] for entry in cli("cache", "list", "--json").data] == [__file__] * 4
+
+
 def test_list_advises_a_larger_budget_only_for_other_candidates(cli, fuse):
     fuse(double)(field(4))
     rewrite(cli, "double", exhausted_budget=1.0, unfinished=["pure", "inductor"])

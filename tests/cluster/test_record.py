@@ -245,7 +245,7 @@ def test_the_spare_serves_where_the_winner_cannot_compile(record_and_tune, monke
     assert winners.compiles_on_load("inductor", Artifact(b"", {"form": "source"}))
     both = autofuse(candidates=["pure", "legacy"])
     assert record_and_tune(step, (field(4),), decorate=both)[0].winner == "legacy"
-    assert "compiles on load (spare: pure)" in cli("cache", "list").output
+    assert "compiles on load (portable fallback: pure)" in cli("cache", "list").output
     # An empty PATH would not do, since this process keeps the kernel that it has compiled.
     load = winners.load
     monkeypatch.setattr(winners, "load", lambda name, *a: load(name.replace("legacy", "?"), *a))

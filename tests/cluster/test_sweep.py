@@ -65,7 +65,7 @@ def test_a_gallery_kernel_by_file_or_by_module(cli, rigged):
 
 def test_a_larger_budget_finishes_a_sweep(cli, solver):
     hurried = cli("tune", solver, "--sweep", "n=4", "--budget", "1e-9")
-    assert "eager wins (a larger --budget would try pure)" in hurried.errors
+    assert "eager wins, but the budget ran out for pure (a larger --budget" in hurried.errors
     assert "n=4: tuned: pure wins" in cli("tune", solver, "--sweep", "n=4").errors
 
 

@@ -16,7 +16,7 @@ from helpers import check, field, is_gone, start_script, trial, wait_until
 
 from autofuse import autofuse
 from autofuse._backends import REGISTRY, stencil
-from autofuse._cli import cache_export
+from autofuse._cli import archives
 from autofuse._dispatch import graphs, pending
 from autofuse._stencil import compiler
 from autofuse._stencil.domain import Domain
@@ -162,7 +162,7 @@ def test_frozen_and_require_never_tune(cache_folder, monkeypatch, generous, recw
     assert (report.winner, report.source, report.finished) == ("stencil", "cache", False)
     assert contents(cache_folder) == before
     assert sum("not finished" in str(each.message) for each in recwarn) == (mode == "require")
-    cache_export.command(cache_folder.parent / "all.zip")
+    archives.export_archive(cache_folder.parent / "all.zip")
     assert "not finished" in capsys.readouterr().out
 
 

@@ -70,7 +70,7 @@ def test_dropout_is_in_the_graph_only_while_no_other_thread_runs(fuse):
                 torch.manual_seed(0)
                 results.append([function(field(64)), torch.rand(1)])
         assert all(map(torch.equal, *results))
-        assert ("another thread" in str(fused.report())) == notes
+        assert ("another thread" in fused.report().details()) == notes
         assert [graph.winner for graph in fused.report().graphs] == ["pure"] * (1 + notes)
 
 

@@ -40,7 +40,9 @@ def test_one_forward_and_one_backward_build_serve_an_optimisation(
     report = served_by(fused, "stencil")
     assert [bool(graph.loop) for graph in races] == [False, True, True]  # the first makes `rows`
     assert not any(graph.aten_calls for graph in report.graphs)
-    assert f"holds {298 * FIELD_BYTES // 1000 + 1} kB, and computes nothing twice" in str(report)
+    assert (
+        f"holds {298 * FIELD_BYTES // 1000 + 1} kB, and computes nothing twice" in report.details()
+    )
 
 
 def test_a_backward_pass_that_is_never_called_is_never_built(fuse, races):
@@ -92,7 +94,7 @@ def test_many_short_calls_share_one_budget_and_give_it_back(fuse, monkeypatch):
     fused, notes, results = fuse(shot), [], []
     for _ in range(4):
         results.append(fused(*leaves()))
-        notes.append("checkpoints" in str(fused.report()))
+        notes.append("checkpoints" in fused.report().details())
     assert notes == [False, False, True, True]
     for each in results:
         each.sum().backward()

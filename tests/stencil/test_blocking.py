@@ -8,7 +8,7 @@ from stencil.harness import job_for, noise
 
 from autofuse import autofuse
 from autofuse._dispatch import first_kernel
-from autofuse._graph.loops import Finished
+from autofuse._graph.loops import LoopResult
 from autofuse._stencil import blocking, compiler, printing
 from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.kernel import NotStreamed
@@ -109,14 +109,16 @@ def test_a_pass_without_memory_leaves_its_steps_to_single_ones(monkeypatch):
 
     def failing(self, *_):
         failures.append(self)
-        return Finished(0, error=MemoryError())
+        return LoopResult(0, error=MemoryError())
 
     fused, failures = autofuse(heat, candidates=["stencil"]), []
     with blocked_whenever_possible("cpu"):
         fused(noise(40, 48))
         monkeypatch.setattr(BlockedLoop, "_passes", failing)
         assert_identical(heat, fused, lambda: [noise(40, 48)])
-    assert failures and "Each pass through memory takes 8 steps" in str(fused.report(wait=False))
+    assert (
+        failures and "Each pass through memory takes 8 steps" in fused.report(wait=False).details()
+    )
 
 
 def test_a_first_kernel_does_without_blocking_where_that_is_slower(monkeypatch, rigged):
@@ -132,7 +134,7 @@ def test_a_first_kernel_does_without_blocking_where_that_is_slower(monkeypatch, 
     fused = autofuse(case.function, candidates=["stencil"])
     assert_identical(case.function, fused, lambda: case.make_inputs(48, 20, "cpu"))
     report = fused.report(wait=False)
-    assert "step = " in report.code and "Each pass" not in str(report)
+    assert "step = " in report.code and "Each pass" not in report.details()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from autofuse._graph.graph import Graph, Ref
-from autofuse._graph.loops import Finished, Sliced, carry
+from autofuse._graph.loops import LoopResult, Sliced, carry
 from autofuse._graph.memory import byte_span
 from autofuse._graph.slices import Reordered, addresses
 from autofuse._graph.unrolled import Unrolled
@@ -41,13 +41,13 @@ class BlockedLoop:
 
     def repeat(
         self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
-    ) -> Finished:
+    ) -> LoopResult:
         left_over = count % self.steps_a_pass
         if left_over == count or self._slices_overlap(left_over, count, sliced):
             return self._single.repeat(count, inputs, sliced)
         # If a pass fails, the third part repeats it in single steps to find the failing iteration.
         parts = (self._single_steps, left_over), (self._passes, count), (self._single_steps, count)
-        finished = Finished(0)
+        finished = LoopResult(0)
         for run, stop in parts:
             if finished.done < stop:
                 part = run(np.arange(finished.done, stop), inputs, sliced)
@@ -58,11 +58,11 @@ class BlockedLoop:
                     return finished._replace(error=part.error)
         return finished
 
-    def _single_steps(self, steps: np.ndarray, inputs: Sequence[Any], sliced: Sliced) -> Finished:
+    def _single_steps(self, steps: np.ndarray, inputs: Sequence[Any], sliced: Sliced) -> LoopResult:
         own = {position: _taken(values, steps) for position, values in sliced.items()}
         return self._single.repeat(len(steps), inputs, own)
 
-    def _passes(self, steps: np.ndarray, inputs: Sequence[Any], sliced: Sliced) -> Finished:
+    def _passes(self, steps: np.ndarray, inputs: Sequence[Any], sliced: Sliced) -> LoopResult:
         """Runs iterations in the unrolled body, and maps its results to the original body's."""
         unrolled, depth = self._unrolled, self.steps_a_pass
         assert unrolled.graph.loop is not None
@@ -75,7 +75,7 @@ class BlockedLoop:
         }
         done, *results, rows, error = self._blocked.repeat(len(steps) // depth, given, own)
         if not done:
-            return Finished(0, error=error)
+            return LoopResult(0, error=error)
         kept: list[list[Any]] = [[None] * len(inputs), [None] * len(self._graph.outputs)]
         for found, places in zip(kept, (unrolled.last_inputs, unrolled.last_outputs), strict=True):
             for position, (is_output, place) in places.items():
@@ -84,7 +84,7 @@ class BlockedLoop:
             position: list(itertools.chain(*zip(*(rows[n] for n in places), strict=True)))
             for position, places in unrolled.stacked.items()
         }
-        return Finished(done * depth, kept[0], kept[1], stacked, error)
+        return LoopResult(done * depth, kept[0], kept[1], stacked, error)
 
     def _slices_overlap(self, first: int, stop: int, sliced: Sliced) -> bool:
         """Whether an iteration writes to a sliced input that another iteration of its pass uses."""
@@ -115,6 +115,6 @@ def _overlaid(inputs: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
     return [each if last is None else last for each, last in zip(inputs, kept, strict=True)]
 
 
-def _joined(earlier: Finished, later: Finished) -> Finished:
+def _joined(earlier: LoopResult, later: LoopResult) -> LoopResult:
     rows = {n: [*earlier.stacked.get(n, ()), *each] for n, each in later.stacked.items()}
-    return Finished(earlier.done + later.done, later.inputs, later.outputs, rows)
+    return LoopResult(earlier.done + later.done, later.inputs, later.outputs, rows)

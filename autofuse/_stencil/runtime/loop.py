@@ -19,7 +19,7 @@ import torch
 from autofuse import _torch
 from autofuse._graph.graph import Graph
 from autofuse._graph.history_memory import new_block
-from autofuse._graph.loops import MAX_COUNT, Finished, Sliced, origin, upstream, viewed
+from autofuse._graph.loops import MAX_COUNT, LoopResult, Sliced, origin, upstream, viewed
 from autofuse._graph.memory import byte_span
 from autofuse._graph.slices import Slices, addresses
 from autofuse._stencil.runtime import cpu, cuda_graphs
@@ -109,7 +109,7 @@ class NativeLoop:
 
     def repeat(
         self, count: int, inputs: Sequence[Any], sliced: Sliced, stops: bool = True
-    ) -> Finished:
+    ) -> LoopResult:
         """Runs up to `count` iterations, as `_graph.loops.Repeat` describes."""
         if self._device.type == "cuda" and _torch.current_device_getter()() != self._device.index:
             with torch.cuda.device(self._device):
@@ -117,7 +117,7 @@ class NativeLoop:
         try:
             memory = _LoopMemory(self, count, inputs, sliced)
         except Exception as error:  # out of memory
-            return Finished(0, error=error)
+            return LoopResult(0, error=error)
         table = (np.array(memory.fixed)[self._fixed_indices] + self._offsets)[
             self._template_of[:count]
         ]
@@ -128,7 +128,7 @@ class NativeLoop:
         if stops and self._loop.condition is not None:
             flags = memory.flags[:launched].cpu().numpy() if launched else ()
             done = launched if np.all(flags) else int(np.argmin(flags))
-        finished = memory.finish(done) if done else Finished(0)
+        finished = memory.finish(done) if done else LoopResult(0)
         if done == launched < count:
             return finished._replace(error=IndexError("an index is out of range"))
         return finished
@@ -190,7 +190,7 @@ class _LoopMemory:
         self._rows[position] = block
         return block.data_ptr() + byte_span(spec) * np.arange(count)
 
-    def finish(self, count: int) -> Finished:
+    def finish(self, count: int) -> LoopResult:
         """Collects the results after `count` iterations, and copies replaced inputs back."""
         owner, loop = self._owner, self._owner._loop
         self._rows = {
@@ -216,7 +216,7 @@ class _LoopMemory:
             )
             others = [row for rows in lists for row in rows[1:count]]
             _torch.version_bumper()([*(self._inputs[n] for n in changed), *others])
-        return Finished(count, inputs, outputs, self._rows)
+        return LoopResult(count, inputs, outputs, self._rows)
 
     def _named(self, name: str, iteration: int) -> torch.Tensor:
         owner = self._owner

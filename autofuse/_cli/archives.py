@@ -17,7 +17,7 @@ from autofuse._errors import BadRequest
 from autofuse._units import count
 
 
-def command(
+def export_archive(
     target: Annotated[Path, typer.Argument(metavar="ARCHIVE", help="The zip file to write.")],
     names: Names = None,
     as_json: AsJson = False,
