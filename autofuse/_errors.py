@@ -1,4 +1,4 @@
-"""How autofuse speaks of trouble."""
+"""The package's exceptions and warnings."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class UsersError(Exception):
 
 @contextlib.contextmanager
 def raising_as_is() -> Iterator[None]:
-    """Round the user's hooks, and round writes that autograd may forbid."""
+    """An error in this block reaches the user as it is, as from a hook or a forbidden write."""
     try:
         yield
     except Exception as error:
@@ -32,6 +32,14 @@ class Fatal(RuntimeError):
 
 class CacheMiss(Fatal):
     """AUTOFUSE_MODE is require, and no entry serves a call."""
+
+
+class FallbackError(Fatal):
+    """AUTOFUSE_FALLBACK is error, and something would run eagerly."""
+
+    def __str__(self) -> str:
+        call, reason = self.args
+        return f"autofuse: AUTOFUSE_FALLBACK is error, and {call} is not fused: {reason}"
 
 
 class MissingTool(Exception):
@@ -51,7 +59,7 @@ def summarise(error: BaseException) -> str:
 
 
 class WarnOnce:
-    """Gives one warning a topic, at the user's own line."""
+    """Warns only once for each topic, and points at the user's own line."""
 
     def __init__(self) -> None:
         self._topics: set[Hashable] = set()
@@ -70,4 +78,4 @@ class WarnOnce:
 
 
 class Disagreement(Exception):
-    """Ranks were about to run different Graphs. Each raises it, and ends the call in Python."""
+    """Ranks were about to run different Graphs. Every rank raises it, and goes on eagerly."""

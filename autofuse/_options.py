@@ -68,12 +68,21 @@ def not_one_of(kind: str, given: Any, valid: Iterable[str]) -> str:
     return f"autofuse: unknown {kind} {given!r}.{hint} The valid ones are: {', '.join(valid)}."
 
 
-def mode() -> str:
-    given = os.environ.get("AUTOFUSE_MODE", "")
-    name = given.strip().lower() or "tune"
-    if name not in MODES:
-        raise ValueError(not_one_of("AUTOFUSE_MODE", given, MODES))
+def _choice(variable: str, valid: tuple[str, ...]) -> str:
+    """The first of the valid values is the default."""
+    given = os.environ.get(variable, "")
+    name = given.strip().lower() or valid[0]
+    if name not in valid:
+        raise ValueError(not_one_of(variable, given, valid))
     return name
+
+
+def mode() -> str:
+    return _choice("AUTOFUSE_MODE", MODES)
+
+
+def forbids_fallback() -> bool:
+    return _choice("AUTOFUSE_FALLBACK", ("eager", "error")) == "error"
 
 
 def _switched_on(variable: str) -> bool:

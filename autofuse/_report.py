@@ -21,8 +21,14 @@ Origin = Literal["tuned", "cache", "fallback"]
 #: Why a candidate was skipped. Cache entries store these texts, so they must not change.
 NOT_YET = "its turn has not come yet"
 OUT_OF_BUDGET = "the budget ran out"
-#: Why a graph has no race to report.
+#: Reasons to run eagerly that cost the user nothing, or only for a moment.
 NOT_RUN = "it has not run yet"
+TOO_SMALL = "the graph is too small to gain from fusing"
+NO_OPERATORS = "it runs no operator on tensors"
+NO_BUDGET_LEFT = "the budget ran out before this graph"
+BEING_TIMED = "it is being timed as a part of its caller"
+GRADIENTS_DO_NOT_GAIN = "with gradients, eager is faster than the fused passes together"
+_HARMLESS = (NOT_RUN, TOO_SMALL, NO_OPERATORS, NO_BUDGET_LEFT, BEING_TIMED, GRADIENTS_DO_NOT_GAIN)
 
 _TIMED_OUT = re.compile("did not finish|timed out")
 #: Every torch lacks some of the other fusers, so only the absence of these is worth a mention.
@@ -84,6 +90,8 @@ class Report:
     #: The seconds of the whole call, and of the same call in eager.
     _call_seconds: tuple[float, float] | None = field(default=None, compare=False)
     _limits: Limits | None = field(default=None, compare=False)
+    #: For a fallback: whether AUTOFUSE_FALLBACK=error lets it pass.
+    _is_harmless: bool = field(default=False, compare=False)
 
     @property
     def bound(self) -> Bound | None:
@@ -281,9 +289,10 @@ class Report:
         return _fit(lines, has_more=any(graph.trials or graph.notes for graph in others))
 
 
-def fallback(reason: str, call: str) -> Report:
+def fallback(reason: str, call: str, eager_raises: bool = False) -> Report:
     """The report of a call that runs eagerly without a race."""
-    return Report("eager", "fallback", reason, _call=call)
+    is_harmless = eager_raises or reason.startswith(_HARMLESS)
+    return Report("eager", "fallback", reason, _call=call, _is_harmless=is_harmless)
 
 
 def combined(graphs: Sequence[Report], call: str) -> Report:

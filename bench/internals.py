@@ -22,9 +22,9 @@ from autofuse._cache import inventory, store
 from autofuse._cache.entry import Entry
 from autofuse._cache.keys import digest
 from autofuse._capture.tracer import trace_graph
-from autofuse._dispatch.graphs import Graphs
-from autofuse._dispatch.pending import PendingRace
-from autofuse._dispatch.winners import Compiled, Request
+from autofuse._dispatch.graphs.compiler import GraphCompiler
+from autofuse._dispatch.graphs.pending import PendingRace
+from autofuse._dispatch.graphs.request import CompiledGraph, GraphRequest
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
 from autofuse._tuning import timing
@@ -68,11 +68,11 @@ def measure_dispatch(job: Job) -> None:
 def _measure_solver_dispatch(job: Job) -> None:
     """The winner is replaced by one that computes nothing, which leaves the guards and writes."""
 
-    def idle_winner(_: Graphs, request: Request) -> Compiled:
+    def idle_winner(_: GraphCompiler, request: GraphRequest) -> CompiledGraph:
         graph = request.graph()
         outputs = replay_tape(graph, request.device)(*copy_inputs(request.inputs))
         trials = (Trial("eager", "ok", 1.0), Trial("idle", "ok", 0.0))
-        return Compiled(lambda *_: outputs, Report("idle", "tuned", None, trials), graph)
+        return CompiledGraph(lambda *_: outputs, Report("idle", "tuned", None, trials), graph)
 
     def contender() -> Contender:
         require(job.name)
@@ -83,7 +83,7 @@ def _measure_solver_dispatch(job: Job) -> None:
         job.finish_race(decorated)
         return Contender(partial(solver.call, decorated))
 
-    with mock.patch.object(Graphs, "compile", idle_winner):
+    with mock.patch.object(GraphCompiler, "compile", idle_winner):
         job.time(job.prepare({"autofuse": contender}, expected=None), **SHORT_BATCHES)
     if seconds := job.row.seconds("autofuse"):
         job.row.figures["added"] = seconds * 1e6

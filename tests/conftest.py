@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from autofuse import autofuse
 from autofuse._backends import REGISTRY, Candidate, torchscript
 from autofuse._backends.inductor import why_not_inductor
-from autofuse._dispatch import pending, tune
+from autofuse._dispatch.graphs import pending, tune
 from autofuse._stencil.planning.schedule import SCHEDULES
 from autofuse._tuning import process, timing
 from autofuse._tuning.worker_client import WorkerClient

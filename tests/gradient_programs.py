@@ -16,7 +16,9 @@ from seed_runner import assert_none_rejected, run_seeds
 from torch.utils.checkpoint import checkpoint
 
 from autofuse import autofuse
-from autofuse._dispatch import chunks, memory_budget, rolled
+from autofuse._dispatch import loop_specialization
+from autofuse._dispatch.autograd import memory_budget
+from autofuse._dispatch.loops import chunks
 from autofuse._tuning import timing
 
 SHAPE, ROWS = (6, 7), 30
@@ -195,7 +197,7 @@ def check(seed, decorate, device="cpu"):
         random.Random(seed),
         namespace["program"],
         [],
-        rolled.RolledLoop.run,
+        loop_specialization.LoopSpecialization.run,
     )
     scenarios = [by_autograd] * 4 + [twice, under_checkpoint]
     scenario = draw.choice(scenarios + [under_transforms] * hasattr(torch, "func"))
@@ -208,7 +210,9 @@ def check(seed, decorate, device="cpu"):
 
     fused, budget = decorate(eager), draw.choice([0, 3000, 1 << 30])
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(rolled.RolledLoop, "run", counted))
+        patches.enter_context(
+            mock.patch.object(loop_specialization.LoopSpecialization, "run", counted)
+        )
         patches.enter_context(mock.patch.object(chunks.Chunks, "longest", lambda _: 8 + seed % 40))
         patches.enter_context(mock.patch.object(memory_budget, "_available", lambda _: 4 * budget))
         for steps in 28, 21:

@@ -17,7 +17,7 @@ import torch
 from seed_runner import assert_none_rejected, run_seeds
 
 from autofuse import autofuse
-from autofuse._dispatch import rolled
+from autofuse._dispatch import loop_specialization
 from autofuse._tuning import timing
 
 ROWS = 45
@@ -135,14 +135,16 @@ def check(seed, decorate, device="cpu"):
     """The iterations that ran in a compiled loop, and the report. It raises on a difference."""
     namespace = {"torch": torch, "math": math}
     exec(text := source(seed), namespace)
-    eager, compiled, run = namespace["program"], [], rolled.RolledLoop.run
+    eager, compiled, run = namespace["program"], [], loop_specialization.LoopSpecialization.run
 
     def counted(self, *args):
         compiled.append((finished := run(self, *args)).done)
         return finished
 
     fused = decorate(eager)
-    with mock.patch.multiple(rolled.RolledLoop, run=counted, limit=lambda _: 5 + seed % 20):
+    with mock.patch.multiple(
+        loop_specialization.LoopSpecialization, run=counted, limit=lambda _: 5 + seed % 20
+    ):
         for steps in 40, 23:
             ours, theirs = (
                 outcome(f, arguments(seed + steps, steps, device)) for f in (fused, eager)

@@ -405,17 +405,17 @@ def pure_graphs():
 
     from autofuse import Report, Trial
     from autofuse._backends.protocol import Artifact, Job
-    from autofuse._dispatch.graphs import Graphs
-    from autofuse._dispatch.winners import Compiled
+    from autofuse._dispatch.graphs.compiler import GraphCompiler
+    from autofuse._dispatch.graphs.request import CompiledGraph
 
     def compile(self, request):
         trials = (Trial("eager", "ok", 1.0), Trial("pure", "ok", 0.5))
         runner = FAKES["pure"].load(
             Job(request.graph(), request.inputs, request.device), Artifact(b"fake")
         )
-        return Compiled(runner, Report("pure", "tuned", None, trials), request.graph())
+        return CompiledGraph(runner, Report("pure", "tuned", None, trials), request.graph())
 
-    with mock.patch.object(Graphs, "compile", compile):
+    with mock.patch.object(GraphCompiler, "compile", compile):
         yield
 
 

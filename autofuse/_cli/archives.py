@@ -12,7 +12,7 @@ import typer
 from autofuse._cache import archive, folders, inventory
 from autofuse._cache.entry import TRACE
 from autofuse._cli.common import AsJson, Names, print_json, select
-from autofuse._dispatch.winners import is_waiting
+from autofuse._dispatch.graphs.winners import is_waiting
 from autofuse._errors import BadRequest
 from autofuse._units import count
 

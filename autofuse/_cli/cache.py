@@ -16,7 +16,7 @@ from autofuse._cache import folders, inventory, prune
 from autofuse._cache.entry import KINDS, RECORDING, WINNER, Damaged, Entry
 from autofuse._cache.inventory import Item
 from autofuse._cli.common import AsJson, Names, print_columns, print_json, select
-from autofuse._dispatch.winners import Winner, is_waiting, trials_of
+from autofuse._dispatch.graphs.winners import Winner, is_waiting, trials_of
 from autofuse._graph import codec
 from autofuse._report import Report, caveats
 from autofuse._units import amount, count

@@ -14,10 +14,10 @@ from autofuse._cache import folders, inventory, keys, store
 from autofuse._cache.claim import Claim
 from autofuse._cache.entry import RECORDING, Damaged, Entry
 from autofuse._cluster.task import Task
-from autofuse._dispatch import winners
-from autofuse._dispatch.recording import Recording
-from autofuse._dispatch.tune import choose
-from autofuse._dispatch.winners import Winner
+from autofuse._dispatch.graphs import winners
+from autofuse._dispatch.graphs.recording import Recording
+from autofuse._dispatch.graphs.tune import choose
+from autofuse._dispatch.graphs.winners import Winner
 from autofuse._errors import BadRequest
 from autofuse._report import Report, Trial
 from autofuse._tuning.progress import say

@@ -20,7 +20,7 @@ from autofuse._cluster import spelling
 from autofuse._cluster.named import Named
 from autofuse._cluster.task import Task, variables
 from autofuse._dispatch.decorator import autofuse
-from autofuse._dispatch.graphs import races_at_once
+from autofuse._dispatch.graphs.compiler import races_at_once
 from autofuse._errors import BadRequest, summarise
 from autofuse._graph import settings
 from autofuse._options import Options

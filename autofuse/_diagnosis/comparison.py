@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from autofuse._cache import archive, inventory
 from autofuse._cache.entry import WINNER, Damaged, Entry, Newer
-from autofuse._dispatch.winners import trials_of
+from autofuse._dispatch.graphs.winners import trials_of
 from autofuse._errors import BadRequest
 from autofuse._report import Trial
 

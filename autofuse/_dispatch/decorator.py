@@ -85,7 +85,7 @@ class Fused(InlinedWrapper, Generic[P, R]):
 
 
 class _Forward(Fused[..., Any]):
-    """Runs on the original module, so that `type(self)` is its own class."""
+    """A fused `forward`. It runs on the original module, so `type(self)` is the user's class."""
 
     def __init__(self, module: torch.nn.Module, options: Options) -> None:
         super().__init__(type(module).forward, options)

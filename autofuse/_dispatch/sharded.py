@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from autofuse import _torch
+from autofuse._capture.advice import PASS_IN
 from autofuse._capture.refusal import UNSETTLED, Refusal
 from autofuse._capture.trace import Trace
-from autofuse._dispatch.gradients import compile_with_gradients
-from autofuse._dispatch.memory_budget import free_bytes
-from autofuse._dispatch.passes import Passes
-from autofuse._dispatch.winners import Compiled, Request
+from autofuse._dispatch.autograd.calls import compile_with_gradients
+from autofuse._dispatch.autograd.lazy_graphs import LazyGraphs
+from autofuse._dispatch.autograd.memory_budget import free_bytes
+from autofuse._dispatch.graphs.compiler import GraphCompiler
+from autofuse._dispatch.graphs.request import CompiledGraph, GraphRequest
 from autofuse._graph import effects
 from autofuse._graph.cuts import Subgraph
 from autofuse._graph.graph import Graph, TensorSpec
@@ -23,34 +25,44 @@ from autofuse._graph.memory import byte_span
 from autofuse._graph.operators import base_name
 from autofuse._graph.replay import replay_with_strides
 from autofuse._options import mode
-from autofuse._report import Report, combined, fallback
+from autofuse._report import TOO_SMALL, Report, combined, fallback
 from autofuse._sharding.exchange import can_connect
 from autofuse._sharding.loops import PlacementsChange, ShardedLoop
 from autofuse._sharding.runner import ShardedGraph, axes_of
 
-#: A local Graph of fewer is replayed.
+#: A local Graph with fewer nodes is replayed, and not built.
 _FEWEST_NODES = 3
 _COPIES_FOR_A_RACE = 16
 _STENCILS = ("roll", "slice_scatter", "select_scatter", "slice", "convolution", "index_put")
 
 
 def compile_sharded(
-    trace: Trace, given: Sequence[Any], request: Request, needing: Sequence[int], passes: Passes
-) -> Compiled:
+    trace: Trace,
+    given: Sequence[Any],
+    request: GraphRequest,
+    needing: Sequence[int],
+    graphs: GraphCompiler,
+) -> CompiledGraph:
     graph, dtensors = trace.graph, {n: x for n, x in enumerate(given) if _torch.is_dtensor(x)}
     mesh, *others = (each.device_mesh for each in dtensors.values())
     if any(each != mesh for each in others):
-        raise Refusal("its DTensors are on different meshes")
+        raise Refusal("its DTensors are on different meshes", "Distribute all on one mesh")
     if not can_connect(mesh):
-        raise Refusal("with NCCL, a mesh of several dimensions must hold all ranks")
+        raise Refusal(
+            "its mesh has several dimensions, and only some of NCCL's ranks",
+            "Use a mesh of one dimension, or one of all ranks",
+        )
     if trace.draws or effects.has_draws(graph) or effects.unversioned_inputs(graph):
-        raise Refusal("it draws random numbers or keeps running statistics, with DTensors")
+        raise Refusal("it draws random numbers or keeps running statistics, with DTensors", PASS_IN)
     if needing and _torch.saves_through_hooks():
-        raise Refusal("it has DTensors, under hooks on saved tensors")
+        raise Refusal(
+            "it has DTensors, under hooks on saved tensors", "Call it without `checkpoint`"
+        )
     if any(
         p.is_partial() for n in graph.written_inputs if n in dtensors for p in given[n].placements
     ):
-        raise Refusal("it writes to a DTensor of partial sums")
+        raise Refusal("it writes to a DTensor of partial sums", "Call `redistribute` on it first")
+    passes = LazyGraphs(request, graphs)
     inputs = {n: axes_of(each) for n, each in dtensors.items()}
 
     def compile_local(local: Graph, differentiable: Sequence[int]) -> Callable[..., Any]:
@@ -81,11 +93,8 @@ def compile_sharded(
 
     def report() -> Report:
         raced = [each for each in passes.reports() if each.trials]
-        local = (
-            combined(raced, request.call)
-            if raced
-            else fallback("its local graphs are replayed", request.call)
-        )
+        unraced = next(iter(passes.reports()), fallback(TOO_SMALL, request.call))
+        local = combined(raced, request.call) if raced else unraced
         steps = runner.depth if graph.loop else 1
         note = "each rank computes its own shard" + f", {steps} steps for each exchange" * (
             steps > 1
@@ -93,14 +102,14 @@ def compile_sharded(
         return dataclasses.replace(local, notes=(note, *gathers))
 
     # An error leaves the ranks at different places, from which eager could not go on.
-    return Compiled(
+    return CompiledGraph(
         runner,
         report(),
         graph,
         writes_early=True,
         races=passes.races,
         redescribe=report,
-        has_passes=True,
+        has_lazy_graphs=True,
     )
 
 
@@ -112,13 +121,15 @@ def _may_race(shards: Sequence[TensorSpec]) -> bool:
 
 
 class _WithGradients:
-    """Built on the first inputs that it is given."""
+    """A local Graph with gradients, which is built on the first inputs that it is given."""
 
     def __init__(
-        self, graph: Graph, differentiable: Sequence[int], request: Request, passes: Passes
+        self, graph: Graph, differentiable: Sequence[int], request: GraphRequest, passes: LazyGraphs
     ) -> None:
         self._graph, self._differentiable, self._passes = graph, differentiable, passes
-        self._request = Request(request.call, "", request.graph, (), request.device, request.budget)
+        self._request = GraphRequest(
+            request.call, "", request.graph, (), request.device, request.budget
+        )
         self._runner: Callable[..., Any] | None = None
 
     def __call__(self, *inputs: Any) -> Any:

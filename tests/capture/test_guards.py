@@ -15,7 +15,7 @@ import torch.autograd.forward_ad as forward_ad
 from helpers import assert_same, check, check_fallback, field
 
 from autofuse import _torch
-from autofuse._dispatch import site
+from autofuse._dispatch import entry_point
 
 SOURCE = """
 import math
@@ -300,8 +300,8 @@ def test_unusual_tensors_run_eagerly(fuse):
 
 
 def test_endless_signatures_meet_the_limits(fuse, races, monkeypatch):
-    monkeypatch.setattr(site, "MAX_SEGMENTS", 3)
-    monkeypatch.setattr(site, "MAX_SHAPES", 12)
+    monkeypatch.setattr(entry_point, "MAX_SPECIALIZATIONS", 3)
+    monkeypatch.setattr(entry_point, "MAX_SHAPES", 12)
     fused = fuse(lambda u: u * math.e)
     for size in [*range(1, 20), 2]:
         check(fused, field(size), winner="pure" if size <= 12 else "eager")

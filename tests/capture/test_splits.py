@@ -23,7 +23,7 @@ from helpers import assert_same, field, run_script
 from twins import State, diffuse, follow, laplacian
 
 from autofuse._capture import tracer
-from autofuse._dispatch import splitting
+from autofuse._dispatch import back_off
 
 
 class Wrapped:
@@ -637,8 +637,8 @@ def test_locals_are_the_users_own(fuse):
 
 
 def test_calls_that_splitting_slows_go_back_to_eager(fuse, monkeypatch):
-    monkeypatch.setattr(splitting.Segment, "split_seconds", 10.0)
-    monkeypatch.setattr(splitting, "FIRST_BACK_OFF", 2)
+    monkeypatch.setattr(back_off.Specialization, "split_seconds", 10.0)
+    monkeypatch.setattr(back_off, "FIRST_BACK_OFF", 2)
     fused, s = fuse(lambda s: (diffuse(s), s.u.sum().item())), State()
     winners = [fused(s) and fused.report().winner for _ in range(5)]
     assert winners == ["pure", "eager", "eager", "pure", "eager"]

@@ -176,7 +176,7 @@ def test_nothing_recompiles_for_ever(fuse):
     for _ in range(30):
         fused(ours), step(theirs)
     assert_same(vars(ours), vars(theirs), ulps=64)
-    assert len(fused._dispatcher._start.segments) < 8 and fused.report().winner == "pure"
+    assert len(fused._dispatcher._start.specializations) < 8 and fused.report().winner == "pure"
     assert any("keeps changing" in note and "log" in note for note in fused.report().notes)
 
 

@@ -14,7 +14,7 @@ import traceback
 import torch
 
 from autofuse import autofuse
-from autofuse._dispatch import tune
+from autofuse._dispatch.graphs import tune
 from autofuse._tuning import process, timing
 from autofuse._tuning.worker_client import WorkerClient
 from kernels.weno5 import make_inputs, weno5

@@ -13,7 +13,7 @@ from autofuse import tune
 from autofuse._backends.protocol import Job
 from autofuse._cache import folders, inventory, keys, store
 from autofuse._cache.entry import WINNER
-from autofuse._dispatch import winners
+from autofuse._dispatch.graphs import winners
 
 FIXTURE = Path(__file__).with_name("format_1")
 

@@ -13,7 +13,7 @@ from helpers import check, field, search_path
 
 from autofuse._cache import claim, keys
 from autofuse._cache.claim import Claim
-from autofuse._dispatch import tune
+from autofuse._dispatch.graphs import tune
 from autofuse._tuning import timing
 
 KEY = keys.Key("0" * 64, {}, {}, {})

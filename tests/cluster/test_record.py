@@ -11,7 +11,8 @@ from autofuse._backends.protocol import Artifact
 from autofuse._cache import folders, inventory, keys
 from autofuse._cache.entry import RECORDING
 from autofuse._capture.tracer import trace_graph
-from autofuse._dispatch import checking, recording, winners
+from autofuse._dispatch import trace_check
+from autofuse._dispatch.graphs import recording, winners
 from autofuse._graph.graph import TensorSpec
 from autofuse._tuning.samples import Samples
 from autofuse._tuning.worker_client import WorkerClient
@@ -110,7 +111,7 @@ def test_samples_keep_layouts_overlap_and_what_holds_at_every_point(device):
 def test_a_wrong_trace_is_not_recorded(fuse, mode, monkeypatch, cache_folder):
     mode("record")
     monkeypatch.delenv("_AUTOFUSE_STRICT")
-    monkeypatch.setattr(checking, "replay_tape", lambda *_: lambda u, *rest: (u * 0,))
+    monkeypatch.setattr(trace_check, "replay_tape", lambda *_: lambda u, *rest: (u * 0,))
     check_fallback(fuse(step), field(4), because="does not reproduce")
     assert not cache_folder.exists()
 

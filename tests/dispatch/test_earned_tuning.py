@@ -17,7 +17,8 @@ from helpers import check, field, is_gone, start_script, trial, wait_until
 from autofuse import autofuse
 from autofuse._backends import REGISTRY, stencil
 from autofuse._cli import archives
-from autofuse._dispatch import graphs, pending
+from autofuse._dispatch.graphs import pending
+from autofuse._dispatch.graphs.compiler import GraphCompiler
 from autofuse._stencil import compiler
 from autofuse._stencil.domain import Domain
 from autofuse._stencil.planning import nest
@@ -65,13 +66,13 @@ def favouring(monkeypatch, rigged):
             work(None)
 
     def with_inputs(saved, device, options, earlier, pace, save):
-        from autofuse._dispatch import tune
+        from autofuse._dispatch.graphs import tune
 
         winner = tune.tune_saved_call(saved, "", device, options, earlier)
         save(dataclasses.replace(winner, is_checked=False))
 
     monkeypatch.setattr("autofuse._tuning.pace.Background", InProcess)
-    monkeypatch.setattr("autofuse._dispatch.tune.race_saved_call", with_inputs)
+    monkeypatch.setattr("autofuse._dispatch.graphs.tune.race_saved_call", with_inputs)
 
 
 def test_the_first_call_serves_a_checked_kernel_and_starts_no_worker(no_worker, device):
@@ -216,7 +217,7 @@ def test_a_run_switches_by_itself_only_to_the_same_bits(monkeypatch, spoil):
     options, u = {"candidates": ["stencil", "pure"]}, field(64)
     fused, is_same = autofuse(step, **options), torch.equal(spoil(step(u)), step(u))
     first, race = fused(u), race_of(fused)
-    race._credit = race._lead = 1e6
+    race._earned = race._ahead_of_eager = 1e6
     for _ in range(5):
         assert torch.equal(fused(u), first)
     assert race.winner.name == "pure"
@@ -279,7 +280,7 @@ def test_a_slow_build_needs_a_long_run_or_the_time_to_wait(
 ):
     (fused := autofuse(heat))(field(32))
     race = race_of(fused)
-    vars(race).update(_credit=credit, _lead=lead, _has_spare_core=has_spare_core)
+    vars(race).update(_earned=credit, _ahead_of_eager=lead, _has_spare_core=has_spare_core)
     race._started -= age
     assert race._may_start(build_seconds=20, timing_seconds=1) == starts
 
@@ -380,7 +381,7 @@ def test_there_is_no_limit_of_shapes_but_a_mesh_cannot_build_for_ever(fuse, monk
     for _ in range(2):
         for size in range(2, 140):
             check(fused, field(size), winner="pure")
-    monkeypatch.setattr(graphs.Graphs, "_is_building_too_much", lambda self: True)
+    monkeypatch.setattr(GraphCompiler, "_is_building_too_much", lambda self: True)
     with pytest.warns(RuntimeWarning, match="used up the budget"):
         check(fused, field(1000), winner="eager")
 

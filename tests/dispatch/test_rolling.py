@@ -19,7 +19,8 @@ from helpers import assert_same, field, twin
 
 from autofuse import autofuse
 from autofuse._capture import tracer
-from autofuse._dispatch import first_kernel, rolled
+from autofuse._dispatch import loop_specialization
+from autofuse._dispatch.graphs import first_kernel
 
 COMPILED = "the loop is compiled"
 
@@ -177,14 +178,14 @@ LOOPS = [
 @pytest.fixture
 def iterations(monkeypatch):
     """How many each chunk of a compiled loop has done. They are short, so there are several."""
-    counts, run = [], rolled.RolledLoop.run
+    counts, run = [], loop_specialization.LoopSpecialization.run
 
     def counted(self, *args):
         counts.append((finished := run(self, *args)).done)
         return finished
 
-    monkeypatch.setattr(rolled.RolledLoop, "run", counted)
-    monkeypatch.setattr(rolled.RolledLoop, "limit", lambda _: 17)
+    monkeypatch.setattr(loop_specialization.LoopSpecialization, "run", counted)
+    monkeypatch.setattr(loop_specialization.LoopSpecialization, "limit", lambda _: 17)
     return counts
 
 

@@ -13,7 +13,9 @@ from helpers import assert_same, field
 from shots import STEPS, gradients, laplacian, leaves, served_by, shot, step
 
 from autofuse import autofuse
-from autofuse._dispatch import chunks, first_kernel, memory_budget, scans
+from autofuse._dispatch.autograd import memory_budget, scans
+from autofuse._dispatch.graphs import first_kernel
+from autofuse._dispatch.loops import chunks
 from autofuse._stencil.runtime import loop as native
 from bench.memory import peak_bytes
 

@@ -19,7 +19,8 @@ from stencil import emulator
 
 from autofuse import autofuse
 from autofuse._backends import stencil
-from autofuse._dispatch import first_kernel, rolled, splitting
+from autofuse._dispatch import back_off, loop_specialization
+from autofuse._dispatch.graphs import first_kernel
 from autofuse._stencil import blocking, compiler
 from autofuse._stencil.planning.schedule import SCHEDULES, STREAMED
 from autofuse._stencil.runtime.blocked_loop import BlockedLoop
@@ -139,7 +140,7 @@ def blocked_whenever_possible(target, choice=0):
         mock.patch.object(stencil.StencilBackend, "translations", translations),
         mock.patch.object(first_kernel, "_faster_loop", lambda job, *blocked: blocked),
         mock.patch.object(timing, "MARGIN", -math.inf),
-        mock.patch.object(splitting, "_MOST_LOST_SECONDS", math.inf),
+        mock.patch.object(back_off, "_MOST_LOST_SECONDS", math.inf),
         mock.patch.object(BlockedLoop, "_passes", counted),
     ):
         yield runs
@@ -168,7 +169,9 @@ def check(seed, target="cpu"):
     fused = autofuse(eager := namespace["program"], candidates=["stencil"])
     with (
         blocked_whenever_possible(target, seed // len(UPDATES)) as runs,
-        mock.patch.object(rolled.RolledLoop, "limit", lambda _: 17 + seed % 16),
+        mock.patch.object(
+            loop_specialization.LoopSpecialization, "limit", lambda _: 17 + seed % 16
+        ),
     ):
         for steps in 37, 24:
             runs.clear()

@@ -7,7 +7,7 @@ from stencil.blocked_programs import assert_identical, blocked_whenever_possible
 from stencil.harness import job_for, noise
 
 from autofuse import autofuse
-from autofuse._dispatch import first_kernel
+from autofuse._dispatch.graphs import first_kernel
 from autofuse._graph.loops import LoopResult
 from autofuse._stencil import blocking, compiler, printing
 from autofuse._stencil.lowering.rounding import Rounding

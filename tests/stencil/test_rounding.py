@@ -13,7 +13,7 @@ from stencil.harness import check, check_job, first_build, job_for, noise
 from autofuse import autofuse
 from autofuse._backends import stencil
 from autofuse._backends.protocol import Artifact
-from autofuse._dispatch.graphs import Graphs
+from autofuse._dispatch.graphs.compiler import GraphCompiler
 from autofuse._stencil.planning.schedule import SCHEDULES
 from autofuse._tuning import timing
 from autofuse._tuning.verify import Verifier, Wrong
@@ -189,7 +189,7 @@ def test_the_plain_build_serves_when_the_contracted_one_is_rejected(device):
 @pytest.mark.usefixtures("rigged")
 @pytest.mark.parametrize("at_once", [False, True])
 def test_a_sum_whose_order_disturbs_a_rest_is_left_to_aten(device, at_once, monkeypatch):
-    monkeypatch.setattr(Graphs, "_races_at_once", lambda self: at_once)
+    monkeypatch.setattr(GraphCompiler, "_races_at_once", lambda self: at_once)
 
     def imbalance(f, density):
         return (f.sum(-1) - density) * 0.3

@@ -13,7 +13,8 @@ from helpers import assert_same, check, field, is_gone, run_script, start_script
 from autofuse import autofuse
 from autofuse._backends import Candidate
 from autofuse._backends.protocol import Artifact
-from autofuse._dispatch import baseline, winners
+from autofuse._dispatch import call_timing
+from autofuse._dispatch.graphs import winners
 from autofuse._tuning import candidate_runner, process, race, rates, timing
 from kernels.weno5 import make_inputs, weno5
 
@@ -146,7 +147,7 @@ def test_a_leader_that_was_held_up_gets_another_duel(rigged, monkeypatch, duels,
         return timing.Duel(timing.Timing(old, 0), timing.Timing(new, 0), new / old, new < old)
 
     monkeypatch.setattr(timing, "duel", duel)
-    monkeypatch.setattr(baseline, "duel", lambda *args: None)
+    monkeypatch.setattr(call_timing, "time_against_eager", lambda *args: None)
     check(autofuse(lambda u: u * 2, candidates=["pure"]), field(3), winner=winner)
     assert next(left, None) is None
 

@@ -1,0 +1,162 @@
+"""What serves until the race is run: one stencil schedule, built and checked in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from autofuse import _torch
+from autofuse._backends import EAGER, STENCIL, entrants, stencil
+from autofuse._backends.protocol import Artifact, Job, Runner, Unavailable
+from autofuse._cache import keys
+from autofuse._dispatch.graphs import winners
+from autofuse._dispatch.graphs.request import GraphRequest
+from autofuse._dispatch.graphs.winners import Winner
+from autofuse._errors import summarise
+from autofuse._graph import effects
+from autofuse._graph.loops import steps_a_pass
+from autofuse._graph.memory import copy_inputs
+from autofuse._graph.replay import replay_tape
+from autofuse._options import DEFAULT_BUDGET, Options
+from autofuse._report import NOT_YET, Trial
+from autofuse._tuning import probes, timing
+from autofuse._tuning.progress import Progress, say
+from autofuse._tuning.verify import Verifier, Wrong
+
+#: Beyond this, Python's share of a call is lost in the noise, and more calls would be a long wait.
+_SLOW_SECONDS = 0.01
+
+
+def first_kernel(
+    request: GraphRequest, options: Options, schedule: str
+) -> tuple[Winner, Runner | None]:
+    """Build, verify and time it. The winner is eager if it fails, is wrong or is no faster."""
+    start, job = time.monotonic(), request.job(options)
+    job = dataclasses.replace(
+        job, best_schedule=schedule, build_seconds=max(options.budget, DEFAULT_BUDGET)
+    )
+    progress = Progress(request.call)
+    with progress.shown():
+        progress.announce("building a first kernel")
+        trial, artifact, runner, tape_seconds = _checked_build(request, job, options.tolerance)
+        if runner and steps_a_pass(runner) > 1:
+            artifact, runner = _faster_loop(job, artifact, runner)
+        winner = _timed(request, job, trial, runner, tape_seconds)
+    torch.cuda.empty_cache()  # checking took several copies of the fields
+    others = entrants(job.graph, options.candidates)[1:]
+    waiting = (Trial(name, "skipped", reason=NOT_YET) for name in others if name != STENCIL)
+    winner = dataclasses.replace(winner, trials=(*winner.trials, *waiting), unfinished=others)
+    if winner.name == EAGER:
+        return winner, None
+    winner = dataclasses.replace(winner, artifact=artifact)
+    outcome = winner.report("tuned", request.call)._gain()
+    say(f"built a kernel for {request.call} in {time.monotonic() - start:.1f} s{outcome}")
+    return winner, runner
+
+
+def _checked_build(
+    request: GraphRequest, job: Job, tolerance: float | None
+) -> tuple[Trial, Artifact, Runner | None, float]:
+    """The kernel's trial, build and runner, and the seconds that eager took for the Graph.
+
+    While the compiler runs on a thread, the trace is checked and eager computes the references.
+    """
+    verifier, artifact, runner = Verifier(job, tolerance), Artifact(b""), None
+    trial, building = Trial(STENCIL, "skipped", reason=NOT_YET), None
+
+    @contextlib.contextmanager
+    def judging() -> Iterator[None]:
+        nonlocal trial
+        try:
+            with _torch.tuning_state():
+                yield
+        except Unavailable as error:
+            trial = Trial(STENCIL, "unavailable", reason=str(error))
+        except Wrong as error:
+            trial = Trial(STENCIL, "wrong", None, error.deviation, str(error))
+        except Exception as error:
+            trial = Trial(STENCIL, "failed", reason=summarise(error))
+
+    def check(building: Future[Artifact] | None) -> None:
+        nonlocal trial, artifact, runner
+        if building:
+            loaded: Any = winners.load(STENCIL, job, artifact := building.result())
+            trial, runner = Trial(STENCIL, "ok", deviation=verifier.check(loaded)), loaded
+
+    with ThreadPoolExecutor(1, "autofuse-build") as pool:
+        with judging():
+            building = _start_build(pool, stencil.BACKEND, job)
+        request.check_trace()
+        with _torch.tuning_state():
+            verifier.prepare([probes.REAL])
+            verifier.prepare(
+                p for p in probes.probes_for(job.graph) if building and not building.done()
+            )
+        with judging():
+            check(building)
+        if trial.status == "wrong":  # as when the order of a sum disturbs a state of rest
+            with judging():
+                check(_start_build(pool, stencil.BITWISE, job))
+    return trial, artifact, runner, verifier.eager_seconds
+
+
+def _start_build(
+    pool: ThreadPoolExecutor, backend: stencil.StencilBackend, job: Job
+) -> Future[Artifact] | None:
+    """None if there is nothing to fuse, or if it is not safe to try in the user's process."""
+    translation = next(backend.translations(job))
+    if translation.launches and translation.is_in_bounds:
+        return pool.submit(backend.compiled, job, translation)
+    return None
+
+
+def _faster_loop(job: Job, artifact: Artifact, runner: Runner) -> tuple[Artifact, Runner]:
+    """Choose between temporal blocking and single steps. One build has the kernels of both."""
+    plain = stencil.one_step_at_a_time(artifact)
+    both: Any = (artifact, runner), (plain, winners.load(STENCIL, job, plain))
+    with _torch.tuning_state():
+        scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
+        return min(both, key=lambda pair: timing.stopwatch_for(job, pair[1], scratch, True).batch())
+
+
+def _timed(
+    request: GraphRequest, job: Job, trial: Trial, runner: Runner | None, tape_seconds: float
+) -> Winner:
+    """The winner between the kernel and eager, by a rough timing. The race times both again."""
+    seconds, is_quick = tape_seconds, tape_seconds < _SLOW_SECONDS
+    with _torch.tuning_state(), effects.generators_kept(job.graph, job.device):
+        tape = replay_tape(job.graph, job.device)
+        scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
+        if is_quick and not runner:
+            stopwatch = timing.stopwatch_for(job, tape, scratch, rough=True)
+            seconds = tape_seconds = min(stopwatch.batch() for _ in range(3))
+        elif is_quick:
+            runners: Any = tape, runner
+            stopwatches = (timing.stopwatch_for(job, r, scratch, rough=True) for r in runners)
+            pair = timing.duel(*(each.batch for each in stopwatches), rough=True)
+            seconds, tape_seconds = pair.challenger.seconds, pair.challenger.seconds / pair.ratio
+        elif runner:
+            seconds = timing.stopwatch_for(job, runner, scratch).batch()
+    ours, eager = seconds, tape_seconds
+    whole = is_quick and request.time_call(runner or tape, rough=True)
+    if whole:
+        ours, eager = whole.challenger.seconds, whole.challenger.seconds / whole.ratio
+    is_known = request.is_whole_call and whole is not None
+    wins = runner is not None and ours < eager * (1 - timing.MARGIN)
+    return Winner(
+        STENCIL if wins else EAGER,
+        job.graph,
+        Artifact(b""),
+        (Trial(EAGER, "ok", eager, 0.0), dataclasses.replace(trial, seconds=runner and seconds)),
+        keys.thread_count(job.device),
+        call_seconds=(ours, eager) if wins and is_known else None,
+        call_costs=(eager / tape_seconds, max(ours - seconds, 0.0)) if is_known else None,
+        numbers=request.numbers,
+        tools=winners.tools(),
+    )
