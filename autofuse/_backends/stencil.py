@@ -97,8 +97,8 @@ class StencilBackend:
         elif job.lossy and not job.bitwise:
             yield from translations(job.graph, Rounding.LOSSY, schedules or ordered)
         elif not job.bitwise:
-            # Contraction can reveal fields to share, which the usual first schedule keeps in tiles.
-            schedules = schedules or list(dict.fromkeys([*best, usual[0]]))
+            # Contraction changes the registers and shared fields, and so which schedule is best.
+            schedules = schedules or list(dict.fromkeys([*best, *usual]))
             unchanged = next(translations(job.graph, plain, schedules)).kernels
             for translation in translations(job.graph, Rounding.CONTRACTED, schedules):
                 if translation.kernels == unchanged:

@@ -68,7 +68,11 @@ def _run(line: Sequence[str], text: str = "", seconds: float | None = _QUICK_SEC
     except subprocess.TimeoutExpired:
         raise RuntimeError(f"{Path(line[0]).name} did not finish in {seconds:g} s") from None
     if done.returncode:
-        raise RuntimeError(f"{Path(line[0]).name} failed:\n{done.stderr[:2000]}")
+        message = done.stderr[:2000] or "It printed nothing. Check $CXX."
+        name = Path(line[0]).name
+        raise RuntimeError(
+            f"the C++ compiler `{name}` failed with status {done.returncode}:\n{message}"
+        )
     return done.stdout
 
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 from stencil.harness import check, extreme_schedules, first_build, whole_numbers
 
+from kernels import elastic
+
 pytestmark = pytest.mark.usefixtures("small_machines")
 
 
@@ -52,6 +54,22 @@ def red_from_black(u, v):
 def test_a_safe_write_needs_no_temporary(device, update):
     u, v = whole_numbers(2, 40, 70, device=device)
     assert allocations(check(update, u, v, ulps=0)[0]) == 0
+
+
+def test_fields_that_are_read_after_a_write_to_their_interior_take_one_pass(device):
+    arguments = elastic.make_inputs(20, torch.float32, device)
+    for details in check(elastic.elastic_step, *arguments, ulps=0):
+        assert (details["kernels"], allocations(details)) == (2, 0), details["schedule"]
+
+
+def test_a_written_interior_can_be_read_again_and_returned(device):
+    def update(u, v):
+        new = u[1:-1, 2:] + v[:-2, :-2]
+        u[1:-1, 2:] = new
+        v[2:] += u[2:] - u[:-2]
+        return new, u[1:-1, 1:] * 2, u[1:-1].cumsum(1), new[1:] - new[:-1]
+
+    check(update, *whole_numbers(2, 40, 70, device=device), aten_calls=None, ulps=0)
 
 
 def test_a_boundary_that_copies_new_values_does_not_cost_a_temporary(device):

@@ -36,12 +36,14 @@ from autofuse._stencil.lowering.context import LoweringState, OpContext, rule_fo
 from autofuse._stencil.lowering.piecewise import as_wrapped_load
 from autofuse._stencil.lowering.rounding import Rounding, uncontracted_values
 from autofuse._stencil.lowering.write_merging import (
+    SLICE_SCATTER,
     Region,
     bounding_region,
     fills,
     final_state,
     same_field,
     whole_region,
+    written_parts,
 )
 
 
@@ -128,6 +130,8 @@ def lower(graph: Graph, rounding: Rounding, merge_writes: bool = True) -> Lowere
         lowering.add_source(value, spec)
     for ref, node in graph.numbered_nodes():
         lowering.lower(ref, node)
+        if merge_writes and node.op == SLICE_SCATTER:
+            lowering.widen_write(ref, node)
     return lowering.program(merge_writes)
 
 
@@ -147,6 +151,9 @@ class _GraphLowering:
         self.materialized: set[Field] = set()
         #: The fields that depend on the data of some input.
         self.data_dependent: set[Field] = set()
+        self.writes = list(graph.writes)
+        #: The own fields of the values that `widen_write` has redirected.
+        self._redirected: dict[int, Field] = {}
 
     def add_source(self, value: int, spec: object) -> None:
         """Gives an input or an ATen call's result a field, if kernels can read it."""
@@ -170,6 +177,28 @@ class _GraphLowering:
             self.add_source(ref.index, node.spec)
         else:
             self._define(ref.index, self.graph.spec(ref), body)
+
+    def widen_write(self, ref: Ref, node: Node) -> None:
+        """If later nodes read an input that has mostly been written, write the whole of it.
+
+            u[1:-1] += a                u[:] = (u + a inside, u at the ends)
+            b = u[2:] - u[:-2]    →     b = u[2:] - u[:-2], as plain loads of u
+
+        Otherwise each of those reads would choose between the written value and the old border.
+        """
+        if ref.index in self.aten_reasons or node.args[0].index not in self.sources:
+            return
+        if not (parts := written_parts(self.graph, ref, self.fields)):
+            return
+        target, whole = node.args[0].index, self.fields[ref.index]
+        widened = Write(target, whole_region(whole.shape), ref)
+        self.writes = [widened if each.input == target else each for each in self.writes]
+        for part, point in parts.items():
+            self._redirected.setdefault(part.index, own := self.fields[part.index])
+            view = Field(ref.index, own.shape, own.dtype, own.stride, whole.load(point))
+            self.fields[part.index] = view
+            self.computed.append(view)
+            self.data_dependent.add(view)
 
     def _body(self, ref: Ref, node: Node) -> Expr:
         spec, rule = node.spec, rule_for(node.op)
@@ -221,6 +250,7 @@ class _GraphLowering:
     def program(self, merge_writes: bool) -> LoweredProgram:
         """Materialises what the outputs, the writes and the ATen calls need."""
         graph = self.graph
+        self.fields.update(self._redirected)
         wanted: set[Ref] = set()
         for ref in graph.outputs:
             if ref.index in self.aten_reasons or not self._is_on_device(ref):
@@ -295,7 +325,7 @@ class _GraphLowering:
         moving.update(each.source for each in loop.carried if not each.is_output)
         for target in set(graph.written_inputs) - moving:
             field = self.fields[target]
-            writes = [write for write in graph.writes if write.input == target]
+            writes = [write for write in self.writes if write.input == target]
             region = whole_region(field.shape)
             if field.stride == dense_strides(field.shape, field.stride) and fills(writes, region):
                 replaced[target] = self._merged(writes, region).value
@@ -305,7 +335,7 @@ class _GraphLowering:
     def _materialize_writes(self, merge: bool, replaced: Collection[int]) -> list[Write]:
         materialized = []
         for target in (n for n in self.graph.written_inputs if n not in replaced):
-            writes = [write for write in self.graph.writes if write.input == target]
+            writes = [write for write in self.writes if write.input == target]
             if target not in self.sources or not all(self._is_on_device(w.value) for w in writes):
                 continue
             if merge and (region := bounding_region(writes)):

@@ -10,14 +10,17 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from autofuse._graph.graph import Graph, Write
+from autofuse._graph.cuts import producer
+from autofuse._graph.graph import Graph, Ref, Write
+from autofuse._graph.operators import named_arguments
 from autofuse._stencil.expression import Expr, Field, branch
-from autofuse._stencil.index import RangeTest, axes
+from autofuse._stencil.index import Point, RangeTest, axes, replaced
 from autofuse._stencil.lowering.piecewise import agree
 
 #: A start, a stop and a step for each axis.
 Region = tuple[tuple[int, int, int], ...]
 _MOST_WRITES = 32
+SLICE_SCATTER = "aten.slice_scatter.default"
 
 
 def whole_region(shape: Sequence[int]) -> Region:
@@ -75,3 +78,30 @@ def same_field(
             lineage.add(ref.index)
             last = fields.get(ref.index) if graph.spec(ref).shape == shape else last
     return last if last and agree(last.load(axes(len(shape))), state, shape) else None
+
+
+def written_parts(graph: Graph, ref: Ref, fields: Mapping[int, Field]) -> dict[Ref, Point]:
+    """If `ref` is an input after its only write, and that is large: the values that it was made of.
+
+    `u[1:-1, 2:] = a` gives `a` and the rows `u[1:-1]`, each with the point of `ref` that it equals.
+    """
+    node = producer(graph, ref)
+    assert node is not None and node.op == SLICE_SCATTER
+    writes = [write for write in graph.writes if write.input == node.args[0].index]
+    shape = graph.spec(ref).shape
+    region, point, parts = whole_region(shape), axes(len(shape)), dict[Ref, Point]()
+    if len(writes) != 1 or not fills(writes, region):
+        return {}
+    while writes[0].value not in parts:
+        if node is None or node.op != SLICE_SCATTER:
+            return {}
+        arguments = named_arguments(node)
+        part, axis = arguments["src"], arguments["dim"] % len(shape)
+        positions = range(graph.spec(arguments["self"]).shape[axis])[arguments["start"] :]
+        is_plain = arguments["step"] == 1 and graph.spec(part).dtype == graph.spec(ref).dtype
+        if not is_plain or not all(each.index in fields for each in node.refs()):
+            return {}
+        parts[part] = point = replaced(point, axis, point[axis].shifted(positions.start))
+        node = producer(graph, part)
+    whole = fields[ref.index].load(axes(len(shape)))
+    return parts if agree(whole, final_state(writes, region, fields), shape) else {}

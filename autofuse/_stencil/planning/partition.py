@@ -303,7 +303,9 @@ class _Planner:
             idle = self._points(loop) / points
             is_serial = self.schedule.target == "cpu" and loop.kernel.scatters
             evaluations += idle * points * len(demand.interior) * (_SERIAL if is_serial else 1)
-            once = max(once, idle * min(field.numel, points * _component_count(demand.interior)))
+            # A tile would not pay for skipping the border round a field that nearly fills the loop.
+            size = max(field.numel, points) if 2 * field.numel > points else field.numel
+            once = max(once, idle * min(size, points * _component_count(demand.interior)))
             alternating += points * sum(
                 any(weight % period for n, period in periods for _, weight in point[n].terms)
                 for point in demand.interior
