@@ -1,4 +1,4 @@
-"""Python's cycle collector takes a tenth of a second to walk all of torch."""
+"""Pauses Python's garbage collector, whose full pass takes 0.1 s once torch is imported."""
 
 from __future__ import annotations
 

@@ -1,11 +1,10 @@
-"""The CUDA driver's C interface."""
+"""Calls the CUDA driver's C API through ctypes."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -38,7 +37,8 @@ def context(index: int) -> ctypes.c_void_p:
     return primary
 
 
-def in_context(index: int, function: Any, *args: Any) -> None:
+def in_context(index: int, function: Callable[..., int], *args: object) -> None:
+    """Call a function of the driver with the context of this GPU current."""
     check(library().cuCtxPushCurrent_v2(context(index)))
     try:
         check(function(*args))
@@ -46,11 +46,11 @@ def in_context(index: int, function: Any, *args: Any) -> None:
         check(library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
 
 
-def recorded(launch: Callable[[int], None]) -> Callable[[ctypes.c_void_p], int] | None:
-    """What `launch` would put on a stream, as a function from a stream to the driver's status.
+def captured(launch: Callable[[int], None]) -> Callable[[ctypes.c_void_p], int] | None:
+    """Capture what `launch(stream)` enqueues as a CUDA graph, which is never destroyed.
 
-    It is None if that cannot be recorded, or if another thread might wait for the whole GPU
-    meanwhile, and so raise. The graph is never destroyed.
+    Returns a function that replays it on a stream and gives the driver's status. Returns None if
+    the capture fails, or if another thread runs, since that thread's CUDA calls could then raise.
     """
     api = library()
     stream, graph, executable = (ctypes.c_void_p() for _ in range(3))

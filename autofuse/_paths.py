@@ -1,4 +1,4 @@
-"""Where torch's code and ours lie, to tell the user's frames from them."""
+"""The prefixes of autofuse's and torch's file names, to tell their stack frames from the user's."""
 
 import os
 
@@ -6,5 +6,5 @@ import torch
 
 PACKAGE = os.path.dirname(__file__) + os.sep
 TORCH = torch.__path__[0] + os.sep
-#: With the code that we generate.
+#: Autofuse's files, and the code that it generates.
 OURS = (PACKAGE, "<autofuse>")

@@ -11,7 +11,7 @@ from autofuse._backends import REGISTRY, Candidate, torchscript
 from autofuse._backends.inductor import why_not_inductor
 from autofuse._dispatch import pending, tune
 from autofuse._stencil.planning.schedule import SCHEDULES
-from autofuse._tuning import process, timing
+from autofuse._tuning import timing
 from autofuse._tuning.worker_client import WorkerClient
 
 pytest.register_assert_rewrite("helpers")
@@ -102,11 +102,8 @@ def rigged(monkeypatch, fake_candidates):
     """Race in this process, and let every challenger that is right win, whatever its speed."""
     second = timing.Timing(1.0, 0.0)
     monkeypatch.setattr(WorkerClient, "open", WorkerClient.move_in_process)
-    monkeypatch.setattr(process, "start_early", lambda count: None)
-    monkeypatch.setattr(process, "take", lambda leaving: None)
     monkeypatch.setattr(timing.Stopwatch, "__init__", lambda *args: None)
     monkeypatch.setattr(timing.Stopwatch, "batch", lambda self: 1.0)
-    monkeypatch.setattr(timing.Stopwatch, "on_host", lambda self: 1.0)
     monkeypatch.setattr(timing.Stopwatch, "alone", lambda self: second)
     monkeypatch.setattr(timing, "duel", lambda *args, **_: timing.Duel(second, second, 0.25, True))
 
@@ -145,9 +142,11 @@ def quick_inductor(monkeypatch):
     and the code that calls the kernels is not optimised.
     """
     if not why_not_inductor():
-        from autofuse._backends import inductor_build, inductor_cxx
+        from autofuse._backends import inductor_build
 
-        haste = {"precompile_headers": True, "compile_wrapper_opt_level": "O0"}
-        options = inductor_cxx.shortcuts() | {f"aot_inductor.{k}": v for k, v in haste.items()}
-        monkeypatch.setattr(inductor_cxx, "shortcuts", lambda: options)
+        options = inductor_build._quick_build_options() | {
+            "aot_inductor.precompile_headers": True,
+            "aot_inductor.compile_wrapper_opt_level": "O0",
+        }
+        monkeypatch.setattr(inductor_build, "_quick_build_options", lambda: options)
         monkeypatch.setattr(inductor_build, "_has_cuda_toolkit", lambda: False)

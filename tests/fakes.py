@@ -1,10 +1,8 @@
-"""Backends with one known vice each. The worker imports them from here."""
+"""Backends with one known fault each. The worker imports them from here."""
 
 import ctypes
-import gc
 import os
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -43,46 +41,6 @@ def _hang(*_):
     time.sleep(3600)
 
 
-def _log(event):
-    with open(os.environ["EVENT_LOG"], "a") as log:
-        log.write(f"{event} {os.getpid()}\n")
-
-
-def _has_logged(event):
-    log = Path(os.environ["EVENT_LOG"])
-    return log.exists() and event in log.read_text().split()
-
-
-def _wait_for(event):
-    while not _has_logged(event):
-        time.sleep(0.01)
-
-
-def _compile_slowly():
-    """Like a compiler, it works in a child. That logs until `waits` is timed."""
-    vice, is_first = os.environ.get("SLOW_VICE"), not _has_logged("building")
-    _log("building")
-    if vice == "is killed once" and is_first:
-        os.kill(os.getpid(), signal.SIGKILL)
-    loop = 'while :; do echo "tick $$" >> "$EVENT_LOG"; sleep 0.002; done'
-    compiler = subprocess.Popen(["sh", "-c", loop])
-    _wait_for("never" if vice == "hangs" else "timing")
-    compiler.kill()
-    compiler.wait()
-    if vice == "exits":
-        os._exit(3)
-
-
-def _log_timed_calls(outputs, inputs):
-    if not gc.isenabled():  # as only within the timer
-        _log("timing")
-        time.sleep(3600 if os.environ.get("QUICK_VICE") == "hangs" else 0.02)
-        if os.environ.get("QUICK_VICE") == "exits":
-            os._exit(3)
-        _log("timed")
-    return outputs
-
-
 def _each(change):
     return lambda outputs, inputs: [change(output) for output in outputs]
 
@@ -114,7 +72,9 @@ FAKES = {
     "run_raises": Fake(_raise),
     "segfaults": Fake(lambda *_: ctypes.string_at(0)),
     "exits": Fake(on_build=lambda: os._exit(3)),
+    "is_killed": Fake(on_build=lambda: os.kill(os.getpid(), signal.SIGKILL)),
     "hangs": Fake(_hang),
+    "build_hangs": Fake(on_build=_hang),
     "zeros": Fake(_each(torch.zeros_like)),
     "single_precision": Fake(_each(lambda output: output.float().to(output.dtype))),
     "drops_nan": Fake(_each(torch.nan_to_num)),
@@ -124,7 +84,5 @@ FAKES = {
     "scribbles": Fake(_scribble),
     "second_output_zero": Fake(lambda outputs, _: [outputs[0], outputs[1] * 0]),
     "spoils_gpu": Fake(_spoil_gpu),
-    "waits": Fake(_log_timed_calls, on_build=lambda: _wait_for(os.environ.get("AWAITED", "tick"))),
-    "slow": Fake(on_build=_compile_slowly),
 }
 globals().update(FAKES)

@@ -1,10 +1,21 @@
-"""The candidates. Each is imported only when it is raced or loaded."""
+"""The registry of candidates. A candidate is a name, a Backend, and hints for the race.
+
+To add one:
+
+1. Write a module in this package with an object that follows `protocol.Backend`. The docstring of
+   `protocol.py` has a complete example.
+2. Add `"name": Candidate("autofuse._backends.module:OBJECT")` to REGISTRY below. The other fields
+   of Candidate are optional.
+3. Run `pytest tests/backends/test_equivalence.py -k name`, which finds every registered fuser.
+
+The race, the cache, the report and `candidates=["name"]` then work with no further change.
+"""
 
 from __future__ import annotations
 
 import importlib
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -16,58 +27,73 @@ EAGER, STENCIL = "eager", "stencil"
 
 
 class Candidate(NamedTuple):
-    #: "module:attribute" of its Backend.
+    #: "module:attribute" of the Backend. It is imported only when it is raced or loaded.
     location: str
-    #: It may take all that is left of the budget. The others count as hung after half of it.
-    #: Its later builds run the same kernels as its first, and only take less of the host's time.
+    #: Whether a build takes tens of seconds. It may then use all of the remaining budget, where
+    #: other candidates time out after half. It gets a second build only while it leads.
     slow_to_build: bool = False
-    #: A candidate that this one only fine-tunes, so that it is hopeless where that one is. On a CPU
-    #: it has only matrix products and convolutions to tune.
-    refines: str | None = None
-    #: Its artifacts hold no machine code, so loading one needs a compiler.
+    #: Whether `load` needs a compiler. If so, the cache also keeps a build that needs none.
     compiles_on_load: bool = False
-    #: A candidate whose builds this one loads in another way. They are for NVIDIA's GPUs.
-    varies: str | None = None
-    #: If any, a variant is only for graphs with one of these operators.
-    affects: tuple[str, ...] = ()
-    #: It changes more than rounding. Without `lossy=True` it is measured, but never serves.
+    #: Whether it changes more than rounding. Without `lossy=True` it is timed, but never serves.
     lossy: bool = False
-    #: It takes less of the host's time, which the rest of a step can use, so it wins a tie with
-    #: what it varies.
+    #: For a fuser that seldom beats the others: on a graph of more nodes than this, it is raced
+    #: last once eager is far behind.
+    last_above: float = math.inf
+
+    #: The candidate of which this one is the autotuned form. It is skipped if that one is well
+    #: behind the leader, and on a CPU also if the graph has no matrix product or convolution.
+    refines: str | None = None
+
+    #: The candidate whose build this one loads in another way, for example as a CUDA graph. Such
+    #: variants are raced only on NVIDIA GPUs.
+    variant_of: str | None = None
+    #: If not empty, the variant is raced only on graphs with one of these operators.
+    affects: tuple[str, ...] = ()
+    #: Whether the variant takes less CPU time to launch, so that it wins a tie with its base.
     frees_host: bool = False
-    #: It fuses less or worse than others do, so where eager is far behind its turn comes last.
-    stays_near_eager: bool = False
-    #: It fuses less than others do, and on a longer graph than this could use up the budget. There
-    #: its turn comes last where eager is far behind.
-    most_nodes_built_quickly: float = math.inf
-    #: The location of further builds, which round differently and so must be clearly faster.
+
+    #: The location of a second Backend for this candidate, which uses fused multiply-adds. Its
+    #: builds round differently from eager, so they must be clearly faster to be chosen.
     contracted: str | None = None
-    #: The location of builds that give eager's bits, for when the usual ones are wrong.
+    #: The location of a Backend that gives eager's exact bits. It is tried if no build is correct.
     bitwise: str | None = None
 
     @property
     def build_seconds(self) -> float:
-        """What to expect of it, roughly."""
+        """A rough estimate, for deciding whether a background race has time for it."""
         return 20.0 if self.slow_to_build else 2.0
 
     @property
     def picks_convolutions(self) -> bool:
-        """How far a NaN spreads in a convolution depends on the algorithm, in eager too."""
+        """Such a variant is not verified on NaN, which each algorithm spreads differently."""
         return self.affects == CONVOLUTIONS
 
     def applies_to(self, graph: Graph) -> bool:
+        if self.variant_of is None:
+            return True
         names = {base_name(node.op) for node in graph.nodes}
         is_affected = not self.affects or not names.isdisjoint(self.affects)
-        on_nvidia = graph.device == "cuda" and not torch.version.hip
-        return self.varies is None or (on_nvidia and is_affected)
+        return graph.device == "cuda" and not torch.version.hip and is_affected
 
 
-def _variant(of: str, name: str, affects: tuple[str, ...] = (), **traits: Any) -> Candidate:
-    location = f"autofuse._backends.variants:{name}"
-    return Candidate(location, slow_to_build=of != EAGER, varies=of, affects=affects, **traits)
+def _variant(
+    base: str,
+    attribute: str,
+    affects: tuple[str, ...] = (),
+    lossy: bool = False,
+    frees_host: bool = False,
+) -> Candidate:
+    return Candidate(
+        f"autofuse._backends.variants:{attribute}",
+        slow_to_build=base != EAGER,
+        lossy=lossy,
+        variant_of=base,
+        affects=affects,
+        frees_host=frees_host,
+    )
 
 
-#: In the order of the race: the quickest to build and load first.
+#: In the order of the race, which is roughly by the time that a build takes. Eager must be first.
 REGISTRY = {
     EAGER: Candidate("autofuse._backends.eager:BACKEND"),
     STENCIL: Candidate(
@@ -81,16 +107,15 @@ REGISTRY = {
     "eager+cudnn-heuristic": _variant(EAGER, "EAGER_HEURISTIC", CONVOLUTIONS),
     "eager+no-cudnn": _variant(EAGER, "EAGER_NO_CUDNN", CONVOLUTIONS),
     "eager+cudagraph": _variant(EAGER, "EAGER_CUDAGRAPH"),
-    "jit": Candidate("autofuse._backends.torchscript:JIT", stays_near_eager=True),
-    "nnc": Candidate(
-        "autofuse._backends.torchscript:NNC", compiles_on_load=True, most_nodes_built_quickly=300
-    ),
+    "jit": Candidate("autofuse._backends.torchscript:JIT", last_above=0),
+    # On a GPU, NNC takes over 15 s to compile 1,000 nodes.
+    "nnc": Candidate("autofuse._backends.torchscript:NNC", compiles_on_load=True, last_above=300),
     "legacy": Candidate(
-        "autofuse._backends.torchscript:LEGACY", compiles_on_load=True, stays_near_eager=True
+        "autofuse._backends.torchscript:LEGACY", compiles_on_load=True, last_above=0
     ),
     "nvfuser": Candidate("autofuse._backends.torchscript:NVFUSER", compiles_on_load=True),
     "onednn": Candidate(
-        "autofuse._backends.torchscript:ONEDNN", compiles_on_load=True, stays_near_eager=True
+        "autofuse._backends.torchscript:ONEDNN", compiles_on_load=True, last_above=0
     ),
     "inductor": Candidate("autofuse._backends.inductor:DEFAULT", slow_to_build=True),
     "inductor+cudnn-benchmark": _variant("inductor", "INDUCTOR_BENCHMARK", CONVOLUTIONS),
@@ -105,7 +130,7 @@ REGISTRY = {
 
 
 def entrants(graph: Graph, named: tuple[str, ...] | None) -> tuple[str, ...]:
-    """Eager first. Whoever names candidates wants to see them all."""
+    """The candidates to race, with eager first: those that the user named, or all that apply."""
     return named or tuple(name for name, each in REGISTRY.items() if each.applies_to(graph))
 
 

@@ -1,4 +1,7 @@
-"""A call of many small launches, replayed as one CUDA graph."""
+"""Wraps another backend, to replay a call of many small launches as one CUDA graph.
+
+This module decides which Graphs qualify. `cudagraph_replay.py` captures and replays them.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,18 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from autofuse._backends import seeds, stencil
+from autofuse._backends import attention_rng, stencil
+from autofuse._backends.cudagraph_replay import Replay
 from autofuse._backends.protocol import Artifact, Backend, Job, Runner, Unavailable
-from autofuse._backends.replaying import Replay
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.memory import byte_span, overlaps_itself
 from autofuse._graph.operators import is_view
 
 #: Copying in, replaying and copying out are three launches themselves.
 FEWEST_LAUNCHES = 4
-#: Copied in, and copied out. Beyond it the copies cost more than launches, and so does the memory.
+#: The most bytes to copy in, and to copy out. More would cost more time than the launches do.
 MOST_BYTES = 16 << 20
-#: A graph may copy as much out again for every this many nodes, since it saves more launches.
+#: A long Graph saves more launches, so it may copy out MOST_BYTES more for each this many nodes.
 _LONG_GRAPH = 256
 
 
@@ -40,8 +43,10 @@ class CudaGraph:
 
     def load(self, job: Job, artifact: Artifact) -> Runner:
         self._check(job)
-        lends = _bytes(job.graph, job.graph.outputs) > MOST_BYTES
-        return Replay(self.inner.load(job, artifact), job, _copyable_inputs(job.graph), lends)
+        shares_saved = _bytes(job.graph, job.graph.outputs) > MOST_BYTES
+        return Replay(
+            self.inner.load(job, artifact), job, _copyable_inputs(job.graph), shares_saved
+        )
 
     def _check(self, job: Job) -> None:
         graph = job.graph
@@ -53,7 +58,9 @@ class CudaGraph:
             (graph.nodes, graph.results),
             *[(graph.tape.nodes, graph.tape.outputs)] * self.on_tape,
         ]
-        if None in graph.inputs or any(seeds.has_others_on_cpu(graph.inputs, *f) for f in forms):
+        if None in graph.inputs or any(
+            attention_rng.has_others_on_cpu(graph.inputs, *f) for f in forms
+        ):
             raise Unavailable("the call takes a changing number, or has a value on the CPU")
         results = graph.outputs[: len(graph.outputs) - graph.saved_outputs]
         writes_fit = set(graph.written_inputs) <= set(_copyable_inputs(graph))
@@ -73,7 +80,7 @@ def _bytes(graph: Graph, refs: Sequence[Ref]) -> int:
 
 
 def _copyable_inputs(graph: Graph) -> list[int]:
-    """The written ones and then the smallest, while there is room."""
+    """The inputs that get static buffers: written ones, then the smallest, up to MOST_BYTES."""
     specs = {
         i: spec
         for i, spec in enumerate(graph.inputs)

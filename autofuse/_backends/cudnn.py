@@ -1,4 +1,4 @@
-"""Convolutions under other cuDNN flags than the user's, which the user's other calls keep."""
+"""Runs a Graph's convolutions under other cuDNN flags, without affecting the user's other calls."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _is_deterministic() -> bool:
 
 
 def convolution_with(**changes: bool) -> Callable[..., torch.Tensor]:
-    """The operator that takes as arguments the flags which `convolution` reads from the process."""
+    """`aten.convolution` with some flags changed. `_convolution` takes them as arguments."""
     users = settings.current() | changes
     flags: Any = users["cudnn_benchmark"], _is_deterministic(), users["cudnn"], users["cudnn_tf32"]
     return lambda *args: torch._convolution(*args, *flags)
@@ -42,15 +42,15 @@ def convolution_with(**changes: bool) -> Callable[..., torch.Tensor]:
 def without_cudnn(job: Job) -> Substitutes:
     _require_cudnn(job)
     if _is_deterministic():
-        raise Unavailable("you asked for determinism, which is a promise of cuDNN's")
+        raise Unavailable("you asked for determinism, which only cuDNN's kernels guarantee")
     if any("convolution_backward" in node.op for node in job.graph.nodes):
-        raise Unavailable("a backward convolution can do without cuDNN only in all threads at once")
+        raise Unavailable("a backward convolution avoids cuDNN only by a flag for all threads")
     return {CONVOLUTION: convolution_with(cudnn=False)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Replanned:
-    """The inner backend, with cuDNN's algorithms chosen by timing them, or by its heuristic."""
+class WithBenchmarkFlag:
+    """The inner backend, run as if `torch.backends.cudnn.benchmark` had this value."""
 
     inner: Backend
     benchmark: bool
@@ -72,28 +72,29 @@ class Replanned:
 
 
 class _OnItsOwnThread:
-    """Torch keeps cuDNN's plans for each thread, and the benchmark flag is not in their key.
+    """Calls a Runner on a dedicated thread, so that it gets its own cuDNN plans.
 
-    On the caller's thread the flag would come too late, and its plans would serve the user's other
-    calls. A new thread needs the flag only for its first call. Other threads would see it, so
-    beside those the plans are made under the user's own flag.
+    Torch caches the plans per thread, and the benchmark flag is not part of the cache's key. On the
+    caller's thread, this Runner and the user's other calls would share plans. On a new thread, the
+    flag needs to be set only during the first call. It is global, though, so it is left alone if
+    the program has other threads.
     """
 
     def __init__(self, runner: Runner, job: Job, benchmark: bool) -> None:
         def plan(*inputs: Any) -> Sequence[torch.Tensor]:
-            torch.cuda.synchronize(job.device)  # which gives this thread its CUDA context
+            torch.cuda.synchronize(job.device)  # this gives the new thread its CUDA context
             with settings.overridden("cudnn_benchmark", benchmark if is_only_thread() else users):
                 return runner(*inputs)
 
         users = settings.current()["cudnn_benchmark"]
         self._runner, self._device = runner, job.device
         self._thread = ThreadPoolExecutor(1, "autofuse-cudnn")
-        self._there(plan, copy_inputs(job.inputs))
+        self._run_on_thread(plan, copy_inputs(job.inputs))
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
-        return self._there(self._runner, inputs)
+        return self._run_on_thread(self._runner, inputs)
 
-    def _there(self, runner: Runner, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+    def _run_on_thread(self, runner: Runner, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         stream, inference = (
             torch.cuda.current_stream(self._device),
             torch.is_inference_mode_enabled(),

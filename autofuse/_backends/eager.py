@@ -1,4 +1,4 @@
-"""The reference: the operators that the user's function ran, in its order."""
+"""The reference backend. It replays the Graph's tape: the operators exactly as eager ran them."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ class Eager:
 
 @dataclasses.dataclass(frozen=True)
 class Substituting(Eager):
-    """For variants that serve calls, with other functions in the place of some operators."""
+    """Replays the tape with other functions in place of some operators, for eager's variants."""
 
-    #: It may raise Unavailable.
+    #: Gives the replacement for each operator's name, or raises Unavailable.
     substitutes: Callable[[Job], Substitutes]
 
     def load(self, job: Job, artifact: Artifact) -> Runner:

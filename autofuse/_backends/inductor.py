@@ -1,4 +1,8 @@
-"""Inductor, the compiler behind torch.compile. Loading is here, and building in inductor_build."""
+"""The backend for Inductor, the compiler behind torch.compile.
+
+A build is either an AOTInductor package or Inductor's Python source. `inductor_build.py` makes
+them, and is a separate module because loading a package must not import Dynamo.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from autofuse._graph.operators import constant_tensor
 from autofuse._threads import adopting_threads
 
 #: Triton kernels assume this many bytes of alignment of every input that had it at build time.
-ALIGNMENT = 16
+_ALIGNMENT = 16
 _GPU_INDEX = re.compile(
     r"""(_DeviceGuard\(|set_device\(|get_raw_stream\(|['"]cuda:|type=['"]cuda['"], index=)\d+"""
 )
@@ -40,7 +44,7 @@ class Inductor:
             raise Unavailable("a bad index or a zero divisor would abort it, where eager raises")
         from autofuse._backends import inductor_build  # it imports Dynamo, which takes seconds
 
-        yield from inductor_build.builds(job, self.autotune)
+        yield from inductor_build.builds(job, self.autotune, _ALIGNMENT)
 
     def load(self, job: Job, artifact: Artifact) -> Runner:
         load = _load_package if artifact.details["form"] == "package" else _load_source
@@ -57,7 +61,7 @@ def why_not_inductor() -> str | None:
     if not importlib.util.find_spec("torch._inductor"):
         return "this torch has no Inductor"
     loader = getattr(getattr(torch._C, "_aoti", None), "AOTIModelPackageLoader", None)
-    # Its fifth argument is the device. Only the docstring shows a C++ constructor's signature.
+    # The loader must take a device as its fifth argument, which only its docstring shows.
     if loader is None or not re.search(r"arg4|device_index", loader.__init__.__doc__ or ""):
         return "this torch's Inductor cannot save and load its builds as torch 2.8 and later do"
     return None
@@ -90,11 +94,12 @@ def _load_source(job: Job, artifact: Artifact) -> Callable[..., Any]:
 
 
 def for_gpu(source: str, index: int) -> str:
-    """Inductor's source names the GPU that it was built on, and each rank has its own."""
+    """Replace the index of the GPU that the source was built on, since each rank has its own."""
     return _GPU_INDEX.sub(lambda found: f"{found[1]}{index}", source)
 
 
 def _until_a_fork(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """In a forked child, a call would wait for ever for OpenMP threads that no longer exist."""
     forks = len(_torch.forks)
 
     def call(arguments: list[torch.Tensor]) -> Any:
@@ -106,9 +111,11 @@ def _until_a_fork(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _aligning(compiled: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
+    """Copy each argument at these positions whose address is not aligned."""
+
     def call(arguments: list[torch.Tensor]) -> Any:
         for position in positions:
-            if (tensor := arguments[position]).data_ptr() % ALIGNMENT:
+            if (tensor := arguments[position]).data_ptr() % _ALIGNMENT:
                 span = TensorSpec.of(tensor).span
                 moved = tensor.as_strided((span,), (1,)).clone()
                 arguments[position] = moved.as_strided(tensor.shape, tensor.stride())

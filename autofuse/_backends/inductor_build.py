@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 import torch._inductor
-from torch._inductor import compile_fx, config
+from torch._inductor import compile_fx, config, cpu_vec_isa
 from torch._inductor.package import package_aoti
 
-from autofuse._backends import inductor_cxx
-from autofuse._backends.inductor import ALIGNMENT
+from autofuse import _torch
 from autofuse._backends.outside import PureFunction
 from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job, Unavailable
 from autofuse._graph import codec
@@ -26,16 +25,17 @@ from autofuse._graph.operators import bind, constant_tensor
 _Built = tuple[bytes, dict[str, Any]]
 
 _EXACT = {
-    # It folds `0 * x` to 0 and `x + 0` to x, which is wrong for NaN, inf and -0.0.
+    # This pass folds `0 * x` to 0 and `x + 0` to x, which is wrong for NaN, inf and -0.0.
     "joint_graph_constant_folding": False,
-    # Its caches do not notice a damaged file, and ours holds the result anyway.
+    # Inductor's cache does not notice a damaged file, and autofuse caches the result anyway.
     "fx_graph_cache": False,
-    # Or dropout gets other random numbers than eager's.
+    # Dropout must get eager's random numbers.
     "fallback_random": True,
 }
 
 
-def builds(job: Job, autotune: bool) -> Iterator[Artifact]:
+def builds(job: Job, autotune: bool, alignment: int) -> Iterator[Artifact]:
+    """Each Artifact lists the GPU arguments whose addresses were multiples of `alignment`."""
     on_gpu = job.device.type == "cuda"
     has_compiler = shutil.which(os.environ.get("CXX", "g++")) or shutil.which("c++")
     if not on_gpu and not has_compiler:
@@ -47,12 +47,12 @@ def builds(job: Job, autotune: bool) -> Iterator[Artifact]:
     options = _EXACT | (
         torch._inductor.list_mode_options("max-autotune-no-cudagraphs") if autotune else {}
     )
-    if job.graph.saved_outputs:  # each would have to be put back from channels-last
+    if job.graph.saved_outputs:  # each would have to be copied back from channels-last
         options["layout_optimization"] = False
     if on_gpu and not job.lossy and not _has_half_precision(job.graph):
-        # Its one switch for Triton's fused multiply-adds, which disturb a state of rest.
+        # The only option that turns off Triton's fused multiply-adds, which disturb steady states.
         options["emulate_precision_casts"] = True
-    aligned = [i for i, t in enumerate(arguments) if t.is_cuda and t.data_ptr() % ALIGNMENT == 0]
+    aligned = [i for i, t in enumerate(arguments) if t.is_cuda and t.data_ptr() % alignment == 0]
 
     def built(compile_to: Callable[..., _Built]) -> Artifact:
         with torch.no_grad():
@@ -60,7 +60,7 @@ def builds(job: Job, autotune: bool) -> Iterator[Artifact]:
         return Artifact(payload, {**details, "aligned": aligned})
 
     # A GPU's package takes several times as long to build as its source. So the source goes first,
-    # and the race asks for the package only if Inductor stands a chance.
+    # and the race asks for the package only if the source leads.
     if on_gpu:
         yield built(_source)
     if not on_gpu or (has_compiler and _has_cuda_toolkit()):
@@ -97,14 +97,14 @@ def _module(pure: PureFunction, device: torch.device) -> torch.fx.GraphModule:
 
 
 def _reworded(node: Node) -> Node:
-    """The same value, in a form that Inductor gets right."""
+    """An equivalent node that avoids a known fault of Inductor."""
     spec = node.spec
     if not isinstance(spec, TensorSpec):
         return node
     if node.op == "aten.neg.default" and spec.dtype.is_floating_point:
         # Triton negates by subtracting from zero, which loses the sign of -0.0.
         return Node("aten.mul.Tensor", (*node.args, -1.0), {}, spec)
-    if node.op == CONSTANT and not spec.shape:  # it fails to scatter a 0-d constant
+    if node.op == CONSTANT and not spec.shape:  # Inductor fails to scatter a 0-d constant
         options = {"dtype": spec.dtype, "device": torch.device(spec.device)}
         return Node("aten.full.default", ((), *node.args[0]), options, spec)
     return node
@@ -116,19 +116,30 @@ def _package(
     """An AOTInductor package, which loads and runs without Python or a compiler."""
     with tempfile.TemporaryDirectory(prefix="autofuse-") as folder:
         options = options | {"aot_inductor.package": True, "aot_inductor.output_path": folder}
-        options |= inductor_cxx.shortcuts()
-        with inductor_cxx.side_by_side():
-            files: Any = torch._inductor.aot_compile(module, tuple(arguments), options=options)
+        options |= _quick_build_options()
+        files: Any = torch._inductor.aot_compile(module, tuple(arguments), options=options)
         path = Path(folder, "model.pt2")
         package_aoti(str(path), files)
         return path.read_bytes(), {"form": "package", LOADS_FASTER: True}
+
+
+def _quick_build_options() -> dict[str, Any]:
+    """These shorten a first build, and do not change the generated code."""
+    options: dict[str, Any] = {}
+    if hasattr(config.aot_inductor, "precompile_headers"):
+        options["aot_inductor.precompile_headers"] = False  # they pay only from the fourth build
+    # Inductor compiles a test program for each instruction set, though torch knows the answer.
+    widest = "AVX512" if "avx512" in cpu_vec_isa.x86_isa_checker() else "AVX2"
+    if config.cpp.vec_isa_ok is None and _torch.cpu_capability() == widest:
+        options["cpp.vec_isa_ok"] = True
+    return options
 
 
 def _source(
     module: torch.fx.GraphModule, arguments: list[torch.Tensor], options: dict[str, Any]
 ) -> _Built:
     """Inductor's Python wrapper, which needs no CUDA toolkit but compiles again when loaded."""
-    # As buffers, the constants would become inputs here.
+    # Make the constants plain attributes, because `compile_fx` turns buffers into inputs.
     vars(module).update(module._buffers)
     module._buffers.clear()
     compiled: list[Any] = []

@@ -1,4 +1,4 @@
-"""What torch's own compilers have in common: they get a pure function of tensors, and no more."""
+"""Adapts a Graph for compilers that take a pure function of tensors, such as Inductor."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ from autofuse._graph.source import Source, tuple_of
 
 
 def require_same_arithmetic(graph: Graph) -> None:
-    """Refuse what differs from eager only at rare values, which no test data is sure to hold."""
+    """Refuse operators that torch's compilers get wrong at values too rare for a probe to find."""
     if any(map(rounds_a_float_quotient, graph.nodes)):
         raise Unavailable("it computes `//` and `%` of floats differently from eager")
 
 
 class PureFunction:
-    """A Graph's nodes over tensors alone: each run-time scalar is passed as a 0-d tensor."""
+    """A Graph without its writes, and with each run-time number passed as a 0-d tensor.
+
+    Compile `nodes` into a function from `parameters` to `results`, and give that to `runner`. A Ref
+    in the nodes or results counts the parameters first, and then the nodes.
+    """
 
     def __init__(self, job: Job) -> None:
         graph = job.graph
@@ -47,8 +51,9 @@ class PureFunction:
                 number[ref] = Ref(len(self.parameters) + len(self.nodes))
                 args, kwargs = map_refs((node.args, node.kwargs), number.__getitem__)
                 self.nodes.append(dataclasses.replace(node, args=args, kwargs=kwargs))
+        #: The Graph's outputs, followed by the value of each write.
         self.results = [number[ref] for ref in graph.results]
-        # A scalar that is returned as it is would be a parameter, which compilers hand back as is.
+        # Clone a result that is a parameter, or the compiled function would return an alias.
         for position, ref in enumerate(self.results):
             if ref.index < len(self.parameters):
                 self.results[position] = Ref(len(self.parameters) + len(self.nodes))
@@ -56,12 +61,16 @@ class PureFunction:
                 self.nodes.append(Node("aten.clone.default", (ref,), {}, spec))
 
     def example_arguments(self) -> list[torch.Tensor]:
+        """The tensors that the compiled function gets for the job's inputs."""
         source = Source()
         source.lines.append(f"return [{', '.join(self._arguments(source))}]")
         return [tensor.detach() for tensor in self._function(source)(*self._job.inputs)]
 
     def runner(self, compiled: Callable[..., Sequence[torch.Tensor]], boxed: bool) -> Runner:
-        """Wrap the compiled function, which takes one list of arguments if it is `boxed`."""
+        """A Runner that calls `compiled`, restores eager's strides and carries out the writes.
+
+        A `boxed` function takes its arguments as one list.
+        """
         graph, source = self._job.graph, Source()
         arguments = ", ".join(self._arguments(source))
         results = [source.variable() for _ in graph.results]

@@ -1,4 +1,4 @@
-"""The stencil fuser as a candidate: our own C++ and CUDA code generator."""
+"""The backend for the stencil fuser, autofuse's own compiler. It yields one build per schedule."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ if TYPE_CHECKING:
     from autofuse._stencil.compiler import Translation
     from autofuse._stencil.planning.schedule import Schedule
 
-#: The key of a build's details under which it has a loop of several steps at a time.
+#: In an Artifact's details: the temporally blocked form of a loop, which takes several steps.
 _BLOCKED = "blocked"
 
 
 def why_not(device_type: str) -> str | None:
+    """Which compiler is missing for this type of device, if any."""
     from autofuse._stencil import cxx, nvrtc
 
     try:
@@ -34,9 +35,9 @@ def why_not(device_type: str) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class StencilBackend:
-    #: Whether its builds are those that round differently from eager.
+    #: Whether its builds use fused multiply-adds, or with `lossy=True` also approximations.
     contracts: bool = False
-    #: Whether it leaves to ATen all that it cannot round as eager does, whatever the tolerance.
+    #: Whether it leaves to ATen every operator that it cannot round exactly as eager does.
     bitwise: bool = False
 
     def build(self, job: Job, schedules: Sequence[Schedule] | None = None) -> Iterator[Artifact]:
@@ -75,6 +76,7 @@ class StencilBackend:
     def translations(
         self, job: Job, schedules: Sequence[Schedule] | None = None
     ) -> Iterator[Translation]:
+        """The generated code for each schedule, with the most promising first."""
         from autofuse._stencil.compiler import translations
         from autofuse._stencil.lowering.rounding import Rounding
         from autofuse._stencil.planning.schedule import SCHEDULES, STREAMED
@@ -86,7 +88,7 @@ class StencilBackend:
         best = [each for each in (*usual, *streamed) if each.name == name]
         if not job.graph.loop:
             others = [usual[0], streamed[0], *usual, streamed[1]]
-        elif job.has_best and best and best[0].steps:  # single steps have lost already
+        elif job.has_best and best and best[0].steps:  # temporal blocking has already won
             others = [*streamed, usual[0]]
         else:
             others = [streamed[0], *usual, *streamed]
@@ -97,7 +99,7 @@ class StencilBackend:
         elif job.lossy and not job.bitwise:
             yield from translations(job.graph, Rounding.LOSSY, schedules or ordered)
         elif not job.bitwise:
-            # Contraction can reveal fields to share, which the usual first schedule keeps in tiles.
+            # Contraction can expose common subexpressions, which the first schedule keeps in tiles.
             schedules = schedules or list(dict.fromkeys([*best, usual[0]]))
             unchanged = next(translations(job.graph, plain, schedules)).kernels
             for translation in translations(job.graph, Rounding.CONTRACTED, schedules):
@@ -119,7 +121,7 @@ class StencilBackend:
 
 
 def one_step_at_a_time(artifact: Artifact) -> Artifact:
-    """The build without its temporal blocking. That leaves the first schedule's kernels."""
+    """The build without its temporal blocking, which leaves the kernels of the "tiled" schedule."""
     details = {
         name: each
         for name, each in artifact.details.items()

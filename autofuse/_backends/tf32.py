@@ -1,6 +1,6 @@
 """Float32 products on tensor cores, with their factors rounded to TF32.
 
-Torch's flags would take precision from every thread's products, so cuBLAS is asked call by call.
+Torch's TF32 flag would affect the products of every thread, so these call cuBLASLt directly.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from autofuse._graph.replay import Substitutes
 
 _Sizes = tuple[int, ...]
 
-#: No kernel asks for more bytes.
+#: No cuBLAS kernel gains from addresses that are aligned to more bytes than this.
 _BEST_ALIGNMENT = 16
 _LARGEST_INT = 2**31 - 1
 
@@ -72,7 +72,7 @@ def _product(
     return result
 
 
-class _Plan(NamedTuple):
+class _PlannedProduct(NamedTuple):
     product: Product
     new_result: Callable[[], torch.Tensor]
     new_workspace: Callable[[], torch.Tensor]
@@ -88,8 +88,8 @@ def _plan(
     right_stride: _Sizes,
     alignment: int,
     device_index: int,
-) -> _Plan | None:
-    """cuBLAS stores by columns, so it is asked for the transpose: `right.T @ left.T`."""
+) -> _PlannedProduct | None:
+    """cuBLAS is column-major, so it computes `right.T @ left.T`. None if it has no algorithm."""
     shape = (*left_shape[:-1], right_shape[-1])
     stride = torch.empty(shape, device="meta").stride()
     (left, copies_left), (right, copies_right), (result, _) = map(
@@ -103,11 +103,11 @@ def _plan(
     device = torch.device("cuda", device_index)
     new_result = _torch.allocator(shape, stride, torch.float32, device)
     new_workspace = _torch.allocator([product.workspace_bytes], [1], torch.uint8, device)
-    return _Plan(product, new_result, new_workspace, copies_left, copies_right)
+    return _PlannedProduct(product, new_result, new_workspace, copies_left, copies_right)
 
 
 def _transpose(shape: _Sizes, stride: _Sizes) -> tuple[Matrix, bool]:
-    """A tensor's transpose as cuBLAS sees it, and whether that is of a contiguous copy."""
+    """A tensor's transpose as a cuBLAS Matrix, and whether the tensor must be made contiguous."""
     (rows, columns), (*batch, down, across) = shape[-2:], stride
     if across == 1 and down >= columns:
         return Matrix(columns, rows, down, sum(batch)), False

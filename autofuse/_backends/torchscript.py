@@ -1,4 +1,4 @@
-"""TorchScript, with no fuser or with one of its four.
+"""The backends for TorchScript: with no fuser, or with NNC, nvFuser, oneDNN or the legacy fuser.
 
 A traced function picks its fuser from process-wide flags during its first calls, and keeps that
 plan. Nothing of the plan can be saved, so an artifact is empty and loading traces the Graph again.
@@ -24,12 +24,14 @@ from autofuse._graph.operators import base_name, is_view
 from autofuse._graph.replay import replay
 
 _C: Any = torch._C
-_WARM_UP_CALLS = 3  # one profiles, one compiles, one is steady
+_WARM_UP_CALLS = 3  # the first profiles, the second compiles, and the third runs the final plan
 _FLAG_LOCK = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True)
 class _Switch:
+    """A process-wide flag of TorchScript, by the names of its functions in `torch._C`."""
+
     setter: str
     #: None where the setter returns the previous value.
     getter: str | None = None
@@ -38,7 +40,7 @@ class _Switch:
         return all(hasattr(_C, name) for name in (self.setter, self.getter) if name)
 
     def __call__(self, value: Any) -> Any:
-        """Set it, and return what it was."""
+        """Set the flag, and return its previous value."""
         if self.getter is None:
             return getattr(_C, self.setter)(value)
         previous = getattr(_C, self.getter)()
@@ -88,7 +90,7 @@ def _has_nvfuser() -> bool:
 
 
 def _can_use_nvfuser() -> bool:
-    """Otherwise switching it on raises, and it is off already."""
+    """If not, nvFuser is off, and its setter would raise."""
     return _has_nvfuser() and getattr(_C, "_jit_nvfuser_can_be_enabled", lambda: False)()
 
 
@@ -134,7 +136,7 @@ class TorchScript:
         return None
 
     def _compile(self, pure: PureFunction, job: Job) -> tuple[Callable[..., Any], bool]:
-        """The warmed-up function, and whether this fuser left its mark on it."""
+        """The warmed-up function, and whether its optimised graph has this fuser's group node."""
         nodes = [_with_scalar_overload(node) for node in pure.nodes]
         function = replay(nodes, len(pure.parameters), pure.results, job.device)
         arguments = _disposable_arguments(pure)
@@ -153,19 +155,19 @@ class TorchScript:
         permission = {"legacy_on_cpu" if job.device.type == "cpu" else "on_gpu": True}
 
         def call(*arguments: torch.Tensor) -> Any:
-            with _flags(permission):  # the legacy fuser asks again on every call
+            with _flags(permission):  # the legacy fuser reads its flag on every call
                 return traced(*arguments)
 
         return call, has_group
 
 
 def _disposable_arguments(pure: PureFunction) -> list[torch.Tensor]:
-    """Copies, since oneDNN in torch 1.13 computes in place in the arguments of a pure function."""
+    """Copies, because oneDNN in torch 1.13 overwrites the arguments of a pure function."""
     return copy_inputs(pure.example_arguments())
 
 
 def _with_scalar_overload(node: Node) -> Node:
-    """Numbers as constants of the script, which fusers inline, rather than as 0-d tensors."""
+    """Pass a number as a constant, which fusers inline, and not as a 0-d tensor."""
     name = base_name(node.op)
     if name in ("add", "sub", "mul", "div") and node.op.endswith((".Tensor", ".Tensor_mode")):
         op = node.op.replace(".Tensor", ".Scalar")

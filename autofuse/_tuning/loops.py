@@ -1,4 +1,7 @@
-"""Short runs of a loop, for checks and timings. A long one could be chaotic."""
+"""Runs a few iterations of a Graph that is a loop's body, to verify and time the loop.
+
+A long run would prove nothing, because a chaotic system amplifies rounding differences.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,12 @@ from autofuse._graph.operators import UNCHECKED_PUT
 from autofuse._graph.replay import replay_tape
 from autofuse._tuning.validity import are_surely_valid
 
-#: Where indices change from one iteration to the next, this many iterations are looked at.
+#: If indices change from one iteration to the next, at most this many iterations are run.
 _LOOK_AHEAD = 12
 
 
 def safe_count(graph: Graph, inputs: Sequence[Any], wanted: int) -> int:
-    """Up to `wanted` iterations, in which no index leaves its range. The first is taken as safe."""
+    """How many iterations, from 1 to `wanted`, can run before an index may go out of range."""
     loop = graph.loop
     assert loop is not None
     changing = {*graph.written_inputs, *(each.input for each in loop.carried)}
@@ -37,13 +40,13 @@ def safe_count(graph: Graph, inputs: Sequence[Any], wanted: int) -> int:
 
 
 def difference_when_repeated(graph: Graph, runner: Runner, inputs: Sequence[Any]) -> str | None:
-    """How a runner's own loop differs from calling it once for each iteration, if it does."""
+    """How a runner's `repeat` differs from calling the runner once per iteration, if it does."""
     own: Any = runner
     if graph.loop is None or not hasattr(own, "repeat"):
         return None
     count = safe_count(graph, inputs, own.depth)
     one_by_one = functools.partial(repeat_in_python, graph, runner)
-    # Only a GPU's atomic additions change their order.
+    # The two must agree bit for bit, except where a GPU's atomic additions change their order.
     is_atomic = graph.device == "cuda" and any(
         "_add." in n.op or n.op == UNCHECKED_PUT for n in graph.nodes
     )
@@ -64,6 +67,7 @@ def difference_when_repeated(graph: Graph, runner: Runner, inputs: Sequence[Any]
 def _results(
     graph: Graph, repeat: Repeat, count: int, inputs: Sequence[Any], stops: bool
 ) -> list[torch.Tensor]:
+    """Every tensor that the loop produces or changes, after a placeholder for each iteration."""
     loop, given, fixed = graph.loop, copy_inputs(inputs), checked_inputs(graph)
     assert loop is not None
     sliced = {
@@ -82,6 +86,7 @@ def _results(
 
 
 def _varied(value: Any, share: float) -> Any:
+    """A slightly scaled copy, so that a loop that reads the wrong iteration's slice is noticed."""
     if not torch.is_tensor(value):
         return value * (1 - share / 4)
     (copy,) = copy_inputs([value])

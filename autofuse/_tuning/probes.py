@@ -1,6 +1,6 @@
-"""The inputs on which candidates are checked.
+"""Generates the inputs on which candidates are verified. A Probe names one set of inputs.
 
-The real ones are not enough: solvers start from zeros, on which almost any code is right.
+The real inputs are not enough, because solvers start from zeros, on which almost any code is right.
 """
 
 from __future__ import annotations
@@ -16,22 +16,23 @@ from autofuse._graph.analysis import inputs_behind, is_inexact, largest, thresho
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, overlaps_itself, storage_id
 from autofuse._graph.operators import CONVOLUTIONS, PRODUCTS, base_name, operands_named
-from autofuse._tuning.validity import are_surely_valid, delicate_inputs, trusted_inputs
+from autofuse._tuning.validity import are_surely_valid, delicate_inputs, unchecked_index_inputs
 
-#: Below this many elements a probe says little and costs little, so there are more of them.
+#: With fewer elements than this a probe shows little and costs little, so it gets several seeds.
 _SMALL = 4096
 _UNIFORM_LEVELS = 3
+#: The largest input may hold this many values per grid point, as in a D3Q27 lattice.
 _MOST_COMPONENTS = 27
 _NON_FINITE = (math.nan, math.inf, -math.inf)
-#: Whether these make inf or NaN of an inf depends on their algorithm, in eager too.
+#: Whether these operators turn an inf into inf or into NaN depends on their algorithm.
 _NORMALISING = ("batch_norm", "layer_norm", "group_norm", "softmax", "attention")
 
 
 class Probe(NamedTuple):
     kind: str
     seed: int = 0
-    #: How far a field is moved from its real values towards the probe's.
-    reach: float = 1.0
+    #: From 0 to 1: how far each field is moved from its real values to the generated ones.
+    strength: float = 1.0
 
     def __str__(self) -> str:
         return f"{self.kind} inputs"
@@ -44,33 +45,33 @@ SIGNED_ZEROS = Probe("partly zero")
 NON_FINITE = Probe("partly NaN and inf")
 THRESHOLDS = Probe("large")
 UNIFORM = Probe("uniform")
-#: As for a fluid at rest: what is zero throughout in the real inputs stays so.
-STILL = Probe("uniform and zero")
+#: Like UNIFORM, but a field that is all zero stays zero, as the velocity of a fluid at rest does.
+UNIFORM_OR_ZERO = Probe("uniform and zero")
 
 
 def probes_for(graph: Graph) -> list[Probe]:
     varied = [PERTURBED, RANDOM, SIGNED_ZEROS]
-    if not _casts_floats_to_integers(graph):  # which is undefined for NaN, in eager too
+    if not _casts_floats_to_integers(graph):  # casting NaN to an integer is undefined
         varied.append(NON_FINITE)
-    if any(abs(value) > 1 for value in thresholds(graph)):  # beyond the random inputs' reach
+    if any(abs(value) > 1 for value in thresholds(graph)):  # random inputs lie between -1 and 1
         varied.append(THRESHOLDS)
     seeds = range(3 if _largest_input(graph) < _SMALL else 1)
     return [REAL, *(Probe(probe.kind, seed) for seed in seeds for probe in varied)]
 
 
 def uniform_probes(graph: Graph, real: Sequence[Any]) -> list[Probe]:
-    """None where normalising would blow rounding errors up."""
+    """The probes for `at_rest.py`. Empty if the Graph normalises, which magnifies rounding."""
     fields = [real[index] for index in _fields(graph)]
     if not fields or any(word in node.op for node in graph.nodes for word in _NORMALISING):
         return []
-    kinds = [UNIFORM, *[STILL] * (len({bool(field.any()) for field in fields}) > 1)]
+    kinds = [UNIFORM, *[UNIFORM_OR_ZERO] * (len({bool(field.any()) for field in fields}) > 1)]
     return [Probe(probe.kind, seed) for seed, probe in enumerate(kinds * _UNIFORM_LEVELS)]
 
 
 def _fields(graph: Graph) -> list[int]:
-    """The inputs that are about as large as the grid, which may have components."""
+    """The positions of the inputs that are about as large as the grid, and are safe to vary."""
     largest = _largest_input(graph)
-    kept = trusted_inputs(graph) | delicate_inputs(graph) | _convolution_weights(graph)
+    kept = unchecked_index_inputs(graph) | delicate_inputs(graph) | _convolution_weights(graph)
     return [
         index
         for index, spec in enumerate(graph.inputs)
@@ -83,24 +84,25 @@ def probe_inputs(graph: Graph, real: Sequence[Any], probe: Probe) -> list[Any]:
     """New tensors, laid out like the real ones. The same probe always gives the same values."""
     if probe == REAL:
         return copy_inputs(real)
-    if probe.kind in (UNIFORM.kind, STILL.kind):
+    if probe.kind in (UNIFORM.kind, UNIFORM_OR_ZERO.kind):
         inputs, level = copy_inputs(real), random.Random(probe.seed).uniform(0.1, 2)
         for index in _fields(graph):
             if probe.kind == UNIFORM.kind or real[index].any():
                 inputs[index].fill_(level)
         return inputs
-    trusted = trusted_inputs(graph)
-    inputs = _varied(graph, real, probe, fixed=trusted)
-    delicate = delicate_inputs(graph)
-    if delicate and not are_surely_valid(graph, inputs):
-        return _varied(graph, real, probe, fixed=trusted | delicate)
+    indices = unchecked_index_inputs(graph)
+    inputs = _varied(graph, real, probe, fixed=indices)
+    constrained = delicate_inputs(graph)
+    if constrained and not are_surely_valid(graph, inputs):
+        return _varied(graph, real, probe, fixed=indices | constrained)
     return inputs
 
 
 def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) -> list[Any]:
+    """The inputs at the positions in `fixed` keep their real values."""
     inputs = copy_inputs(real)
     fixed_storages = {storage_id(inputs[i]) for i in fixed if graph.inputs[i] is not None}
-    # Layers of products would take weights of size one to overflow, where rounding decides all.
+    # A deep network overflows with weights of size 1, so its inputs keep their real scale.
     is_deep = sum(base_name(node.op) in PRODUCTS for node in graph.nodes) > 2
     normalises = any(word in node.op for node in graph.nodes for word in _NORMALISING)
     stay_finite = _convolution_weights(graph) if probe.kind == NON_FINITE.kind else set()
@@ -116,9 +118,9 @@ def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) ->
             if overlaps_itself(spec):
                 tensor = tensor.as_strided((spec.span,), (1,))
             generator = torch.Generator(tensor.device).manual_seed(seed)
-            # A NaN in a coefficient would hide every other element of the result.
+            # A coefficient is only perturbed, because a NaN in it would fill the whole result.
             is_field = spec.numel >= field_size and index not in stay_finite
-            start = tensor.clone() if probe.reach < 1 else None
+            start = tensor.clone() if probe.strength < 1 else None
             _vary(tensor, probe if is_field else PERTURBED, generator)
             if not is_field or not is_inexact(spec.dtype):
                 continue
@@ -129,15 +131,15 @@ def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) ->
             elif probe.kind == NON_FINITE.kind and normalises:
                 tensor.masked_fill_(tensor.isinf(), math.nan)
             if start is not None:
-                _pull_back(tensor, start, probe.reach)
+                _blend(tensor, start, probe.strength)
     return inputs
 
 
-def _pull_back(tensor: torch.Tensor, start: torch.Tensor, reach: float) -> None:
-    """Zeros stay, with their signs."""
+def _blend(tensor: torch.Tensor, start: torch.Tensor, strength: float) -> None:
+    """Move `tensor` back towards `start`, in place. Its zeros stay, with their signs."""
     if tensor.is_complex():
         tensor, start = torch.view_as_real(tensor), torch.view_as_real(start)
-    between = start.nan_to_num_(0.0, 0.0, 0.0).mul_(1 - reach).add_(tensor, alpha=reach)
+    between = start.nan_to_num_(0.0, 0.0, 0.0).mul_(1 - strength).add_(tensor, alpha=strength)
     tensor.copy_(torch.where(tensor == 0, tensor, between))
 
 
@@ -163,7 +165,7 @@ _Noise = Callable[[], torch.Tensor]
 
 
 def _perturb(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
-    """Near the real values, so that a density stays positive, but with no zeros or symmetry."""
+    """Add a little positive noise: a density stays positive, but zeros and symmetries go."""
     tensor.nan_to_num_(0.0, 0.0, 0.0)
     scale = tensor.abs().max().item() or 1.0
     tensor.add_(noise().add_(1).mul_(scale / 32))
@@ -190,7 +192,7 @@ def _add_non_finite(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
 
 
 def _scale_to(levels: list[float], tensor: torch.Tensor, generator: torch.Generator) -> None:
-    """Spread values from -1 to 1 to both sides of each level that the Graph compares with."""
+    """Map values between -1 and 1 to both sides of each level that the Graph compares with."""
     choice = torch.randint(len(levels), tensor.shape, generator=generator, device=tensor.device)
     tensor.div_(2).add_(1).mul_(torch.tensor(levels, device=tensor.device).to(tensor.dtype)[choice])
 
@@ -209,11 +211,11 @@ def _largest_input(graph: Graph) -> int:
 
 
 def _convolution_weights(graph: Graph) -> set[int]:
-    """Whether a NaN among them meets the padding depends on eager's choice of library."""
+    """These get no NaN: whether a NaN weight is multiplied by padding depends on the library."""
     convolutions = (node for node in graph.nodes if base_name(node.op) in CONVOLUTIONS)
     weights = [ref for node in convolutions for ref in operands_named(node, ("weight",))]
     size = max((graph.spec(ref).numel for ref in weights), default=0)
-    behind = inputs_behind(graph, weights)  # which may hold a field that scales them
+    behind = inputs_behind(graph, weights)  # a larger input among these only scales the weights
     return {index for index in behind if (spec := graph.inputs[index]) and spec.numel <= size}
 
 

@@ -1,4 +1,4 @@
-"""Tell the user why their first call takes a while."""
+"""Tells the user, on standard error, that a call is being tuned and how that ended."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from autofuse._options import quiet
 
 
 class Progress:
-    """A spinner on a terminal. A log file gets only the closing line."""
+    """A spinner on a terminal. A log file gets only the line that `finish` writes."""
 
     def __init__(self, call: str, doing: str | None = None) -> None:
         self._call, self._doing = call, doing or f"tuning {call}:"
         self._start = time.monotonic()
         self._status = None
         if not quiet() and getattr(sys.stderr, "isatty", bool)():
-            from rich.console import Console
+            from rich.console import Console  # only here, because rich is slow to import
             from rich.live import Live
             from rich.spinner import Spinner
 

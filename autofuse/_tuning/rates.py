@@ -1,4 +1,4 @@
-"""What this machine can do, measured with the race's own timer."""
+"""Measures this machine's launch time, memory bandwidth and arithmetic rates."""
 
 from __future__ import annotations
 
@@ -16,39 +16,39 @@ from autofuse._graph.graph import Graph, Node, Ref, Tape, TensorSpec
 from autofuse._tuning.timing import Stopwatch
 
 _BATCHES = 5
-#: Enough for a GPU to spend far longer on a probe than the host spends on launching it.
+#: Enough points for a GPU to spend far longer on the test kernel than it takes to launch.
 _GPU_POINTS = 1 << 22
 _CPU_POINTS_A_THREAD = 1 << 14
-#: Of a probe's sum: enough for its arithmetic to hide its reading and writing.
+#: The terms in the test kernel, without and with divisions: enough to hide its memory traffic.
 _TERMS = {False: 96, True: 48}
 #: A matrix product grows until it takes this long, or until its side is the largest.
 _PRODUCT_SECONDS = 1e-3
 _LARGEST_SIDE = 4096
-#: Seconds that torch may take to start a copy on idle cores.
+#: The most seconds that torch's threads need to wake up for a copy, on idle cores.
 _LONGEST_WAKING = 20e-6
 
 
 def best_seconds(call: Callable[[], Any], device: torch.device) -> float:
-    """A limit is what the machine does when nothing disturbs it, so this is no median."""
+    """The best time and not the median, since a limit is what an undisturbed machine can do."""
     stopwatch = Stopwatch(call, device)
     return min(stopwatch.batch() for _ in range(_BATCHES))
 
 
 def launch_seconds(device: torch.device) -> float:
-    """One operator that has nothing to do, with the allocation of its result."""
+    """The time of an operator on one element, including the allocation of its result."""
     one = torch.ones(1, dtype=torch.float32, device=device)
     return best_seconds(lambda: one + one, device)
 
 
 def copy_seconds(moved_bytes: int, device: torch.device) -> float:
-    """Half of the bytes are read, and half written."""
+    """The time of a copy that reads half of these bytes and writes the other half."""
     count = max(1, moved_bytes // 2 // 4)
     source = torch.ones(count, dtype=torch.float32, device=device)
     target = torch.zeros_like(source)
     seconds = best_seconds(lambda: target.copy_(source), device)
     if device.type == "cuda":
         return seconds
-    # On busy cores, threads can wait far longer for each other than one of them takes alone.
+    # On busy cores torch's threads wait for each other, so a single-threaded copy caps the time.
     move = functools.partial(ctypes.memmove, target.data_ptr(), source.data_ptr(), 4 * count)
     return min(seconds, max(2 * best_seconds(move, device), _LONGEST_WAKING))
 
@@ -59,10 +59,10 @@ def product_rate(dtype: torch.dtype, device: torch.device, tf32: bool = False) -
 
 
 def pointwise_rate(dtype: torch.dtype, device: torch.device, divides: bool) -> float:
-    """Additions and multiplications a second, or else divisions, in one generated kernel.
+    """Additions and multiplications per second, or else divisions, in a generated kernel.
 
-    A matrix product says little about these: it has tensor cores, and never divides. It raises
-    Unavailable where there is no compiler.
+    The rate of a matrix product is no guide to these, since it may use tensor cores and never
+    divides. Raises Unavailable if there is no compiler.
     """
     return _pointwise_rate(dtype, device, divides, torch.get_num_threads())
 
@@ -96,7 +96,7 @@ def _pointwise_rate(dtype: torch.dtype, device: torch.device, divides: bool, thr
 
 
 def _probe(spec: TensorSpec, divides: bool) -> tuple[Graph, int]:
-    """A sum of terms that do not wait for each other, and how many of its operations count."""
+    """The test kernel, which is a sum of independent terms, and its operations per point."""
     nodes: list[Node] = []
 
     def apply(name: str, *operands: Any) -> Ref:

@@ -1,4 +1,4 @@
-"""A call's Limits: the work in its Graph, at the rates that the machine shows."""
+"""The roofline model: the least time for a Graph's work (`work.py`) at the machine's `rates.py`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import torch
 
 from autofuse._backends.protocol import Job, Unavailable
 from autofuse._graph import settings
-from autofuse._tuning import floor, rates
-from autofuse._tuning.work import Arithmetic, reads_its_operands, work_of
+from autofuse._tuning import rates
+from autofuse._tuning.work import Arithmetic, bytes_moved, is_pointwise, reads_its_operands, work_of
 from autofuse._verdict import Limits
 
 _WORDS = {
@@ -16,15 +16,26 @@ _WORDS = {
     "product": "matrix products",
     "convolution": "convolutions",
 }
-#: The operations of a matrix product that one costs, where no kernel can be compiled to measure it.
+#: Without a compiler to measure it, an operation is taken to cost this many of a matrix product's.
 _USUAL_PRICES = {"plain": 2, "slow": 16}
 _THREADS_A_MULTIPROCESSOR = 2048
 _BYTES_THAT_OUTLAST_A_LAUNCH = 1 << 27
+#: The time to allocate one output and return it to Python.
+_ALLOCATION_SECONDS = 1.5e-6
+
+
+def copy_seconds_of(job: Job) -> float:
+    """The time to copy the job's inputs and outputs once, which no candidate can beat by much.
+
+    It errs low, because the race skips variants once the leader comes close to it.
+    """
+    copy = rates.copy_seconds(bytes_moved(job, is_pointwise), job.device)
+    return copy + _ALLOCATION_SECONDS * max(1, len(job.graph.outputs))
 
 
 def limits_of(job: Job, with_arithmetic: bool) -> Limits:
     graph, device, work = job.graph, job.device, work_of(job.graph)
-    moved = floor.bytes_moved(job, reads_its_operands)
+    moved = bytes_moved(job, reads_its_operands)
     counts = work.arithmetic if with_arithmetic else {}
     costs = {what: count / _rate(what, job) for what, count in counts.items()}
     ends = [*filter(None, graph.inputs), *map(graph.spec, graph.results)]
@@ -43,7 +54,7 @@ def limits_of(job: Job, with_arithmetic: bool) -> Limits:
 
 
 def _memory_seconds(moved: int, device: torch.device) -> float:
-    """A copy, without its launch."""
+    """The time to move these bytes, without the cost of the launch."""
     if device.type == "cuda":  # the next launch is made while the GPU is still copying
         probed = max(moved, _BYTES_THAT_OUTLAST_A_LAUNCH)
         return rates.copy_seconds(probed, device) * moved / probed
@@ -51,7 +62,7 @@ def _memory_seconds(moved: int, device: torch.device) -> float:
 
 
 def _together(costs: dict[Arithmetic, float], device: torch.device) -> float:
-    """A CPU divides while it multiplies. A GPU divides with its multipliers."""
+    """A CPU's divider works in parallel with its multipliers. A GPU has no separate divider."""
     total = sum(costs.values())
     slow = sum(seconds for what, seconds in costs.items() if what.kind == "slow")
     return total if device.type == "cuda" else max(slow, total - slow)

@@ -1,4 +1,7 @@
-"""How much a Graph's results move when every operator rounds differently."""
+"""Measures how much a Graph's results change when every operator rounds differently.
+
+The Verifier takes its default tolerance from this, so an ill-conditioned function gets a wider one.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from autofuse._graph.operators import PRODUCTS, base_name, evaluate, is_view, na
 from autofuse._graph.replay import last_uses
 
 #: Operators that select or move values, and so add no rounding error.
-MOVES = frozenset(
+EXACT_OPS = frozenset(
     """
     cat clone constant constant_pad_nd diagonal_scatter flip full gather index index_put
     index_select masked_fill reflection_pad1d reflection_pad2d reflection_pad3d repeat
@@ -24,13 +27,13 @@ MOVES = frozenset(
     slice_scatter stack where abs neg
     """.split()  # noqa: SIM905
 )
-_JUMPS = frozenset(
+_DISCONTINUOUS = frozenset(
     """
     angle atan2 ceil copysign floor floor_divide fmod frac heaviside remainder round sgn sign trunc
     """.split()  # noqa: SIM905
 )
 #: Noise can push an operand of these out of their domain, and the NaN would erase all it touches.
-_BOUNDED = frozenset(
+_LIMITED_DOMAIN = frozenset(
     "acos acosh asin atanh erfinv log log10 log1p log2 logit pow rsqrt sqrt".split()  # noqa: SIM905
 )
 _SUMS = ("sum", "mean", "dot", "vdot", "norm", "linalg_vector_norm")
@@ -40,25 +43,24 @@ _POOL_SLACK = 4096
 def with_and_without_noise(
     graph: Graph, inputs: Sequence[Any], device: torch.device, seed: int
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """`graph.results` with one unit in the last place added to or taken from every input and
-    every rounded value, and without.
+    """The Graph's results with one ulp of noise on every input and rounded value, and without.
 
-    Decisions are shared: if noise could flip a comparison, a threshold would excuse any error.
-    The noisy side's sums and float32 products are exact, so the difference includes
-    eager's own error.
+    Both runs use the plain run's comparisons and indices. If noise could flip a comparison, one
+    threshold would excuse any error. The noisy run computes sums and float32 products in float64,
+    so that the difference also includes eager's own error in them.
     """
     noise = _Noise(seed)
     plain: list[Any] = list(inputs)
     noisy: list[Any] = [noise.added(value) for value in inputs]
     dying = last_uses(graph.nodes, len(inputs), graph.results)
     for node, dead in zip(graph.nodes, dying, strict=True):
-        exact, result = _both(node, plain, noisy, device)
+        exact, result = _evaluate_both(node, plain, noisy, device)
         if result is not exact:
-            if base_name(node.op) in _JUMPS or node.kwargs.get("rounding_mode"):
+            if base_name(node.op) in _DISCONTINUOUS or node.kwargs.get("rounding_mode"):
                 result = _without_jumps(result, exact)
-            elif base_name(node.op) in _BOUNDED:
+            elif base_name(node.op) in _LIMITED_DOMAIN:
                 result = torch.where(result.isnan(), exact, result)
-            if node.op == GETITEM or not (is_view(node.op) or base_name(node.op) in MOVES):
+            if node.op == GETITEM or not (is_view(node.op) or base_name(node.op) in EXACT_OPS):
                 result = noise.added(result)
         plain.append(exact)
         noisy.append(result)
@@ -67,7 +69,10 @@ def with_and_without_noise(
     return [noisy[ref.index] for ref in graph.results], [plain[ref.index] for ref in graph.results]
 
 
-def _both(node: Node, plain: list[Any], noisy: list[Any], device: torch.device) -> tuple[Any, Any]:
+def _evaluate_both(
+    node: Node, plain: list[Any], noisy: list[Any], device: torch.device
+) -> tuple[Any, Any]:
+    """The node's result in the plain run and in the noisy run."""
     if effects.draws(node):
         with effects.restoring(effects.generators_on(device)):
             result = evaluate(node, noisy, device)
@@ -92,7 +97,7 @@ def _both(node: Node, plain: list[Any], noisy: list[Any], device: torch.device) 
 def _summed_accurately(
     node: Node, operands: dict[int, torch.Tensor], device: torch.device
 ) -> torch.Tensor:
-    """In float64, and by `sum`, which adds in a tree where `dot` and `norm` do not."""
+    """A reduction in float64, through `sum`, which adds pairwise where `dot` and `norm` do not."""
     wide: Any = {i: t if t.is_complex() else t.double() for i, t in operands.items()}
     name, arguments = base_name(node.op), map_refs(named_arguments(node), lambda r: wide[r.index])
     first, order = arguments["self"], arguments.get("ord", arguments.get("p"))
@@ -105,6 +110,7 @@ def _summed_accurately(
 
 
 def _without_jumps(noisy: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    """Undo the noise where it pushed a value across a discontinuity, such as that of `floor`."""
     if not exact.numel():
         return exact
     small = torch.finfo(exact.dtype).eps ** 0.5 * exact.abs().nan_to_num(0.0, 0.0, 0.0).max()
@@ -112,7 +118,7 @@ def _without_jumps(noisy: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
 
 
 class _Noise:
-    """Factors of 1 ± eps. Windows into one pool cost far less than new random numbers."""
+    """Multiplies values by 1 ± eps. Slices of one random pool cost far less than new draws."""
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)

@@ -1,5 +1,6 @@
-"""A call's inputs in little space: exact layouts, small tensors whole, and fields on a coarse grid.
+"""Stores a call's inputs in little space, so that it can be raced later or on another machine.
 
+Layouts are kept exactly, small tensors whole, and large tensors as samples on a coarse grid.
 Tensors of one shape are sampled at the same points, and short axes stay whole. So what holds at
 every point, such as a positive pressure, also holds in the inputs that are made from the samples.
 """
@@ -25,13 +26,15 @@ from autofuse._threads import is_only_thread
 #: A tensor with more elements is cut down to about this many.
 MAX_ELEMENTS = 4096
 _SHORT_AXIS = 32
-#: Of the inputs that must be kept whole, such as indices, and of those that may as well be.
-MAX_WHOLE_BYTES, _SMALL_BYTES = 256 << 20, 1 << 20
+#: The most bytes of inputs that cannot be sampled, such as indices.
+MAX_WHOLE_BYTES = 256 << 20
+#: A SavedCall keeps all of its inputs whole if together they are no larger than this.
+_SMALL_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Samples:
-    #: Plain JSON: the layout, the bytes of each stretch of storage, and each sample's shape.
+    #: Plain JSON: the "layout", the storages' sizes in bytes ("stretches"), and the "shapes".
     description: dict[str, Any]
     #: The samples' elements, in order, compressed.
     data: bytes
@@ -39,7 +42,7 @@ class Samples:
     @staticmethod
     def of(inputs: Sequence[Any], whole: Collection[int], compresses: bool = True) -> Samples:
         """The inputs at the positions in `whole` keep every value."""
-        stretches, layout = pack(inputs)
+        storages, layout = pack(inputs)
         shapes: list[list[int] | None] = []
         chunks = []
         for position, value in enumerate(inputs):
@@ -52,26 +55,27 @@ class Samples:
             shapes.append(list(sample.shape))
             flat = torch.empty(sample.numel(), dtype=sample.dtype, device="cpu")
             flat.view(sample.shape).copy_(sample)
-            # Not through NumPy, whose later releases an older torch cannot use.
+            # Not `.numpy()`, because an older torch does not work with NumPy 2.
             chunks.append(ctypes.string_at(flat.data_ptr(), _torch.nbytes(flat)))
         description = {
             "layout": codec.encode(layout),
-            "stretches": [stretch.numel() for stretch in stretches],
+            "stretches": [storage.numel() for storage in storages],
             "shapes": shapes,
         }
         return Samples(description, zlib.compress(b"".join(chunks), int(compresses)))
 
     def is_whole(self, inputs: Sequence[Any]) -> bool:
-        """Whether the `inputs` that it made have every one of the real values."""
+        """Whether `inputs`, as made from these samples, hold all of the real values."""
         pairs = zip(inputs, self.description["shapes"], strict=True)
         return all(
             shape in (None, list(_each_element_once(x).shape)) for x, shape in pairs if shape
         )
 
     def inputs(self, device: torch.device) -> list[Any]:
+        """Full-size inputs with the original layout, filled from the samples."""
         zero = torch.zeros(1, dtype=torch.uint8, device="cpu")
-        stretches = [zero.expand(size) for size in self.description["stretches"]]
-        inputs = unpack(stretches, codec.decode(self.description["layout"]), device)
+        storages = [zero.expand(size) for size in self.description["stretches"]]
+        inputs = unpack(storages, codec.decode(self.description["layout"]), device)
         data, start, pairs = zlib.decompress(self.data), 0, []
         for value, shape in zip(inputs, self.description["shapes"], strict=True):
             if shape is not None:
@@ -87,7 +91,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class SavedCall:
-    """What a race needs of a call that has long returned."""
+    """What a later race needs to know of a call, without holding on to the user's tensors."""
 
     samples: Samples
     is_whole: bool
@@ -96,7 +100,7 @@ class SavedCall:
 
     @staticmethod
     def of(graph: Graph, inputs: Sequence[Any]) -> SavedCall | None:
-        """None if it would take too much memory."""
+        """None if the inputs that cannot be sampled are too large."""
         everything = set(range(len(inputs)))
         is_whole = bytes_of(inputs, everything) <= _SMALL_BYTES
         whole = everything if is_whole else checked_inputs(graph)
@@ -106,7 +110,7 @@ class SavedCall:
         return SavedCall(samples, is_whole, settings.current(), torch.get_num_threads())
 
     def suits_this_process(self, graph: Graph) -> bool:
-        """Whether the call could be run here now as it was then, unnoticed by other threads."""
+        """Whether torch still has the call's settings, and no other thread would notice a run."""
         is_same = (self.settings, self.threads) == (settings.current(), torch.get_num_threads())
         return is_same and (is_only_thread() or not effects.has_draws(graph))
 
@@ -117,6 +121,7 @@ def bytes_of(inputs: Sequence[Any], positions: Collection[int]) -> int:
 
 
 def _each_element_once(tensor: torch.Tensor) -> torch.Tensor:
+    """A view without the repeats of a broadcast or overlapping tensor."""
     for axis, step in enumerate(tensor.stride()):
         if step == 0 and tensor.shape[axis] > 1:
             tensor = tensor.narrow(axis, 0, 1)
@@ -134,7 +139,7 @@ def _coarse(shape: Sequence[int]) -> list[int]:
 
 
 def _resampled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Each element is its nearest neighbour's value."""
+    """Nearest-neighbour resampling, for any dtype and any number of axes."""
     for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
         if old != new:
             nearest = (2 * torch.arange(new, device=tensor.device) + 1) * old // (2 * new)

@@ -1,4 +1,4 @@
-"""Which of two callables is faster, in a steady loop, on a machine that may be noisy."""
+"""Times calls, and decides which of two is faster on a machine that may be noisy."""
 
 from __future__ import annotations
 
@@ -20,20 +20,24 @@ from autofuse._tuning.loops import safe_count
 
 #: A challenger must save at least this share of the leader's time.
 MARGIN = 0.03
-#: The largest chance that an identical challenger wins as many rounds by luck.
-_LUCK = 0.003
+#: The largest p-value of the sign test at which a challenger wins.
+_SIGNIFICANCE = 0.003
 _BATCH_SECONDS = 0.004
 _LONGEST_BATCH_SECONDS = 0.2
+#: The sign test is applied after each of these numbers of rounds.
 _ROUNDS = (15, 30, 45)
-_FEWEST_ROUNDS = 9  # the fewest in which a clean sweep is beyond luck
-_DUEL_SECONDS = 3.0
-#: Three rounds decide when every one of them shows a gap this wide.
-_ROUT = 2.0
+#: After _PAIR_SECONDS, this many rounds are enough. Fewer could never be significant.
+_FEWEST_ROUNDS = 9
+_PAIR_SECONDS = 3.0
+#: Three rounds decide if one side is this many times as fast in each of them.
+_DECISIVE_RATIO = 2.0
+#: The most iterations of a loop in one timed call.
 _MOST_ITERATIONS = 512
 _SETTLING_CALLS, _SETTLING_SECONDS = 8, 0.2
 
 
 class Timing(NamedTuple):
+    #: The median, and half the interquartile range relative to the median.
     seconds: float
     spread: float
 
@@ -44,6 +48,8 @@ class Timing(NamedTuple):
 
 
 class Duel(NamedTuple):
+    """The result of timing two calls in alternating batches."""
+
     leader: Timing
     challenger: Timing
     #: The challenger's time over the leader's: the median over rounds, so drift cancels.
@@ -52,7 +58,7 @@ class Duel(NamedTuple):
 
 
 class Stopwatch:
-    """Times batches of calls, host and device together."""
+    """Times batches of calls by the wall clock, waiting for the GPU at both ends of each batch."""
 
     def __init__(
         self,
@@ -62,32 +68,35 @@ class Stopwatch:
         rough: bool = False,
         iterations: int = 1,
     ) -> None:
-        """`reset` runs before each batch, outside the timing. A call may run many `iterations`."""
+        """`reset` runs untimed before each batch, and `rough` makes the batches shorter.
+
+        If one call runs several `iterations` of a loop, times are given per iteration.
+        """
         self._call, self._reset, self._iterations = call, reset, iterations
         self._devices = [device] if isinstance(device, torch.device) else device
         self._calls = 1
-        seconds = self._seconds_a_call()  # also the warm-up
-        # On a GPU that other processes use too, a short batch would time only the wait for a turn.
+        seconds = self._seconds_per_call()  # also the warm-up
+        # On a GPU that is shared, a short batch would time only the wait for other processes.
         wanted = max(
             _BATCH_SECONDS / (4 if rough else 1),
-            min(16 * turnaround(self._devices), _LONGEST_BATCH_SECONDS),
+            min(16 * launch_latency(self._devices), _LONGEST_BATCH_SECONDS),
         )
-        # One batch that was held up must not leave the later ones too short.
+        # Measure again, so that one delayed call does not make every batch too short.
         if wanted / 2 <= seconds < _LONGEST_BATCH_SECONDS / 4:
-            seconds = min(seconds, self._seconds_a_call())
+            seconds = min(seconds, self._seconds_per_call())
         while seconds * self._calls < wanted / 2:
             self._calls = min(math.ceil(wanted / seconds), 10 * self._calls)
-            seconds = min(seconds, self._seconds_a_call())
+            seconds = min(seconds, self._seconds_per_call())
 
     def batch(self) -> float:
-        """Seconds a call, or an iteration."""
-        return self._seconds_a_call() / self._iterations
+        """Run one batch, and return the seconds per call or iteration."""
+        return self._seconds_per_call() / self._iterations
 
-    def _seconds_a_call(self) -> float:
+    def _seconds_per_call(self) -> float:
         call = self._call
         self._reset()
         if self._calls > 1:
-            call()  # the other contender has just had the caches and the thread pool
+            call()  # warm up the caches and the thread pool, which the other side has just used
         with collector_paused():
             _wait_for(self._devices)
             start = time.perf_counter()
@@ -96,26 +105,15 @@ class Stopwatch:
             _wait_for(self._devices)
             return max(time.perf_counter() - start, 1e-9) / self._calls
 
-    def on_host(self) -> float:
-        """The seconds until one call returns, which on a GPU is before its work is done."""
-        samples = []
-        for _ in range(5):
-            self._reset()
-            _wait_for(self._devices)
-            start = time.perf_counter()
-            self._call()
-            samples.append(time.perf_counter() - start)
-        _wait_for(self._devices)
-        return statistics.median(samples) / self._iterations
-
     def alone(self) -> Timing:
+        """The time over several batches, with no other side to compare with."""
         return Timing.of([self.batch() for _ in range(3 if self._calls == 1 else 9)])
 
 
 def stopwatch_for(
     job: Job, runner: Runner, inputs: Sequence[Any], rough: bool = False
 ) -> Stopwatch:
-    """`inputs` are copies of the job's, if it writes to any."""
+    """If the job writes to its inputs, `inputs` must be copies of them."""
     counters = advanced_indices(job.graph)
 
     def reset(positions: Iterable[int] = job.graph.written_inputs) -> None:
@@ -125,7 +123,7 @@ def stopwatch_for(
 
     def call_and_rewind() -> None:
         runner(*inputs)
-        reset(counters)
+        reset(counters)  # an index that every call advances would go out of range
 
     if job.graph.loop:
         return _loop_stopwatch(job, runner, inputs, reset, rough)
@@ -137,10 +135,10 @@ def stopwatch_for(
 def _loop_stopwatch(
     job: Job, runner: Runner, inputs: Sequence[Any], reset: Callable[..., None], rough: bool
 ) -> Stopwatch:
-    """Each call runs enough iterations that starting them counts for little, as in a long loop."""
+    """Each call runs enough iterations to hide the cost of starting, as a long loop does."""
     repeat, counters = repeater(job.graph, runner), advanced_indices(job.graph)
     assert job.graph.loop is not None
-    # The steps of one pass each need slices of their own to write to.
+    # A kernel that takes several steps at once needs a separate slice to write for each step.
     steps, written = steps_a_pass(runner), set(job.graph.written_inputs)
     rows = {
         n: [copy_inputs([inputs[n]])[0] for _ in range(steps)] * _MOST_ITERATIONS
@@ -154,6 +152,7 @@ def _loop_stopwatch(
         reset(counters)
 
     count = safe_count(job.graph, job.inputs, steps)
+    # Raise the count in three stages, until one call takes about half of a batch.
     for most_seconds in (_LONGEST_BATCH_SECONDS / 2, _BATCH_SECONDS / 2, _BATCH_SECONDS / 2):
         reset()
         if count <= steps and once(functools.partial(run, count)) > _LONGEST_BATCH_SECONDS:
@@ -174,14 +173,14 @@ def once(call: Callable[[], Any]) -> float:
 
 
 def gpus_in_use() -> list[torch.device]:
-    """Not all of them, because waiting for a GPU opens a context there, which takes its memory."""
+    """The GPUs on which torch holds memory. Waiting for any other would open a context on it."""
     if not torch.cuda.is_initialized():
         return []
     used = [i for i in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(i)]
     return [torch.device("cuda", index) for index in used or [torch.cuda.current_device()]]
 
 
-def turnaround(devices: Sequence[torch.device]) -> float:
+def launch_latency(devices: Sequence[torch.device]) -> float:
     """The seconds from launching the smallest kernel to knowing that it has run."""
     gpus, samples = [device for device in devices if device.type == "cuda"], []
     for _ in range(3):
@@ -200,7 +199,7 @@ def _wait_for(devices: Sequence[torch.device]) -> None:
 
 
 def settle(call: Callable[[], Any], device: torch.device) -> None:
-    """A CUDA graph is recorded again after a few calls on new tensors, which must not be timed."""
+    """Warm up on a GPU, where a CUDA graph is captured again after a few calls on new tensors."""
     end = time.perf_counter() + _SETTLING_SECONDS
     for _ in range(_SETTLING_CALLS if device.type == "cuda" else 0):
         if time.perf_counter() < end:
@@ -210,9 +209,9 @@ def settle(call: Callable[[], Any], device: torch.device) -> None:
 def duel(
     leader: Callable[[], float], challenger: Callable[[], float], *, rough: bool = False
 ) -> Duel:
-    """Interleave batches until a sign test decides. The leader wins a tie.
+    """Alternate between batches of two calls until a sign test decides. The leader wins a tie.
 
-    A `rough` duel is too short for medians to outvote a busy machine, so it takes the best times.
+    A `rough` timing has too few rounds for a reliable median, so it compares the best times.
     """
     leads: list[float] = []
     challenges: list[float] = []
@@ -223,25 +222,26 @@ def duel(
             samples.append(batch())
         if rough:
             ratio = min(challenges) / min(leads)
-            if len(leads) >= (3 if ratio < 1 / _ROUT else _FEWEST_ROUNDS):
+            if len(leads) >= (3 if ratio < 1 / _DECISIVE_RATIO else _FEWEST_ROUNDS):
                 best = Timing(min(leads), 0.0), Timing(min(challenges), 0.0)
                 return Duel(*best, ratio, ratio < 1 - MARGIN)
             continue
         ratios = [new / old for old, new in zip(leads, challenges, strict=True)]
-        verdict = _verdict(ratios, out_of_time=time.perf_counter() - start > _DUEL_SECONDS)
+        verdict = _challenger_wins(ratios, out_of_time=time.perf_counter() - start > _PAIR_SECONDS)
         if verdict is not None:
             return Duel(Timing.of(leads), Timing.of(challenges), statistics.median(ratios), verdict)
 
 
-def _verdict(ratios: Sequence[float], out_of_time: bool) -> bool | None:
+def _challenger_wins(ratios: Sequence[float], out_of_time: bool) -> bool | None:
+    """None while more rounds are needed."""
     rounds, ratio = len(ratios), statistics.median(ratios)
-    if rounds >= 3 and (max(ratios) < 1 / _ROUT or min(ratios) > _ROUT):
+    if rounds >= 3 and (max(ratios) < 1 / _DECISIVE_RATIO or min(ratios) > _DECISIVE_RATIO):
         return ratio < 1
     last = rounds == _ROUNDS[-1] or (out_of_time and rounds >= _FEWEST_ROUNDS)
     if not last and rounds not in _ROUNDS:
         return None
     wins = sum(each < 1 for each in ratios)
-    luck = sum(math.comb(rounds, count) for count in range(wins, rounds + 1)) / 2**rounds
-    if ratio < 1 - MARGIN and luck <= _LUCK:
+    p_value = sum(math.comb(rounds, count) for count in range(wins, rounds + 1)) / 2**rounds
+    if ratio < 1 - MARGIN and p_value <= _SIGNIFICANCE:
         return True
     return False if last or ratio > 1 else None

@@ -1,4 +1,7 @@
-"""Whether made-up inputs are safe to run. A bad index can end the process, or its use of a GPU."""
+"""Decides whether generated inputs are safe to run.
+
+An index that is out of range can crash the process, or make every later CUDA call fail.
+"""
 
 from __future__ import annotations
 
@@ -17,19 +20,22 @@ from autofuse._graph.analysis import (
 from autofuse._graph.graph import Graph, Node, Ref, map_refs
 from autofuse._graph.operators import base_name, named_arguments, operands_named
 
-#: Eager addresses memory by these, and does not always check them first.
-_TRUSTED_PARAMETERS = (
+#: Eager uses these parameters of ATen operators as offsets, and does not always check their range.
+_UNCHECKED_PARAMETERS = (
     *("pivots", "LU_pivots", "sorter", "lengths"),
     *("offsets", "offset2bag", "bag_size", "maximum_indices"),
 )
 _OVERWRITES = ("index_put", "index_copy", "scatter")
 
 
-def trusted_inputs(graph: Graph) -> set[int]:
-    """The integers behind those. What the Graph makes of floats, as by sorting, is valid."""
+def unchecked_index_inputs(graph: Graph) -> set[int]:
+    """The integer inputs that feed such a parameter. They must keep their real values.
+
+    Float inputs may vary, since indices that the Graph derives from them, as by sorting, are valid.
+    """
     nodes = (node for node in graph.nodes if node.op.startswith("aten."))
     behind = inputs_behind(
-        graph, (r for n in nodes for r in operands_named(n, _TRUSTED_PARAMETERS))
+        graph, (r for n in nodes for r in operands_named(n, _UNCHECKED_PARAMETERS))
     )
     return {
         index for index in behind if (spec := graph.inputs[index]) and not is_inexact(spec.dtype)
@@ -37,32 +43,37 @@ def trusted_inputs(graph: Graph) -> set[int]:
 
 
 def delicate_inputs(graph: Graph) -> set[int]:
-    return inputs_behind(graph, (ref for node in graph.nodes for ref in _delicate_operands(node)))
+    """The inputs that feed an operand with a limited range, such as an index or integer divisor."""
+    operands = (ref for node in graph.nodes for ref in _constrained_operands(node))
+    return inputs_behind(graph, operands)
 
 
 def are_surely_valid(graph: Graph, inputs: Sequence[Any]) -> bool:
+    """Runs the Graph node by node, and checks each such operand before it is used."""
     steps = stepwise(graph, inputs)
     try:
-        return all(_is_valid(node, known) for node, known in steps if any(_delicate_operands(node)))
+        return all(
+            _is_valid(node, known) for node, known in steps if any(_constrained_operands(node))
+        )
     except torch.cuda.OutOfMemoryError:
         raise
     except RuntimeError:  # such as an eigenvalue that does not converge on NaN
         return False
 
 
-def _delicate_operands(node: Node) -> Iterator[Ref]:
+def _constrained_operands(node: Node) -> Iterator[Ref]:
     yield from checked_operands(node)
-    if _spreads_by_a_grid(node):
+    if _is_grid_sample_backward(node):
         yield from operands_named(node, ("grid",))
 
 
-def _spreads_by_a_grid(node: Node) -> bool:
+def _is_grid_sample_backward(node: Node) -> bool:
     """The gradient of `grid_sample` writes out of bounds for a coordinate that is NaN or inf."""
     return "grid_sampler" in node.op and "backward" in node.op
 
 
 def _races_on_a_gpu(node: Node, values: Sequence[Any]) -> bool:
-    """Of two writes to one element either may land there, so made-up indices must not repeat."""
+    """If an index repeats, a GPU may keep either value, so the result cannot be compared."""
     arguments = map_refs(named_arguments(node), lambda ref: values[ref.index])
     indices = arguments.get("indices", [arguments.get("index")])
     is_mask = any(index is not None and index.dtype == torch.bool for index in indices)
@@ -78,8 +89,8 @@ def _is_valid(node: Node, values: Sequence[Any]) -> bool:
 
     if name in DIVISIONS:
         return bool(arguments["other"].all())
-    if _spreads_by_a_grid(node):
-        return bool(arguments["grid"].square().isfinite().all())  # it is scaled up first
+    if _is_grid_sample_backward(node):
+        return bool(arguments["grid"].square().isfinite().all())  # torch scales the grid up first
     if name in _OVERWRITES and _races_on_a_gpu(node, values):
         return False
     if "dim" in arguments and "index" in arguments:

@@ -1,4 +1,9 @@
-"""Check a candidate against eager: every output and every write, each at its own scale."""
+"""Verifies a candidate against eager, on the real inputs and on generated ones (`probes.py`).
+
+Each output and each write is compared at its own scale. Without a `tolerance` from the user, the
+limit is a multiple of the change that rounding noise causes in that result (`rounding.py`). The
+layout of the outputs, the places of NaN and inf, and steady states (`at_rest.py`) must match too.
+"""
 
 from __future__ import annotations
 
@@ -20,17 +25,17 @@ from autofuse._graph.graph import Graph, Node, TensorSpec
 from autofuse._graph.memory import copy_inputs, pack, storage_id
 from autofuse._graph.operators import base_name, is_view
 from autofuse._graph.replay import replay_tape
-from autofuse._tuning import damping, loops, probes, rest, rounding
+from autofuse._tuning import at_rest, loops, overflow, probes, rounding
 from autofuse._tuning.probes import Probe
 
 #: A candidate may differ from eager by this many times the effect of one-ulp noise.
-ALLOWANCE = 16
+NOISE_FACTOR = 16
 #: One sample of noise can be small by chance, so a candidate is wrong only after this many.
 _NOISE_SAMPLES = 4
-#: Eager rests on a uniform field by design, and not by chance, if it does so at this many levels.
-_LEVELS_OF_PROOF = 24
-#: With only these, IEEE 754 fixes the sign of every zero. With `max` or `sum`, eager's varies.
-_FIXED_ZERO_SIGNS = rounding.MOVES | {
+#: If eager keeps uniform fields of this many values at rest, it does so by design, not by chance.
+_CONFIRMING_LEVELS = 24
+#: For these operators IEEE 754 fixes the sign of a zero result. For `max` or `sum` it does not.
+_FIXED_ZERO_SIGNS = rounding.EXACT_OPS | {
     *("add", "sub", "rsub", "mul", "div", "reciprocal", "sqrt", "pow", "_to_copy"),
     *("lt", "le", "gt", "ge", "eq", "ne"),
 }
@@ -39,20 +44,28 @@ _MISPLACED = "has NaN or inf in other places than eager's"
 
 
 class Wrong(Exception):
+    """A candidate's results differ from eager's."""
+
     def __init__(self, reason: str, deviation: float | None = None) -> None:
         super().__init__(reason)
         self.deviation = deviation
 
 
+class NotAtRest(Wrong):
+    """A candidate is within the tolerance, but disturbs a steady state that eager keeps."""
+
+
 class Verifier:
+    """Checks runners for one job. It keeps eager's results, so later checks cost less."""
+
     def __init__(self, job: Job, tolerance: float | None) -> None:
         self._job, self._graph = job, job.graph
         self._tolerance = tolerance
         self._eager = replay_tape(job.graph, job.device)
         self._expected: dict[Probe, list[torch.Tensor] | None] = {}
-        #: The least time that eager's operators have taken.
+        #: The shortest time that eager has taken on any probe.
         self.eager_seconds = math.inf
-        self._passed_over: set[Probe] = set()
+        self._uninformative: set[Probe] = set()
         self._overflowed: dict[Probe, set[int]] = {}
         self._noise: dict[Probe, list[list[float]]] = {}
         self._names = [f"output {position}" for position in range(len(job.graph.outputs))]
@@ -62,13 +75,13 @@ class Verifier:
         self._zero_signs_are_fixed = tolerance is None and all(map(_fixes_zeros, job.graph.nodes))
 
     def prepare(self, on: Iterable[Probe]) -> None:
-        """Run eager now, as while a compiler works."""
+        """Compute eager's results ahead of `check`, for example while a compiler runs."""
         for probe in on:
             self._reference(probe)
 
     def check(self, runner: Runner, on: Sequence[Probe] | None = None) -> float:
-        """The largest deviation, or Wrong."""
-        earlier: list[torch.Tensor] = []
+        """Return the largest deviation on these probes (by default, all), or raise Wrong."""
+        earlier: list[torch.Tensor] = []  # the last call's outputs, whose memory must not be reused
 
         def run(probe: Probe) -> list[torch.Tensor]:
             before = probes.probe_inputs(self._graph, self._job.inputs, probe)
@@ -81,7 +94,7 @@ class Verifier:
             earlier[:] = outputs
             return actual
 
-        worst = max(self._damped(probe, run) for probe in on or probes.probes_for(self._graph))
+        worst = max(self._check_probe(probe, run) for probe in on or probes.probes_for(self._graph))
         if worst and self._tolerance != math.inf:
             self._check_rest(run, probes.uniform_probes(self._graph, self._job.inputs))
         if self._graph.loop:
@@ -92,7 +105,7 @@ class Verifier:
         return worst
 
     def _check_rest(self, run: Callable[[Probe], list[torch.Tensor]], uniform: list[Probe]) -> None:
-        # Samples are uniform in patches, on which eager rests by chance.
+        # Inputs made from samples are constant in patches, where eager is at rest only by chance.
         for probe in uniform if self._job.is_sampled else (probes.REAL, *uniform):
             if (expected := self._eager_results(probe)) is None:
                 continue
@@ -100,41 +113,46 @@ class Verifier:
                 moved = ours != eagers.to(ours.device)
                 if not is_inexact(ours.dtype) or not moved.any():
                     continue
-                others = range(1, _LEVELS_OF_PROOF) if probe in uniform else ()
+                # On a uniform field, count only the elements that are at rest for every value.
+                others = range(1, _CONFIRMING_LEVELS) if probe in uniform else ()
                 levels = (probe._replace(seed=probe.seed + n * len(uniform)) for n in (0, *others))
                 masks = (self._resting(level, position).to(ours.device) for level in levels)
                 if all(
-                    rest.is_disturbed(moved, m)
+                    at_rest.is_disturbed(moved, m)
                     for m in itertools.accumulate(masks, torch.logical_and)
                 ):
-                    raise Wrong(f"{self._names[position]}, on {probe}, {rest.MOVES}")
+                    name = self._names[position]
+                    raise NotAtRest(f"{name}, on {probe}, moves where eager's is at rest")
 
     def _resting(self, probe: Probe, position: int) -> torch.Tensor:
         if (results := self._eager_results(probe)) is None:
             return torch.tensor(False)
         inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
         before = [inputs[write.input][write.slices] for write in self._graph.writes]
-        return rest.resting(results[position], [*inputs, *before])
+        return at_rest.resting(results[position], [*inputs, *before])
 
-    def _damped(self, probe: Probe, run: Callable[[Probe], list[torch.Tensor]]) -> float:
-        """Ever gentler forms of a probe, until one is not blind and needs no excuse."""
-        worst, excused, forms = 0.0, None, damping.forms_of(probe)
+    def _check_probe(self, probe: Probe, run: Callable[[Probe], list[torch.Tensor]]) -> float:
+        """The deviation on one probe, which is weakened while it blows up (see `overflow.py`).
+
+        Elements that overflow in eager are excused, but only if a weaker form then needs no excuse.
+        """
+        worst, excused, forms = 0.0, None, overflow.attempts_for(probe)
         for form in forms:
-            if form in self._passed_over or (expected := self._reference(form)) is None:
+            if form in self._uninformative or (expected := self._reference(form)) is None:
                 continue
-            is_blind = damping.is_blind(form, expected)
-            if is_blind and form != probe:
-                self._passed_over.add(form)
+            is_mostly_nan = overflow.is_mostly_nan(form, expected)
+            if is_mostly_nan and form != probe:
+                self._uninformative.add(form)
                 del self._expected[form]
                 continue
-            is_settled = not is_blind
+            is_conclusive = not is_mostly_nan
             for position, (ours, eagers) in enumerate(zip(run(form), expected, strict=True)):
                 eagers = eagers.to(ours.device)
                 if len(forms) > 1 and self._differs_after_overflow(ours, eagers, form, position):
-                    ours = torch.where(damping.is_lost(eagers), eagers, ours)
-                    excused, is_settled = self._names[position], False
+                    ours = torch.where(overflow.is_overflowing(eagers), eagers, ours)
+                    excused, is_conclusive = self._names[position], False
                 worst = max(worst, self.compare(ours, eagers, form, position))
-            if is_settled:
+            if is_conclusive:
                 return worst
         if excused:
             raise Wrong(f"{excused}, on {probe}, {_MISPLACED}", math.inf)
@@ -148,13 +166,16 @@ class Verifier:
         if _same_non_finite(_real(actual), _real(expected)):
             return False
         if probe not in self._overflowed:
-            self._overflowed[probe] = damping.overflowed_results(self._job, probe)
+            self._overflowed[probe] = overflow.overflowed_results(self._job, probe)
         return position in self._overflowed[probe]
 
     def compare(
         self, actual: torch.Tensor, expected: torch.Tensor, probe: Probe, position: int | None
     ) -> float:
-        """The deviation of one result. With no position, the noisiest result sets the limit."""
+        """Return one result's deviation, or raise Wrong.
+
+        `position` is its place among the Graph's results. With None, the noisiest sets the limit.
+        """
         name = "a result" if position is None else self._names[position]
         where = f"{name}, on {probe}"
         expected = expected.to(actual.device)
@@ -175,12 +196,12 @@ class Verifier:
             allowed = self._tolerance * scale
         else:
             info = torch.finfo(expected.dtype)
-            allowed = ALLOWANCE * info.eps * max(scale, info.tiny)
+            allowed = NOISE_FACTOR * info.eps * max(scale, info.tiny)
             for sample in range(_NOISE_SAMPLES):
                 if error > allowed:
                     noise = self._noise_sample(probe, sample)
                     level = max(noise, default=0.0) if position is None else noise[position]
-                    allowed = max(allowed, ALLOWANCE * level)
+                    allowed = max(allowed, NOISE_FACTOR * level)
         scale = scale or allowed or error  # an exact zero has no size of its own
         if error > allowed:
             limit = f"{allowed / scale:.1e} is allowed"
@@ -190,11 +211,11 @@ class Verifier:
     def _reference(self, probe: Probe) -> list[torch.Tensor] | None:
         if probe not in self._expected:
             results = self._eager_results(probe)
-            self._expected[probe] = results and list(map(_parked, results))
+            self._expected[probe] = results and list(map(_offloaded, results))
         return self._expected[probe]
 
     def _eager_results(self, probe: Probe) -> list[torch.Tensor] | None:
-        """None if eager raises on inputs that we made up."""
+        """None if eager itself raises on these generated inputs."""
         if probe in self._expected:
             return self._expected[probe]
         inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
@@ -214,18 +235,20 @@ class Verifier:
     def _observe(
         self, outputs: Sequence[torch.Tensor], inputs: Sequence[Any]
     ) -> list[torch.Tensor]:
+        """The results to compare: the outputs, the written regions and the generators' states."""
         written = (inputs[write.input][write.slices].clone() for write in self._graph.writes)
         return [*outputs, *written, *(generator.get_state() for generator in self._generators)]
 
     @contextlib.contextmanager
     def _seeded(self, probe: Probe) -> Iterator[None]:
-        """Every run on a probe drops out the same elements."""
+        """Give dropout the same random numbers in every run on one probe."""
         with effects.restoring(self._generators):
             for generator in self._generators:
                 generator.manual_seed(zlib.crc32(repr(probe).encode()))
             yield
 
     def _noise_sample(self, probe: Probe, sample: int) -> list[float]:
+        """How far one draw of rounding noise moves each result."""
         samples = self._noise.setdefault(probe, [])
         if sample == len(samples):
             graph, count = self._graph, len(self._graph.outputs)
@@ -266,7 +289,7 @@ class Verifier:
 
 
 def give_same_bits(job: Job, first: Runner | None, second: Runner | None) -> bool:
-    """On every probe. None stands for eager."""
+    """Whether two runners agree bit for bit on every probe. None stands for eager."""
     if first is second:
         return True
     with _torch.tuning_state():
@@ -289,7 +312,7 @@ def _seconds_of(call: Callable[[], Any], device: torch.device) -> float:
 
 
 def uncheckable_dtype(graph: Graph) -> torch.dtype | None:
-    """One that the Graph takes or gives, and for which torch lacks the arithmetic of a check."""
+    """A dtype of an input or result for which torch lacks the operators that a check needs."""
     for spec in (*filter(None, graph.inputs), *map(graph.spec, graph.results)):
         if spec.dtype == torch.complex32 or str(spec.dtype).startswith(_NARROW_FLOATS):
             return spec.dtype
@@ -313,8 +336,8 @@ def _same_non_finite(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool((comparable | (actual == expected) | (actual.isnan() & expected.isnan())).all())
 
 
-def _parked(tensor: torch.Tensor) -> torch.Tensor:
-    """References wait in host memory when the GPU is short of it."""
+def _offloaded(tensor: torch.Tensor) -> torch.Tensor:
+    """Keep eager's result in host memory if the GPU has little to spare."""
     if tensor.is_cuda and torch.cuda.mem_get_info(tensor.device)[0] < 32 * _torch.nbytes(tensor):
         return tensor.cpu()
     return tensor

@@ -1,21 +1,24 @@
-"""How much a Graph asks of a machine: operators, bytes and arithmetic. The counts err low."""
+"""Counts a Graph's operators, memory traffic and arithmetic. The counts are lower bounds."""
 
 from __future__ import annotations
 
 import collections
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 
 from autofuse import _torch
+from autofuse._backends.protocol import Job
 from autofuse._graph.graph import CONSTANT, GETITEM, Graph, Node, Ref, TensorSpec
+from autofuse._graph.memory import storage_id
 from autofuse._graph.operators import base_name, is_uninitialised, is_view, overload
 
 Kind = Literal["plain", "slow", "product", "convolution"]
 
+#: Operators that do no arithmetic.
 _MOVES = re.compile(
     r"cat|stack|roll|flip|clone|copy|_to_copy|repeat|gather|take|embedding|fill|zero|full|zeros"
     r"|ones|arange|scalar_tensor|lift_fresh_copy|index.*|new_.*|.*_like|.*scatter|.*_pad.*"
@@ -33,13 +36,15 @@ _LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 
 
 class Arithmetic(NamedTuple):
-    """What runs at one rate."""
+    """A class of operations that all run at the same rate."""
 
     kind: Kind
     dtype: torch.dtype
 
 
 class Work(NamedTuple):
+    """The fields are those of `Limits`, but `arithmetic` counts operations and not seconds."""
+
     operators: int
     unfused_bytes: int
     library_bytes: int
@@ -73,6 +78,35 @@ def work_of(graph: Graph) -> Work:
     return Work(len(as_eager_ran), unfused_bytes, library_bytes, counted)
 
 
+def bytes_moved(job: Job, reads: Callable[[str], bool]) -> int:
+    """The bytes that a perfectly fused kernel would write and read.
+
+    A view of an input counts as read if it goes to an operator for which `reads` is true.
+    """
+    graph = job.graph
+
+    def size_of(ref: Ref) -> int:
+        return stored_bytes(graph.spec(ref))
+
+    written = sum(map(size_of, graph.outputs))
+    for index in graph.written_inputs:
+        written += max(size_of(write.value) for write in graph.writes if write.input == index)
+    # Views of one storage share their bytes, so only the largest that is read counts.
+    views = {
+        Ref(index): (storage_id(job.inputs[index]), stored_bytes(spec))
+        for index, spec in enumerate(graph.inputs)
+        if spec
+    }
+    read: dict[int, int] = {}
+    for ref, node in graph.numbered_nodes():
+        for storage, size in [views[operand] for operand in node.refs() if operand in views]:
+            if is_view(node.op):
+                views[ref] = (storage, min(size, size_of(ref)))
+            elif reads(node.op):
+                read[storage] = max(read.get(storage, 0), size)
+    return written + sum(read.values())
+
+
 def reads_its_operands(op: str) -> bool:
     return not (_READS_LITTLE.fullmatch(base_name(op).removesuffix("_")) or is_uninitialised(op))
 
@@ -93,12 +127,12 @@ def may_have_products(graph: Graph) -> bool:
 
 
 def stored_bytes(spec: TensorSpec) -> int:
-    """A broadcast view has fewer than its shape suggests."""
+    """A broadcast view stores fewer bytes than its shape suggests."""
     return min(spec.numel, spec.span) * _torch.itemsize(spec.dtype)
 
 
 def _operators(graph: Graph, nodes: Sequence[Node]) -> Iterator[_Operator]:
-    """The nodes that launch something."""
+    """The nodes that launch a kernel."""
     specs = [*graph.inputs, *(node.spec for node in nodes)]
     for node in nodes:
         if node.op in (CONSTANT, GETITEM) or is_view(node.op) or is_uninitialised(node.op):
@@ -130,14 +164,14 @@ def _operations(operator: _Operator) -> tuple[Kind, float]:
         return "convolution", 2 * gradients * points * math.prod(operands[2].shape[1:])
     if name.startswith("_scaled_dot_product") and "backward" not in name:
         return "product", 4 * operands[0].numel * operands[1].shape[-2]
-    if name in _LAYERS:  # every token meets every weight
+    if name in _LAYERS:  # every token is multiplied by every weight
         weights = sum(spec.numel for spec in operands[1:] if len(spec.shape) == 2)
         return "product", 2 * math.prod(operands[0].shape[:-1]) * weights
     elements = max(spec.numel for spec in operands + operator.results)
     if name.startswith("_fft") and elements:
         length = math.prod(operands[0].shape[axis] for axis in arguments[1])
         return "plain", elements * math.log2(length)
-    # These may become multiplications.
+    # A compiler can turn these into multiplications.
     is_cheap = (name == "pow" and arguments[1] in (1, 2, 3)) or (
         name == "div" and not isinstance(arguments[1], Ref)
     )
@@ -145,7 +179,7 @@ def _operations(operator: _Operator) -> tuple[Kind, float]:
 
 
 def _precedence(spec: TensorSpec) -> tuple[bool, bool, int]:
-    """As in type promotion: which operand's dtype the arithmetic has."""
+    """A sort key that follows type promotion: the largest operand gives the dtype."""
     dtype = spec.dtype
     return dtype.is_floating_point or dtype.is_complex, bool(spec.shape), _torch.itemsize(dtype)
 

@@ -1,43 +1,98 @@
-"""The process in which races run, which keeps crashes, hangs and fusers' flags from the user.
+"""The main program of the worker process, which keeps crashes, hangs and flags from the user's.
 
-It reads one JSON request a line, and answers each with one line.
+It reads one JSON request a line from a socket, and replies to each with one line. The step "open"
+begins a race and "close" ends it. Every other step is a method of CandidateRunner.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import json
 import os
 import queue
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import threading
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any
 
 import torch
 
 from autofuse import _torch
 from autofuse._backends.protocol import Job
-from autofuse._errors import summarise
 from autofuse._graph import codec, settings
 from autofuse._graph.memory import unpack
-from autofuse._tuning.candidate_runner import CandidateRunner
-from autofuse._tuning.process import signal_group
+from autofuse._tuning.candidate_runner import CandidateRunner, rejection_for
 from autofuse._tuning.samples import Samples
 
-#: The worker holds memory, on the GPU too, so it leaves when no race has come for this long.
+#: The worker holds memory, on the GPU too, so it exits when no race has come for this long.
 IDLE_SECONDS = 20
 
 
+def main() -> None:
+    descriptor, own_folder = sys.argv[1:]
+    connection = socket.socket(fileno=int(descriptor))
+    connection.setblocking(True)
+    connection.set_inheritable(False)
+    requests: queue.Queue[str] = queue.Queue()
+    #: The temporary folders to remove if the user's process cannot, because it was killed.
+    folders = [own_folder]
+    listener = threading.Thread(
+        target=_listen, args=(connection, requests, folders), name="autofuse-listener", daemon=True
+    )
+    listener.start()
+    torch.set_grad_enabled(False)
+    runner: CandidateRunner | None = None
+    while True:
+        try:
+            request = json.loads(requests.get(timeout=None if runner else IDLE_SECONDS))
+        except queue.Empty:
+            return _exit(folders)
+        reply: dict[str, Any] = {"value": None}
+        if request["step"] == "open":
+            folders[1:] = [request["folder"]]
+            try:
+                runner = _open(request)
+            except Exception as error:
+                reply = rejection_for(error)
+        elif request["step"] == "close":
+            runner, folders[1:] = None, []
+            gc.collect()
+        elif runner is not None:
+            reply = runner.reply_to(request["step"], request["arguments"])
+        if _gpu_is_usable():
+            torch.cuda.empty_cache()  # verifying takes far more memory than the next step needs
+        else:
+            reply["broke_gpu"] = True
+        try:
+            connection.sendall(json.dumps(reply).encode() + b"\n")
+        except ConnectionError:
+            return _exit(folders)
+
+
+def _listen(connection: socket.socket, requests: queue.Queue[str], folders: list[str]) -> None:
+    """Runs on its own thread, to notice the end of the user's process even during a build."""
+    try:
+        for line in connection.makefile():
+            requests.put(line)
+    finally:
+        _exit(folders)
+
+
+def _exit(folders: list[str]) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # the whole group, so that running compilers end too
+
+
 def _open(request: dict[str, Any]) -> CandidateRunner:
-    """Become as like the user's process as matters, and load its call."""
+    """Take on the environment and torch settings of the user's process, and load its job."""
     os.environ.clear()
     os.environ.update(request["environment"])
-    tempfile.tempdir = None  # it remembers TMPDIR
+    tempfile.tempdir = None  # or it would remember the old TMPDIR
     sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
     settings.adopt(request["settings"])
     torch.set_num_threads(request["threads"])
@@ -48,81 +103,21 @@ def _open(request: dict[str, Any]) -> CandidateRunner:
     if "samples" in description:
         inputs = Samples(description["samples"], (folder / "samples").read_bytes()).inputs(device)
     else:
-        stretches = _torch.load_tensors(folder / "inputs.pt")
-        inputs = unpack(stretches, codec.decode(description["layout"]), device)
+        storages = _torch.load_tensors(folder / "inputs.pt")
+        inputs = unpack(storages, codec.decode(description["layout"]), device)
     graph = codec.decode_graph(description["graph"])
     job = Job(graph, inputs, device, request["lossy"], is_sampled=description["sampled"])
     return CandidateRunner(job, request["tolerance"], folder)
 
 
-@dataclasses.dataclass
-class _Duties:
-    """What is left to the worker if the user's process is killed."""
-
-    scratch: str
-    #: The request that opened the race, while it lasts.
-    race: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    def leave(self) -> NoReturn:
-        for folder in filter(None, (self.scratch, self.race.get("folder"))):
-            shutil.rmtree(folder, ignore_errors=True)
-        self.die()
-
-    def die(self) -> NoReturn:
-        if other := self.race.get("other_worker"):
-            signal_group(other, signal.SIGCONT)  # while it is paused, it cannot leave
-        os.killpg(0, signal.SIGKILL)  # compilers that we started go too
-        raise SystemExit
-
-
-def _listen(channel: TextIO, requests: queue.Queue[str], duties: _Duties) -> None:
-    for line in channel:
-        requests.put(line)
-    duties.leave()  # the user's process is gone, even if we are in the middle of a build
-
-
-def _device_is_usable() -> bool:
+def _gpu_is_usable() -> bool:
+    """After a device-side assertion or a bad address, every CUDA call in the process fails."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
     except RuntimeError:
         return False
     return True
-
-
-def main() -> None:
-    incoming, outgoing, scratch = sys.argv[1:]
-    for descriptor in (incoming, outgoing):
-        os.set_inheritable(int(descriptor), False)
-    duties = _Duties(scratch)
-    signal.signal(signal.SIGTERM, lambda *_: duties.die())
-    requests: queue.Queue[str] = queue.Queue()
-    listening = (os.fdopen(int(incoming)), requests, duties)
-    threading.Thread(target=_listen, args=listening, name="autofuse-listener", daemon=True).start()
-    answers = os.fdopen(int(outgoing), "w", buffering=1)
-    torch.set_grad_enabled(False)
-    arena: CandidateRunner | None = None
-    while True:
-        try:
-            request = json.loads(requests.get(timeout=None if arena else IDLE_SECONDS))
-        except queue.Empty:
-            duties.leave()
-        answer: dict[str, Any] = {"value": None}
-        if request["step"] == "open":
-            try:
-                arena, duties.race = _open(request), request
-            except Exception as error:
-                answer = {"status": "failed", "reason": summarise(error)}
-        elif request["step"] == "close":
-            arena, duties.race = None, {}
-            gc.collect()
-            torch.cuda.empty_cache()
-        elif arena is not None:
-            answer = arena.answer(request)
-            answer["spoilt"] = not _device_is_usable()
-            if not answer["spoilt"]:
-                torch.cuda.empty_cache()  # checking takes far more memory than the next step needs
-        answers.write(json.dumps(answer) + "\n")
 
 
 if __name__ == "__main__":

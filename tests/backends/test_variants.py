@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import assert_same, check, field, trial
 
 from autofuse import _driver, autofuse
-from autofuse._backends import REGISTRY, Candidate, cudagraph, cudnn, replaying
+from autofuse._backends import REGISTRY, Candidate, cudagraph, cudagraph_replay, cudnn
 from autofuse._graph import settings
 from autofuse._tuning import timing
 
@@ -42,7 +42,7 @@ def test_a_lossy_candidate_serves_only_when_allowed_and_is_otherwise_reported():
 
 
 def test_a_variant_takes_the_build_of_its_candidate():
-    REGISTRY["variant"] = Candidate("fakes:build_raises", varies="pure")
+    REGISTRY["variant"] = Candidate("fakes:build_raises", variant_of="pure")
     check(autofuse(lambda u: u * 2, candidates=["pure", "variant"]), field(5), winner="variant")
     alone = autofuse(lambda u: u * 2, candidates=["variant"])
     check(alone, field(5), winner="eager")
@@ -57,12 +57,14 @@ def test_a_tie_goes_to_a_variant_that_frees_the_host(monkeypatch, frees_host, wi
         "duel",
         lambda *_, **__: timing.Duel(second, second, ratio := next(ratios), ratio < 1),
     )
-    REGISTRY["variant"] = Candidate("fakes:pure", varies="pure", frees_host=frees_host)
+    REGISTRY["variant"] = Candidate("fakes:pure", variant_of="pure", frees_host=frees_host)
     check(autofuse(lambda u: u * 2, candidates=["pure", "variant"]), field(5), winner=winner)
 
 
 def test_flags_enter_only_races_that_they_affect(device):
-    for name in [name for name, each in REGISTRY.items() if name != "eager" and not each.varies]:
+    for name in [
+        name for name, each in REGISTRY.items() if name != "eager" and not each.variant_of
+    ]:
         del REGISTRY[name]
 
     def entered(function, *args):
@@ -93,12 +95,12 @@ def test_a_convolution_takes_the_users_other_flags_as_arguments(monkeypatch):
 
 
 @pytest.mark.torch_has("_C._storage_Use_Count")
-def test_a_loan_is_out_while_anything_holds_its_memory():
-    loan = replaying.Loan([torch.ones(4), torch.ones(3)])
-    view = loan.lend()[1][1:]
-    assert loan.is_out()
+def test_shared_outputs_are_in_use_while_anything_holds_their_memory():
+    shared = cudagraph_replay.SharedOutputs([torch.ones(4), torch.ones(3)])
+    view = shared.aliases()[1][1:]
+    assert shared.are_in_use()
     del view
-    assert not loan.is_out()
+    assert not shared.are_in_use()
 
 
 @pytest.mark.gpu
@@ -161,9 +163,9 @@ def test_tf32_products(function):
 
 @pytest.mark.gpu
 def test_a_small_tf32_product_is_replayed_and_follows_its_operands(monkeypatch):
-    recordings, record = [], _driver.recorded
+    recordings, record = [], _driver.captured
     monkeypatch.setattr(
-        _driver, "recorded", lambda launch: recordings.append(record(launch)) or recordings[-1]
+        _driver, "captured", lambda launch: recordings.append(record(launch)) or recordings[-1]
     )
     options = {"candidates": ["eager+tf32"], "lossy": True, "tolerance": 2e-3}
     fused, store = autofuse(lambda a, b: a @ b, **options), single(96 * 96 + 1)
@@ -204,7 +206,7 @@ def test_float32_attention_is_replayed_with_the_same_draws(name, dropout):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("most_bytes", [1 << 20, 5000], ids=["copied", "lent"])
+@pytest.mark.parametrize("most_bytes", [1 << 20, 5000], ids=["copied", "shared"])
 def test_a_cuda_graph_overwrites_neither_results_nor_saved_values(monkeypatch, most_bytes):
     monkeypatch.setattr(cudagraph, "MOST_BYTES", most_bytes)
     replays, replay = [], torch.cuda.CUDAGraph.replay
@@ -235,35 +237,35 @@ def test_a_cuda_graph_follows_large_inputs_that_change_or_move(monkeypatch):
 
 
 def test_a_cuda_graph_pins_the_inputs_that_stay_put(monkeypatch):
-    monkeypatch.setattr(replaying, "FEW_INPUTS", 1)
-    watch = replaying.Watch(range(3), copyable=[0, 1])
-    asked = [watch.to_record([call, 50, 60]) for call in range(6)]
+    monkeypatch.setattr(cudagraph_replay, "FEW_INPUTS", 1)
+    policy = cudagraph_replay.CapturePolicy(range(3), copyable=[0, 1])
+    asked = [policy.inputs_to_pin([call, 50, 60]) for call in range(6)]
     assert asked == [[2], None, None, [1, 2], None, None]
-    assert watch.fits([9, 50, 60]) and not watch.fits([9, 51, 60])
-    assert [watch.to_record([0, 50 + call % 2, 61]) for call in range(4)][-1] == [0, 2]
+    assert policy.fits([9, 50, 60]) and not policy.fits([9, 51, 60])
+    assert [policy.inputs_to_pin([0, 50 + call % 2, 61]) for call in range(4)][-1] == [0, 2]
     # Nothing can be recorded while an input that is too large to copy keeps moving.
-    assert not any(watch.to_record([0, 50, 70 + call]) for call in range(20))
+    assert not any(policy.inputs_to_pin([0, 50, 70 + call]) for call in range(20))
 
 
 def test_inputs_that_settle_only_after_the_first_calls_are_pinned_too(monkeypatch):
-    monkeypatch.setattr(replaying, "FEW_INPUTS", 1)
-    watch = replaying.Watch(range(2), copyable=[0, 1])
-    asked = [watch.to_record([min(call, 6), min(call, 6)]) for call in range(100)]
+    monkeypatch.setattr(cudagraph_replay, "FEW_INPUTS", 1)
+    policy = cudagraph_replay.CapturePolicy(range(2), copyable=[0, 1])
+    asked = [policy.inputs_to_pin([min(call, 6), min(call, 6)]) for call in range(100)]
     assert [pinned for pinned in asked if pinned is not None] == [[], [0, 1]]
 
 
 def test_inputs_that_keep_settling_elsewhere_end_up_copied(monkeypatch):
-    monkeypatch.setattr(replaying, "FEW_INPUTS", 0)
-    watch = replaying.Watch([0], copyable=[0])
-    asked = [watch.to_record([call // 8]) for call in range(1000)]
+    monkeypatch.setattr(cudagraph_replay, "FEW_INPUTS", 0)
+    policy = cudagraph_replay.CapturePolicy([0], copyable=[0])
+    asked = [policy.inputs_to_pin([call // 8]) for call in range(1000)]
     recordings = [pinned for pinned in asked if pinned is not None]
-    assert len(recordings) == replaying.MOST_RECORDINGS and recordings[-1] == []
-    assert watch.fits([12345])
+    assert len(recordings) == cudagraph_replay.MOST_CAPTURES and recordings[-1] == []
+    assert policy.fits([12345])
 
 
 @pytest.mark.gpu
 def test_a_cuda_graph_writes_and_drops_out_once_a_call_while_it_records_again(monkeypatch):
-    monkeypatch.setattr(replaying, "FEW_INPUTS", 0)
+    monkeypatch.setattr(cudagraph_replay, "FEW_INPUTS", 0)
 
     def step(u, count):
         count += 1

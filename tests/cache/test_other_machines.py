@@ -161,7 +161,7 @@ def test_several_clusters_at_once_are_refused(clusters):
 
 def test_rocm_races_no_variant_that_is_for_nvidias_libraries(monkeypatch):
     on_gpu = SimpleNamespace(device="cuda", nodes=[SimpleNamespace(op="aten.convolution.default")])
-    variants = [each for each in REGISTRY.values() if each.varies]
+    variants = [each for each in REGISTRY.values() if each.variant_of]
     assert all(each.applies_to(on_gpu) for each in variants)
     monkeypatch.setattr(torch.version, "hip", "6.4")
     assert not any(each.applies_to(on_gpu) for each in variants)

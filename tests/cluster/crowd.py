@@ -15,7 +15,7 @@ import torch
 
 from autofuse import autofuse
 from autofuse._dispatch import tune
-from autofuse._tuning import process, timing
+from autofuse._tuning import timing
 from autofuse._tuning.worker_client import WorkerClient
 from kernels.weno5 import make_inputs, weno5
 
@@ -65,7 +65,6 @@ def call(size):
 def kill(count):
     # With no worker and no timing, much of a victim's life is spent writing to the cache.
     WorkerClient.open = WorkerClient.move_in_process
-    process.start_early = lambda count: None
     second = timing.Timing(1.0, 0.0)
     timing.Stopwatch.alone = lambda self: second
     timing.duel = lambda *_, **__: timing.Duel(second, second, 0.25, True)

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import sys
 
@@ -12,25 +13,34 @@ from helpers import assert_same, check, field, is_gone, run_script, start_script
 
 from autofuse import autofuse
 from autofuse._backends import Candidate
-from autofuse._backends.protocol import Artifact
+from autofuse._backends.protocol import Artifact, Job
+from autofuse._capture.tracer import trace_graph
 from autofuse._dispatch import baseline, winners
-from autofuse._tuning import candidate_runner, process, race, rates, timing
+from autofuse._options import Options
+from autofuse._tuning import process, race, rates, roofline, timing
+from autofuse._tuning.pace import Pace
+from autofuse._tuning.worker_client import WorkerClient
 from kernels.weno5 import make_inputs, weno5
 
 pytestmark = pytest.mark.usefixtures("fake_candidates")
 
 
+def race_directly(*candidates, budget=60, **arguments):
+    job = Job(*trace_graph(lambda u: u * 2, field(3)), torch.device("cpu"))
+    return race.race(job, Options(("eager", *candidates), budget=budget), **arguments)
+
+
 def test_candidates_that_raise_crash_or_lie_lose_and_the_race_goes_on(device):
-    vices = {
+    faults = {
         "build_raises": ("failed", "RuntimeError: no good"),
         "run_raises": ("failed", "RuntimeError: no good"),
         "segfaults": ("failed", "Segmentation fault"),
         "exits": ("failed", "exit code 3"),
         "zeros": ("wrong", "is off by"),
     }
-    fused = autofuse(weno5, candidates=[*vices, "stencil"], budget=300)
+    fused = autofuse(weno5, candidates=[*faults, "stencil"], budget=300)
     check(fused, *make_inputs(16, device=device), winner="stencil")
-    for name, (status, words) in vices.items():
+    for name, (status, words) in faults.items():
         assert (trial(fused, name).status, trial(fused, name).seconds) == (status, None)
         assert words in trial(fused, name).reason
     assert 0 < trial(fused, "stencil").seconds < trial(fused, "eager").seconds
@@ -48,8 +58,36 @@ def test_a_hang_loses_and_its_process_is_stopped(tmp_path, monkeypatch):
     fused = autofuse(lambda u: u * 2, candidates=["hangs"], budget=4)
     check(fused, field(3), winner="eager")
     assert trial(fused, "hangs").status == "failed"
-    assert "did not finish" in trial(fused, "hangs").reason
+    reason = r"timed out after \d\.\d s while running; a larger budget allows it longer"
+    assert re.fullmatch(reason, trial(fused, "hangs").reason)
     assert is_gone(int((tmp_path / "pid").read_text()))
+
+
+def test_a_killed_worker_and_a_slow_build_that_is_cut_short_are_failures_to_try_again():
+    race.REGISTRY["build_hangs"] = Candidate("fakes:build_hangs", slow_to_build=True)
+    race.REGISTRY["variant"] = Candidate("fakes:pure", variant_of="is_killed")
+    killed = race_directly("is_killed", "variant", "build_raises")
+    assert [each.status for each in killed.trials] == ["ok", "failed", "skipped", "failed"]
+    assert "was killed" in killed.trials[1].reason
+    assert killed.unfinished == ("is_killed", "variant")
+    cut = race_directly("build_hangs", "pure", budget=3)
+    _, slow, later = cut.trials
+    assert slow.status == "failed" and re.match(r"timed out after .* while building", slow.reason)
+    assert (later.status, later.reason) == ("skipped", race.OUT_OF_BUDGET)
+    assert cut.unfinished == ("build_hangs", "pure")
+
+
+def test_a_hang_in_the_background_is_not_blamed_on_the_budget(rigged, monkeypatch):
+    def verifying_hangs(self, step, *arguments, seconds, ask=WorkerClient.ask):
+        if step == "verify":
+            raise TimeoutError
+        return ask(self, step, *arguments, seconds=seconds)
+
+    monkeypatch.setattr(WorkerClient, "ask", verifying_hangs)
+    monkeypatch.setattr(Pace, "is_background", True)
+    _, hung = race_directly("pure", budget=1e6).trials
+    assert hung.status == "failed" and "budget" not in hung.reason
+    assert hung.reason.startswith("timed out after 130.0 s while running")
 
 
 def test_a_spent_budget_skips_the_rest_and_a_larger_one_races_again(races):
@@ -63,24 +101,20 @@ def test_a_spent_budget_skips_the_rest_and_a_larger_one_races_again(races):
     assert (trial(patient, "jit").status, len(races)) == ("ok", 2)
 
 
-def test_at_the_floor_every_fuser_is_timed_but_none_is_tuned_further(rigged, monkeypatch):
+@pytest.mark.parametrize(("second_copy", "status"), [(1.0, "skipped"), (1e-6, "ok")])
+def test_at_the_speed_of_a_copy_every_fuser_is_timed_but_none_is_tuned_further(
+    rigged, monkeypatch, second_copy, status
+):
+    """One copy that was slow must not rule a candidate out."""
     for name in set(race.REGISTRY) - {"eager", "pure"}:
         del race.REGISTRY[name]
     race.REGISTRY["tuned"] = Candidate("fakes:again", refines="pure")
-    monkeypatch.setattr(
-        candidate_runner.CandidateRunner, "floor", lambda self: 1.0 / race.NEAR_FLOOR * 1.01
-    )
-    fused = autofuse(lambda u: u * 2)
-    check(fused, field(3), winner="pure")
-    assert "as fast as a copy" in trial(fused, "tuned").reason
-
-
-def test_one_slow_copy_does_not_end_the_race(rigged, monkeypatch):
-    floors = iter([5.0, 1e-6])
-    monkeypatch.setattr(candidate_runner.CandidateRunner, "floor", lambda self: next(floors))
-    for name in set(race.REGISTRY) - {"eager", "pure"}:
-        monkeypatch.delitem(race.REGISTRY, name)
-    check(autofuse(lambda u: u * 2), field(3), winner="pure")
+    copies = iter([5.0, second_copy])
+    monkeypatch.setattr(roofline, "copy_seconds_of", lambda job: next(copies))
+    fused = autofuse(lambda u: u @ u)
+    check(fused, field(3, 3), winner="tuned" if status == "ok" else "pure")
+    assert (trial(fused, "pure").status, trial(fused, "tuned").status) == ("ok", status)
+    assert status == "ok" or "as fast as a copy" in trial(fused, "tuned").reason
 
 
 @pytest.mark.parametrize(
@@ -93,7 +127,7 @@ def test_one_slow_copy_does_not_end_the_race(rigged, monkeypatch):
     ],
 )
 def test_on_a_cpu_only_products_are_fine_tuned(rigged, monkeypatch, function, candidates, status):
-    monkeypatch.setattr(candidate_runner.CandidateRunner, "floor", lambda self: 0.0)
+    monkeypatch.setattr(roofline, "copy_seconds_of", lambda job: 0.0)
     for name in set(race.REGISTRY) - {"eager", "pure"}:
         del race.REGISTRY[name]
     race.REGISTRY["refined"] = Candidate("fakes:again", refines="pure")
@@ -106,19 +140,17 @@ def test_on_a_cpu_only_products_are_fine_tuned(rigged, monkeypatch, function, ca
 @pytest.mark.parametrize(
     ("traits", "lead", "last"),
     [
-        ({"stays_near_eager": True}, 7, "strong"),
-        ({"stays_near_eager": True}, 9, "slight"),
-        ({"most_nodes_built_quickly": 1}, 7, "strong"),
-        ({"most_nodes_built_quickly": 1}, 9, "slight"),
-        ({"most_nodes_built_quickly": 2}, 9, "strong"),
+        ({"last_above": 0}, 7, "strong"),
+        ({"last_above": 0}, 9, "light"),
+        ({"last_above": 1}, 7, "strong"),
+        ({"last_above": 1}, 9, "light"),
+        ({"last_above": 2}, 9, "strong"),
     ],
 )
-def test_a_slight_fuser_comes_last_once_eager_is_far_behind(
-    rigged, monkeypatch, traits, lead, last
-):
+def test_a_light_fuser_comes_last_once_eager_is_far_behind(rigged, monkeypatch, traits, lead, last):
     for name in set(race.REGISTRY) - {"eager", "pure"}:
         del race.REGISTRY[name]
-    race.REGISTRY["slight"] = Candidate("fakes:again", **traits)
+    race.REGISTRY["light"] = Candidate("fakes:again", **traits)
     race.REGISTRY["strong"] = Candidate("fakes:drops_negative_zero")
     second = timing.Timing(1.0, 0.0)
     duel = timing.Duel(second, second, 1 / lead, True)
@@ -137,7 +169,7 @@ def test_a_slight_fuser_comes_last_once_eager_is_far_behind(
         ([(1.9, 1.5)], "pure"),
     ],
 )
-def test_a_leader_that_was_held_up_gets_another_duel(rigged, monkeypatch, duels, winner):
+def test_a_leader_that_was_held_up_is_timed_again(rigged, monkeypatch, duels, winner):
     """Eager took 1 s alone. Each pair is its time in a duel, and the challenger's."""
     left = iter(duels)
 
@@ -151,7 +183,7 @@ def test_a_leader_that_was_held_up_gets_another_duel(rigged, monkeypatch, duels,
     assert next(left, None) is None
 
 
-def test_a_copy_whose_threads_are_held_up_does_not_raise_the_floor(monkeypatch):
+def test_threads_that_are_held_up_do_not_inflate_the_time_of_a_copy(monkeypatch):
     times = iter([8e-3, 50e-6])
     monkeypatch.setattr(rates, "best_seconds", lambda call, device: (call(), next(times))[1])
     assert rates.copy_seconds(800_000, torch.device("cpu")) == 100e-6
@@ -172,11 +204,9 @@ def test_a_wrong_build_does_not_end_its_candidate(rigged, monkeypatch):
     assert "another of its builds lost: output 0, on the real" in trial(fused, "pure").reason
 
 
-@pytest.mark.parametrize(
-    ("ratio", "on_host", "builds"), [(1.25, 0.1, 1), (1.25, 0.9, 1), (1.25, 1.1, 2), (1.6, 1.6, 1)]
-)
-def test_a_second_slow_build_is_made_only_if_the_hosts_time_could_close_the_gap(
-    rigged, monkeypatch, ratio, on_host, builds
+@pytest.mark.parametrize(("ratio", "winner", "builds"), [(1.1, "eager", 1), (0.5, "pure", 2)])
+def test_a_slow_backend_gets_a_second_build_only_if_it_leads(
+    rigged, monkeypatch, ratio, winner, builds
 ):
     made, second = [], timing.Timing(1.0, 0.0)
 
@@ -186,17 +216,17 @@ def test_a_second_slow_build_is_made_only_if_the_hosts_time_could_close_the_gap(
             yield Artifact(b"fake")
 
     monkeypatch.setattr(FAKES["pure"], "build", build)
-    monkeypatch.setattr(timing, "duel", lambda *_, **__: timing.Duel(second, second, ratio, False))
-    monkeypatch.setattr(timing.Stopwatch, "on_host", lambda self: on_host)
+    timed = timing.Duel(second, second, ratio, ratio < 1)
+    monkeypatch.setattr(timing, "duel", lambda *_, **__: timed)
     race.REGISTRY["pure"] = Candidate("fakes:pure", slow_to_build=True)
-    check(autofuse(lambda u: u * 2, candidates=["pure"]), field(3), winner="eager")
+    check(autofuse(lambda u: u * 2, candidates=["pure"]), field(3), winner=winner)
     assert len(made) == builds
 
 
 def test_the_worker_is_reused_and_replaced_once_it_has_left():
     def tune(size):
         autofuse(weno5, candidates=["jit"])(*make_inputs(size))
-        return process._kept[0].pid
+        return process._idle[0].pid
 
     first = tune(4)
     assert tune(5) == first
@@ -211,7 +241,7 @@ def test_writing_to_a_worker_that_has_left_raises_no_signal():
     handler = signal.signal(signal.SIGPIPE, lambda *details: signals.append(details))
     try:
         with pytest.raises(process.WorkerDied):
-            worker.ask({"step": "close"}, 5)
+            worker.send({"step": "close"}, 5)
     finally:
         signal.signal(signal.SIGPIPE, handler)
         worker.stop()
@@ -235,7 +265,7 @@ def test_without_a_worker_the_race_runs_in_process(monkeypatch):
     monkeypatch.delenv("_AUTOFUSE_STRICT")
     monkeypatch.setattr(sys, "executable", "/bin/false")
     check(autofuse(weno5, candidates=["stencil"]), *make_inputs(16), winner="stencil")
-    assert not process._kept
+    assert not process._idle
 
 
 def test_the_winner_is_checked_again_in_the_users_process(rigged, monkeypatch):

@@ -34,7 +34,7 @@ def test_a_gain_below_the_margin_is_a_tie():
     assert timing.duel(lambda: 1.0, lambda: 0.95).challenger_wins
 
 
-def test_a_rough_duel_is_not_misled_by_batches_that_were_held_up():
+def test_a_rough_timing_is_not_misled_by_batches_that_were_held_up():
     times = itertools.chain([30.0] * 5, itertools.repeat(0.1))
     duel = timing.duel(lambda: 1.0, times.__next__, rough=True)
     assert duel.challenger_wins and duel.challenger.seconds == 0.1
@@ -46,7 +46,7 @@ def test_a_machine_that_speeds_up_favours_nobody():
     assert not duel.challenger_wins
 
 
-def test_a_hopeless_challenger_is_dropped_after_three_rounds():
+def test_a_far_slower_challenger_is_dropped_after_three_rounds():
     batches = []
     duel = timing.duel(lambda: 1.0, lambda: batches.append(1) or 50.0)
     assert (len(batches), duel.ratio, duel.challenger_wins) == (3, 50.0, False)

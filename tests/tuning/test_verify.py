@@ -68,7 +68,7 @@ def test_each_output_is_judged_at_its_own_scale():
         ("scribbles", "eager leaves alone"),
     ],
 )
-def test_each_vice_is_caught(device, candidate, words):
+def test_each_fault_is_caught(device, candidate, words):
     result = verdict(candidate, lambda u: u * u.roll(1, 0), field(6, 5, device=device))
     assert result.status == "wrong" and words in result.reason
 
@@ -84,7 +84,7 @@ def test_a_tolerance_replaces_the_rounding_level():
     assert verdict("drops_nan", diffuse, u, tolerance=0.5).status == "wrong"
 
 
-def test_cancellation_widens_the_allowance_by_what_it_costs_eager():
+def test_cancellation_widens_the_tolerance_by_what_it_costs_eager():
     def cancels(u):
         return (u + 1e6) - 1e6
 
@@ -93,7 +93,7 @@ def test_cancellation_widens_the_allowance_by_what_it_costs_eager():
         deviation_of(lambda u: u * (1 + 1e-7), cancels, field(50))
 
 
-def test_noise_at_the_edge_of_a_domain_does_not_erase_the_allowance():
+def test_noise_at_the_edge_of_a_domain_does_not_erase_the_tolerance():
     def cancels(u, offset=1e6):
         return (u + offset) - offset + 0 * (u / 2 - u * 0.5).sqrt().sum()
 
@@ -169,7 +169,7 @@ def test_a_field_that_also_gives_indices_is_varied(device):
         return torch.lerp(u[cell % len(u)], u[(cell + 1) % len(u)], x - cell)
 
     assert verdict("zeros", advect, torch.zeros(20, device=device)).status == "wrong"
-    assert verdict("pure", advect, torch.zeros(20, device=device)).status == "ok"
+    assert verdict("stencil", advect, torch.zeros(20, device=device)).status == "ok"
 
 
 def test_branches_far_from_the_start_are_reached(device):
@@ -302,7 +302,7 @@ def test_a_padded_convolution_is_probed_with_nan_in_its_field_alone(device):
 def test_a_real_nan_is_no_obstacle():
     u = field(6, 5)
     u[2, 2], u[4, 0] = math.nan, math.inf
-    check(autofuse(diffuse, candidates=["pure"]), u, winner="pure")
+    check(autofuse(diffuse, candidates=["stencil"]), u, winner="stencil")
 
 
 def test_onednn_in_float64_is_wrong_or_raises():

@@ -1,7 +1,9 @@
-"""Random inputs are too wild for some Graphs. Those are also probed nearer their real inputs.
+"""Helps the Verifier with Graphs that blow up on random inputs, as an unstable time step does.
 
-Results that are nearly all NaN would let a wrong candidate pass. And where eager overflows, the
-order of operations decides which elements become inf and which NaN, so a right one would be wrong.
+Such a probe misleads in two ways. A result that is nearly all NaN lets a wrong candidate pass. And
+after an overflow, the order of operations decides which elements become inf and which NaN, so a
+correct candidate would fail. The Verifier therefore repeats the probe with inputs that are closer
+and closer to the real ones, until neither happens.
 """
 
 from __future__ import annotations
@@ -18,31 +20,32 @@ from autofuse._graph.graph import Node, Ref
 from autofuse._graph.operators import base_name, evaluate
 from autofuse._tuning import probes
 from autofuse._tuning.probes import Probe
-from autofuse._tuning.rounding import MOVES
+from autofuse._tuning.rounding import EXACT_OPS
 
-_REACHES = [4.0**-step for step in range(6)]
-#: A probe says little when less than this share of a result is finite.
-_SIGHT = 1 / 2
-#: Powers of a dtype's largest number. Beyond the first a square overflows, and beyond the second a
-#: sum that is taken in another order may.
-_HUGE, _BRINK = 0.5, 0.8
-
-
-def forms_of(probe: Probe) -> list[Probe]:
-    """The wildest first."""
-    is_wild = probe.kind in (probes.RANDOM.kind, probes.SIGNED_ZEROS.kind)
-    return [probe._replace(reach=reach) for reach in _REACHES] if is_wild else [probe]
+_STRENGTHS = [4.0**-step for step in range(6)]
+#: A probe shows little if less than this share of a result is finite.
+_ENOUGH_FINITE = 1 / 2
+#: Exponents of a dtype's largest number. Above `max ** _HUGE` a square overflows. Above
+#: `max ** _NEAR_MAX` a sum may overflow if its terms are added in another order.
+_HUGE, _NEAR_MAX = 0.5, 0.8
 
 
-def is_blind(probe: Probe, results: list[torch.Tensor]) -> bool:
-    # A zero that is divided by stays a zero, however near the other values come.
+def attempts_for(probe: Probe) -> list[Probe]:
+    """The probe itself and then, if it is random, weaker and weaker forms of it."""
+    if probe.kind not in (probes.RANDOM.kind, probes.SIGNED_ZEROS.kind):
+        return [probe]
+    return [probe._replace(strength=strength) for strength in _STRENGTHS]
+
+
+def is_mostly_nan(probe: Probe, results: list[torch.Tensor]) -> bool:
+    # Not for SIGNED_ZEROS: its weaker forms keep their zeros, so divisions by zero would remain.
     return probe.kind == probes.RANDOM.kind and any(
-        result.isfinite().sum().item() < _SIGHT * result.numel() for result in results
+        result.isfinite().sum().item() < _ENOUGH_FINITE * result.numel() for result in results
     )
 
 
 def overflowed_results(job: Job, probe: Probe) -> set[int]:
-    """The positions of those that follow from an overflow, as opposed to a division by zero."""
+    """The positions of the results that depend on an overflow. A division by zero is none."""
     follows: set[Ref] = set()
     graph = job.graph
     inputs = probes.probe_inputs(graph, job.inputs, probe)
@@ -53,8 +56,8 @@ def overflowed_results(job: Job, probe: Probe) -> set[int]:
     return {position for position, ref in enumerate(graph.results) if ref in follows}
 
 
-def is_lost(result: torch.Tensor) -> torch.Tensor:
-    """The elements that are NaN, inf or on their way there."""
+def is_overflowing(result: torch.Tensor) -> torch.Tensor:
+    """A mask of the elements that are NaN, inf, or so large that their square would be."""
     return ~(result.abs() <= torch.finfo(result.dtype).max ** _HUGE)
 
 
@@ -62,9 +65,9 @@ def _overflows(node: Node, values: list[Any], device: torch.device) -> bool:
     result = evaluate(node, values, device)
     before = _inexact(values[ref.index] for ref in node.refs())
     after = _inexact(result if isinstance(result, (tuple, list)) else [result])
-    if base_name(node.op) in MOVES or not before:  # it may bring in a huge sentinel
+    if base_name(node.op) in EXACT_OPS or not before:  # a huge fill value is no overflow
         return False
-    if _exceed(after, _BRINK) and not _exceed(before, _BRINK):
+    if _exceed(after, _NEAR_MAX) and not _exceed(before, _NEAR_MAX):
         return True
     is_new = _have_inf(after) and not _have_inf(before)
     return is_new and _exceed(before + after, _HUGE)

@@ -1,6 +1,7 @@
-"""The generator's state that float32 attention saves for its backward pass.
+"""Lets a CUDA graph replay float32 attention, which saves an RNG state for its backward pass.
 
-Torch keeps it on the CPU, except while a CUDA graph is recorded, when it must be on the GPU.
+That state is a seed and an offset. Torch keeps them in CPU tensors, except during a capture, when
+they must be on the GPU. The classes here convert between the two around each replay.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ _SEED = 2
 
 
 def has_others_on_cpu(inputs: Sequence[Any], nodes: Sequence[Node], results: Sequence[Ref]) -> bool:
-    """Whether some value is on the CPU that is not such a state."""
+    """Whether the nodes use a CPU tensor other than an RNG state, which rules out a CUDA graph."""
     made_by = dict(enumerate(nodes, len(inputs)))
     specs = [*inputs, *(node.spec for node in nodes)]
     read = {*results, *(ref for node in nodes for ref in node.refs())}
@@ -49,22 +50,24 @@ def _is_on_cpu(spec: Any) -> bool:
     return isinstance(spec, TensorSpec) and spec.device == "cpu"
 
 
-class Given:
-    """The states among a Graph's inputs."""
+class InputStates:
+    """The RNG states among the inputs of a backward Graph, which `send` copies to the GPU."""
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self._positions = [i for i, spec in enumerate(graph.inputs) if _is_on_cpu(spec)]
         self._all = torch.zeros(len(self._positions), dtype=torch.int64, device=device)
-        #: What a recording takes in their place.
+        #: The GPU tensor that the capture gets in place of each of those inputs.
         self.buffers = dict(zip(self._positions, self._all.unbind(), strict=True))
 
     def send(self, inputs: Sequence[Any]) -> None:
         self._all.copy_(torch.stack([inputs[i] for i in self._positions]), non_blocking=True)
 
 
-class Drawn:
-    """The states among a Graph's outputs. Reading them from the GPU would wait for the replay, so
-    they are worked out from the generator, which every call moves in the same way.
+class OutputStates:
+    """The RNG states among the outputs of a forward Graph.
+
+    Reading them from the GPU would wait for the replay. They are computed from the generator
+    instead, whose offset advances by the same amount in every call.
     """
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
@@ -79,8 +82,8 @@ class Drawn:
         return self._generator.initial_seed(), self._generator.get_offset()
 
     @contextlib.contextmanager
-    def learning(self) -> Iterator[list[torch.Tensor]]:
-        """Around a call that is not recorded, whose outputs go into the list."""
+    def calibrating(self) -> Iterator[list[torch.Tensor]]:
+        """Measure those amounts. Make one ordinary call inside, and put its outputs in the list."""
         _, offset = self.state()
         outputs: list[torch.Tensor] = []
         yield outputs
@@ -90,11 +93,12 @@ class Drawn:
         }
 
     def put_on_cpu(self, outputs: list[torch.Tensor], before: tuple[int, int]) -> None:
-        """`before` is the `state` in which the replay that gave these outputs began."""
+        """Replace the states in a replay's `outputs`. `before` is the `state()` before it."""
         seed, offset = before
-        is_foreseen = self.state() == (seed, offset + self._total)  # unless another thread drew
+        # False if another thread has drawn random numbers in the meantime.
+        is_predictable = self.state() == (seed, offset + self._total)
         for i in self.positions:
-            if is_foreseen:
+            if is_predictable:
                 value = offset + self._distances[i] if i in self._distances else seed
                 signed = (value + 2**63) % 2**64 - 2**63
                 outputs[i] = torch.full((), signed, dtype=torch.int64, device="cpu")

@@ -1,9 +1,9 @@
-"""Which values on the CPU a CUDA graph can bear."""
+"""Which CPU tensors a Graph may use and still be replayed as a CUDA graph."""
 
 import pytest
 import torch
 
-from autofuse._backends.seeds import has_others_on_cpu
+from autofuse._backends.attention_rng import has_others_on_cpu
 from autofuse._graph.graph import GETITEM, Node, Ref, TensorSpec
 
 FIELD = TensorSpec((2, 2, 8, 8), (128, 64, 8, 1), torch.float32, "cuda")
