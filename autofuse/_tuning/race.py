@@ -41,7 +41,7 @@ OUT_OF_BUDGET = "the budget ran out"
 TIMED_OUT = "timed out"
 
 #: A leader within this factor of a plain copy of its inputs and outputs cannot be beaten by much.
-NEAR_COPY = 1.08
+NEAR_FLOOR = 1.08
 #: Autotuning a compiler does not make up for being this many times slower than the leader.
 _BEYOND_AUTOTUNING = 1.5
 #: No library flag, CUDA graph or light fusion makes up for being this many times slower.
@@ -218,7 +218,7 @@ class _Race:
             raise CandidateRejected("skipped", f"without matrix products it is the same as {base}")
 
     def _leader_is_near_copy(self) -> bool:
-        return self._standings.seconds(self._standings.leader) <= NEAR_COPY * self._copy_seconds
+        return self._standings.seconds(self._standings.leader) <= NEAR_FLOOR * self._copy_seconds
 
     def _race_builds(self, name: str) -> None:
         candidate, standings = REGISTRY[name], self._standings

@@ -64,7 +64,11 @@ class Standings:
         if build := self.needs_lossy.get(name):
             return Trial(name, "skipped", None, build.deviation, self._gain_if_lossy(build))
         if build := self.best.get(name):
-            note = rejection and f"another of its builds lost: {rejection.reason}"
+            note = None
+            if rejection and rejection.status == "skipped":
+                note = f"its other builds were not tried: {rejection.reason}"
+            elif rejection:
+                note = f"another of its builds lost: {rejection.reason}"
             return Trial(name, "ok", self.seconds(build), build.deviation, note, build.spread)
         if rejection is None:
             return Trial(name, "unavailable", reason="it has no build for this graph")

@@ -1,4 +1,4 @@
-"""The main program of the worker process, which keeps crashes, hangs and flags from the user's.
+"""The worker process. It shields the user's program from candidates' crashes, hangs and flags.
 
 It reads one JSON request a line from a socket, and replies to each with one line. The step "open"
 begins a race and "close" ends it. Every other step is a method of CandidateRunner.

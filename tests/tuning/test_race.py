@@ -1,5 +1,6 @@
 """The race as users get it: in a worker, with real timing."""
 
+import dataclasses
 import os
 import pty
 import re
@@ -75,6 +76,13 @@ def test_a_killed_worker_and_a_slow_build_that_is_cut_short_are_failures_to_try_
     assert slow.status == "failed" and re.match(r"timed out after .* while building", slow.reason)
     assert (later.status, later.reason) == ("skipped", race.OUT_OF_BUDGET)
     assert cut.unfinished == ("build_hangs", "pure")
+
+
+def test_a_resumed_leader_says_that_the_budget_kept_out_its_other_builds(rigged):
+    earlier = dataclasses.replace(race_directly("pure"), unfinished=("pure",))
+    _, leader = race_directly("pure", budget=1e-9, earlier=earlier).trials
+    assert leader.status == "ok"
+    assert leader.reason == "its other builds were not tried: the budget ran out"
 
 
 def test_a_hang_in_the_background_is_not_blamed_on_the_budget(rigged, monkeypatch):
