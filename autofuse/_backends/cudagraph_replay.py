@@ -25,7 +25,7 @@ from autofuse._threads import is_only_thread
 MOST_CAPTURES = 16
 #: An input is pinned once it has kept its address for this many calls, as a parameter does.
 CALLS_OBSERVED = 4
-#: With no more inputs than this, all that can be copied are, because one launch copies them all.
+#: Up to this many copyable inputs are never pinned, because one launch copies them all.
 FEW_INPUTS = 8
 
 

@@ -1,4 +1,4 @@
-"""Move entries between caches as one zip file."""
+"""Exports cache entries to a zip file, and imports them from one."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from autofuse._cache.entry import (
 )
 from autofuse._errors import BadRequest
 
-#: Of an archive once it is unpacked.
+#: The limits on an archive's unpacked contents.
 MAX_BYTES = 8 << 30
 MAX_FILES = 1_000_000
 # What zipfile raises for a corrupt or encrypted member.
@@ -32,6 +32,8 @@ _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 
 @dataclass
 class Merge:
+    """What an import did. Traces are not counted."""
+
     added: int = 0
     replaced: int = 0
     kept: int = 0
@@ -41,7 +43,7 @@ class Merge:
 
 
 def write(entries: Iterable[Entry], target: Path) -> int:
-    """The number of entries written. Of two for one place, the first is taken, as in a lookup."""
+    """Return the number of entries written, without traces. Of two duplicates the first is kept."""
     if target.exists() and not zipfile.is_zipfile(target):
         raise BadRequest(f"{target} exists and is not an archive, so it is left as it is")
     if not target.parent.is_dir():
@@ -70,7 +72,7 @@ def write(entries: Iterable[Entry], target: Path) -> int:
 def merge(source: Path) -> Merge:
     """Add an archive's entries to the first cache.
 
-    Nothing is extracted. Each entry is checked, and then published where its own key says.
+    No file is extracted by its name. Each entry is checked, and published under its own key.
     """
     result, room = Merge(), MAX_BYTES
     with opened(source) as (archive, documents):
@@ -95,7 +97,7 @@ def merge(source: Path) -> Merge:
 
 @contextlib.contextmanager
 def opened(source: Path) -> Iterator[tuple[zipfile.ZipFile, list[PurePosixPath]]]:
-    """An archive that is within the limits, and the names of its entries."""
+    """Open and check an archive. Yields it, with the names of its entries' JSON files."""
     try:
         archive = zipfile.ZipFile(source)
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
@@ -119,25 +121,26 @@ def entry_in(archive: zipfile.ZipFile, name: PurePosixPath) -> Entry:
 
 
 def _add(entry: Entry, parts: dict[str, bytes], result: Merge) -> None:
-    """Ours stays, so that results keep their bits, unless the other's race went further."""
+    """An existing entry stays, so that results do not change, unless the new race went further."""
     ours = None
     with contextlib.suppress(Damaged, Newer, FileNotFoundError, NotADirectoryError):
-        standing = Entry.read(folders.roots()[0] / entry.place)
-        standing.all_parts()
-        ours = standing
+        existing = Entry.read(folders.roots()[0] / entry.place)
+        existing.all_parts()
+        ours = existing
     if ours is None:
         store.publish(entry, parts)
         result.added += 1
-    elif _thoroughness(entry) > _thoroughness(ours):
+    elif _progress(entry) > _progress(ours):
         store.publish(entry, parts, replacing=[ours.checksum])
         result.replaced += 1
     else:
         result.kept += 1
 
 
-def _thoroughness(entry: Entry) -> tuple[bool, float]:
+def _progress(entry: Entry) -> float:
+    """How far a race went: 0 while candidates wait, the budget if that ran out, or else inf."""
     content = entry.content
-    return not content.get("lacked_compiler"), content.get("exhausted_budget") or math.inf
+    return content.get("exhausted_budget") or (0 if content.get("unfinished") else math.inf)
 
 
 def _member(archive: zipfile.ZipFile, name: PurePosixPath, limit: int) -> bytes:
@@ -148,7 +151,7 @@ def _member(archive: zipfile.ZipFile, name: PurePosixPath, limit: int) -> bytes:
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise Damaged(f"{name.name} is compressed by another method than deflate")
         with archive.open(member) as file:
-            return file.read(member.file_size)  # which bounds the memory, whatever it inflates to
+            return file.read(member.file_size)  # no more, even if the data inflates to more
     except KeyError:
         raise Damaged(f"{name.name} is missing") from None
     except (*_UNREADABLE, OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""For a miss, the entry that comes closest, and how it differs."""
+"""Explains a cache miss: finds the most similar entry, and says how its key differs."""
 
 from __future__ import annotations
 
@@ -13,16 +13,19 @@ from autofuse._cache.entry import WINNER, Damaged, Entry, Newer, top_folder
 from autofuse._cache.keys import Key
 from autofuse._graph import codec
 
-#: Of entries, and of functions. Every rank of a job may be searching at once.
+#: The most entries, and functions, to read. Every rank of a job may be searching at once.
 MAX_READ = 2000
 _MISSING = "absent"
 OTHER_CODE = "code: the function, a helper, or a value that they read is not the same"
-#: The parts of a key that people spell otherwise.
+#: How messages spell these parts of a key.
 NAMES = {"cpu": "CPU", "cpu_features": "CPU features", "gpu": "GPU", "cuda": "CUDA"}
 
 
 def closest(key: Key, function: str, labels: Sequence[str]) -> tuple[Entry, list[str]] | None:
-    """Among entries for the same code or the same name. `labels` name the call's tensors."""
+    """The entry for the same code, or else the same function name, with the fewest differences.
+
+    `labels` are the user's names for the call's tensors.
+    """
     entries = list(_entries_in(_code_folders(str(key.folder.parent))))
     if not entries:
         others = itertools.islice(_code_folders("*"), MAX_READ)
@@ -57,7 +60,7 @@ def _tensor_differences(here: list[Any], there: list[Any], labels: Sequence[str]
     for label, ours, theirs in zip(labels, map(_traits, here), map(_traits, there), strict=True):
         differing = [name for name in ours if ours[name] != theirs[name]]
         for name in differing:
-            if name != "strides" or "shape" not in differing:  # which they merely follow
+            if name != "strides" or "shape" not in differing:  # a new shape implies new strides
                 tensors.setdefault((name, ours[name], theirs[name]), []).append(f"`{label}`")
     for (name, *values), names in tensors.items():
         yield contrast(f"{name} of {', '.join(names)}", *values)

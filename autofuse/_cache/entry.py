@@ -1,4 +1,10 @@
-"""The format on disk: a JSON file that names its larger parts, which lie beside it, by SHA-256."""
+"""The format of a cache entry: one JSON file, and its larger parts as files named by SHA-256.
+
+A winner's files, where CODE and REST are digests of the parts of its Key:
+
+    v1/winners/CODE/REST/VARIANT.json
+    v1/winners/CODE/REST/SHA256.graph, SHA256.artifact, ...
+"""
 
 from __future__ import annotations
 
@@ -14,9 +20,9 @@ from typing import Any
 from autofuse._cache.keys import Key, digest
 
 FORMAT = 1
-#: The kinds: a race's result, a Graph that waits for its race, and the way from a call to a Graph.
+#: The kinds of entry: a race's result, a call that was recorded to be raced later, and a Trace.
 WINNER, RECORDING, TRACE = KINDS = "winner", "recording", "trace"
-#: Traces go along with these, but the commands do not list or count them.
+#: The kinds that the commands list and count. They export and prune traces silently.
 LISTED = (WINNER, RECORDING)
 MAX_JSON_BYTES = 16 << 20
 MAX_PART_BYTES = 1 << 30
@@ -38,9 +44,9 @@ class Newer(Exception):
 class Entry:
     kind: str
     key: Key
-    #: A digest of what tells it from the other entries under its key.
+    #: A digest of what sets it apart from other entries with its key: the Graph and thread count.
     variant: str
-    #: The SHA-256 of each part.
+    #: The SHA-256 of each part, by the part's name.
     parts: dict[str, str]
     content: dict[str, Any]
     #: Where it was read from.
@@ -55,7 +61,7 @@ class Entry:
 
     @staticmethod
     def read(path: Path) -> Entry:
-        """It raises Damaged or Newer, or OSError where the file cannot be read at all."""
+        """Raises Damaged or Newer, or OSError if the file cannot be read at all."""
         return Entry.parse(_read(path, MAX_JSON_BYTES), path)
 
     @staticmethod
@@ -93,7 +99,7 @@ class Entry:
 
     @property
     def place(self) -> Path:
-        """Where it belongs in a cache."""
+        """The path of its JSON file, relative to the root of a cache."""
         return folder_of(self.kind, self.key) / f"{self.variant}.json"
 
     @property

@@ -1,4 +1,4 @@
-"""Where caches are, which of them can be trusted, and how files get into them."""
+"""Finds the cache folders, checks that they can be trusted, and writes files to them atomically."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from autofuse._cache import permissions
 
 
 class Unsafe(PermissionError):
-    """Entries are executable code, so strangers must not be able to write them."""
+    """A stranger could write to this cache. Entries hold executable code, so it is not used."""
 
 
 def roots() -> list[Path]:
-    """In the order in which they are searched. The first is written."""
+    """The cache folders, in the order of the search. New entries go into the first."""
     items = [item.strip() for item in os.environ.get("AUTOFUSE_CACHE", "").split(os.pathsep)]
     paths = [Path(os.path.expanduser(item)).absolute() for item in items if item]
     return list(dict.fromkeys(paths)) or [platformdirs.user_cache_path("autofuse")]
@@ -31,6 +31,7 @@ def listed() -> str:
 
 
 def require_safe(root: Path, folder: Path, files: Iterable[Path] = ()) -> None:
+    """Raise Unsafe unless `files`, and each folder from `root` down to `folder`, can be trusted."""
     if os.name != "posix":
         return
     for path in (*_levels(root, folder), *files):
@@ -43,7 +44,7 @@ def require_safe(root: Path, folder: Path, files: Iterable[Path] = ()) -> None:
 
 
 def make(root: Path, folder: Path) -> None:
-    """Create a folder of the cache. In a group's cache it is the group's, whatever the umask."""
+    """Create a folder. In a cache that a group shares it is group-writable, whatever the umask."""
     root.parent.mkdir(parents=True, exist_ok=True)
     for level in _levels(root, folder):
         if not level.is_dir():
@@ -56,7 +57,7 @@ def make(root: Path, folder: Path) -> None:
 def share(path: Path) -> None:
     """If the group can write the folder around a new file or folder, give it the same rights."""
     mode = permissions.mode_without_acl(path.parent)
-    # What inherits an ACL has the rights that its owner chose, and `chmod` would change them.
+    # A path that inherits an ACL already has the intended rights, and `chmod` would change them.
     if os.name == "posix" and mode & stat.S_IWGRP and not permissions.has_acl(path):
         with contextlib.suppress(OSError):  # some filesystems have no owners
             os.chown(path, -1, path.parent.stat().st_gid)
@@ -72,7 +73,7 @@ def create(path: Path) -> int:
 
 @contextlib.contextmanager
 def staged(folder: Path, data: bytes) -> Iterator[Path]:
-    """A complete file under a name that nobody reads, to be renamed or linked."""
+    """Write a temporary file that lookups ignore. The caller renames or links it into place."""
     partial = folder / f".{secrets.token_hex(8)}.partial"
     try:
         with open(create(partial), "wb") as file:
@@ -90,7 +91,7 @@ def link_if_absent(partial: Path, path: Path) -> bool:
         os.link(partial, path)
     except FileExistsError:
         return False
-    except OSError:  # no hard links here, so only the claim keeps two writers apart
+    except OSError:  # this filesystem has no hard links, so only a Claim keeps two writers apart
         if path.exists():
             return False
         os.replace(partial, path)

@@ -1,4 +1,4 @@
-"""All that a cache holds, for the commands. A lookup never needs this."""
+"""Lists all entries of a cache, including broken ones, for the `autofuse cache` commands."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ State = Literal["sound", "damaged", "newer", "unsafe", "unreadable"]
 
 @dataclass(frozen=True)
 class Item:
+    """One entry's JSON file, and whether the entry can be used."""
+
     path: Path
     state: State
     #: None if its JSON could not be used.
@@ -26,7 +28,7 @@ class Item:
         return self.state != "sound" or self.entry is None or self.entry.kind in LISTED
 
     def is_named(self, name: str) -> bool:
-        """By its function's name, or by its id or the first four or more digits of that."""
+        """Whether `name` is its function's name, or the first four or more digits of its id."""
         entry = self.entry
         return entry is not None and (
             name == entry.function or (len(name) >= 4 and entry.id.startswith(name.lower()))

@@ -1,4 +1,4 @@
-"""What an entry is valid for. No part of it names a host, a file or a GPU's index."""
+"""The key of a cache entry. It names no host, file or GPU index, so equal nodes share entries."""
 
 from __future__ import annotations
 
@@ -23,12 +23,14 @@ def digest(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Key:
-    """All but a call's numbers and thread count. Entries under one key differ in those."""
+    """What an entry is valid for. Entries with one key differ in Python numbers or thread count."""
 
     #: A digest of the function, its helpers, and the structure of all that they read.
     code: str
+    #: The tensors' shapes, strides, dtypes and devices, and the torch settings of the call.
     signature: dict[str, Any]
     options: dict[str, Any]
+    #: The software and hardware, as `environment` gives them.
     environment: dict[str, Any]
 
     @property
@@ -40,7 +42,7 @@ class Key:
         return replace(self, environment={name: self.environment[name] for name in software()})
 
     def other_software(self) -> list[str]:
-        """Which of autofuse, Python and torch are not the ones that run now."""
+        """Which of autofuse, Python and torch differ between this key and this process."""
         return [name for name, ours in software().items() if self.environment.get(name) != ours]
 
 
@@ -72,7 +74,7 @@ def cpu_model() -> str:
 
 
 def thread_count(device: torch.device) -> int | None:
-    """None on a GPU, where it decides nothing."""
+    """None on a GPU, where the thread count does not affect the race."""
     return torch.get_num_threads() if device.type == "cpu" else None
 
 

@@ -1,4 +1,4 @@
-"""The schedule that won for the most similar call, which is the best guess for a new one."""
+"""Guesses the best stencil schedule for a new call: the one that won for the most similar call."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from autofuse._cache.entry import WINNER, Damaged, Entry, Newer, top_folder
 from autofuse._cache.keys import Key
 from autofuse._graph import codec
 
-#: The first call waits while these are read.
+#: The search is kept short, because the user's first call waits for it.
 _MOST_ENTRIES, _MOST_FUNCTIONS = 64, 16
 
 
 def nearest_schedule(key: Key, function: str) -> str:
-    """Of this code, or else of a recent function of this name, since an edit changes the code."""
+    """Empty if there is none. Other code of the same name counts too, as after an edit."""
     dtypes, size = _dtypes_and_size(key)
     found = []
     for entry in itertools.islice(_entries(key), _MOST_ENTRIES):

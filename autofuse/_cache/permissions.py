@@ -1,4 +1,7 @@
-"""The rights of a folder's owning group, which its mode overstates if it has an ACL."""
+"""Reads the rights of a folder's owning group, which `stat` overstates if the folder has an ACL.
+
+Otherwise a cache that is shared with one user through an ACL would be opened to the whole group.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ _ALLOW, _INHERIT_ONLY, _WRITE_DATA = 0, 0x08, 0x02
 
 
 def _attribute(path: Path, name: str) -> bytes:
-    with contextlib.suppress(OSError, AttributeError):  # macOS has none, and its mode is the truth
+    with contextlib.suppress(OSError, AttributeError):  # on macOS, ACLs do not change the mode
         return os.getxattr(path, name)
     return b""
 
@@ -26,7 +29,7 @@ def has_acl(path: Path) -> bool:
 
 
 def mode_without_acl(path: Path) -> int:
-    """With an ACL, the group's bits are a mask: the most that any named user or group may do."""
+    """The mode with the owning group's own bits. With an ACL, `stat` gives the ACL's mask there."""
     mode = stat.S_IMODE(path.stat().st_mode)
     for tag, rights, _ in struct.iter_unpack("<HHI", _attribute(path, _POSIX_ACL)[4:]):
         if tag == _OWNING_GROUP:
@@ -42,7 +45,7 @@ def mode_without_acl(path: Path) -> int:
 
 
 def _nfs_entries(path: Path) -> Iterator[tuple[int, int, int, bytes]]:
-    """Each one's type, flags, rights and name, as RFC 7530 encodes them."""
+    """The type, flags, rights and name of each entry of an NFSv4 ACL (RFC 7530)."""
     data = _attribute(path, _NFS_ACL)[4:]
     while data:
         kind, flags, rights, length = struct.unpack_from(">4I", data)

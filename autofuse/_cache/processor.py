@@ -1,4 +1,4 @@
-"""What tells one kind of CPU from another, since kernels are compiled for the one at hand."""
+"""Identifies the CPU's model and instruction sets, since kernels are compiled for exactly those."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 _CPUINFO = Path("/proc/cpuinfo")
-#: Flags that come and go with microcode, firmware and the kernel. No compiler looks at them, and
-#: with them two nodes of one kind would not share entries.
+#: Flags that depend on microcode, firmware or the kernel. Compilers ignore them, and leaving them
+#: out lets two nodes with the same CPU share entries.
 _NO_INSTRUCTIONS = re.compile(
     r"(amd_)?(ibrs|ibpb|stibp|ssbd).*|intel_stibp|virt_ssbd|spec_ctrl|md_clear|flush_l1d|pti|ssbs"
     r"|arch_capabilities|hwp.*|epb|ida|ht|vmx|svm|ept.*|vpid|vnmi|tpr_shadow|flexpriority|x2apic"
@@ -36,7 +36,7 @@ def _from_cpuinfo() -> tuple[str, list[str]]:
             text += file.read() if "CPU part" in text else ""
     except OSError:
         return "", []
-    # Arm has numbers for names, each maker its own, and may have cores of several kinds.
+    # An Arm core is identified by a maker's number and a part number. A chip may mix several kinds.
     kinds = zip(values("CPU implementer"), values("CPU part"), strict=True)
     on_arm = ", ".join(sorted({f"Arm {maker}/{part}" for maker, part in kinds}))
     model = on_arm or next(iter(values("model name|cpu")), "")

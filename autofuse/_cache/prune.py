@@ -1,4 +1,4 @@
-"""Remove entries, and what killed writers left behind, while jobs may be using the cache."""
+"""Removes entries, and files left by killed processes. Other jobs may use the cache meanwhile."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ LEFTOVER_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Pruned:
+    """What `plan` chose, for `carry_out` to remove."""
+
     items: list[Item]
     #: In the order of removal: entries before their parts.
     files: list[Path]
@@ -25,26 +27,29 @@ class Pruned:
 
 
 def plan(root: Path, unwanted: Callable[[Item], bool]) -> Pruned:
-    """Damaged entries always go. Newer and unreadable ones stay, with all that lies beside them."""
-    going, needed, untouchable = [], set(), set()
+    """Choose the unwanted and the damaged entries, with the parts that no other entry needs.
+
+    In a folder with an entry that this release cannot read, all parts stay, since it may need any.
+    """
+    removed, needed, protected = [], set(), set()
     for item in inventory.items([root], KINDS, read_parts=True):
         if item.state == "damaged" or (item.state == "sound" and unwanted(item)):
-            going.append(item)
+            removed.append(item)
         elif item.state == "sound":
             needed.update(_files(item))
         else:
-            untouchable.add(item.path.parent)
-    parts = {path for item in going for path in _files(item)[1:]}
-    entries = [item.path for item in going]
-    spare = [
+            protected.add(item.path.parent)
+    parts = {path for item in removed for path in _files(item)[1:]}
+    entries = [item.path for item in removed]
+    unused = [
         path
         for folder in inventory.key_folders(root)
-        if folder not in untouchable
+        if folder not in protected
         for path in folder.iterdir()
         if path not in needed and path.suffix != ".json" and (path in parts or _is_leftover(path))
     ]
-    listed = [item for item in going if item.is_listed]
-    return Pruned(listed, entries + spare, sum(map(_size, entries + spare)))
+    listed = [item for item in removed if item.is_listed]
+    return Pruned(listed, entries + unused, sum(map(_size, entries + unused)))
 
 
 def carry_out(root: Path, pruned: Pruned) -> None:

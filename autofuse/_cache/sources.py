@@ -1,4 +1,4 @@
-"""A digest of the code that makes cache entries, so that a correction leaves no old one in use."""
+"""A digest of autofuse's own code. It is part of every key, so a bug fix retires old entries."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-#: They decide nothing about an entry, so a change to them must not empty a cluster's cache.
+#: This code does not affect entries, so a change to it must not invalidate a cluster's cache.
 _UNKEYED = ("_cli", "_cluster", "_diagnosis", "__main__.py", "_report.py", "_units.py")
-# Parsing would take half a second. A test checks that these remove no more than parsing does.
+# Parsing with `ast` would take half a second. A test checks that these patterns remove no code.
 _COMMENT = re.compile(rb"(?m)^ *#(?:[: ].*)?$| {2}# .*$")
 _DOCSTRING = re.compile(rb'(?:\A|(?<=:\n)) *"""(?s:.*?)"""')
 
 
 def code_of(source: bytes) -> bytes:
-    """Without comments, docstrings and blank lines."""
+    """The source without its comments, docstrings and blank lines."""
     lines = _DOCSTRING.sub(b"", _COMMENT.sub(b"", source)).splitlines()
     return b"\n".join(line for line in lines if line.strip())
 
 
 @functools.cache
 def source_digest(package: Path = Path(__file__).parents[1]) -> str:
-    """Hundreds of ranks must not each read every file, so it is kept beside the bytecode."""
+    """It is saved in `__pycache__`, so that hundreds of ranks need not each read every file."""
     paths = {
         name.as_posix(): path
         for path in package.rglob("[!.]*.py")

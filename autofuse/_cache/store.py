@@ -1,4 +1,4 @@
-"""Find and publish entries. A reader sees a whole entry or none, and takes no lock."""
+"""Finds and publishes entries. A reader sees a whole entry or none, and takes no lock."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ warnings = WarnOnce()
 
 
 def find(key: Key, kind: str = WINNER) -> list[Entry]:
-    """The sound entries under a key. Damaged ones are passed over, and tuning replaces them."""
+    """The entries with this key in all caches. Damaged ones are skipped, until tuned again."""
     entries, roots, place = [], folders.roots(), folder_of(kind, key)
     for root in roots:
         try:
@@ -40,10 +40,10 @@ def find(key: Key, kind: str = WINNER) -> list[Entry]:
 
 
 def publish(entry: Entry, parts: Mapping[str, bytes], replacing: Collection[str] = ()) -> Entry:
-    """Write to the first cache, and return the entry that stands there now.
+    """Write an entry to the first cache, and return the entry that is now in its place.
 
-    The first writer wins, so that ranks agree. An entry gives way only if it is damaged, or if its
-    checksum is among `replacing`.
+    The first writer wins, so that all ranks use the same winner. An existing entry is replaced
+    only if it is damaged, or if its checksum is in `replacing`.
     """
     if any(len(data) > MAX_PART_BYTES for data in parts.values()):
         raise OSError(f"a part of the entry is larger than {MAX_PART_BYTES >> 20} MiB")
@@ -57,12 +57,12 @@ def publish(entry: Entry, parts: Mapping[str, bytes], replacing: Collection[str]
     with folders.staged(path.parent, entry.to_bytes()) as partial:
         while not folders.link_if_absent(partial, path):
             try:
-                standing = _intact(root, path, entry.place)
-            except Newer:
+                existing = _intact(root, path, entry.place)
+            except Newer:  # leave a later release's entry alone, and take the next file name
                 path = path.with_stem(path.stem + "+")
                 continue
-            if standing and standing.checksum not in replacing:
-                return standing
+            if existing and existing.checksum not in replacing:
+                return existing
             os.replace(partial, path)
             break
     return dataclasses.replace(entry, path=path)
@@ -71,7 +71,7 @@ def publish(entry: Entry, parts: Mapping[str, bytes], replacing: Collection[str]
 def publish_or_warn(
     entry: Entry, parts: Mapping[str, bytes], replacing: Collection[str] = ()
 ) -> Entry:
-    """For the user's program, which goes on from memory."""
+    """If the cache cannot be written, warn and let the user's program go on without it."""
     try:
         return publish(entry, parts, replacing)
     except OSError as error:

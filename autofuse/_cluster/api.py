@@ -1,4 +1,4 @@
-"""`autofuse.tune`. Every program imports this file, so it imports the rest late."""
+"""The public function `autofuse.tune`. Its imports are late, to keep `import autofuse` fast."""
 
 from __future__ import annotations
 

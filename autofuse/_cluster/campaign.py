@@ -1,4 +1,4 @@
-"""From a request to tasks, and from tasks to results, with progress on standard error."""
+"""Makes the Tasks for a tuning request and runs them, with progress on standard error."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from autofuse._tuning.progress import say
 
 
 def requested_options(candidates: Any = None, budget: Any = DEFAULT_BUDGET) -> Options:
-    """Checked as the decorator checks them."""
+    """Validate these options as the decorator does, but raise BadRequest."""
     try:
         return Options.parse(candidates, None, False, budget, ())
     except (TypeError, ValueError) as error:
@@ -75,7 +75,7 @@ def run(tasks: Sequence[Task], request: slurm.Request | None) -> list[Result]:
             progress.update(bar, description=activity, refresh=True)
 
         def here() -> Iterator[Result]:
-            for task in tasks:  # one at a time, since two would spoil each other's timings
+            for task in tasks:  # one at a time, since two would disturb each other's timings
                 announce(task.label)
                 yield attempt(task)
 

@@ -1,4 +1,4 @@
-"""A function that the user names on the command line."""
+"""Imports a function that the user names on the command line, as FILE.py:NAME or MODULE:NAME."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from autofuse._errors import BadRequest, summarise
 
 @dataclass(frozen=True)
 class Named:
-    """It travels to other nodes as text, and is imported there."""
+    """A reference to a function. Only the names are sent to other nodes, which import it again."""
 
     #: A file's path, or a module's name.
     module: str
@@ -28,6 +28,7 @@ class Named:
 
     @staticmethod
     def parse(text: str, beside: Named | None = None) -> Named:
+        """A bare NAME is looked up in the module of `beside`."""
         module, _, name = (part.strip() for part in text.rpartition(":"))
         module = module.rstrip(":") or (beside.module if beside else "")
         name = name.removesuffix("()")
@@ -55,7 +56,7 @@ def _imported(module: str) -> ModuleType:
     is_file = os.path.isabs(module)
     if is_file and not (module.endswith(".py") and os.path.isfile(module)):
         raise BadRequest(f"there is no Python file {module}")
-    # As `python -m` and `python FILE.py` would have it.
+    # The folders that `python FILE.py` and `python -m MODULE` would search.
     sys.path[:0] = [os.path.dirname(module)] * is_file + [os.getcwd()]
     arguments, sys.argv = sys.argv, [module]  # a script may parse them as it is imported
     try:

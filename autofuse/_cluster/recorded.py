@@ -1,4 +1,4 @@
-"""Tune a recording on this node."""
+"""Tasks that race the calls saved by `AUTOFUSE_MODE=record`, without the user's code."""
 
 from __future__ import annotations
 
@@ -46,14 +46,15 @@ class RecordedTask(Task):
                 claim.take_or_wait()
             winner = self._race(device, winner and dataclasses.replace(winner, unfinished=names))
             replacing = [entry.checksum] if entry else []
-            standing = store.publish(*winner.to_entry(key, call), replacing=replacing)
-        return Winner.read(standing).report("tuned", call)
+            published = store.publish(*winner.to_entry(key, call), replacing=replacing)
+        return Winner.read(published).report("tuned", call)
 
     def _to_race(self, winner: Winner) -> tuple[str, ...]:
+        """The candidates left to race. This node may have the compiler that an earlier lacked."""
         return (*winner.to_race(self.budget), *[STENCIL] * bool(winner.lacks_compiler()))
 
     def _stored(self, key: keys.Key, threads: int | None) -> tuple[Entry | None, Winner | None]:
-        """The best entry for this very recording, if one is intact."""
+        """An intact result for this recording, if there is one. A finished race is preferred."""
         variant = (winners.digest_of(self.entry), threads)
         entries = [
             entry
@@ -74,10 +75,9 @@ class RecordedTask(Task):
             raise BadRequest(f"the recording is damaged, so record it again: {error}") from None
 
         def rematch(runner: Runner, eager: Trial, challenger: Trial) -> tuple[float, float, bool]:
-            ours, theirs = (
-                challenger.seconds or 0.0,
-                (eager.seconds or 0.0) / recording.replay_slowdown,
-            )
+            # The user's function is not here to be timed, so its time is estimated from the tape's.
+            ours = challenger.seconds or 0.0
+            theirs = (eager.seconds or 0.0) / recording.replay_slowdown
             return ours, theirs, ours < theirs * (1 - MARGIN)
 
         options = dataclasses.replace(recording.options, budget=self.budget)
@@ -93,6 +93,7 @@ class RecordedTask(Task):
 
 
 def recorded_tasks(threads: int | None, budget: float | None) -> list[Task]:
+    """One task for each distinct recording in the caches that this software can race."""
     tasks: dict[str, Task] = {}
     outdated = 0
     for item in inventory.items(folders.roots(), [RECORDING]):

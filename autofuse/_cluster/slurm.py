@@ -1,4 +1,4 @@
-"""Send tasks through submitit: one job array for each kind of node."""
+"""Runs Tasks on a Slurm cluster through submitit, as one job array for each kind of node."""
 
 from __future__ import annotations
 
@@ -30,15 +30,17 @@ MAX_JOBS_IN_ARRAY = 100
 LATE_RESULT_SECONDS = 30.0
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 1.0, 30.0
 _SILENT_POLLS = 60
-#: For compilers, in a job that tunes for a GPU.
+#: The cores that a job for a GPU asks for, to run compilers.
 _CORES_WITH_A_GPU = 4
 _RESERVED = ("array", "output", "error", "wrap", "wait", "parsable", "partition", "constraint")
-#: The options whose variable is not SBATCH_ and their own name.
+#: Sbatch reads most options from SBATCH_<OPTION>. These options have other names there.
 _VARIABLE_OF = {"array": "array_inx", "time": "timelimit", "mem": "mem_per_node"}
 
 
 @dataclass(frozen=True)
 class Request:
+    """Where and how the user wants the jobs to run."""
+
     #: For each kind of node, the options of sbatch that select it.
     pools: tuple[dict[str, str], ...]
     #: Other options of sbatch, with underscores in their names. True stands for a bare flag.
@@ -49,7 +51,7 @@ class Request:
         partitions: str | Iterable[str], constraints: str | Iterable[str], sbatch: Mapping[str, Any]
     ) -> Request | None:
         """None if nothing asks for Slurm."""
-        # To sbatch "a,b" means either, which would leave one of them untuned.
+        # Split "a,b", because sbatch would pick one partition and leave the other untuned.
         names = [name for text in _texts(partitions) for name in _texts(text.split(","))]
         axes = {"partition": list(dict.fromkeys(names)), "constraint": _texts(constraints)}
         axes = {name: values for name, values in axes.items() if values}
@@ -97,7 +99,7 @@ def run(
         raise BadRequest("Slurm needs submitit: pip install submitit") from None
     if not re.fullmatch(r"[^%\\\n\r]*", os.getcwd()):
         raise BadRequest(f"Slurm cannot keep logs in {os.getcwd()}, whose name has a % or a \\")
-    # Submitit's pickles must stay out of the cache, and the nodes' /tmp is not ours.
+    # Submitit's pickles must stay out of the cache, and the nodes cannot see this machine's /tmp.
     logs = Path(tempfile.mkdtemp(prefix="autofuse-slurm-", dir=os.getcwd()))
     waiting: list[_Submitted] = []
     keep_logs = False
@@ -136,9 +138,9 @@ def _submit(executor: Any, tasks: list[Task], options: dict[str, Any]) -> list[_
     cores = int(options.get("cpus_per_task") or min(wanted, _cores(options)))
     tasks = [dataclasses.replace(t, threads=t.threads and min(t.threads, cores)) for t in tasks]
     count = min(len(tasks), MAX_JOBS_IN_ARRAY)
-    shares = [tasks[first::count] for first in range(count)]
-    # Each may wait for another race under its key, and then checks its winner.
-    seconds = max(sum(2 * task.budget + 120 for task in share) for share in shares)
+    chunks = [tasks[first::count] for first in range(count)]
+    # A task may first wait for another process's race, and must check the winner after its own.
+    seconds = max(sum(2 * task.budget + 120 for task in chunk) for chunk in chunks)
     asks_for_gpus = any(name.startswith(("gpus", "gres")) for name in options)
     executor.update_parameters(
         job_name="autofuse",
@@ -154,12 +156,12 @@ def _submit(executor: Any, tasks: list[Task], options: dict[str, Any]) -> list[_
     # Sbatch's variables override the job script, and would move a job to another partition.
     ours = ("array", "output", "error", "wait", *options)
     with variables(**{f"SBATCH_{_VARIABLE_OF.get(name, name).upper()}": None for name in ours}):
-        jobs = executor.map_array(_work, shares, [folders.roots()] * count)
-    return [_Submitted(job, share) for job, share in zip(jobs, shares, strict=True)]
+        jobs = executor.map_array(_work, chunks, [folders.roots()] * count)
+    return [_Submitted(job, chunk) for job, chunk in zip(jobs, chunks, strict=True)]
 
 
 def _work(tasks: list[Task], roots: list[Path]) -> list[Result]:
-    """This is what runs on the node."""
+    """The function that each job runs on its node."""
     if not roots[0].is_dir():
         reason = f"the node cannot see {roots[0]}: put AUTOFUSE_CACHE on a shared filesystem"
         return [Result(task.label, None, reason) for task in tasks]
@@ -173,7 +175,10 @@ def _collect(
     announce: Callable[[str], None],
     options: Mapping[str, Any],
 ) -> Iterator[Result]:
-    """Empty `waiting`. Submitit's own wait asks sacct, so it hangs on a site without accounting."""
+    """Yield each job's results as it ends, and remove the job from `waiting`.
+
+    This polls squeue, because submitit's own wait uses sacct and hangs on a site that lacks it.
+    """
     gone_since: dict[str, float] = {}
     pause, silent_polls = _FIRST_POLL_SECONDS, 0
     while waiting:
@@ -183,7 +188,7 @@ def _collect(
         silent_polls = silent_polls + 1 if queue is None else 0
         if silent_polls > _SILENT_POLLS:
             raise BadRequest("squeue has stopped answering. What was tuned so far is in the cache")
-        present = set(os.listdir(logs))  # listing gets past NFS's memory of missing files
+        present = set(os.listdir(logs))  # NFS may cache that a file is missing, but not a listing
         for each in list(waiting):
             job = each.job
             if queue is None or job.job_id in queue:
@@ -205,10 +210,10 @@ def _results(submitted: _Submitted, has_result: bool) -> list[Result]:
         return job.result()
     try:
         lines = job.paths.stdout.read_text(errors="replace").strip().splitlines()
-        last_words = lines[-1] if lines else "its log is empty"
+        last_line = lines[-1] if lines else "its log is empty"
     except OSError:
-        last_words = "it wrote no log, so it was cancelled, or the node cannot see this folder"
-    reason = f"job {job.job_id} ended without a result: {last_words}"
+        last_line = "it wrote no log, so it was cancelled, or the node cannot see this folder"
+    reason = f"job {job.job_id} ended without a result: {last_line}"
     return [Result(task.label, None, reason) for task in submitted.tasks]
 
 
@@ -223,7 +228,7 @@ def _queue(options: Mapping[str, Any]) -> dict[str, str] | None:
 
 
 def _cores(options: Mapping[str, Any]) -> float:
-    """Of the partition's smallest node. A login node often has more than a job could get."""
+    """The cores of the partition's smallest node, which a login node's count may exceed."""
     partition = options.get("partition")
     listing = _output("sinfo", options, "--noheader", "--exact", "--format=%P %c") or ""
     counts = [
@@ -235,7 +240,7 @@ def _cores(options: Mapping[str, Any]) -> float:
 
 
 def _output(program: str, options: Mapping[str, Any], *arguments: str) -> str | None:
-    """From the cluster that these options of sbatch name."""
+    """Run a Slurm command on the cluster that these sbatch options name. None if it fails."""
     cluster = [f"--clusters={options['clusters']}"] if "clusters" in options else []
     command = [program, *cluster, *arguments]
     # Users set these to filter their own listings, and a filter would hide our jobs.

@@ -1,4 +1,4 @@
-"""Dtypes, devices and sweeps, as people type them."""
+"""Parses dtypes, devices and sweeps, in the various ways that people spell them."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def device(given: Any) -> torch.device:
 
 
 def sweep(options: Iterable[str]) -> dict[str, list[Any]]:
-    """From texts such as "n=512,1024". A name that is given twice takes both lists."""
+    """Parse options such as "n=512,1024". A name that is given twice takes both lists."""
     found: dict[str, list[Any]] = {}
     for option in options:
         plain = unicodedata.normalize("NFKC", option).replace("−", "-")

@@ -1,4 +1,4 @@
-"""Tune a function at each point of a grid, by calling it as a run would."""
+"""Tasks that tune a function at each point of a sweep, by calling it as a real run would."""
 
 from __future__ import annotations
 
@@ -27,8 +27,9 @@ from autofuse._options import Options
 from autofuse._report import Report
 
 MAX_POINTS = 10_000
+#: The most times that a task starts over, with a new budget, for the graphs that are still untuned.
 _MAX_CALLS = 16
-#: Of a call that is cut into pieces, some of which are raced only once they recur.
+#: A stateful or split function is called this often, since some graphs appear only in later calls.
 _STEPS = 5
 
 Function = Callable[..., Any] | Named
@@ -39,16 +40,16 @@ class SweepTask(Task):
     function: Function
     inputs: Function
     point: dict[str, Any]
-    #: The default device while the inputs are made, if their maker has no keyword for it.
+    #: The default device while `inputs` runs, if that has no `device` keyword.
     default_device: torch.device | None
     #: Whether gradients are enabled, and inference mode.
     autograd: tuple[bool, bool]
-    #: In place of the decorator's.
+    #: The candidates to race, in place of those that the decorator names.
     candidates: tuple[str, ...] | None = None
 
     def tune(self) -> Report:
         first = latest = self._call()
-        # A call that is cut into pieces may spend its budget before the last of them.
+        # A call that is split into several graphs may spend its budget before the last one.
         for _ in range(_MAX_CALLS - 1):
             if not (latest.source == "tuned" and latest._has_state):
                 break
@@ -64,7 +65,7 @@ class SweepTask(Task):
         store.warnings.forget()
         with self.in_mode("tune"), warnings.catch_warnings(), contextlib.ExitStack() as restore:
             restore.callback(races_at_once.reset, races_at_once.set(True))
-            # A run can go on without an entry, but here the entry is the whole point.
+            # A real run can go on without a cache entry, but this task has then failed.
             warnings.filterwarnings("error", "autofuse: (cannot write|.* runs eagerly)")
             arguments = self.arguments()
             report = _step(fused, *arguments)
@@ -104,6 +105,7 @@ class SweepTask(Task):
 
 
 def _step(fused: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Report:
+    """Call the function, and run its backward pass if it has one, so that both are tuned."""
     results, _ = tree_flatten(fused(*args, **kwargs))
     if ends := [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]:
         torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
@@ -159,6 +161,7 @@ def sweep_tasks(
 
 
 def _axis(name: str, given: Any, signature: inspect.Signature) -> list[Any]:
+    """The distinct values of one swept keyword, converted to the type that `inputs` expects."""
     is_many = isinstance(given, Iterable) and not isinstance(given, str)
     values = list(given.tolist() if hasattr(given, "tolist") else given) if is_many else [given]
     if not values:

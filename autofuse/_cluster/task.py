@@ -1,4 +1,4 @@
-"""One unit of tuning ahead of a run. It may be sent to another node, and fails on its own."""
+"""A Task tunes one call. It can be sent to another node, and its failure stops no other task."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ import torch
 from autofuse._errors import BadRequest, summarise
 from autofuse._graph import settings
 from autofuse._report import Report
-from autofuse._tuning.race import OUT_OF_BUDGET
+from autofuse._tuning.race import OUT_OF_BUDGET, TIMED_OUT
 
 
 @dataclass(frozen=True)
 class Task(abc.ABC):
     label: str
-    #: None on a GPU.
+    #: The CPU threads to tune for. None for a task on a GPU.
     threads: int | None
     budget: float
     #: Torch's global switches, as they were for the call.
@@ -52,7 +52,8 @@ class Result:
         if report is None or report.source == "fallback":
             return f"{self.label}: {self.status}: {report.reason if report else self.failure}"
         trials = (trial for graph in report.graphs for trial in graph.trials)
-        cut = ", ".join(dict.fromkeys(t.name for t in trials if t.reason == OUT_OF_BUDGET))
+        names = (t.name for t in trials if (t.reason or "").startswith((OUT_OF_BUDGET, TIMED_OUT)))
+        cut = ", ".join(dict.fromkeys(names))
         hint = f" (a larger --budget would try {cut})" if cut else ""
         return f"{self.label}: {self.status}: {report._outcome()}{hint}"
 
@@ -61,7 +62,7 @@ def attempt(task: Task) -> Result:
     try:
         if task.on_gpu and not torch.cuda.is_available():
             raise BadRequest("it needs a GPU, and this node has none: name a --partition that has")
-        with _torch_as_for(task), variables(AUTOFUSE_QUIET="1"):
+        with _torch_settings_of(task), variables(AUTOFUSE_QUIET="1"):
             return Result(task.label, task.tune())
     except BadRequest as error:
         return Result(task.label, None, str(error))
@@ -70,7 +71,7 @@ def attempt(task: Task) -> Result:
 
 
 @contextlib.contextmanager
-def _torch_as_for(task: Task) -> Iterator[None]:
+def _torch_settings_of(task: Task) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         restore.callback(settings.adopt, settings.current())
         settings.adopt(task.settings)

@@ -12,7 +12,7 @@ import torch
 from helpers import check, field, run_script
 
 from autofuse import autofuse
-from autofuse._cache import folders, keys, sources
+from autofuse._cache import archive, folders, inventory, keys, sources
 
 SOLVER = """
 GAIN = {gain}
@@ -267,6 +267,21 @@ def test_a_copied_cache_serves(fuse, cache_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOFUSE_CACHE", str(shutil.copytree(cache_folder, tmp_path / "copy")))
     shutil.rmtree(cache_folder)
     assert source_of(fuse) == "cache"
+
+
+def test_an_imported_finished_race_replaces_a_first_kernel(rigged, cache_folder, tmp_path):
+    def export(name):
+        archive.write([item.entry for item in inventory.items([cache_folder])], tmp_path / name)
+
+    fused = autofuse(lambda u: u * u.roll(1), candidates=["stencil", "jit"])
+    fused(field(8))
+    export("unfinished.zip")
+    assert fused.report().finished
+    export("finished.zip")
+    shutil.rmtree(cache_folder)
+    assert archive.merge(tmp_path / "unfinished.zip").added == 1
+    assert archive.merge(tmp_path / "finished.zip").replaced == 1
+    assert archive.merge(tmp_path / "unfinished.zip").kept == 1
 
 
 def test_a_second_process_starts_without_tracing_timing_or_compiling(tmp_path, device):

@@ -49,7 +49,7 @@ def test_fifty_kills_lose_no_entry_and_cause_no_wrong_result(tmp_path, cli):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(claim, "HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr(claim, "_LONGEST_POLL_SECONDS", 0.05)
 
 
@@ -75,10 +75,10 @@ def test_a_waiter_returns_when_the_holder_is_done(quick):
 @pytest.mark.parametrize("text", ["another-node 1 7\n", ""])
 def test_a_silent_claim_expires_and_has_one_successor(quick, cache_folder, monkeypatch, text):
     path = leave_claim(cache_folder, text)
-    monkeypatch.setattr(claim, "SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(claim, "EXPIRY_SECONDS", 0.2)
     with Claim(KEY, 60) as successor:
         successor.take_or_wait()
-        monkeypatch.setattr(claim, "SILENCE_SECONDS", 600)
+        monkeypatch.setattr(claim, "EXPIRY_SECONDS", 600)
         monkeypatch.setattr(claim, "GRACE_SECONDS", 0.3)
         with Claim(KEY, 0) as impatient:
             impatient.take_or_wait()
@@ -89,8 +89,8 @@ def test_a_silent_claim_expires_and_has_one_successor(quick, cache_folder, monke
 
 def test_a_claim_of_a_process_that_died_on_this_node_expires_at_once(cache_folder, monkeypatch):
     (dead := subprocess.Popen(["true"])).wait()
-    path = leave_claim(cache_folder, f"{claim._process_table()} {dead.pid} 0\n")
-    monkeypatch.setattr(claim, "SILENCE_SECONDS", 600)
+    path = leave_claim(cache_folder, f"{claim._pid_namespace()} {dead.pid} 0\n")
+    monkeypatch.setattr(claim, "EXPIRY_SECONDS", 600)
     monkeypatch.setattr(claim, "GRACE_SECONDS", 10)
     with Claim(KEY, 0) as successor:
         successor.take_or_wait()
