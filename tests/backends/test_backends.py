@@ -1,18 +1,38 @@
-"""What is particular to TorchScript and to Inductor."""
+"""The backend protocol, and what is particular to TorchScript and to Inductor."""
 
+import re
+import sys
+import textwrap
+import types
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_same, check, field, marked, trial
 
 from autofuse import autofuse
-from autofuse._backends import torchscript
+from autofuse._backends import REGISTRY, Candidate, protocol, torchscript
 from kernels import GALLERY, weno5_step
 from kernels.weno5 import make_inputs, weno5
 
 pytestmark = pytest.mark.usefixtures("rigged")
 TORCHSCRIPT = ["jit", "legacy", "nnc", "nvfuser", "onednn"]
+
+
+def test_the_example_backend_in_the_protocols_docstring_serves(monkeypatch):
+    module = types.ModuleType("interpreter")
+    module.Artifact, module.Unavailable = protocol.Artifact, protocol.Unavailable
+    example = re.search(
+        r"(?ms)^    from .*^    BACKEND = .*?$", Path(protocol.__file__).read_text()
+    )
+    exec(textwrap.dedent(example[0]), vars(module))
+    monkeypatch.setitem(sys.modules, "interpreter", module)
+    REGISTRY["interpreter"] = Candidate("interpreter:BACKEND")
+    for source in ("tuned", "cache"):
+        fused = autofuse(lambda u: u.add_(u.roll(1)) * 2, candidates=["interpreter"])
+        check(fused, field(5), winner="interpreter")
+        assert fused.report().source == source
 
 
 def flags():

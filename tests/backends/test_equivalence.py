@@ -1,27 +1,64 @@
-"""Every fuser against eager, through the decorator, on data that the race has not seen."""
+"""Every fuser against eager, through the decorator, on data that the race has not seen.
 
-import itertools
+A fuser is tested here as soon as it is in REGISTRY. Variants are tested in test_variants.py.
+A test passes only if the fuser itself served the calls, and never because eager stood in for it.
+"""
+
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_same, check, field, marked, trial, twin
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from autofuse import autofuse
+from autofuse._backends import EAGER, REGISTRY
 from kernels import GALLERY
 
 pytestmark = pytest.mark.usefixtures("rigged", "quick_inductor")
 
-#: Examples for each, by what one build costs.
-EXAMPLES = {"pure": 100, "jit": 40, "legacy": 20, "nnc": 20, "nvfuser": 2, "onednn": 20}
-EXAMPLES |= {"stencil": 30, "inductor": 3, "inductor-autotune": 1}
-#: These must take every program. The others may decline or lose, and eager then serves.
+#: "pure" is the fake that interprets the pure Graph, which every fuser starts from.
+FUSERS = ["pure", *(name for name in REGISTRY if name != EAGER and "+" not in name)]
+SLOW = [name for name, candidate in REGISTRY.items() if candidate.slow_to_build]
+#: These must take every program. Any other fuser may be unavailable, and is then skipped.
 UNIVERSAL = ("pure", "jit", "stencil", "inductor", "inductor-autotune")
-#: TorchScript's fusers take minutes over the rest.
+#: The number of generated programs, where the default is too few or takes too long.
+EXAMPLES = {"pure": 100, "jit": 40, "stencil": 30, "nvfuser": 2, "inductor-autotune": 1}
+#: TorchScript's fusers take minutes over the other cases.
 SHORT_CASES = sorted(set(GALLERY) - {"burgers", "euler", "mhd"})
+
+
+def known_faults(name, device):
+    """Patterns of the reasons for which torch's own fusers are rightly rejected."""
+    if device == "cuda" and name in ("legacy", "nnc", "nvfuser"):
+        # They use fused multiply-adds, and CUDA's own `min` and `max`.
+        return [*known_faults(name, "cpu"), "at rest", "zeros of the other sign", "NaN or inf"]
+    if name == "onednn" and torch.__version__ < "2":
+        return ["."]  # it overwrites its arguments, which can show as any kind of error
+    return {
+        "legacy": ["cannot be converted to type"],  # complex constants
+        "nnc": ["at rest"],
+        "onednn": ["NaN or inf", "could not add op", "doesn't have storage", "INTERNAL ASSERT"],
+    }.get(name, [])
+
+
+def obstacle(fused, name, device):
+    """Why the fuser does not serve, if it does not. Any unknown reason fails the test."""
+    result = trial(fused, name)
+    if result.status == "ok":
+        return None
+    declines = result.status == "unavailable" and name not in UNIVERSAL
+    is_known = any(re.search(fault, result.reason) for fault in known_faults(name, device))
+    assert declines or is_known, result
+    return f"{name}: {result.reason}"
+
+
+def dtypes_of(name):
+    """oneDNN computes float64 in float32. A test in test_verify.py shows that this is caught."""
+    return [torch.float32] if name == "onednn" else [torch.float32, torch.float64]
 
 
 def written(a, b):
@@ -53,7 +90,6 @@ LAYOUTS = {
 }
 
 steps = st.tuples(st.sampled_from(sorted(OPERATIONS)), st.integers(0, 9), st.integers(0, 9))
-sizes = st.sampled_from([7, 16, 3, 33, 1, 0])
 
 
 def program_of(steps, in_place):
@@ -72,23 +108,22 @@ def program_of(steps, in_place):
     return program, intermediates
 
 
-def serves(fused, name):
-    """Who must serve, given how the candidate did."""
-    status = trial(fused, name).status
-    assert status == "ok" or name not in UNIVERSAL, fused.report()
-    return name if status == "ok" else "eager"
-
-
-@pytest.mark.parametrize("name", marked(*EXAMPLES))
+@pytest.mark.parametrize("name", marked(*FUSERS))
 def test_generated_programs(name, device):
-    statuses = []
+    if name not in UNIVERSAL:
+        easy = autofuse(lambda u, v: torch.sigmoid(u * v + v) * u + v, candidates=[name])
+        easy(*(field(16, 16, dtype=torch.float32, device=device, seed=seed) for seed in (0, 1)))
+        if trial(easy, name).status == "unavailable":
+            pytest.skip(trial(easy, name).reason)
+    # The legacy fuser raises on an empty tensor.
+    sizes = st.sampled_from([7, 16, 3, 33, 1] + [0] * (name != "legacy"))
 
-    @settings(max_examples=EXAMPLES[name])
+    @settings(max_examples=EXAMPLES.get(name, 3 if name in SLOW else 20))
     @given(
         steps=st.lists(steps, min_size=2, max_size=6),
         shape=st.tuples(sizes, sizes),
         layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 2),
-        dtype=st.sampled_from([torch.float32, torch.float64]),
+        dtype=st.sampled_from(dtypes_of(name)),
         magnitude=st.sampled_from([1.0, 1e-20, 1e-3, 1e3]),
         in_place=st.booleans(),
     )
@@ -108,29 +143,28 @@ def test_generated_programs(name, device):
         program, intermediates = program_of(steps, in_place and layouts[0] != "broadcast")
         fused = autofuse(program, candidates=[name], budget=600)
         fused(*inputs(0, ()))
-        statuses.append(trial(fused, name).status)
+        assume(not obstacle(fused, name, device))  # such an example does not count
         for specials in [(), (math.nan, math.inf, -math.inf, 0.0)]:
             u, v = inputs(10, specials)
             values = torch.stack(intermediates(u, v)).abs().nan_to_num(0, 0, 0)
             largest = values.max().item() if values.numel() else None
-            check(fused, u, v, winner=serves(fused, name), ulps=64, scale=largest)
+            check(fused, u, v, winner=name, ulps=64, scale=largest)
 
     run()
-    lacking = {"nvfuser", "onednn"} if device == "cuda" else {"nvfuser"}
-    if device == "cpu" and not torch._C._llvm_enabled():
-        lacking.add("nnc")
-    assert ("ok" in statuses) != (name in lacking)
 
 
 @pytest.mark.parametrize(
     ("name", "case"),
     [
-        *itertools.product(["pure", "jit", "onednn", "stencil"], GALLERY),
-        *itertools.product(["legacy", "nnc"], SHORT_CASES),
+        (name, case)
+        for name in FUSERS
+        if name not in SLOW
+        for case in (GALLERY if name in UNIVERSAL else SHORT_CASES)
     ],
 )
 def test_gallery(name, case, device, one_schedule):
-    follow(name, GALLERY[case], 9, GALLERY[case].dtype, device)
+    dtype = GALLERY[case].dtype
+    follow(name, GALLERY[case], 9, dtype if dtype in dtypes_of(name) else torch.float32, device)
 
 
 @pytest.mark.inductor
@@ -160,6 +194,8 @@ def follow(name, case, n, dtype, device):
     for _ in range(3):
         theirs = twin(ours)
         actual, expected = fused(*ours), case.function(*theirs)
-        assert fused.report().winner == serves(fused, name)
+        if reason := obstacle(fused, name, device):
+            (pytest.skip if trial(fused, name).status == "unavailable" else pytest.xfail)(reason)
+        assert fused.report().winner == name
         assert_same((actual, ours), (expected, theirs), ulps=256)
         ours = case.advance(ours, actual)

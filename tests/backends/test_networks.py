@@ -10,6 +10,7 @@ from helpers import assert_same, check, field
 from autofuse import autofuse
 from autofuse._stencil import cxx
 from autofuse._threads import is_only_thread
+from autofuse._tuning import timing
 from bench.libraries.networks import PatchTransformer, convolutional
 
 NETWORKS = {
@@ -69,6 +70,13 @@ def test_a_network_is_one_graph_and_matches_eager(
     if autocast:  # as torch itself does for a GPU's autocast
         monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)
     compare(name, "pure", device, training, autocast)
+
+
+@pytest.mark.parametrize(("name", "training"), [("conv2d", True), ("transformer", False)])
+@pytest.mark.torch_has("backends.mha")
+def test_a_network_under_the_stencil_fuser(rigged, one_schedule, monkeypatch, name, training):
+    monkeypatch.setattr(timing.Stopwatch, "batch", lambda self: 1e-6)  # the first kernel serves
+    compare(name, "stencil", "cpu", training)
 
 
 @pytest.mark.gpu
