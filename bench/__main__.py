@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from bench import gallery, gradients, internals, loops, networks, sharded, starts
+from bench import gallery, gradients, internals, loops, networks, scaling, sharded, starts
 from bench.job import Options, Suite
 from bench.results import Results, Row, describe_environment
 from bench.scheduler import OVERTIME_SECONDS, Scheduler, Task
@@ -26,6 +26,7 @@ SUITES: dict[str, Suite] = {
     "gradients": gradients.KERNEL_GRADIENTS,
     "loop-gradients": gradients.LOOP_GRADIENTS,
     "sharded": sharded.SHARDED,
+    "scaling": scaling.SCALING,
     "solvers": gallery.PUBLIC_SOLVERS,
     "networks": networks.NETWORKS,
     "startup": starts.STARTUP,

@@ -125,7 +125,9 @@ def measure_fairness(job: Job) -> None:
     call, device = partial(workload.function, *workload.arguments), torch.device(job.device)
     with job.exclusive():
         wins = sum(
-            timing.duel(*(timing.Stopwatch(call, device).batch for _ in range(2))).challenger_wins
+            timing.time_pair(
+                *(timing.Stopwatch(call, device).batch for _ in range(2))
+            ).challenger_wins
             for _ in range(races)
         )
     job.row.figures |= {"races": races, "won by the challenger": wins}

@@ -105,7 +105,9 @@ def rigged(monkeypatch, fake_candidates):
     monkeypatch.setattr(timing.Stopwatch, "__init__", lambda *args: None)
     monkeypatch.setattr(timing.Stopwatch, "batch", lambda self: 1.0)
     monkeypatch.setattr(timing.Stopwatch, "alone", lambda self: second)
-    monkeypatch.setattr(timing, "duel", lambda *args, **_: timing.Duel(second, second, 0.25, True))
+    monkeypatch.setattr(
+        timing, "time_pair", lambda *args, **_: timing.PairedTiming(second, second, 0.25, True)
+    )
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from autofuse._backends.outside import PureFunction
 from autofuse._backends.protocol import Artifact
+from autofuse._backends.pure_function import PureFunction
 from autofuse._graph.replay import replay
 
 

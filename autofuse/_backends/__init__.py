@@ -129,7 +129,7 @@ REGISTRY = {
 }
 
 
-def entrants(graph: Graph, named: tuple[str, ...] | None) -> tuple[str, ...]:
+def candidates_for(graph: Graph, named: tuple[str, ...] | None) -> tuple[str, ...]:
     """The candidates to race, with eager first: those that the user named, or all that apply."""
     return named or tuple(name for name, each in REGISTRY.items() if each.applies_to(graph))
 

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._backends.outside import PureFunction, require_same_arithmetic
 from autofuse._backends.protocol import Artifact, Job, Runner, Unavailable
+from autofuse._backends.pure_function import PureFunction, require_same_arithmetic
 from autofuse._graph import codec
 from autofuse._graph.analysis import checked_inputs
 from autofuse._graph.graph import TensorSpec

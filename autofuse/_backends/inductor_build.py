@@ -15,8 +15,8 @@ from torch._inductor import compile_fx, config, cpu_vec_isa
 from torch._inductor.package import package_aoti
 
 from autofuse import _torch
-from autofuse._backends.outside import PureFunction
 from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job, Unavailable
+from autofuse._backends.pure_function import PureFunction
 from autofuse._graph import codec
 from autofuse._graph.graph import CONSTANT, Graph, Node, TensorSpec, map_refs
 from autofuse._graph.operators import bind, constant_tensor

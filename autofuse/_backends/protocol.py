@@ -6,7 +6,7 @@ Artifact. A backend need not check or time anything: the race does that, and sur
 
 This backend is complete. It compiles nothing, and runs the Graph's nodes one by one:
 
-    from autofuse._backends.outside import PureFunction
+    from autofuse._backends.pure_function import PureFunction
     from autofuse._graph.replay import replay
 
     class Interpreter:

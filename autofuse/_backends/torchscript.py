@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._backends.outside import PureFunction, require_same_arithmetic
 from autofuse._backends.protocol import UNFUSED, Artifact, Job, Runner, Unavailable
+from autofuse._backends.pure_function import PureFunction, require_same_arithmetic
 from autofuse._graph.graph import Node, Ref
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.operators import base_name, is_view

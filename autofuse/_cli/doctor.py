@@ -17,7 +17,7 @@ from autofuse._diagnosis.doctor.facts import Facts, Rates
 from autofuse._diagnosis.doctor.findings import Finding, findings, sm
 from autofuse._errors import BadRequest
 from autofuse._report import Trial
-from autofuse._tuning.progress import Progress
+from autofuse._tuning.progress import StatusLine
 from autofuse._units import amount, count, duration
 
 _WIDTH = 100
@@ -39,7 +39,7 @@ def command(
     if not budget > 0:
         raise BadRequest(f"--budget must be a positive number of seconds, not {budget}")
     requested = None if device is None else spelling.device(device)
-    progress = Progress("", "trying")
+    progress = StatusLine("", "trying")
     with progress.shown():
         facts = gather(requested, budget, progress.announce)
     found = findings(facts)

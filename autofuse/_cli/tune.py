@@ -38,7 +38,7 @@ def command(
     """Fill the cache ahead of a run, from a function or from what AUTOFUSE_MODE=record saved."""
     pairs = (option.strip().partition("=") for option in sbatch or ())
     options = {name.strip(): value.strip() if equals else True for name, equals, value in pairs}
-    request = slurm.Request.parse(partition or (), constraint or (), options)
+    request = slurm.SlurmRequest.parse(partition or (), constraint or (), options)
     grid = spelling.sweep(sweep or ())
     if function is None and inputs is not None:
         raise BadRequest("--inputs needs a function to tune, as in FILE.py:FUNCTION")

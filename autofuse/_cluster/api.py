@@ -47,7 +47,7 @@ def tune(
     from autofuse._cluster import campaign, slurm
 
     tasks = campaign.tasks_for(function, inputs, sweep or {}, device, threads, budget)
-    results = campaign.run(tasks, slurm.Request.parse(partition, constraint, sbatch or {}))
+    results = campaign.run(tasks, slurm.SlurmRequest.parse(partition, constraint, sbatch or {}))
     if failures := [str(result) for result in results if result.report is None]:
         headline = f"autofuse: {len(failures)} of {len(results)} tuning tasks failed:"
         raise RuntimeError("\n".join([headline, *failures]))

@@ -51,7 +51,7 @@ def tasks_for(
     return sweep_tasks(function, inputs, sweep, device, threads, budget)
 
 
-def run(tasks: Sequence[Task], request: slurm.Request | None) -> list[Result]:
+def run(tasks: Sequence[Task], request: slurm.SlurmRequest | None) -> list[Result]:
     _require_writable_cache()
     if request and not slurm.is_present():
         say("there is no Slurm here, so this machine is tuned instead")

@@ -38,7 +38,7 @@ _VARIABLE_OF = {"array": "array_inx", "time": "timelimit", "mem": "mem_per_node"
 
 
 @dataclass(frozen=True)
-class Request:
+class SlurmRequest:
     """Where and how the user wants the jobs to run."""
 
     #: For each kind of node, the options of sbatch that select it.
@@ -49,7 +49,7 @@ class Request:
     @staticmethod
     def parse(
         partitions: str | Iterable[str], constraints: str | Iterable[str], sbatch: Mapping[str, Any]
-    ) -> Request | None:
+    ) -> SlurmRequest | None:
         """None if nothing asks for Slurm."""
         # Split "a,b", because sbatch would pick one partition and leave the other untuned.
         names = [name for text in _texts(partitions) for name in _texts(text.split(","))]
@@ -77,7 +77,7 @@ class Request:
             if not str(value).isprintable():  # it would end its line of the job script
                 raise BadRequest(f"{value!r} holds a line break or a control character")
         pools = (dict(zip(axes, pool, strict=True)) for pool in itertools.product(*axes.values()))
-        return Request(tuple(pools), {k: v for k, v in options.items() if v is not False})
+        return SlurmRequest(tuple(pools), {k: v for k, v in options.items() if v is not False})
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def is_present() -> bool:
 
 
 def run(
-    tasks: Sequence[Task], request: Request, announce: Callable[[str], None]
+    tasks: Sequence[Task], request: SlurmRequest, announce: Callable[[str], None]
 ) -> Iterator[Result]:
     try:
         import submitit

@@ -13,8 +13,8 @@ import torch
 
 from autofuse._errors import BadRequest, summarise
 from autofuse._graph import settings
-from autofuse._report import Report
-from autofuse._tuning.race import OUT_OF_BUDGET, TIMED_OUT
+from autofuse._report import OUT_OF_BUDGET, Report
+from autofuse._tuning.race import TIMED_OUT
 
 
 @dataclass(frozen=True)

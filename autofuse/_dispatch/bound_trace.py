@@ -79,7 +79,7 @@ class BoundTrace(NamedTuple):
 
 
 def _time_call(bound: BoundTrace, runner: Runner, rough: bool = False) -> Any:
-    from autofuse._dispatch import call_timing  # a warm start does not import the timer
+    from autofuse._dispatch import call_timing
 
     compiled = CompiledGraph(runner, fallback("", ""), bound.trace.graph)
     return call_timing.time_against_eager(*bound, compiled, rough)

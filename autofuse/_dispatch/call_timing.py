@@ -33,7 +33,7 @@ class _CannotCopy(Exception):
 
 def time_against_eager(
     trace: Trace, values: Sequence[Any], compiled: CompiledGraph, rough: bool
-) -> timing.Duel | None:
+) -> timing.PairedTiming | None:
     """None if what the call changes cannot be copied, such as a generator that threads share."""
     draws = trace.draws or effects.has_draws(compiled.graph)
     if draws and not is_only_thread():
@@ -90,7 +90,7 @@ def time_against_eager(
         timing_now.is_set = True
         stack.callback(setattr, timing_now, "is_set", False)
         eager = stopwatch(lambda: function(*args, **kwargs))
-        return timing.duel(
+        return timing.time_pair(
             eager.batch, stopwatch(lambda: specialization.serve(args, kwargs)).batch, rough=rough
         )
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._backends.outside import PureFunction
 from autofuse._backends.protocol import Job
+from autofuse._backends.pure_function import PureFunction
 from autofuse._capture.refusal import Refusal
 from autofuse._dispatch.bound_trace import BoundTrace
 from autofuse._dispatch.graphs.compiler import GraphCompiler

@@ -65,12 +65,12 @@ def compile_sharded(
     passes = LazyGraphs(request, graphs)
     inputs = {n: axes_of(each) for n, each in dtensors.items()}
 
-    def compile_local(local: Graph, differentiable: Sequence[int]) -> Callable[..., Any]:
+    def compile_local(local: Graph, role: str, differentiable: Sequence[int]) -> Callable[..., Any]:
         if len(local.nodes) < _FEWEST_NODES:
             return replay_with_strides(local, request.device)
         if differentiable:
             return _WithGradients(local, differentiable, request, passes)
-        return passes.new("shard", Subgraph(local, list(range(len(local.inputs))))).run
+        return passes.new(role, Subgraph(local, list(range(len(local.inputs))))).run
 
     shards = [TensorSpec.of(_torch.memory_of(each)) for each in dtensors.values()]
     runner: Any

@@ -19,7 +19,7 @@ from autofuse._graph.operators import evaluate
 from autofuse._graph.replay import replay_tape
 from autofuse._options import strict
 from autofuse._tuning import probes
-from autofuse._tuning.validity import delicate_inputs
+from autofuse._tuning.validity import constrained_inputs
 from autofuse._tuning.verify import Verifier, Wrong, uncheckable_dtype
 
 
@@ -58,7 +58,7 @@ def check_tape(traced: tracer.Traced) -> None:
 def check_on_other_data(roots: Sequence[Any], traced: tracer.Traced) -> None:
     """Tracing again on other values must give the same Graph, or one was baked into it."""
     # Other values might make a bad index, or take another branch.
-    if delicate_inputs(traced.trace.graph) or traced.trace.has_condition:
+    if constrained_inputs(traced.trace.graph) or traced.trace.has_condition:
         return
     again = tracer.trace_with(roots, traced.hints, traced.stop, perturbs=True)[0].trace
     has_raised = again.split_point and again.split_point.is_error

@@ -2,11 +2,12 @@
 
     for 16 steps: exchange 1 row; step    →    exchange 16 rows; 16 steps on a shrinking margin
 
-The deepest halos are used first. Once the loop has run for a while, the ranks time each depth.
+The first depth is a guess. Once the loop has run for a while, the ranks time each depth.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import time
@@ -21,11 +22,15 @@ from autofuse import _torch
 from autofuse._graph.graph import Graph, Ref
 from autofuse._graph.loops import LoopResult, Sliced, carry, repeat_in_python, upstream
 from autofuse._graph.unrolled import Unrolled, can_unroll, unrolled
-from autofuse._sharding import communication
+from autofuse._sharding import communication, overlap
 from autofuse._sharding.boxes import Axes, Rank, shape_of
 from autofuse._sharding.communication import Intent, sharded_along
-from autofuse._sharding.local import local_graph
+from autofuse._sharding.local import LocalGraph, local_graph
 from autofuse._sharding.runner import Compile, ShardedGraph
+from autofuse._stencil import blocking
+from autofuse._stencil.lowering.rounding import Rounding
+from autofuse._stencil.planning.kernel import NotStreamed
+from autofuse._stencil.planning.schedule import STREAMED
 from autofuse._stencil.runtime.blocked_loop import BlockedLoop
 
 #: The steps for each exchange that are tried, beside 1.
@@ -65,7 +70,7 @@ class ShardedLoop:
         self._deep = _deeper_bodies(single, compile_local)
         self.stages, self.steps_a_pass = single.stages, max(self._deep, default=1)
         #: The steps for each exchange that are in use.
-        self.depth = self.steps_a_pass
+        self.depth = self._first_depth()
         #: For one step. It is an estimate, so that all ranks cut the loop into the same chunks.
         first_rank = single.rank._replace(coordinate=(0,) * mesh.ndim)
         element_seconds = _ELEMENT_SECONDS[mesh.device_type]
@@ -84,7 +89,7 @@ class ShardedLoop:
         decision = communication.vote(
             self._mesh,
             Intent.LOOP,
-            self._single.signature,
+            f"{self.depth} {self._single.signature}",
             count,
             has_planned=all(body.runners for body in bodies),
             may_race=is_due and self._may_race(),
@@ -105,6 +110,15 @@ class ShardedLoop:
         self._total_seconds += time.monotonic() - start
         self._first_seconds = self._first_seconds or self._total_seconds
         return finished
+
+    def _first_depth(self) -> int:
+        """The most steps that one kernel can take in a pass through memory, or else the most."""
+        schedule = STREAMED[self._mesh.device_type][0]
+        for depth, (_, body) in reversed(self._deep.items()):
+            with contextlib.suppress(NotStreamed):
+                blocking.plan_streaming(_of_middle_rank(body).graph, Rounding.EAGER, schedule)
+                return depth
+        return self.steps_a_pass
 
     def _depths_used(self, depth: int) -> list[int]:
         return [n for n in self._deep if n == depth or n == _LEFTOVER_DEPTH < depth]
@@ -239,10 +253,21 @@ def _repeating(body: ShardedGraph) -> Any:
     return types.SimpleNamespace(repeat=functools.partial(repeat_in_python, body.graph, body.run))
 
 
+def _middle_rank(body: ShardedGraph) -> Rank:
+    """Every rank judges by this one, so that all decide alike."""
+    return body.rank._replace(coordinate=tuple((size - 1) // 2 for size in body.rank.mesh_shape))
+
+
+def _of_middle_rank(body: ShardedGraph) -> LocalGraph:
+    """The Graph that does most of its work."""
+    rank = _middle_rank(body)
+    whole = local_graph(body.stages, 0, rank)
+    parts = overlap.split(body.stages, 0, rank, whole)
+    return parts.interior if parts else whole
+
+
 def _has_thin_halos(body: ShardedGraph) -> bool:
-    """Judged for a rank in the middle, so that all decide alike."""
-    rank = body.rank._replace(coordinate=tuple((size - 1) // 2 for size in body.rank.mesh_shape))
-    pieces = local_graph(body.stages, 0, rank).pieces
+    pieces = local_graph(body.stages, 0, rank := _middle_rank(body)).pieces
     received = sum(math.prod(shape_of(piece.box)) for piece in pieces if piece.box)
     return received <= _MOST_RECEIVED * _elements(body, rank)
 

@@ -27,8 +27,8 @@ from autofuse._sharding.overlap import InteriorAndEdges
 from autofuse._sharding.stages import in_stages
 from autofuse._stencil.expression import dense_strides
 
-#: From a local Graph, and those of its inputs that need gradients, to what runs it.
-Compile = Callable[[Graph, Sequence[int]], Runner]
+#: Builds a local Graph, given its role and the positions of the inputs that need gradients.
+Compile = Callable[[Graph, str, Sequence[int]], Runner]
 _dense_like = functools.lru_cache(256)(dense_like)
 
 
@@ -152,8 +152,8 @@ class ShardedGraph:
         return StageRunner(
             Exchange(self.mesh, local, wanted),
             local,
-            self._compile(local.graph, positions),
-            (parts, self._compile(parts.interior.graph, ())) if parts else None,
+            self._compile(local.graph, "edges" if parts else "shard", positions),
+            (parts, self._compile(parts.interior.graph, "shard", ())) if parts else None,
         )
 
     def run(self, *inputs: Any) -> Sequence[torch.Tensor]:

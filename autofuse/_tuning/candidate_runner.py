@@ -92,7 +92,7 @@ class CandidateRunner:
 
     def time_pair(self, leader: int, challenger: int) -> PairResult:
         load = contention.LoadMeter(self._job.device)
-        pair = timing.duel(self._stopwatch(leader).batch, self._stopwatch(challenger).batch)
+        pair = timing.time_pair(self._stopwatch(leader).batch, self._stopwatch(challenger).batch)
         return PairResult(
             leader_seconds=pair.leader.seconds,
             seconds=pair.challenger.seconds,

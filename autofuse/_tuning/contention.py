@@ -7,7 +7,7 @@ import time
 import psutil
 import torch
 
-from autofuse._tuning import allowances, timing
+from autofuse._tuning import resources, timing
 
 #: An empty kernel returns within tens of microseconds on an idle GPU, but takes milliseconds on
 #: one that is shared with other processes.
@@ -31,13 +31,13 @@ class LoadMeter:
             return True
         if seconds <= _SHORTEST_SECONDS:
             return None
-        cores = len(allowances.cores()) or psutil.cpu_count() or 1
+        cores = len(resources.cores()) or psutil.cpu_count() or 1
         spare_cores = max(cores - (1 if on_gpu else torch.get_num_threads()), 0)
         return others / seconds > spare_cores + 0.5
 
 
 def _busy_seconds() -> float:
     """The CPU time that all programs have used so far, on the cores that this one may run on."""
-    cores, times = allowances.cores(), psutil.cpu_times(percpu=True)
+    cores, times = resources.cores(), psutil.cpu_times(percpu=True)
     ours = (each for core, each in enumerate(times) if core in cores or not cores)
     return sum(each.user + each.nice + each.system + getattr(each, "steal", 0) for each in ours)

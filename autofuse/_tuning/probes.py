@@ -16,7 +16,7 @@ from autofuse._graph.analysis import inputs_behind, is_inexact, largest, thresho
 from autofuse._graph.graph import Graph, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, overlaps_itself, storage_id
 from autofuse._graph.operators import CONVOLUTIONS, PRODUCTS, base_name, operands_named
-from autofuse._tuning.validity import are_surely_valid, delicate_inputs, unchecked_index_inputs
+from autofuse._tuning.validity import are_surely_valid, constrained_inputs, unchecked_index_inputs
 
 #: With fewer elements than this a probe shows little and costs little, so it gets several seeds.
 _SMALL = 4096
@@ -71,7 +71,7 @@ def uniform_probes(graph: Graph, real: Sequence[Any]) -> list[Probe]:
 def _fields(graph: Graph) -> list[int]:
     """The positions of the inputs that are about as large as the grid, and are safe to vary."""
     largest = _largest_input(graph)
-    kept = unchecked_index_inputs(graph) | delicate_inputs(graph) | _convolution_weights(graph)
+    kept = unchecked_index_inputs(graph) | constrained_inputs(graph) | _convolution_weights(graph)
     return [
         index
         for index, spec in enumerate(graph.inputs)
@@ -92,7 +92,7 @@ def probe_inputs(graph: Graph, real: Sequence[Any], probe: Probe) -> list[Any]:
         return inputs
     indices = unchecked_index_inputs(graph)
     inputs = _varied(graph, real, probe, fixed=indices)
-    constrained = delicate_inputs(graph)
+    constrained = constrained_inputs(graph)
     if constrained and not are_surely_valid(graph, inputs):
         return _varied(graph, real, probe, fixed=indices | constrained)
     return inputs

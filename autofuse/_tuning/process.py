@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from autofuse._tuning import allowances
+from autofuse._tuning import resources
 
 _LOWEST_PRIORITY = 19
 _POLL_SECONDS = 0.5
@@ -62,7 +62,7 @@ class Worker:
         self.pid = self._process.pid
         # OMP_PROC_BIND binds this thread to one core, and the worker would inherit only that core.
         with contextlib.suppress(OSError, AttributeError):
-            os.sched_setaffinity(self.pid, allowances.cores())
+            os.sched_setaffinity(self.pid, resources.cores())
 
     def send(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         """Return the reply. After TimeoutError or WorkerDied, the caller must `stop` the worker."""
@@ -154,7 +154,7 @@ def take_idle() -> Worker | None:
 
 
 @atexit.register
-def stop_kept() -> None:
+def stop_idle() -> None:
     while _idle:
         _idle.pop().stop()
 

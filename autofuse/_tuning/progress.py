@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from autofuse._options import quiet
 
 
-class Progress:
+class StatusLine:
     """A spinner on a terminal. A log file gets only the line that `finish` writes."""
 
     def __init__(self, call: str, doing: str | None = None) -> None:

@@ -16,20 +16,18 @@ import dataclasses
 import itertools
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-import torch
-
-from autofuse._backends import EAGER, REGISTRY, entrants
+from autofuse._backends import EAGER, REGISTRY, candidates_for
 from autofuse._backends.protocol import LOADS_FASTER, SCHEDULE, Artifact, Job
 from autofuse._graph.graph import Graph
 from autofuse._options import Options
-from autofuse._report import NOT_YET, Trial
+from autofuse._report import NOT_YET, OUT_OF_BUDGET, Trial
+from autofuse._tuning.background import RaceControl
 from autofuse._tuning.candidate_runner import CandidateRunner, save_artifact, saved_artifact
-from autofuse._tuning.pace import Pace
 from autofuse._tuning.samples import SavedCall
 from autofuse._tuning.standings import Build, Standings
 from autofuse._tuning.work import may_have_products
@@ -37,11 +35,10 @@ from autofuse._tuning.worker_client import CandidateRejected, WorkerClient
 from autofuse._verdict import Limits
 
 #: The reason of a candidate that was never started, and how that of one that was stopped begins.
-OUT_OF_BUDGET = "the budget ran out"
 TIMED_OUT = "timed out"
 
 #: A leader within this factor of a plain copy of its inputs and outputs cannot be beaten by much.
-NEAR_FLOOR = 1.08
+NEAR_COPY = 1.08
 #: Autotuning a compiler does not make up for being this many times slower than the leader.
 _BEYOND_AUTOTUNING = 1.5
 #: No library flag, CUDA graph or light fusion makes up for being this many times slower.
@@ -76,17 +73,13 @@ class RaceResult:
     was_busy: bool = False
 
 
-def start_workers(graph: Graph, device: torch.device, names: Sequence[str]) -> None:
-    """Does nothing, since `race` starts its own worker."""
-
-
 def race(
     job: Job,
     options: Options,
     announce: Callable[[str], None] = lambda name: None,
     earlier: RaceResult | None = None,
     saved: SavedCall | None = None,
-    pace: Pace | None = None,
+    control: RaceControl | None = None,
     on_progress: Callable[[RaceResult], None] = lambda result: None,
 ) -> RaceResult:
     """Race the candidates that apply to `job`.
@@ -95,15 +88,15 @@ def race(
         announce: Called with each candidate's name as its turn begins.
         earlier: A race to continue. Only its unfinished candidates are built.
         saved: Samples from which the worker makes the inputs, in place of `job.inputs`.
-        pace: Decides when a step may run. By default every step runs at once.
+        control: Decides when a step may run. By default every step runs at once.
         on_progress: Called with the result so far after each turn.
     """
-    pace = pace or Pace()
+    control = control or RaceControl()
     with (
         tempfile.TemporaryDirectory(prefix="autofuse-race-") as folder,
-        WorkerClient(job, options.tolerance, Path(folder), pace, saved) as worker,
+        WorkerClient(job, options.tolerance, Path(folder), control, saved) as worker,
     ):
-        started = _Race(worker, job.graph, options, Path(folder), announce, pace)
+        started = _Race(worker, job.graph, options, Path(folder), announce, control)
         return started.run(earlier, on_progress)
 
 
@@ -115,11 +108,11 @@ class _Race:
         options: Options,
         folder: Path,
         announce: Callable[[str], None],
-        pace: Pace,
+        control: RaceControl,
     ) -> None:
         self._worker, self._graph, self._options, self._folder = worker, graph, options, folder
-        self._announce, self._pace = announce, pace
-        self._names = entrants(graph, options.candidates)
+        self._announce, self._control = announce, control
+        self._names = candidates_for(graph, options.candidates)
         self._build_numbers = itertools.count()
         self._standings = Standings(Build(EAGER, next(self._build_numbers)))
         #: The trials of an earlier race that need no repeating.
@@ -186,7 +179,9 @@ class _Race:
             # A light fuser is unlikely to win now, and must not use up the others' budget.
             names = sorted(names, key=lambda n: len(self._graph.nodes) > REGISTRY[n].last_above)
         timing_seconds = 1 + _EAGER_CALLS * self._standings.eager_seconds
-        return [n for n in names if self._pace.may_start(REGISTRY[n].build_seconds, timing_seconds)]
+        return [
+            n for n in names if self._control.may_start(REGISTRY[n].build_seconds, timing_seconds)
+        ]
 
     # One candidate
 
@@ -218,7 +213,7 @@ class _Race:
             raise CandidateRejected("skipped", f"without matrix products it is the same as {base}")
 
     def _leader_is_near_copy(self) -> bool:
-        return self._standings.seconds(self._standings.leader) <= NEAR_FLOOR * self._copy_seconds
+        return self._standings.seconds(self._standings.leader) <= NEAR_COPY * self._copy_seconds
 
     def _race_builds(self, name: str) -> None:
         candidate, standings = REGISTRY[name], self._standings
@@ -337,12 +332,12 @@ class _Race:
         is_building = method in (CandidateRunner.build, CandidateRunner.load)
         start, end, advice = self._turn_start, self._turn_end, "a larger budget allows it longer"
         eager_seconds = self._standings.eager_seconds
-        if self._pace.is_background and eager_seconds and not is_building:
+        if self._control.is_background and eager_seconds and not is_building:
             # No budget applies in the background, but the user's thread waits for this step.
             start, advice = time.monotonic(), "leave it out of `candidates` if it hangs again"
             end = start + _HUNG_SECONDS + _HUNG_CALLS * eager_seconds
         try:
-            return self._worker.ask(method.__name__, *args, seconds=end - time.monotonic())
+            return self._worker.run_step(method.__name__, *args, seconds=end - time.monotonic())
         except TimeoutError:
             activity = "building" if is_building else "running"
             reason = f"{TIMED_OUT} after {end - start:.1f} s while {activity}; {advice}"

@@ -47,7 +47,7 @@ class Timing(NamedTuple):
         return Timing(middle, (high - low) / 2 / middle)
 
 
-class Duel(NamedTuple):
+class PairedTiming(NamedTuple):
     """The result of timing two calls in alternating batches."""
 
     leader: Timing
@@ -206,9 +206,9 @@ def settle(call: Callable[[], Any], device: torch.device) -> None:
             call()
 
 
-def duel(
+def time_pair(
     leader: Callable[[], float], challenger: Callable[[], float], *, rough: bool = False
-) -> Duel:
+) -> PairedTiming:
     """Alternate between batches of two calls until a sign test decides. The leader wins a tie.
 
     A `rough` timing has too few rounds for a reliable median, so it compares the best times.
@@ -224,12 +224,14 @@ def duel(
             ratio = min(challenges) / min(leads)
             if len(leads) >= (3 if ratio < 1 / _DECISIVE_RATIO else _FEWEST_ROUNDS):
                 best = Timing(min(leads), 0.0), Timing(min(challenges), 0.0)
-                return Duel(*best, ratio, ratio < 1 - MARGIN)
+                return PairedTiming(*best, ratio, ratio < 1 - MARGIN)
             continue
         ratios = [new / old for old, new in zip(leads, challenges, strict=True)]
         verdict = _challenger_wins(ratios, out_of_time=time.perf_counter() - start > _PAIR_SECONDS)
         if verdict is not None:
-            return Duel(Timing.of(leads), Timing.of(challenges), statistics.median(ratios), verdict)
+            return PairedTiming(
+                Timing.of(leads), Timing.of(challenges), statistics.median(ratios), verdict
+            )
 
 
 def _challenger_wins(ratios: Sequence[float], out_of_time: bool) -> bool | None:

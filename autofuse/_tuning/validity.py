@@ -42,7 +42,7 @@ def unchecked_index_inputs(graph: Graph) -> set[int]:
     }
 
 
-def delicate_inputs(graph: Graph) -> set[int]:
+def constrained_inputs(graph: Graph) -> set[int]:
     """The inputs that feed an operand with a limited range, such as an index or integer divisor."""
     operands = (ref for node in graph.nodes for ref in _constrained_operands(node))
     return inputs_behind(graph, operands)

@@ -19,8 +19,8 @@ from autofuse._graph.memory import pack
 from autofuse._options import strict
 from autofuse._report import Status
 from autofuse._tuning import process
+from autofuse._tuning.background import RaceControl, Stopped
 from autofuse._tuning.candidate_runner import CandidateRunner, Cause
-from autofuse._tuning.pace import Pace, Stopped
 from autofuse._tuning.samples import SavedCall
 
 #: Importing torch from a busy cluster filesystem can take minutes.
@@ -55,12 +55,12 @@ class WorkerClient:
         job: Job,
         tolerance: float | None,
         folder: Path,
-        pace: Pace | None = None,
+        control: RaceControl | None = None,
         saved: SavedCall | None = None,
     ) -> None:
         """With a `saved` call, the worker makes the inputs from it, and the job needs none."""
         self._job, self._tolerance, self._folder = job, tolerance, folder
-        self._pace, self._saved = pace or Pace(), saved
+        self._control, self._saved = control or RaceControl(), saved
         self._worker: process.Worker | None = None
         self._in_process: CandidateRunner | None = None
 
@@ -70,7 +70,7 @@ class WorkerClient:
             return
         try:
             self._save_job()
-            if not self._pace.is_background and (idle := process.take_idle()):
+            if not self._control.is_background and (idle := process.take_idle()):
                 with contextlib.suppress(process.WorkerDied):  # it exits when it is idle for long
                     return self._open_in(idle)
             self._open_in(process.Worker())
@@ -80,7 +80,7 @@ class WorkerClient:
                 raise
             self.move_in_process()
 
-    def ask(self, step: str, *arguments: Any, seconds: float) -> Any:
+    def run_step(self, step: str, *arguments: Any, seconds: float) -> Any:
         """Call the CandidateRunner method `step`. Raises CandidateRejected or TimeoutError."""
         if self._in_process:
             if seconds <= 0:  # a step in this process cannot be interrupted once it has begun
@@ -132,7 +132,7 @@ class WorkerClient:
 
     def _open_in(self, worker: process.Worker) -> None:
         self._worker = worker
-        if self._pace.is_background:
+        if self._control.is_background:
             worker.lower_priority()
         request = {
             "step": "open",
@@ -149,7 +149,7 @@ class WorkerClient:
     def _send(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         assert self._worker is not None
         try:
-            with self._pace.step(request["step"], self._worker):
+            with self._control.step(request["step"], self._worker):
                 reply = self._worker.send(request, seconds)
         except BaseException:  # including Ctrl-C
             self._stop_worker()
@@ -169,7 +169,7 @@ class WorkerClient:
 
     def __exit__(self, error_type: object, *details: object) -> None:
         self._in_process = None
-        if error_type is None and self._worker and not self._pace.is_background:
+        if error_type is None and self._worker and not self._control.is_background:
             with contextlib.suppress(process.WorkerDied, TimeoutError):
                 self._send({"step": "close"}, _CLOSE_SECONDS)
                 process.keep_idle(self._worker)

@@ -54,8 +54,8 @@ def test_a_tie_goes_to_a_variant_that_frees_the_host(monkeypatch, frees_host, wi
     second, ratios = timing.Timing(1.0, 0.0), iter([0.25, 1.01, 0.25])
     monkeypatch.setattr(
         timing,
-        "duel",
-        lambda *_, **__: timing.Duel(second, second, ratio := next(ratios), ratio < 1),
+        "time_pair",
+        lambda *_, **__: timing.PairedTiming(second, second, ratio := next(ratios), ratio < 1),
     )
     REGISTRY["variant"] = Candidate("fakes:pure", variant_of="pure", frees_host=frees_host)
     check(autofuse(lambda u: u * 2, candidates=["pure", "variant"]), field(5), winner=winner)

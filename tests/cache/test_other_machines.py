@@ -134,7 +134,7 @@ def test_every_slurm_command_goes_to_the_cluster_that_was_named(monkeypatch, giv
     monkeypatch.setenv("SBATCH_CLUSTERS", "b" if "account" in given else "c")
     monkeypatch.setattr(subprocess, "run", run)
     monkeypatch.chdir(Path(os.environ["AUTOFUSE_CACHE"]).parent)
-    request = slurm.Request.parse((), (), given)
+    request = slurm.SlurmRequest.parse((), (), given)
     assert slurm._cores(request.options) == 16
     job = SimpleNamespace(job_id="7_0", paths=SimpleNamespace(result_pickle=Path("absent")))
     monkeypatch.setattr(slurm, "_submit", lambda _, tasks, __: [slurm._Submitted(job, tasks)])
@@ -156,7 +156,7 @@ def test_every_slurm_command_goes_to_the_cluster_that_was_named(monkeypatch, giv
 @pytest.mark.parametrize("clusters", ["a,b", "all"])
 def test_several_clusters_at_once_are_refused(clusters):
     with pytest.raises(BadRequest, match="one cluster at a time"):
-        slurm.Request.parse((), (), {"clusters": clusters})
+        slurm.SlurmRequest.parse((), (), {"clusters": clusters})
 
 
 def test_rocm_races_no_variant_that_is_for_nvidias_libraries(monkeypatch):

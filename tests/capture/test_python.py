@@ -508,8 +508,8 @@ def test_timing_leaves_the_users_objects_alone():
 
 def test_a_counter_that_is_a_tensor_can_be_timed(device, monkeypatch):
     # The timings really run, but on so small a grid either side may win.
-    duel = timing.duel
-    monkeypatch.setattr(timing, "duel", lambda *a, **k: duel(*a, **k)._replace(ratio=0.25))
+    duel = timing.time_pair
+    monkeypatch.setattr(timing, "time_pair", lambda *a, **k: duel(*a, **k)._replace(ratio=0.25))
 
     def step(u, history, count):
         history[count] = laplacian(laplacian(u))

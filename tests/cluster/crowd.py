@@ -14,7 +14,7 @@ import traceback
 import torch
 
 from autofuse import autofuse
-from autofuse._dispatch import tune
+from autofuse._dispatch.graphs import tune
 from autofuse._tuning import timing
 from autofuse._tuning.worker_client import WorkerClient
 from kernels.weno5 import make_inputs, weno5
@@ -67,7 +67,7 @@ def kill(count):
     WorkerClient.open = WorkerClient.move_in_process
     second = timing.Timing(1.0, 0.0)
     timing.Stopwatch.alone = lambda self: second
-    timing.duel = lambda *_, **__: timing.Duel(second, second, 0.25, True)
+    timing.time_pair = lambda *_, **__: timing.PairedTiming(second, second, 0.25, True)
     call(2)
     chance, calls = random.Random(0), []
     for _ in range(count):

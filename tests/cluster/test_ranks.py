@@ -104,7 +104,11 @@ def test_if_two_tune_after_all_both_use_the_first_to_publish(fuse, monkeypatch, 
     def overtaken(*arguments):
         monkeypatch.setattr(tune, "tune", real)
         with monkeypatch.context() as patch:
-            patch.setattr(timing, "duel", lambda *_, **__: timing.Duel(SECOND, SECOND, 2.0, False))
+            patch.setattr(
+                timing,
+                "time_pair",
+                lambda *_, **__: timing.PairedTiming(SECOND, SECOND, 2.0, False),
+            )
             check(rival, field(4), winner="eager")
         return real(*arguments)
 

@@ -255,7 +255,7 @@ def test_the_spare_serves_where_the_winner_cannot_compile(record_and_tune, monke
 
 
 def test_a_larger_budget_builds_only_what_was_skipped(record_and_tune, monkeypatch):
-    built, ask = [], WorkerClient.ask
+    built, ask = [], WorkerClient.run_step
 
     def with_jit_slow_at_first(self, request, *arguments, seconds):
         if request == "build":
@@ -264,7 +264,7 @@ def test_a_larger_budget_builds_only_what_was_skipped(record_and_tune, monkeypat
                 raise TimeoutError
         return ask(self, request, *arguments, seconds=seconds)
 
-    monkeypatch.setattr(WorkerClient, "ask", with_jit_slow_at_first)
+    monkeypatch.setattr(WorkerClient, "run_step", with_jit_slow_at_first)
     decorate = autofuse(candidates=["pure", "zeros", "jit"], budget=100)
     assert record_and_tune(step, (field(4),), decorate=decorate)[0].winner == "pure"
     assert tune()[0].source == "cache"

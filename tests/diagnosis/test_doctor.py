@@ -83,7 +83,7 @@ def test_a_budget_that_runs_out(cli, only, rigged):
 
 def test_a_worker_that_cannot_start(only, cli, monkeypatch):
     only()
-    process.stop_kept()
+    process.stop_idle()
     monkeypatch.delenv("_AUTOFUSE_STRICT")
     monkeypatch.setattr("sys.executable", "/no/such/python")
     assert levels(cli("doctor", "--device", "cpu", "--json"))["no-worker"] == "warning"
@@ -161,8 +161,8 @@ def test_a_cgroup_s_quota(found, monkeypatch, tmp_path, own, files, allowed):
     for name, text in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr("autofuse._tuning.allowances._OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr("autofuse._tuning.allowances._CGROUPS", tmp_path)
+    monkeypatch.setattr("autofuse._tuning.resources._OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("autofuse._tuning.resources._CGROUPS", tmp_path)
     allowances = inspection.processor().allowances
     assert [number for source, number in allowances.items() if "cgroup" in source] == allowed
 

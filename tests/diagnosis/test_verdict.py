@@ -162,7 +162,7 @@ def smooth(u):
 
 def test_a_cached_report_has_the_verdict_and_times_nothing(device, monkeypatch):
     # On a busy machine a copy can be as slow as eager, and then no arithmetic is measured.
-    monkeypatch.setattr("autofuse._tuning.race.NEAR_FLOOR", 0)
+    monkeypatch.setattr("autofuse._tuning.race.NEAR_COPY", 0)
     u, tuned = (
         torch.rand(50_000, dtype=torch.float64, device=device) + 1,
         autofuse(candidates="jit"),

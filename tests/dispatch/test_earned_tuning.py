@@ -23,7 +23,7 @@ from autofuse._stencil import compiler
 from autofuse._stencil.domain import Domain
 from autofuse._stencil.planning import nest
 from autofuse._tuning import contention, process
-from autofuse._tuning.pace import Background
+from autofuse._tuning.background import Background
 
 
 def heat(u):
@@ -46,7 +46,7 @@ def race_of(fused):
 @pytest.fixture
 def no_worker(monkeypatch):
     monkeypatch.setattr(process.Worker, "__init__", lambda self: pytest.fail("a worker started"))
-    process.stop_kept()
+    process.stop_idle()
 
 
 @pytest.fixture
@@ -65,13 +65,13 @@ def favouring(monkeypatch, rigged):
             self.is_done, self.error = True, None
             work(None)
 
-    def with_inputs(saved, device, options, earlier, pace, save):
+    def with_inputs(saved, device, options, earlier, control, save):
         from autofuse._dispatch.graphs import tune
 
         winner = tune.tune_saved_call(saved, "", device, options, earlier)
         save(dataclasses.replace(winner, is_checked=False))
 
-    monkeypatch.setattr("autofuse._tuning.pace.Background", InProcess)
+    monkeypatch.setattr("autofuse._tuning.background.Background", InProcess)
     monkeypatch.setattr("autofuse._dispatch.graphs.tune.race_saved_call", with_inputs)
 
 
@@ -193,16 +193,16 @@ def test_a_workers_priority_can_be_lowered():
 def test_timed_steps_run_only_while_the_users_thread_waits():
     events = []
 
-    def work(pace):
-        for name in "build", "duel":
-            with pace.step(name, None):
+    def work(control):
+        for name in "build", "time_pair":
+            with control.step(name, None):
                 events.append(name)
 
     background = Background(work, lambda *_: True)
     wait_until(lambda: background._wants_turn)
     assert events == ["build"]
-    background.lend(60, to_builds=False)
-    assert events == ["build", "duel"]
+    background.give_time(60, to_builds=False)
+    assert events == ["build", "time_pair"]
 
 
 @pytest.mark.usefixtures("favouring", "generous")

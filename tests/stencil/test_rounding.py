@@ -220,7 +220,7 @@ def test_a_contracted_build_must_be_a_tenth_faster(monkeypatch, one_schedule, ra
     second, ratios = timing.Timing(1.0, 0.0), []
     monkeypatch.setattr(stencil.StencilBackend, "compiled", compiled)
     monkeypatch.setattr(
-        timing, "duel", lambda *_, **__: timing.Duel(second, second, ratios[-1], True)
+        timing, "time_pair", lambda *_, **__: timing.PairedTiming(second, second, ratios[-1], True)
     )
     fused = autofuse(lambda u, v: u * v + u, candidates=["stencil"])
     check_call(fused, noise(64), noise(64, seed=1), winner="stencil")

@@ -16,10 +16,11 @@ from autofuse import autofuse
 from autofuse._backends import Candidate
 from autofuse._backends.protocol import Artifact, Job
 from autofuse._capture.tracer import trace_graph
-from autofuse._dispatch import baseline, winners
+from autofuse._dispatch import call_timing
+from autofuse._dispatch.graphs import winners
 from autofuse._options import Options
 from autofuse._tuning import process, race, rates, roofline, timing
-from autofuse._tuning.pace import Pace
+from autofuse._tuning.background import RaceControl
 from autofuse._tuning.worker_client import WorkerClient
 from kernels.weno5 import make_inputs, weno5
 
@@ -86,13 +87,13 @@ def test_a_resumed_leader_says_that_the_budget_kept_out_its_other_builds(rigged)
 
 
 def test_a_hang_in_the_background_is_not_blamed_on_the_budget(rigged, monkeypatch):
-    def verifying_hangs(self, step, *arguments, seconds, ask=WorkerClient.ask):
+    def verifying_hangs(self, step, *arguments, seconds, ask=WorkerClient.run_step):
         if step == "verify":
             raise TimeoutError
         return ask(self, step, *arguments, seconds=seconds)
 
-    monkeypatch.setattr(WorkerClient, "ask", verifying_hangs)
-    monkeypatch.setattr(Pace, "is_background", True)
+    monkeypatch.setattr(WorkerClient, "run_step", verifying_hangs)
+    monkeypatch.setattr(RaceControl, "is_background", True)
     _, hung = race_directly("pure", budget=1e6).trials
     assert hung.status == "failed" and "budget" not in hung.reason
     assert hung.reason.startswith("timed out after 130.0 s while running")
@@ -161,15 +162,15 @@ def test_a_light_fuser_comes_last_once_eager_is_far_behind(rigged, monkeypatch, 
     race.REGISTRY["light"] = Candidate("fakes:again", **traits)
     race.REGISTRY["strong"] = Candidate("fakes:drops_negative_zero")
     second = timing.Timing(1.0, 0.0)
-    duel = timing.Duel(second, second, 1 / lead, True)
-    monkeypatch.setattr(timing, "duel", lambda *_, **__: duel)
+    pair = timing.PairedTiming(second, second, 1 / lead, True)
+    monkeypatch.setattr(timing, "time_pair", lambda *_, **__: pair)
     fused = autofuse(lambda u: u * 2 + 1)
     check(fused, field(4), winner=last)
     assert all(each.status == "ok" for each in fused.report().trials)
 
 
 @pytest.mark.parametrize(
-    ("duels", "winner"),
+    ("pairs", "winner"),
     [
         ([(200, 3), (1, 3)], "eager"),
         ([(200, 3), (6, 3)], "pure"),
@@ -177,15 +178,17 @@ def test_a_light_fuser_comes_last_once_eager_is_far_behind(rigged, monkeypatch, 
         ([(1.9, 1.5)], "pure"),
     ],
 )
-def test_a_leader_that_was_held_up_is_timed_again(rigged, monkeypatch, duels, winner):
-    """Eager took 1 s alone. Each pair is its time in a duel, and the challenger's."""
-    left = iter(duels)
+def test_a_leader_that_was_held_up_is_timed_again(rigged, monkeypatch, pairs, winner):
+    """Eager took 1 s alone. Each pair is its time in one timing, and the challenger's."""
+    left = iter(pairs)
 
-    def duel(*batches):
+    def pair(*batches):
         old, new = next(left)
-        return timing.Duel(timing.Timing(old, 0), timing.Timing(new, 0), new / old, new < old)
+        return timing.PairedTiming(
+            timing.Timing(old, 0), timing.Timing(new, 0), new / old, new < old
+        )
 
-    monkeypatch.setattr(timing, "duel", duel)
+    monkeypatch.setattr(timing, "time_pair", pair)
     monkeypatch.setattr(call_timing, "time_against_eager", lambda *args: None)
     check(autofuse(lambda u: u * 2, candidates=["pure"]), field(3), winner=winner)
     assert next(left, None) is None
@@ -224,8 +227,8 @@ def test_a_slow_backend_gets_a_second_build_only_if_it_leads(
             yield Artifact(b"fake")
 
     monkeypatch.setattr(FAKES["pure"], "build", build)
-    timed = timing.Duel(second, second, ratio, ratio < 1)
-    monkeypatch.setattr(timing, "duel", lambda *_, **__: timed)
+    timed = timing.PairedTiming(second, second, ratio, ratio < 1)
+    monkeypatch.setattr(timing, "time_pair", lambda *_, **__: timed)
     race.REGISTRY["pure"] = Candidate("fakes:pure", slow_to_build=True)
     check(autofuse(lambda u: u * 2, candidates=["pure"]), field(3), winner=winner)
     assert len(made) == builds
@@ -269,7 +272,7 @@ def test_a_candidate_that_ran_out_of_memory_is_tried_again_with_a_larger_budget(
 
 
 def test_without_a_worker_the_race_runs_in_process(monkeypatch):
-    process.stop_kept()
+    process.stop_idle()
     monkeypatch.delenv("_AUTOFUSE_STRICT")
     monkeypatch.setattr(sys, "executable", "/bin/false")
     check(autofuse(weno5, candidates=["stencil"]), *make_inputs(16), winner="stencil")

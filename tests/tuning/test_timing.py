@@ -16,8 +16,8 @@ def noisy(seconds, generator):
 
 def wins(ratio, count=400):
     generator = random.Random(0)
-    duels = (timing.duel(noisy(1, generator), noisy(ratio, generator)) for _ in range(count))
-    return sum(duel.challenger_wins for duel in duels) / count
+    pairs = (timing.time_pair(noisy(1, generator), noisy(ratio, generator)) for _ in range(count))
+    return sum(pair.challenger_wins for pair in pairs) / count
 
 
 def test_an_identical_challenger_rarely_wins():
@@ -30,26 +30,26 @@ def test_a_faster_challenger_wins_and_a_slower_one_does_not():
 
 
 def test_a_gain_below_the_margin_is_a_tie():
-    assert not timing.duel(lambda: 1.0, lambda: 0.99).challenger_wins
-    assert timing.duel(lambda: 1.0, lambda: 0.95).challenger_wins
+    assert not timing.time_pair(lambda: 1.0, lambda: 0.99).challenger_wins
+    assert timing.time_pair(lambda: 1.0, lambda: 0.95).challenger_wins
 
 
 def test_a_rough_timing_is_not_misled_by_batches_that_were_held_up():
     times = itertools.chain([30.0] * 5, itertools.repeat(0.1))
-    duel = timing.duel(lambda: 1.0, times.__next__, rough=True)
-    assert duel.challenger_wins and duel.challenger.seconds == 0.1
+    pair = timing.time_pair(lambda: 1.0, times.__next__, rough=True)
+    assert pair.challenger_wins and pair.challenger.seconds == 0.1
 
 
 def test_a_machine_that_speeds_up_favours_nobody():
     clock = (0.97**tick for tick in itertools.count())
-    duel = timing.duel(clock.__next__, clock.__next__)
-    assert not duel.challenger_wins
+    pair = timing.time_pair(clock.__next__, clock.__next__)
+    assert not pair.challenger_wins
 
 
 def test_a_far_slower_challenger_is_dropped_after_three_rounds():
     batches = []
-    duel = timing.duel(lambda: 1.0, lambda: batches.append(1) or 50.0)
-    assert (len(batches), duel.ratio, duel.challenger_wins) == (3, 50.0, False)
+    pair = timing.time_pair(lambda: 1.0, lambda: batches.append(1) or 50.0)
+    assert (len(batches), pair.ratio, pair.challenger_wins) == (3, 50.0, False)
 
 
 def test_the_stopwatch_waits_for_the_device(monkeypatch):

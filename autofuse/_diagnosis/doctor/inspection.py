@@ -22,7 +22,7 @@ from autofuse._diagnosis.doctor.facts import CacheFolder, Compiler, Driver, Gpu,
 from autofuse._errors import MissingTool, summarise
 from autofuse._stencil import cxx
 from autofuse._stencil.emit import cpu
-from autofuse._tuning import allowances
+from autofuse._tuning import resources
 
 _VARIABLES = (
     *("AUTOFUSE_MODE", "AUTOFUSE_CACHE", "CXX", "OMP_NUM_THREADS", "MKL_NUM_THREADS"),
@@ -57,11 +57,11 @@ def software() -> Software:
 def processor() -> Processor:
     # While this process sleeps, all load is another program's. Torch's threads spin a while first.
     time.sleep(_WATCH_SECONDS / 5)
-    loads, ours = psutil.cpu_percent(_WATCH_SECONDS, percpu=True), allowances.cores()
+    loads, ours = psutil.cpu_percent(_WATCH_SECONDS, percpu=True), resources.cores()
     busy = sum(load for core, load in enumerate(loads) if core in ours or not ours) / 100
     per_core = math.ceil(len(loads) / (psutil.cpu_count(logical=False) or len(loads)))
     threads = torch.get_num_threads()
-    return Processor(keys.cpu_model(), threads, allowances.processors(), per_core, busy)
+    return Processor(keys.cpu_model(), threads, resources.processors(), per_core, busy)
 
 
 def gpus_and_driver() -> tuple[tuple[Gpu, ...], Driver]:

@@ -58,7 +58,7 @@ def fusers(
 
 def _try(worker: WorkerClient, number: int, name: str, deadline: float) -> Trial:
     def ask(step: str, *arguments: str) -> Any:
-        return worker.ask(step, number, *arguments, seconds=deadline - time.monotonic())
+        return worker.run_step(step, number, *arguments, seconds=deadline - time.monotonic())
 
     location = REGISTRY[name].location
     try:

@@ -20,9 +20,9 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    from autofuse._tuning import allowances
+    from autofuse._tuning import resources
 
-    return allowances.memory()
+    return resources.memory()
 
 
 def _available(device: torch.device) -> int:

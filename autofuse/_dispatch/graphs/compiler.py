@@ -159,11 +159,13 @@ class GraphCompiler:
     def _first_kernel(
         self, request: GraphRequest, lookup: WinnerLookup
     ) -> tuple[Winner, Runner | None]:
-        from autofuse._cache.nearest import nearest_schedule
+        from autofuse._cache.schedule_hint import nearest_schedule
         from autofuse._dispatch.graphs.first_kernel import first_kernel
 
         start = time.monotonic()
         schedule = nearest_schedule(lookup.key, function_of(request.call))
+        if not schedule and request.role == "shard":  # it may hold several time steps
+            schedule = "streamed"
         winner, runner = first_kernel(request, self._options, schedule)
         self._building_seconds += time.monotonic() - start
         if (reason := winner.lacks_compiler()) and not torch.version.hip:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._backends import EAGER, STENCIL, entrants, stencil
+from autofuse._backends import EAGER, STENCIL, candidates_for, stencil
 from autofuse._backends.protocol import Artifact, Job, Runner, Unavailable
 from autofuse._cache import keys
 from autofuse._dispatch.graphs import winners
@@ -26,7 +26,7 @@ from autofuse._graph.replay import replay_tape
 from autofuse._options import DEFAULT_BUDGET, Options
 from autofuse._report import NOT_YET, Trial
 from autofuse._tuning import probes, timing
-from autofuse._tuning.progress import Progress, say
+from autofuse._tuning.progress import StatusLine, say
 from autofuse._tuning.verify import Verifier, Wrong
 
 #: Beyond this, Python's share of a call is lost in the noise, and more calls would be a long wait.
@@ -41,7 +41,7 @@ def first_kernel(
     job = dataclasses.replace(
         job, best_schedule=schedule, build_seconds=max(options.budget, DEFAULT_BUDGET)
     )
-    progress = Progress(request.call)
+    progress = StatusLine(request.call)
     with progress.shown():
         progress.announce("building a first kernel")
         trial, artifact, runner, tape_seconds = _checked_build(request, job, options.tolerance)
@@ -49,7 +49,7 @@ def first_kernel(
             artifact, runner = _faster_loop(job, artifact, runner)
         winner = _timed(request, job, trial, runner, tape_seconds)
     torch.cuda.empty_cache()  # checking took several copies of the fields
-    others = entrants(job.graph, options.candidates)[1:]
+    others = candidates_for(job.graph, options.candidates)[1:]
     waiting = (Trial(name, "skipped", reason=NOT_YET) for name in others if name != STENCIL)
     winner = dataclasses.replace(winner, trials=(*winner.trials, *waiting), unfinished=others)
     if winner.name == EAGER:
@@ -139,7 +139,7 @@ def _timed(
         elif is_quick:
             runners: Any = tape, runner
             stopwatches = (timing.stopwatch_for(job, r, scratch, rough=True) for r in runners)
-            pair = timing.duel(*(each.batch for each in stopwatches), rough=True)
+            pair = timing.time_pair(*(each.batch for each in stopwatches), rough=True)
             seconds, tape_seconds = pair.challenger.seconds, pair.challenger.seconds / pair.ratio
         elif runner:
             seconds = timing.stopwatch_for(job, runner, scratch).batch()

@@ -34,7 +34,7 @@ from autofuse._options import Options, mode, strict
 from autofuse._report import Origin, Report, Trial
 
 if TYPE_CHECKING:
-    from autofuse._tuning.pace import Background, Pace
+    from autofuse._tuning.background import Background, RaceControl
 
 #: The share of the function's time that tuning may take. Builds at low priority slow the calls a
 #: little too, which makes about 10%.
@@ -105,7 +105,7 @@ class PendingRace:
             if not self._background and self._may_begin():
                 self._begin()
             if self._background:
-                self._lend(self._background)
+                self._give_time(self._background)
         except Exception:  # the call does not depend on it
             self._is_over = True
             if strict():
@@ -131,17 +131,17 @@ class PendingRace:
         # In this order, so that a short run imports nothing.
         if max(self._earned, time.monotonic() - self._started) < build_seconds:
             return False
-        from autofuse._tuning import head_start
+        from autofuse._tuning import resources
 
         timing_seconds = 1 + EAGER_CALLS * self._eager_seconds
         may_start = self._may_start(build_seconds, timing_seconds)
-        return may_start and head_start.has_memory(self.winner.graph, self._device, _INPUT_COPIES)
+        return may_start and resources.has_memory(self.winner.graph, self._device, _INPUT_COPIES)
 
     @functools.cached_property
     def _has_spare_core(self) -> bool:
-        from autofuse._tuning import head_start
+        from autofuse._tuning import resources
 
-        return head_start.has_spare_core(self.winner.graph, self._device)
+        return resources.has_spare_core(self.winner.graph, self._device)
 
     def _may_start(self, build_seconds: float, timing_seconds: float) -> bool:
         """Whether a candidate's turn is affordable.
@@ -156,23 +156,23 @@ class PendingRace:
 
     def _begin(self) -> None:
         from autofuse._dispatch.graphs import tune  # noqa: F401  # a thread's import would slow the calls
-        from autofuse._tuning.pace import Background
+        from autofuse._tuning.background import Background
 
         _running.append(self)
         self._before = self.winner
         self._background = Background(self._race_in_turn, self._may_start)
 
-    def _race_in_turn(self, pace: Pace) -> None:
+    def _race_in_turn(self, control: RaceControl) -> None:
         with Claim(self._key, budget=1e6, name=f"{self._digest[:16]}-") as claim:
             while not claim.our_turn:
                 claim.take_or_wait()
                 if self._follow_cache():
                     return
-            self._race(pace, self.winner.to_race_unasked(), budget=1e6)
+            self._race(control, self.winner.to_race_unasked(), budget=1e6)
 
-    def _race(self, pace: Pace, names: tuple[str, ...], budget: float) -> None:
+    def _race(self, control: RaceControl, names: tuple[str, ...], budget: float) -> None:
         from autofuse._dispatch.graphs.tune import race_saved_call
-        from autofuse._tuning.pace import Stopped
+        from autofuse._tuning.background import Stopped
 
         def save(winner: Winner) -> None:
             if not self._publish(winner):
@@ -181,14 +181,14 @@ class PendingRace:
         assert self._saved is not None
         options = dataclasses.replace(self._options, budget=budget)
         earlier = dataclasses.replace(self.winner, unfinished=names)
-        race_saved_call(self._saved, self._device, options, earlier, pace, save)
+        race_saved_call(self._saved, self._device, options, earlier, control, save)
 
-    def _lend(self, background: Background) -> None:
+    def _give_time(self, background: Background) -> None:
         if (seconds := min(self._earned, self._ahead_of_eager)) > 0 and not background.is_done:
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
             start = time.monotonic()
-            background.lend(seconds, to_builds=not self._has_spare_core)
+            background.give_time(seconds, to_builds=not self._has_spare_core)
             self._checked_in = time.monotonic()
             self._earned -= self._checked_in - start
             self._ahead_of_eager -= self._checked_in - start
@@ -220,12 +220,12 @@ class PendingRace:
 
     def _finish_here(self, names: tuple[str, ...], budget: float) -> None:
         from autofuse._dispatch.graphs.tune import tune_saved_call
-        from autofuse._tuning.pace import Pace, Stopped
+        from autofuse._tuning.background import RaceControl, Stopped
 
         assert self._saved is not None
         if not self._saved.suits_this_process(self.winner.graph):
             with contextlib.suppress(Stopped):
-                return self._race(Pace(), names, budget)
+                return self._race(RaceControl(), names, budget)
             return None
         options = dataclasses.replace(self._options, budget=budget)
         earlier = dataclasses.replace(self.winner, unfinished=names)

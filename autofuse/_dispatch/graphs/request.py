@@ -31,7 +31,7 @@ class GraphRequest:
     device: torch.device
     #: The seconds that its race may take. With none, only the cache can serve it.
     budget: float = 0.0
-    #: "forward", "backward" or "shard", for a Graph that is derived from the trace's own.
+    #: "forward", "backward", "shard" or "edges", for a Graph that is derived from the trace's own.
     role: str | None = None
 
     # These explain a miss under AUTOFUSE_MODE=require.

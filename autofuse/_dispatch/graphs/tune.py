@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._backends import EAGER, entrants
+from autofuse._backends import EAGER
 from autofuse._backends.protocol import Artifact, Job, Runner
 from autofuse._cache import keys
 from autofuse._capture.refusal import Refusal
@@ -29,9 +29,9 @@ from autofuse._graph.replay import replay_tape
 from autofuse._options import Options, strict
 from autofuse._report import Trial
 from autofuse._tuning import probes, timing
-from autofuse._tuning.pace import Pace
-from autofuse._tuning.progress import Progress
-from autofuse._tuning.race import RaceResult, race, start_workers
+from autofuse._tuning.background import RaceControl
+from autofuse._tuning.progress import StatusLine
+from autofuse._tuning.race import RaceResult, race
 from autofuse._tuning.samples import SavedCall
 from autofuse._tuning.verify import Verifier, Wrong
 from autofuse._tuning.worker_client import CandidateRejected
@@ -67,7 +67,7 @@ def tune_saved_call(
         with _torch.tuning_state(), effects.generators_kept(job.graph, device):
             scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
             runners = replay_tape(job.graph, device), runner
-            pair = timing.duel(*(timing.stopwatch_for(job, r, scratch).batch for r in runners))
+            pair = timing.time_pair(*(timing.stopwatch_for(job, r, scratch).batch for r in runners))
         seconds = pair.challenger.seconds
         return _whole_call(earlier, seconds, seconds / pair.ratio)
 
@@ -83,7 +83,7 @@ def race_saved_call(
     device: torch.device,
     options: Options,
     earlier: Winner,
-    pace: Pace,
+    control: RaceControl,
     save: Callable[[Winner], None],
 ) -> None:
     """More of a race, with no use of torch in this process. It saves after each candidate."""
@@ -96,7 +96,9 @@ def race_saved_call(
         save(_following(earlier, winner, is_checked=False))
 
     job = Job(earlier.graph, (), device, options.lossy, is_sampled=not saved.is_whole)
-    on_progress(race(job, options, lambda _: None, _to_resume(earlier), saved, pace, on_progress))
+    on_progress(
+        race(job, options, lambda _: None, _to_resume(earlier), saved, control, on_progress)
+    )
 
 
 def _whole_call(earlier: Winner, ours: float, replay: float) -> tuple[float, float, bool]:
@@ -128,10 +130,8 @@ def _with_progress(
     check: Callable[[], None] = lambda: None,
     saved: SavedCall | None = None,
 ) -> tuple[Winner, Runner | None]:
-    progress = Progress(call)
+    progress = StatusLine(call)
     with progress.shown():
-        names = earlier.unfinished if earlier else entrants(job.graph, options.candidates)[1:]
-        start_workers(job.graph, job.device, names)
         progress.announce("checking the trace")
         check()
         torch.cuda.empty_cache()  # the worker cannot use what this process holds in reserve

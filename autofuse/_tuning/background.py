@@ -21,7 +21,7 @@ class Stopped(Exception):
     """The race must end now. The results that it has saved so far remain valid."""
 
 
-class Pace:
+class RaceControl:
     """Lets every step run at once, for a user who is waiting for the result."""
 
     is_background = False
@@ -36,17 +36,17 @@ class Pace:
         yield
 
 
-class Background(Pace):
+class Background(RaceControl):
     """Runs a race on its own thread, which only talks to the worker and to the cache.
 
     Builds overlap the user's calls. Verifying and timing need an idle machine, so those steps wait
-    until the user's thread pauses for them in `lend`.
+    until the user's thread pauses for them in `give_time`.
     """
 
     is_background = True
 
     def __init__(
-        self, work: Callable[[Pace], object], may_start: Callable[[float, float], bool]
+        self, work: Callable[[RaceControl], object], may_start: Callable[[float, float], bool]
     ) -> None:
         self.may_start = may_start  # type: ignore[assignment]
         self.is_done = False
@@ -59,7 +59,7 @@ class Background(Pace):
         )
         self._thread.start()
 
-    def _run(self, work: Callable[[Pace], object]) -> None:
+    def _run(self, work: Callable[[RaceControl], object]) -> None:
         try:
             with contextlib.suppress(Stopped):
                 work(self)
@@ -91,7 +91,7 @@ class Background(Pace):
             if self._is_stopped:  # or a worker that `stop` killed would count as a crash
                 raise Stopped
 
-    def lend(self, seconds: float, to_builds: bool) -> None:
+    def give_time(self, seconds: float, to_builds: bool) -> None:
         """Pause the calling thread for about this long, or until the race has no step to run.
 
         With `to_builds` it also pauses during builds, for a machine that has no spare core.
