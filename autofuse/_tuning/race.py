@@ -34,7 +34,7 @@ from autofuse._tuning.work import may_have_products
 from autofuse._tuning.worker_client import CandidateRejected, WorkerClient
 from autofuse._verdict import Limits
 
-#: The reason of a candidate that was never started, and how that of one that was stopped begins.
+#: How the reason begins for a candidate that was stopped.
 TIMED_OUT = "timed out"
 
 #: A leader within this factor of a plain copy of its inputs and outputs cannot be beaten by much.

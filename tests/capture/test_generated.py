@@ -1,5 +1,5 @@
 import pytest
-import stateful_programs
+from capture import stateful_programs
 
 
 @pytest.mark.parametrize("first", range(0, 60, 10))

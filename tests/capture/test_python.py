@@ -21,8 +21,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from capture.twins import State, diffuse, follow, laplacian
 from helpers import assert_same, field, twin
-from twins import State, diffuse, follow, laplacian
 
 from autofuse import autofuse
 from autofuse._tuning import timing

@@ -19,8 +19,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from capture.twins import State, diffuse, follow, laplacian
 from helpers import assert_same, field, run_script
-from twins import State, diffuse, follow, laplacian
 
 from autofuse._capture import tracer
 from autofuse._dispatch import back_off
@@ -418,7 +418,7 @@ def test_a_collective_splits_the_call(tmp_path):
     script = f"""
         import torch, torch.distributed as dist
         from autofuse import autofuse
-        from twins import State, diffuse
+        from capture.twins import State, diffuse
 
         def step(s):
             diffuse(s)
@@ -649,7 +649,7 @@ def test_a_warm_start_takes_no_trace(tmp_path):
     script = """
         import sys
         from autofuse import autofuse
-        from twins import State, diffuse
+        from capture.twins import State, diffuse
 
         class Solver(State):
             @autofuse(candidates=["stencil"])

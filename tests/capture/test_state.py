@@ -18,8 +18,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from capture.twins import laplacian
 from helpers import assert_same, check, field
-from twins import laplacian
 
 from autofuse import autofuse
 

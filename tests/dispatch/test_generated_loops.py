@@ -1,5 +1,5 @@
-import loop_programs
 import pytest
+from dispatch import loop_programs
 
 from autofuse import autofuse
 

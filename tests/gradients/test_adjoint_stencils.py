@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from gradients.shots import gradients, served_by
 from helpers import assert_same, field
-from shots import gradients, served_by
 
 
 def padded(u, w):

@@ -1,5 +1,5 @@
-import gradient_programs
 import pytest
+from gradients import gradient_programs
 
 from autofuse import autofuse
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from gradients.shots import STEPS, gradients, laplacian, leaves, served_by, shot
 from helpers import assert_same, field
-from shots import STEPS, gradients, laplacian, leaves, served_by, shot
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 

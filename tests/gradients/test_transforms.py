@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from gradients.shots import gradients, laplacian, leaves, served_by, shot
 from helpers import assert_same, field
-from shots import gradients, laplacian, leaves, served_by, shot
 
 pytestmark = pytest.mark.torch_has("func", "_C._functorch.pop_dynamic_layer_stack")
 

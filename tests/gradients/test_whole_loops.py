@@ -9,8 +9,8 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from gradients.shots import STEPS, gradients, laplacian, leaves, served_by, shot, step
 from helpers import assert_same, field
-from shots import STEPS, gradients, laplacian, leaves, served_by, shot, step
 
 from autofuse import autofuse
 from autofuse._dispatch.autograd import memory_budget, scans

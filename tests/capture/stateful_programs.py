@@ -1,7 +1,7 @@
 """Generate solvers with state, and compare each with eager while its state is changed between
 calls.
 
-    python tests/stateful_programs.py FIRST COUNT [DEVICE]
+    cd tests; python -m capture.stateful_programs FIRST COUNT [DEVICE]
 
 runs COUNT seeds, and prints the share of their operators that ran fused. Each Graph's pure nodes
 run without a race, so that the verifier cannot hide a fault of the tracer from the comparison.

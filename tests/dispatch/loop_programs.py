@@ -1,6 +1,6 @@
 """Generates time loops with reductions, scatters and effects, and compares each with eager.
 
-    python tests/loop_programs.py FIRST COUNT [DEVICE]
+    cd tests; python -m dispatch.loop_programs FIRST COUNT [DEVICE]
 
 Their values stay small whole numbers, so any difference is a bug.
 """

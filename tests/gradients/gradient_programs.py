@@ -1,6 +1,6 @@
 """Random time loops, whose gradients are compared with eager's.
 
-python tests/gradient_programs.py FIRST COUNT [DEVICE]
+cd tests; python -m gradients.gradient_programs FIRST COUNT [DEVICE]
 """
 
 import contextlib
