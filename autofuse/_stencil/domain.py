@@ -84,11 +84,8 @@ class Domain:
         subject, lowest, highest = test
         if self.within(subject, lowest, highest):
             return True
-        if self.within(subject, -UNBOUNDED, lowest - 1) or self.within(
-            subject, highest + 1, UNBOUNDED
-        ):
-            return False
-        return None
+        is_below = self.within(subject, -UNBOUNDED, lowest - 1)
+        return False if is_below or self.within(subject, highest + 1, UNBOUNDED) else None
 
     def div(self, index: Index, divisor: int) -> Index:
         # (n·a + b) // n = a + b // n

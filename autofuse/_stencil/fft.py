@@ -74,9 +74,8 @@ def _with_explicit_transpose(node: Node, spectrum: TensorSpec, add: _Add) -> Nod
     turned = _with_axis_order(spectrum, [*(n for n in axes if n not in others), *sorted(others)])
     halfway = add(Node(_TO_COMPLEX, (node.args[0], tuple(others), kind, False), {}, turned))
     in_rows = {"memory_format": torch.contiguous_format}
-    rows = add(
-        Node("aten.clone.default", (halfway,), in_rows, _with_axis_order(spectrum, list(axes)))
-    )
+    row_major = _with_axis_order(spectrum, list(axes))
+    rows = add(Node("aten.clone.default", (halfway,), in_rows, row_major))
     return Node(_TO_REAL, (rows, (last,), kind, arguments["last_dim_size"]), {}, node.spec)
 
 

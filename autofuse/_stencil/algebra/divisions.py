@@ -82,9 +82,8 @@ def merge_divisions(program: LoweredProgram, target: str) -> bool:
             fast = _times_inverse(top, bottom, target) if is_inverted else top / bottom
             tests = common.test, _MERGED.holds(bottom), apply("lt", apply("abs", fast), math.inf)
             written = ("div", *map(common.as_written, body.args))
-            bodies[field] = _guarded(
-                functools.reduce(functools.partial(apply, "and"), tests), fast, written
-            )
+            is_safe = functools.reduce(functools.partial(apply, "and"), tests)
+            bodies[field] = _guarded(is_safe, fast, written)
         elif is_inverted:
             fast = _times_inverse(body.args[0], body.args[1], target)
             bodies[field] = _guarded(_INVERTIBLE.holds(body.args[1]), fast, ("div", *body.args))

@@ -12,14 +12,7 @@ from collections.abc import Callable
 import torch
 
 from autofuse._graph.graph import Ref
-from autofuse._stencil.expression import (
-    Expr,
-    NotLowered,
-    branch,
-    cast,
-    dense_strides,
-    where,
-)
+from autofuse._stencil.expression import Expr, NotLowered, branch, cast, dense_strides, where
 from autofuse._stencil.index import ZERO, Index, Point, RangeTest, replaced
 from autofuse._stencil.lowering import gather_scatter
 from autofuse._stencil.lowering.context import OpContext, Rule, arithmetic_dtype, lowers

@@ -19,7 +19,7 @@ from autofuse._stencil.expression import Expr, NotLowered, apply, branch, cast, 
 from autofuse._stencil.index import UNBOUNDED, Point, RangeTest, fixed, replaced
 from autofuse._stencil.lowering.context import OpContext, lowers
 from autofuse._stencil.lowering.short_sums import (
-    MOST_UNROLLED_TERMS,
+    MOST_TERMS,
     offsets,
     sum_of,
     sum_of_products,
@@ -51,7 +51,7 @@ def _terms(op: OpContext, combine: str, each: Callable[[Expr], Expr] = lambda x:
     `each` is applied to every element of the operand first.
     """
     shape, dims = op.spec().shape, _dims(op)
-    if _count(op) > MOST_UNROLLED_TERMS and math.prod(op.shape) == 1:
+    if _count(op) > MOST_TERMS and math.prod(op.shape) == 1:
         (ref,) = op.unflattened(["self"])
         return [_total(op, combine, ref, lambda point: each(term_of(op, ref, point)))]
 
@@ -59,16 +59,16 @@ def _terms(op: OpContext, combine: str, each: Callable[[Expr], Expr] = lambda x:
         return each(term_of(op, "self", point))
 
     term: _Term = operand
-    if _count(op) > MOST_UNROLLED_TERMS and op.field().body is None and not op.is_in_loop:
+    if _count(op) > MOST_TERMS and op.field().body is None and not op.is_in_loop:
         raise NotLowered("nothing is computed before it, so there is nothing to fuse it with")
-    while (count := math.prod(shape[dim] for dim in dims)) > MOST_UNROLLED_TERMS:
+    while (count := math.prod(shape[dim] for dim in dims)) > MOST_TERMS:
         longest = max(dims, key=shape.__getitem__)
-        length = -(-shape[longest] // min(-(-count // MOST_UNROLLED_TERMS), _RADIX))
+        length = -(-shape[longest] // min(-(-count // MOST_TERMS), _RADIX))
         shape, term = _tree_level(op, combine, shape, longest, length, term)
     is_kept = len(op.shape) == len(shape)
     others = [index for dim, index in enumerate(op.point) if not (is_kept and dim in dims)]
     terms = []
-    for positions in offsets([shape[dim] for dim in dims], MOST_UNROLLED_TERMS):
+    for positions in offsets([shape[dim] for dim in dims], MOST_TERMS):
         point = list(others)
         for dim, position in zip(dims, positions, strict=True):
             point.insert(dim, fixed(position))
@@ -133,8 +133,8 @@ def _extreme(op: OpContext) -> Expr:
 
 @lowers("prod.default", "prod.dim_int")
 def _product(op: OpContext) -> Expr:
-    if _count(op) > MOST_UNROLLED_TERMS:
-        raise NotLowered(f"it multiplies over {MOST_UNROLLED_TERMS} terms")
+    if _count(op) > MOST_TERMS:
+        raise NotLowered(f"it multiplies over {MOST_TERMS} terms")
     op.is_approximate = op.dtype.is_floating_point
     return functools.reduce(functools.partial(apply, "mul"), _terms(op, "mul"))
 
@@ -162,8 +162,8 @@ def _norm(op: OpContext) -> Expr:
 @lowers("dot", "vdot")
 def _dot(op: OpContext) -> Expr:
     names = list(op.arguments)
-    if op.spec().numel <= MOST_UNROLLED_TERMS:
-        points = ((fixed(k),) for (k,) in offsets(op.spec().shape, MOST_UNROLLED_TERMS))
+    if op.spec().numel <= MOST_TERMS:
+        points = ((fixed(k),) for (k,) in offsets(op.spec().shape, MOST_TERMS))
         return sum_of_products(op, ([term_of(op, name, at) for name in names] for at in points))
     x, y = op.unflattened(names)
     total = _total(op, "add", x, lambda point: term_of(op, x, point) * term_of(op, y, point))

@@ -16,8 +16,8 @@ from autofuse._stencil.index import Index, Point, RangeTest, fixed, replaced
 from autofuse._stencil.lowering.context import OpContext, arithmetic_dtype, lowers
 from autofuse._stencil.lowering.movement import piecewise, read_padded
 
-#: Enough for the longest usual axis of components: lattice Boltzmann's D3Q27 has 27.
-MOST_UNROLLED_TERMS = 32
+#: The most terms of an unrolled sum. Lattice Boltzmann's D3Q27 sums 27 components.
+MOST_TERMS = 32
 #: The most terms of a convolution or pooling window. Libraries do larger ones better.
 _MOST_TAPS = 81
 
@@ -52,7 +52,7 @@ def sum_of_products(op: OpContext, pairs: Iterable[Sequence[Expr]]) -> Expr:
 def _cumsum(op: OpContext) -> Expr:
     dim = op.dim(op["dim"])
     running, parts = sum_of(op, ()), []
-    for (position,) in offsets([op.shape[dim]], MOST_UNROLLED_TERMS):
+    for (position,) in offsets([op.shape[dim]], MOST_TERMS):
         running = op.add(running, term_of(op, "self", replaced(op.point, dim, fixed(position))))
         parts.append((position, running))
     return piecewise(op.point[dim], parts)
@@ -62,7 +62,7 @@ def _cumsum(op: OpContext) -> Expr:
 def _product(op: OpContext) -> Expr:
     other = next(name for name in op.arguments if name != "self")
     length, is_matrix = op.spec().shape[-1], len(op.spec(other).shape) > 1
-    if is_matrix and min(op.shape[-2:]) > MOST_UNROLLED_TERMS:
+    if is_matrix and min(op.shape[-2:]) > MOST_TERMS:
         raise NotLowered("it is a large matrix product")
     row = op.point[:-1] if is_matrix else op.point
 
@@ -70,9 +70,7 @@ def _product(op: OpContext) -> Expr:
         column = (*op.point[:-2], k, op.point[-1]) if is_matrix else (k,)
         return term_of(op, "self", (*row, k)), term_of(op, other, column)
 
-    return sum_of_products(
-        op, (factors(fixed(k)) for (k,) in offsets([length], MOST_UNROLLED_TERMS))
-    )
+    return sum_of_products(op, (factors(fixed(k)) for (k,) in offsets([length], MOST_TERMS)))
 
 
 @lowers("linalg_cross")

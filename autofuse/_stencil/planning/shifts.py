@@ -61,9 +61,8 @@ def with_constant_shifts(
     """
     assert field.body is not None
     context = _ShiftContext(field, grid, stages, near_stages, {}, {})
-    return _BoxEvaluator.of(context, full_box(field.shape)).value(
-        field.body, axes(len(field.shape))
-    )
+    evaluator = _BoxEvaluator.of(context, full_box(field.shape))
+    return evaluator.value(field.body, axes(len(field.shape)))
 
 
 class _ShiftContext(NamedTuple):

@@ -37,9 +37,8 @@ def stores_of(field: Field, structure: FieldStructure = _PLAIN, work: float = 0)
     stores = []
     for chosen in itertools.product(*map(choices, range(len(field.shape)))):
         point = tuple(index for index, _ in chosen)
-        stores.append(
-            _with_rolled_address(Store(field, point, tuple(chosen[n][1] for n in looped) or (1,)))
-        )
+        extents = tuple(chosen[n][1] for n in looped) or (1,)
+        stores.append(_with_rolled_address(Store(field, point, extents)))
     return stores
 
 

@@ -118,7 +118,7 @@ class _WriteHazards:
                 self._read_through_views.update([roots[base.index]] if call.result else [])
         self._stored_by: dict[Field, int] = {}
         #: For each field that is gathered from or scattered into, the last step that does so.
-        self._used_anywhere: dict[Field, int] = {}
+        self._last_indirect_use: dict[Field, int] = {}
         self._nests = {n: step for n, step in enumerate(steps) if isinstance(step, Nest)}
         #: For each field in memory, the step, phase and point of every load.
         self._loads: dict[Field, list[tuple[int, int, Point]]] = defaultdict(list)
@@ -132,15 +132,14 @@ class _WriteHazards:
                 for field, point in loads(values):
                     self._loads[field].append((position, phase, point))
                 scatters = (each.target for each in assignments if each.target.op == "scatter")
-                self._used_anywhere |= dict.fromkeys(
-                    read_indirectly([*values, *scatters]), position
-                )
+                indirect = read_indirectly([*values, *scatters])
+                self._last_indirect_use |= dict.fromkeys(indirect, position)
 
     def is_done_with(self, earlier: Write, field: Field) -> bool:
         """Whether an earlier write's value is stored and read before `field` overwrites it."""
         covered = self._program.tensors[earlier.value.index]
         uses = [self._stored_by[covered], *(position for position, _, _ in self._loads[covered])]
-        return max(*uses, self._used_anywhere.get(covered, -1)) < self._stored_by[field]
+        return max(*uses, self._last_indirect_use.get(covered, -1)) < self._stored_by[field]
 
     def is_safe_in_place(self, write: Write, field: Field) -> bool:
         """Whether storing `field` into the input destroys no value that is still needed."""
@@ -157,7 +156,7 @@ class _WriteHazards:
             if store.field is field and (store.extents == kernel.extents or _is_affine(store.point))
         }
         source = self._program.sources[write.input]
-        if self._used_anywhere.get(source, -1) >= position:
+        if self._last_indirect_use.get(source, -1) >= position:
             return False
         for reader, phase, point in self._loads[source]:
             if reader < position:
@@ -170,10 +169,9 @@ class _WriteHazards:
                 boxes = min(
                     (found for found in options if found is not None), key=len, default=boxes
                 )
+            body = nest.generic_bodies[phase]
             for domain in (_OverlapDomain(box, point, write) for box in boxes):
-                if domain.is_possible and (source, point) in _used(
-                    nest.generic_bodies[phase], domain
-                ):
+                if domain.is_possible and (source, point) in _used(body, domain):
                     return False
         return True
 

@@ -46,16 +46,14 @@ class NativeLoop:
         self._outputs, self._replaced = plan["outputs"], plan["replaced"]
         launches = [action[1:] for action in plan["actions"] if action[0] == "launch"]
         may_fail = any(settings.get("may_fail") for _, settings, _, _ in launches)
-        self._rotation, self._cycle = rotation(
-            graph, plan, may_fail or self._loop.condition is not None
-        )
+        may_stop = may_fail or self._loop.condition is not None
+        self._rotation, self._cycle = rotation(graph, plan, may_stop)
         #: The iterations that a check must run: each arrangement of the buffers twice, and one
         #: more.
         self.depth = 2 * len(self._rotation) - self._cycle + 1
-        iterations, period = np.arange(MAX_COUNT), len(self._rotation) - self._cycle
-        self._template_of = np.minimum(
-            iterations, self._cycle + (iterations - self._cycle) % period
-        )
+        n, period = np.arange(MAX_COUNT), len(self._rotation) - self._cycle
+        #: For each iteration, the position in `_rotation` of its arrangement of the buffers.
+        self._template_of = np.minimum(n, self._cycle + (n - self._cycle) % period)
         self._specs = {
             name: (tuple(shape), tuple(stride), getattr(torch, dtype))
             for _, name, shape, stride, dtype in (a for a in plan["actions"] if a[0] == "allocate")
@@ -118,9 +116,8 @@ class NativeLoop:
             memory = _LoopMemory(self, count, inputs, sliced)
         except Exception as error:  # out of memory
             return Finished(0, error=error)
-        table = (np.array(memory.fixed)[self._fixed_indices] + self._offsets)[
-            self._template_of[:count]
-        ]
+        templates = np.array(memory.fixed)[self._fixed_indices] + self._offsets
+        table = templates[self._template_of[:count]]
         for slot, (kind, key, age, offset) in self._varying:
             if age < count and (stops or kind != "flag"):
                 table[age:, slot] = memory.columns[kind, key][: count - age] + offset

@@ -101,9 +101,8 @@ class _HostFunctionWriter:
         spec = node.spec
         if isinstance(spec, TensorSpec) and Ref(value) in self._outputs:
             is_shared = node.op == CONSTANT or is_view(node.op)
-            text = (
-                f"{source.name(_copy if is_shared else _with_layout)}({text}, {source.name(spec)})"
-            )
+            convert = source.name(_copy if is_shared else _with_layout)
+            text = f"{convert}({text}, {source.name(spec)})"
         elif isinstance(spec, TensorSpec) and stride is not None:
             expected = TensorSpec(spec.shape, tuple(stride), spec.dtype, spec.device)
             text = f"{source.name(_with_layout)}({text}, {source.name(expected)})"
