@@ -127,7 +127,3 @@ def main(arguments: list[str]) -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print(options.out)
-
-
-if __name__ == "__main__":
-    main()

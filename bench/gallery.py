@@ -195,7 +195,10 @@ def measure_first_kernel(job: Job) -> None:
     def first_kernel() -> Contender:
         return workload.contender(job.fuse(workload.function), workload.arguments)
 
-    contenders = {"first kernel": first_kernel, "autofuse": partial(_autofuse, job, workload)}
+    contenders: dict[str, Callable[[], Contender]] = {
+        "first kernel": first_kernel,
+        "autofuse": partial(_autofuse, job, workload),
+    }
     ready = job.prepare(contenders, lambda: workload.expected, workload.tolerance)
     os.environ["AUTOFUSE_MODE"] = "frozen"  # or the first kernel would give way to the winner
     job.time(ready)

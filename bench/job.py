@@ -189,7 +189,7 @@ class Job:
         print(f"{self.row.label}:\n{report}", flush=True)
         winners = ", ".join(dict.fromkeys(graph.winner for graph in report.graphs))
         if report.source == "fallback":
-            winners = f"fell back: {report.reason}"
+            winners = "fell back: see the log"
         self.row.figures[column] = winners
         return winners
 

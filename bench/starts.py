@@ -39,12 +39,14 @@ JAX_CACHES_EVERYTHING = {
 }
 WARM_STARTS = 3
 #: The grid and the steps for which eager takes about 20 s, on two cores and on an H100.
-#: Conjugate gradients stop when they have converged, after about 4,000 iterations.
+#: Conjugate gradients stop when they have converged, after about 2,000 and 4,000 iterations.
 ANSWER_RUNS = {
     "heat": {"cpu": (1024, 5_000), "cuda": (4096, 25_000)},
     "seismic": {"cpu": (1024, 2_500), "cuda": (4096, 12_000)},
-    "conjugate_gradients": {"cpu": (640, 10_000), "cuda": (6144, 10_000)},
+    "conjugate_gradients": {"cpu": (768, 10_000), "cuda": (6144, 10_000)},
 }
+#: A wave keeps its rounding errors: over 12,000 steps in float32, JAX's and eager's can reach 6e-4.
+ANSWER_TOLERANCES = {"seismic": 3e-3}
 
 
 def run_starts(request: Request, warm_starts: int) -> list[tuple[float, Reply]]:
@@ -73,6 +75,7 @@ def compare_starts(
     Eager has no cache, so it runs once. It always runs, since it gives the expected answer.
     """
     compileall.compile_dir(ROOT / "autofuse", quiet=2)  # as pip does when it installs a package
+    tolerance = ANSWER_TOLERANCES.get(job.name)
     warm_starts = WARM_STARTS if job.options.repeats is None else job.options.repeats
     ((launched, eager),) = run_starts(request_for("eager"), 0)
     seconds = eager.finished - (launched if with_imports else eager.began)
@@ -82,7 +85,8 @@ def compare_starts(
         if tool == "jax":
             require("jax")
         for count, (launched, reply) in enumerate(run_starts(request_for(tool), warm_starts)):
-            column, outcome = f"{tool} warm" if count else tool, check(reply.answer, eager.answer)
+            column = f"{tool} warm" if count else tool
+            outcome = check(reply.answer, eager.answer, tolerance)
             earlier = job.row.outcomes.get(column, Outcome("ok"))
             seconds = reply.finished - (launched if with_imports else reply.began)
             # One wrong answer among the warm starts makes the whole column wrong.

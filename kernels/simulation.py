@@ -33,7 +33,11 @@ def main(simulation: Simulation) -> None:
     options = parser.parse_args()
 
     fused, results = autofuse(simulation.function), []
-    runs = {"eager": simulation.function, "autofuse, first run": fused, "autofuse, again": fused}
+    runs: dict[str, Callable[..., Any]] = {
+        "eager": simulation.function,
+        "autofuse, first run": fused,
+        "autofuse, again": fused,
+    }
     for name, function in runs.items():
         arguments = simulation.make_inputs(options.n, options.steps, options.device)
         start = time.perf_counter()
