@@ -11,7 +11,7 @@ from autofuse import autofuse
 from autofuse._stencil import cxx
 from autofuse._threads import is_only_thread
 from autofuse._tuning import timing
-from bench.libraries.networks import PatchTransformer, convolutional
+from bench.networks import PatchTransformer, convolutional
 
 NETWORKS = {
     "conv2d": (lambda: convolutional(2, (4, 8)), (4, 3, 8, 8)),

@@ -7,7 +7,7 @@ from helpers import assert_same, field
 
 from autofuse import autofuse
 from autofuse._gradients import stages
-from bench.memory import peak_bytes
+from bench.measure import peak_bytes
 from kernels import GALLERY
 
 

@@ -17,7 +17,7 @@ from autofuse._dispatch.autograd import memory_budget, scans
 from autofuse._dispatch.graphs import first_kernel
 from autofuse._dispatch.loops import chunks
 from autofuse._stencil.runtime import loop as native
-from bench.memory import peak_bytes
+from bench.measure import peak_bytes
 
 FIELD_BYTES = 6 * 8 * 8
 

@@ -14,7 +14,7 @@ from autofuse._stencil.lowering.rounding import Rounding
 from autofuse._stencil.planning.kernel import NotStreamed
 from autofuse._stencil.planning.schedule import STREAMED
 from autofuse._stencil.runtime.blocked_loop import BlockedLoop
-from bench import large_loops
+from bench.simulations import SIMULATIONS
 from kernels import GALLERY
 
 targets = pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_generated_loops_leave_what_eager_leaves(target, seeds):
 @targets
 @pytest.mark.parametrize(("name", "n"), [("seismic", 132), ("maxwell", 131)])
 def test_sources_receivers_and_staggered_fields_in_place(target, name, n):
-    case = large_loops.CASES[name]
+    case = SIMULATIONS[name]
     assert (
         steps_a_pass(case.function, lambda: case.make_inputs(n, 23, device_of(target)), target) > 2
     )
@@ -130,7 +130,7 @@ def test_a_first_kernel_does_without_blocking_where_that_is_slower(monkeypatch, 
     real = first_kernel.timing.stopwatch_for
     monkeypatch.setattr(first_kernel.timing, "stopwatch_for", slower_if_blocked)
     monkeypatch.setitem(blocking.LEAST_BYTES, "cpu", 0)
-    case = large_loops.CASES["heat"]
+    case = SIMULATIONS["heat"]
     fused = autofuse(case.function, candidates=["stencil"])
     assert_identical(case.function, fused, lambda: case.make_inputs(48, 20, "cpu"))
     report = fused.report(wait=False)
