@@ -20,12 +20,12 @@ from bench.simulations import heat, heat_3d
 
 #: The mesh, the axes of each rank's shard, and its points along each of those on a GPU.
 CASES = {
-    "2D on 8": ((8,), 2, 8192),
-    "2D on 64": ((8, 8), 2, 8192),
-    "2D on 512": ((32, 16), 2, 8192),
-    "3D on 8": ((8,), 3, 480),
-    "3D on 64": ((8, 8), 3, 480),
-    "3D on 512": ((8, 8, 8), 3, 480),
+    "2D on 8": ((8,), 2, 16384),
+    "2D on 64": ((8, 8), 2, 16384),
+    "2D on 512": ((32, 16), 2, 16384),
+    "3D on 8": ((8,), 3, 768),
+    "3D on 64": ((8, 8), 3, 768),
+    "3D on 512": ((8, 8, 8), 3, 768),
 }
 #: In each direction, for one GPU of a DGX H100: NVLink within a node of 8, else NDR InfiniBand.
 NVLINK_BYTES_A_SECOND, INFINIBAND_BYTES_A_SECOND, GPUS_A_NODE = 450e9, 50e9, 8
@@ -52,7 +52,7 @@ def measure_scaling(job: Job) -> None:
     from torch.distributed.tensor import DTensor, Shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from autofuse._sharding import communication, loops
+    from autofuse._sharding import communication
 
     shape, axes, _ = CASES[job.name]
     dist.init_process_group("fake", rank=0, world_size=math.prod(shape), store=FakeStore())
@@ -63,14 +63,13 @@ def measure_scaling(job: Job) -> None:
 
     def send_nothing(batch: list[dist.P2POp]) -> list[Any]:
         sent.append(sum(each.tensor.nbytes for each in batch if each.op is dist.isend))
-        torch._foreach_zero_([each.tensor for each in batch if each.op is dist.irecv])
+        for each in batch if len(sent) <= STEPS else ():  # the first call's checks read them
+            each.tensor.zero_()
         return []
 
     def contender(u: torch.Tensor) -> Contender:
         fused = job.fuse(function)
         fused(u, STEPS)
-        with mock.patch.object(loops, "RACE_AFTER", 0):  # a long run comes to race the depths too
-            fused(u, STEPS)
         job.finish_race(fused)
         return Contender(partial(fused, u, STEPS), steps=STEPS)
 
@@ -99,7 +98,7 @@ def measure_scaling(job: Job) -> None:
 SCALING = Suite(
     "an estimate of heat's weak scaling on 8 to 512 GPUs, from one rank without its messages",
     lambda device: {
-        name: {"": n if device == "cuda" else n // 4} for name, (_, _, n) in CASES.items()
+        name: {"": n if device == "cuda" else n // 8} for name, (_, _, n) in CASES.items()
     },
     ("one GPU", "one rank"),
     measure_scaling,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,7 +38,7 @@ def list_entries(names: Names = None, as_json: AsJson = False) -> None:
             "id": entry["id"],
             "call": entry["call"] or entry["path"],
             "winner": "(recorded)" if entry["kind"] == RECORDING else entry["winner"],
-            "file": (entry["file"] or "").removeprefix(os.getcwd() + os.sep),
+            "file": entry["file"],
             "written": entry["written"][: len("2026-01-31T12:00")].replace("T", " "),
             "threads": entry["threads"],
             "hardware": entry["hardware"],

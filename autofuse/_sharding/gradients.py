@@ -107,7 +107,7 @@ def _through_stage(
     of_pieces: list[Any] = [None] * len(leaves)
     for n, gradient in zip(wanted, gradients, strict=True):
         of_pieces[n] = torch.zeros_like(leaves[n]) if gradient is None else gradient
-    stage.exchange.add_gradients(of_pieces, totals, totals.keys())
+    stage.exchange.add_gradients(of_pieces, totals)
 
 
 def _by_autograd(context: Any, tangents: Sequence[Any], reached: set[Ref]) -> list[Any]:

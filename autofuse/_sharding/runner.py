@@ -63,8 +63,8 @@ class StageRunner:
             return self.run_local(*wait())
         parts, run_interior = self._interior
         results = run_interior(*(shards[piece.value] for piece in parts.interior.pieces))
-        for (position, slices), edge in zip(parts.targets, self.run_local(*wait()), strict=True):
-            results[position][slices] = edge
+        targets = [results[position][slices] for position, slices in parts.targets]
+        torch._foreach_copy_(targets, list(self.run_local(*wait())))
         return results
 
 

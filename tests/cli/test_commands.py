@@ -57,22 +57,24 @@ def rewrite(cli, name, **content):
     return path
 
 
-def test_list_shows_the_date_and_the_file_if_the_entry_has_one(cli, fuse, tmp_path):
+def test_list_shows_the_date_and_the_file_if_the_entry_has_one(cli, fuse):
     fuse(double)(field(4)), fuse(triple)(field(4))
     rewrite(cli, "double", file=None)
-    path = rewrite(cli, "triple", file=str(tmp_path / "old" / "solver.py"))
+    path = rewrite(cli, "triple", file="solver.py")
     then = datetime.datetime(2025, 3, 9, 14, 30).timestamp()
     os.utime(path, (then, then))
     header, without, with_file = cli("cache", "list").output.splitlines()
     assert header.split()[:5] == ["id", "call", "winner", "file", "written"]
-    assert "  old/solver.py  2025-03-09 14:30  " in with_file and ".py" not in without
-    assert f"file: {tmp_path}/old/solver.py\n" in cli("cache", "show", "triple").output
+    assert "  solver.py  2025-03-09 14:30  " in with_file and ".py" not in without
+    assert "file: solver.py\n" in cli("cache", "show", "triple").output
 
 
 def test_winners_and_recordings_name_their_function_s_file(cli, filled, mode):
     mode("tune")
     assert cli("tune").output == "1 tuned.\n"
-    assert [entry["file"] for entry in cli("cache", "list", "--json").data] == [__file__] * 4
+    assert [entry["file"] for entry in cli("cache", "list", "--json").data] == [
+        "test_commands.py"
+    ] * 4
 
 
 def test_list_advises_a_larger_budget_only_for_other_candidates(cli, fuse):

@@ -213,7 +213,9 @@ def check(seed, decorate, device="cpu"):
         patches.enter_context(
             mock.patch.object(loop_specialization.LoopSpecialization, "run", counted)
         )
-        patches.enter_context(mock.patch.object(chunks.Chunks, "longest", lambda _: 8 + seed % 40))
+        patches.enter_context(
+            mock.patch.object(chunks.ChunkRunner, "longest", lambda _: 8 + seed % 40)
+        )
         patches.enter_context(mock.patch.object(memory_budget, "_available", lambda _: 4 * budget))
         for steps in 28, 21:
             arguments = inputs(seed + steps, device), needing, steps, seed + steps

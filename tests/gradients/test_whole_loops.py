@@ -119,7 +119,7 @@ def test_running_out_of_memory_loses_nothing(
     gradients(fused, *(inputs := leaves(device)))
     fused.report()
     monkeypatch.setattr(native, "new_block", scarce)
-    monkeypatch.setattr(chunks.Chunks, "longest", lambda _: chunk)
+    monkeypatch.setattr(chunks.ChunkRunner, "longest", lambda _: chunk)
     assert_same(gradients(fused, *inputs), gradients(shot, *inputs), ulps=256)
     assert "checkpoints" in str(served_by(fused, "stencil"))
 
@@ -348,11 +348,11 @@ def test_ctrl_c_leaves_the_steps_so_far_with_their_gradient(monkeypatch):
         os.kill(os.getpid(), signal.SIGINT)
         return chunk(self, *args)
 
-    fused, (c, _), chunk = autofuse(run), leaves(), chunks.Chunks.run
+    fused, (c, _), chunk = autofuse(run), leaves(), chunks.ChunkRunner.run
     fused(fresh(), c, STEPS)
-    monkeypatch.setattr(chunks.Chunks, "longest", lambda _: 50)
+    monkeypatch.setattr(chunks.ChunkRunner, "longest", lambda _: 50)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(chunks.Chunks, "run", interrupting)
+        patch.setattr(chunks.ChunkRunner, "run", interrupting)
         fused(ours := fresh(), c, 10_000)
     assert ours.steps == 25
     run(theirs := fresh(), c, 25)

@@ -70,19 +70,19 @@ def gathered(value):
 def counting():
     """The elements that this rank sends as halos, its exchanges, and its gathers by DTensor."""
     counts = types.SimpleNamespace(sent=0, exchanges=0, gathers=0)
-    transfer, gather = exchange.Exchange._transfer, Shard._to_replicate_tensor
+    transfer, gather = exchange._Transfer.start, Shard._to_replicate_tensor
 
-    def counted(self, sent, received):
-        counts.sent += sum(tensor.numel() for tensor, _ in sent)
-        counts.exchanges += bool(sent or received)
-        return transfer(self, sent, received)
+    def counted(self, sent):
+        counts.sent += sum(tensor.numel() for tensor in sent)
+        counts.exchanges += bool(self.bytes)
+        return transfer(self, sent)
 
     def counted_gather(*args, **kwargs):
         counts.gathers += 1
         return gather(*args, **kwargs)
 
     with (
-        mock.patch.object(exchange.Exchange, "_transfer", counted),
+        mock.patch.object(exchange._Transfer, "start", counted),
         mock.patch.object(Shard, "_to_replicate_tensor", counted_gather),
     ):
         yield counts
@@ -124,6 +124,14 @@ def stencils(mesh):
         lambda u: torch.fft.fft(laplacian(u), dim=0).abs(), lambda: [noise(20, 24)], mesh
     )
     assert "`_fft_r2c` has no local form, and gathers a [20, 24]" in report
+
+
+def results_are_their_own(mesh):
+    """A result that is all halo must not lie in the buffer that the next exchange fills."""
+    fused, u = autofuse(lambda u: u.roll(len(u) // mesh.size(0), 0)), noise(12, 30)
+    results = [fused(sharded(u * scale, mesh)) for scale in (1, 2)]
+    torch.testing.assert_close(gathered(results), [fused.__wrapped__(u * x) for x in (1, 2)])
+    assert "each rank computes its own shard" in fused.report(wait=False).notes
 
 
 def loops(mesh):
@@ -223,8 +231,7 @@ def memory(mesh):
         assert shard <= max(allocations(lambda: fused(u))) <= shard + halos
         peak = max(itertools.accumulate(allocations(lambda: fused(u))))
         assert fused.report(wait=False).winner == "stencil"
-    # The halos as they are packed, as they arrive, and unpacked.
-    assert shard <= peak <= shard + 3 * halos
+    assert shard <= peak <= shard + 2 * halos  # those sent, and those received
 
 
 @contextlib.contextmanager

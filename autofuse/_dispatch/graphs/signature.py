@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -69,11 +70,11 @@ def code_digest(function: Any) -> str:
 
 
 def source_file(function: Any) -> str | None:
-    """The file that defines the function, which `autofuse cache list` shows."""
+    """The name of the function's file, for `cache list`. A whole path would identify the user."""
     if isinstance(function, functools.partial):
         return source_file(function.func)
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return code.co_filename if isinstance(code, types.CodeType) else None
+    return os.path.basename(code.co_filename) if isinstance(code, types.CodeType) else None
 
 
 def _modes() -> dict[str, Any]:
