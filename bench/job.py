@@ -188,6 +188,8 @@ class Job:
         report = fused.report(wait=not self.options.first_kernel)
         print(f"{self.row.label}:\n{report}", flush=True)
         winners = ", ".join(dict.fromkeys(graph.winner for graph in report.graphs))
+        if not (report.finished or self.options.first_kernel):
+            winners += " (race not finished)"
         if report.source == "fallback":
             winners = "fell back: see the log"
         self.row.figures[column] = winners

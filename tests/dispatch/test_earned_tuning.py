@@ -24,6 +24,7 @@ from autofuse._stencil.domain import Domain
 from autofuse._stencil.planning import nest
 from autofuse._tuning import contention, process
 from autofuse._tuning.background import Background
+from autofuse._tuning.worker_client import CandidateRejected, WorkerClient
 
 
 def heat(u):
@@ -288,7 +289,7 @@ def test_a_slow_build_needs_a_long_run_or_the_time_to_wait(
 BACKGROUND = """
     import os, sys, torch
     from autofuse import autofuse
-    from autofuse._dispatch import pending
+    from autofuse._dispatch.graphs import pending
     pending.SHARE, pending.WORKER_SECONDS = 1e4, 0
     pending.PendingRace._has_spare_core = True
 
@@ -403,3 +404,15 @@ def test_gradients_and_split_calls_get_first_kernels_and_finish_together():
             graph.finished and graph.winner == "jit" for graph in graphs
         )
         assert torch.allclose(fused(u), function(u)) and fused.report(wait=False).winner == "jit"
+
+
+def test_a_race_that_cannot_run_is_not_passed_over_in_silence(rigged, monkeypatch):
+    def failing(*args, **kwargs):
+        raise CandidateRejected("failed", "the worker is broken")
+
+    fused, u = autofuse(lambda u: (u * 2).sin() + u), field(9)
+    fused(u)
+    monkeypatch.delenv("_AUTOFUSE_STRICT")
+    monkeypatch.setattr(WorkerClient, "run_step", failing)
+    with pytest.warns(RuntimeWarning, match="keeps its present winner.*the worker is broken"):
+        assert not fused.report().finished

@@ -73,7 +73,7 @@ def test_a_history_that_does_not_fit_is_computed_again(
     allow(monkeypatch, fields * FIELD_BYTES)
     fused, inputs = stencil(shot), leaves(device, 200)
     assert_same(gradients(fused, *inputs), gradients(shot, *inputs), ulps=1024)
-    assert notes in str(served_by(fused, "stencil"))
+    assert notes in served_by(fused, "stencil").details()
 
 
 def test_memory_grows_with_the_root_of_the_steps(stencil, monkeypatch):
@@ -121,7 +121,7 @@ def test_running_out_of_memory_loses_nothing(
     monkeypatch.setattr(native, "new_block", scarce)
     monkeypatch.setattr(chunks.ChunkRunner, "longest", lambda _: chunk)
     assert_same(gradients(fused, *inputs), gradients(shot, *inputs), ulps=256)
-    assert "checkpoints" in str(served_by(fused, "stencil"))
+    assert "checkpoints" in served_by(fused, "stencil").details()
 
 
 def maxwell(grid, traces, wavelets):
@@ -262,7 +262,7 @@ def test_a_trajectory(fuse, stacks):
         return torch.autograd.grad(states[-1].square().sum(), [c, *([] if stacks else states)])
 
     assert_same(run(fused := fuse(stacked if stacks else listed)), run(fused.__wrapped__), ulps=256)
-    assert stacks != ("goes only to `torch.stack`" in str(served_by(fused, "pure", stacks)))
+    assert stacks != ("goes only to `torch.stack`" in served_by(fused, "pure", stacks).details())
 
 
 def test_the_gradient_by_a_view_that_a_result_was_computed_from(fuse):

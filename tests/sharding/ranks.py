@@ -157,8 +157,9 @@ def gradients(mesh):
         c, scale, unused = (
             prepare(x.requires_grad_()) for x in (noise(17, 19) / 8, noise(19), noise(3))
         )
-        traces, u = gathered(function(c, scale, prepare(torch.tensor([6, 8, -9]))))
-        loss = traces.square().sum() + (u * noise(17, 19, seed=1)).sum()
+        traces, u = function(c, scale, prepare(torch.tensor([6, 8, -9])))
+        # The loss is linear in what is gathered, since torch 2.11 cannot differentiate that twice.
+        loss = gathered(traces.square().sum()) + (gathered(u) * noise(17, 19, seed=1)).sum()
         found = torch.autograd.grad(
             loss, [c, scale, unused], create_graph=create_graph, allow_unused=True
         )

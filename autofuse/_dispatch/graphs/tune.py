@@ -17,7 +17,6 @@ from autofuse import _torch
 from autofuse._backends import EAGER
 from autofuse._backends.protocol import Artifact, Job, Runner
 from autofuse._cache import keys
-from autofuse._capture.refusal import Refusal
 from autofuse._dispatch.graphs import winners
 from autofuse._dispatch.graphs.request import GraphRequest
 from autofuse._dispatch.graphs.winners import Winner
@@ -26,7 +25,7 @@ from autofuse._graph import effects
 from autofuse._graph.graph import Graph
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
-from autofuse._options import Options, strict
+from autofuse._options import Options
 from autofuse._report import Trial
 from autofuse._tuning import probes, timing
 from autofuse._tuning.background import RaceControl
@@ -138,9 +137,7 @@ def _with_progress(
         try:
             winner, runner = choose(job, options, retime, progress.announce, earlier, saved)
         except CandidateRejected as loss:
-            if strict():
-                raise
-            raise Refusal(f"the race could not run eager: {loss}") from None
+            raise RuntimeError(f"the race could not run eager: {loss}") from None
     progress.finish(winner.report("tuned", call)._outcome())
     return winner, runner
 
