@@ -23,9 +23,9 @@ CASES = {
     "2D on 8": ((8,), 2, 16384),
     "2D on 64": ((8, 8), 2, 16384),
     "2D on 512": ((32, 16), 2, 16384),
-    "3D on 8": ((8,), 3, 768),
-    "3D on 64": ((8, 8), 3, 768),
-    "3D on 512": ((8, 8, 8), 3, 768),
+    "3D on 8": ((8,), 3, 640),
+    "3D on 64": ((8, 8), 3, 640),
+    "3D on 512": ((8, 8, 8), 3, 640),
 }
 #: In each direction, for one GPU of a DGX H100: NVLink within a node of 8, else NDR InfiniBand.
 NVLINK_BYTES_A_SECOND, INFINIBAND_BYTES_A_SECOND, GPUS_A_NODE = 450e9, 50e9, 8
@@ -81,6 +81,8 @@ def measure_scaling(job: Job) -> None:
             {"one GPU": partial(contender, own), "one rank": partial(contender, sharded)}, None
         )
         job.time(ready)
+        if len(ready) < 2:
+            return
         sent.clear()
         ready["one rank"].call()
     is_one_node = math.prod(shape) <= GPUS_A_NODE

@@ -39,7 +39,8 @@ _DEPTHS = (2, 4, 8, 16)
 _LEFTOVER_DEPTH = 4
 _MOST_NODES = 800
 #: Rough times, for an exchange and for one element of a shard in one step.
-_EXCHANGE_SECONDS, _ELEMENT_SECONDS = 1e-4, {"cpu": 3e-10, "cuda": 3e-12}
+_EXCHANGE_SECONDS = {"cpu": 2e-3, "cuda": 2e-4}
+_ELEMENT_SECONDS = {"cpu": 3e-10, "cuda": 3e-12}
 #: As a share of a rank's own elements. Both neighbours compute the steps of a deep halo.
 _MOST_RECEIVED = 1 / 8
 #: The race builds the other depths, which takes a few times as long as the first chunk did with
@@ -69,12 +70,12 @@ class ShardedLoop:
         #: By depth: the unrolled steps, and what runs them.
         self._deep = _deeper_bodies(single, compile_local)
         self.stages, self.steps_a_pass = single.stages, max(self._deep, default=1)
+        computing = _ELEMENT_SECONDS[mesh.device_type] * _elements(single, _middle_rank(single))
+        exchanging = _EXCHANGE_SECONDS[mesh.device_type]
         #: The steps for each exchange that are in use.
-        self.depth = self._first_depth()
+        self.depth = self._first_depth(enough=10 * exchanging / max(computing, 1e-9))
         #: For one step. It is an estimate, so that all ranks cut the loop into the same chunks.
-        first_rank = single.rank._replace(coordinate=(0,) * mesh.ndim)
-        element_seconds = _ELEMENT_SECONDS[mesh.device_type]
-        self.seconds = _EXCHANGE_SECONDS + element_seconds * _elements(single, first_rank)
+        self.seconds = computing + exchanging / self.depth
         self._loop = self._loop_with(self.depth)
         self._first_seconds = self._total_seconds = 0.0
         self._has_raced = self._races_next = False
@@ -111,14 +112,17 @@ class ShardedLoop:
         self._first_seconds = self._first_seconds or self._total_seconds
         return finished
 
-    def _first_depth(self) -> int:
-        """The most steps that one kernel can take in a pass through memory, or else the most."""
+    def _first_depth(self, enough: float) -> int:
+        """The most steps that one kernel can take in a pass through memory.
+
+        If it can take only one: the fewest steps that are `enough` to make the exchange cheap.
+        """
         schedule = STREAMED[self._mesh.device_type][0]
         for depth, (_, body) in reversed(self._deep.items()):
             with contextlib.suppress(NotStreamed):
                 blocking.plan_streaming(_of_middle_rank(body).graph, Rounding.EAGER, schedule)
                 return depth
-        return self.steps_a_pass
+        return next((depth for depth in self._deep if depth >= enough), self.steps_a_pass)
 
     def _depths_used(self, depth: int) -> list[int]:
         return [n for n in self._deep if n == depth or n == _LEFTOVER_DEPTH < depth]
