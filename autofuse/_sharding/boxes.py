@@ -12,6 +12,7 @@ Span = tuple[int, int]
 Box = tuple[Span, ...]
 #: For each dimension of the mesh, the tensor's axis that is sharded along it, or None.
 Axes = tuple[int | None, ...]
+#: Boxes that are further apart than this are not merged.
 _WIDEST_GAP = 2
 
 
@@ -37,6 +38,7 @@ def unwrapped(span: Span, extent: int) -> list[Span]:
 
 
 def holds(outer: Box, inner: Box, shape: Sequence[int]) -> bool:
+    """Whether `outer` contains all of `inner`."""
     return all(
         b - a == n or (c - a) % n + d - c <= b - a
         for (a, b), (c, d), n in zip(outer, inner, shape, strict=True)
@@ -44,6 +46,7 @@ def holds(outer: Box, inner: Box, shape: Sequence[int]) -> bool:
 
 
 def meet(first: Box, second: Box, shape: Sequence[int]) -> bool:
+    """Whether they share an element."""
     return all(
         (c - a) % n < b - a or (a - c) % n < d - c
         for (a, b), (c, d), n in zip(first, second, shape, strict=True)
@@ -51,6 +54,7 @@ def meet(first: Box, second: Box, shape: Sequence[int]) -> bool:
 
 
 def _hull(first: Span, second: Span, extent: int) -> Span:
+    """The shortest span that contains both."""
     options = (
         (a, max(b, a + (c - a) % extent + d - c))
         for (a, b), (c, d) in ((first, second), (second, first))
@@ -60,7 +64,7 @@ def _hull(first: Span, second: Span, extent: int) -> Span:
 
 
 def clusters(boxes: Iterable[Box], shape: Sequence[int]) -> list[Box]:
-    """Boxes that between them hold these. Neighbours share one, and a far receiver has its own."""
+    """Merge boxes that lie close together. A distant one, such as a receiver's, stays apart."""
     found: list[Box] = []
     for box in sorted(set(boxes), key=lambda box: (-math.prod(shape_of(box)), box)):
         for place, other in enumerate(found):
@@ -83,7 +87,7 @@ class Rank(NamedTuple):
     coordinate: tuple[int, ...]
 
     def shard(self, shape: Sequence[int], axes: Axes) -> Box:
-        """Its own box, as `torch.chunk` cuts. It may be empty."""
+        """The box that this rank owns, as `torch.chunk` cuts. It may be empty."""
         box = whole(shape)
         for axis, count, place in zip(axes, self.mesh_shape, self.coordinate, strict=True):
             if axis is not None:

@@ -1,7 +1,7 @@
-"""Where DTensor's own operators run in place of a Graph.
+"""Guards against wrong results where a call with DTensors runs eagerly.
 
-They take a view along a sharded axis from a gathered copy. So the result is replicated, and a write
-such as `u[1:-1] += x` is lost without a word. And `.item()` of a sum gives each rank its own part.
+DTensor takes a view along a sharded axis from a gathered copy. So the result is replicated, and a
+write such as `u[1:-1] += x` is silently lost. And `.item()` of a sum gives only this rank's part.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _LOST = (
 
 
 def as_if_unsharded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, whose numbers are now totals, and which raises where a write would be lost."""
+    """Wrap the function, so that `.item()` gives totals and a write that would be lost raises."""
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         with _torch.dispatch_mode(_checked_operator):
@@ -59,7 +59,7 @@ def _total(value: Any) -> Any:
 
 
 def sharded_as_given(result: Any, arguments: Any) -> Any:
-    """DTensor's own rules replicate what they gather. Cutting that up again sends nothing."""
+    """Shard replicated results like the arguments. That needs no communication."""
     given = [each for each in tree_leaves(arguments) if _torch.is_dtensor(each)]
 
     def placed(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """A sharded Graph as one node of autograd's graph, so that all ranks communicate in one order.
 
-Within it, the gradient of a replicated value is the sum of what the ranks hold. So only the first
-replica takes a result's gradient, and an input's is summed at the end.
+During the backward pass, each rank holds only a part of a replicated value's gradient, and the
+parts add up to the whole. So only the first replica starts from a result's gradient, and the parts
+of an input's gradient are all-reduced at the end.
 """
 
 from __future__ import annotations
@@ -92,6 +93,7 @@ def _through_stage(
     found: Sequence[torch.Tensor],
     totals: dict[int, torch.Tensor],
 ) -> None:
+    """Take the gradients in `totals` from one stage's results back to its inputs."""
     results = zip(owner.stages.results[number], found, strict=True)
     pairs = [(x, owner.total(ref, totals[ref.index])) for ref, x in results if ref.index in totals]
     pairs = [(result, tangent) for result, tangent in pairs if result.requires_grad]

@@ -28,6 +28,7 @@ _EXTREMES = {"aten.max.default": "amax", "aten.min.default": "amin"}
 
 
 def in_usual_form(node: Node) -> Node:
+    """`max()` and `min()` of a whole tensor, as `amax` and `amin`."""
     name = _EXTREMES.get(node.op)
     return dataclasses.replace(node, op=f"aten.{name}.default") if name else node
 
@@ -47,6 +48,7 @@ def has_partial_form(node: Node, needs_gradient: bool) -> bool:
 
 
 def partial_of(graph: Graph, node: Node, axes: Axes, mesh_shape: Sequence[int]) -> Node:
+    """The node of the partial results. A reduced axis keeps one element for each shard."""
     spec = node.spec
     assert isinstance(spec, TensorSpec)
     if base_name(node.op) != "index":
@@ -67,53 +69,55 @@ def finishing(node: Node, total: Ref) -> Node:
     return Node(op, (total, *node.args[1:]), node.kwargs, node.spec)
 
 
-def computed(part: NodeBox, rank: Rank, axes: Axes) -> Ref:
-    """This rank's partial result. `part` has the original node, with the partial result's spec."""
-    own = rank.shard(part.shape(), axes)
-    is_gather = base_name(part.node.op) == "index"
+def computed(target: NodeBox, rank: Rank, axes: Axes) -> Ref:
+    """This rank's partial result. `target` has the original node, but this result's spec."""
+    own = rank.shard(target.shape(), axes)
+    is_gather = base_name(target.node.op) == "index"
     if 0 in shape_of(own):
-        if is_gather:  # it still has to raise where the others do
-            return _padded(part, _gathered(part, whole([1] * len(own)))[0], None)
-        return part.builder.zeros(part.spec)
-    return _padded(part, *(_gathered(part, own) if is_gather else _reduced(part, own, rank, axes)))
+        if is_gather:  # a rank without elements must still raise for a bad index
+            return _padded(target, _gathered(target, whole([1] * len(own)))[0], None)
+        return target.builder.zeros(target.spec)
+    return _padded(
+        target, *(_gathered(target, own) if is_gather else _reduced(target, own, rank, axes))
+    )
 
 
-def _padded(part: NodeBox, value: Ref, box: Box | None) -> Ref:
-    """In its place among zeros. Without a box, only the zeros."""
+def _padded(target: NodeBox, value: Ref, box: Box | None) -> Ref:
+    """`value` at `box`, among zeros. Without a box: zeros that still depend on `value`."""
     if box is None:
-        nothing = part.add("sum.default", (value,), (), like=torch.float64, dtype=torch.float64)
-        never = part.add("gt.Tensor", (nothing, nothing), (), like=torch.bool)
-        return part.add(
-            "masked_fill.Scalar", (part.builder.zeros(part.spec), never, 0), part.spec.shape
+        nothing = target.add("sum.default", (value,), (), like=torch.float64, dtype=torch.float64)
+        never = target.add("gt.Tensor", (nothing, nothing), (), like=torch.bool)
+        return target.add(
+            "masked_fill.Scalar", (target.builder.zeros(target.spec), never, 0), target.spec.shape
         )
     sides = [
-        (start, extent - stop) for (start, stop), extent in zip(box, part.spec.shape, strict=True)
+        (start, extent - stop) for (start, stop), extent in zip(box, target.spec.shape, strict=True)
     ]
     pads = tuple(side for pair in reversed(sides) for side in pair)
     return (
-        part.add("constant_pad_nd.default", (value, pads, 0), part.spec.shape)
+        target.add("constant_pad_nd.default", (value, pads, 0), target.spec.shape)
         if any(pads)
         else value
     )
 
 
-def _reduced(part: NodeBox, own: Box, rank: Rank, axes: Axes) -> tuple[Ref, Box]:
-    shape, along = part.shape(), rules.acts_along(part.graph, part.node)
+def _reduced(target: NodeBox, own: Box, rank: Rank, axes: Axes) -> tuple[Ref, Box]:
+    shape, along = target.shape(), rules.acts_along(target.graph, target.node)
     places = {a: [span for span, _ in rank.owners(shape, axes, a)].index(own[a]) for a in along}
     box = tuple((places[a], places[a] + 1) if a in along else span for a, span in enumerate(own))
     dropped = [extent for axis, extent in enumerate(shape_of(box)) if axis not in along]
-    result = shape_of(box) if part.arguments.get("keepdim") else dropped
-    value = part.again(result, self=part.read(part.node.args[0], own))
-    if base_name(part.node.op) == "mean":
+    result = shape_of(box) if target.arguments.get("keepdim") else dropped
+    value = target.same_operator(result, self=target.read(target.node.args[0], own))
+    if base_name(target.node.op) == "mean":
         weight = math.prod(shape_of(own)[axis] / shape[axis] for axis in along)
-        value = part.add("mul.Tensor", (value, weight), result)
-    return part.builder.reshaped(value, shape_of(box)), box
+        value = target.add("mul.Tensor", (value, weight), result)
+    return target.builder.reshaped(value, shape_of(box)), box
 
 
-def _gathered(part: NodeBox, own: Box) -> tuple[Ref, Box]:
-    (axes, first), shape = rules.indexed_axes(part.node), part.spec.shape
+def _gathered(target: NodeBox, own: Box) -> tuple[Ref, Box]:
+    (axes, first), shape = rules.indexed_axes(target.node), target.spec.shape
     others = [span for axis, span in enumerate(own) if axis not in axes]
     indexed = whole(shape[first : first + len(shape) - len(others)])
     box = (*others[:first], *indexed, *others[first:])
-    source, indices = rules.with_spare_element(part, own), tuple(rules.local_indices(part, own))
-    return part.again(shape_of(box), self=source, indices=indices), box
+    source, indices = rules.with_spare_element(target, own), tuple(rules.local_indices(target, own))
+    return target.same_operator(shape_of(box), self=source, indices=indices), box

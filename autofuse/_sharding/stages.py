@@ -30,10 +30,11 @@ _COARSEST, _STAGGERED = 8, 1.125
 
 @dataclass(frozen=True)
 class StagedGraph:
-    #: With no writes. Its outputs are the original's, and then the new value of each written input.
+    #: A Graph without writes. It gives the original's outputs, then each written input's new value.
     graph: Graph
     #: How each tensor that is held between stages is sharded: the inputs, and all stages' results.
     axes: dict[Ref, Axes]
+    #: For each stage, the values that it computes for later stages or for the caller.
     results: list[list[Ref]]
     #: The values that need gradients.
     differentiable: set[Ref]
@@ -168,7 +169,7 @@ def _without_writes(graph: Graph) -> Graph:
 
 
 def _crossing(graph: Graph, stage: Mapping[Ref, int], varying: Collection[Ref]) -> set[Ref]:
-    """The values that a later stage reads. It takes views and constants again for itself."""
+    """The values that a later stage reads, except views and constants, which it makes again."""
     found = set()
     for ref, node in graph.numbered_nodes():
         for operand in (each for each in node.refs() if stage[each] < stage[ref]):

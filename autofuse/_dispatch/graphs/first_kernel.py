@@ -119,10 +119,13 @@ def _start_build(
 def _faster_loop(job: Job, artifact: Artifact, runner: Runner) -> tuple[Artifact, Runner]:
     """Choose between temporal blocking and single steps. One build has the kernels of both."""
     plain = stencil.one_step_at_a_time(artifact)
-    both: Any = (artifact, runner), (plain, winners.load(STENCIL, job, plain))
+    single: Any = winners.load(STENCIL, job, plain)
     with _torch.tuning_state():
         scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
-        return min(both, key=lambda pair: timing.stopwatch_for(job, pair[1], scratch, True).batch())
+        blocked, stepwise = (timing.stopwatch_for(job, r, scratch, True) for r in (runner, single))
+        # Blocking usually wins, so one disturbed batch must not rule it out.
+        is_slower = all(blocked.batch() > stepwise.batch() for _ in range(3))
+    return (plain, single) if is_slower else (artifact, runner)
 
 
 def _timed(

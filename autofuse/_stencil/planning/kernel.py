@@ -21,7 +21,7 @@ from autofuse._stencil.index import ZERO, Point, atomic, axis, congruent
 from autofuse._stencil.lowering.program import AtenCall, LoweredProgram
 
 #: The largest shift at which a loop may read a tile.
-LONGEST_SHIFT = 12
+LONGEST_SHIFT = 16
 
 
 class NotStreamed(Exception):
