@@ -32,9 +32,12 @@ _NO_CAUSE = (
 )
 
 
+#: The candidates that run one operator at a time. Their variants, such as `eager+tf32`, do too.
+UNFUSED_CANDIDATES = ("eager", "jit")
+
+
 def is_unfused(candidate: str) -> bool:
-    """Whether a candidate runs one operator at a time, as eager and its variants do."""
-    return candidate.partition("+")[0] in ("eager", "jit")
+    return candidate.partition("+")[0] in UNFUSED_CANDIDATES
 
 
 @dataclass(frozen=True)

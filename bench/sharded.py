@@ -16,7 +16,7 @@ from bench.measure import Contender
 from bench.results import Ratio, Table
 from bench.simulations import heat, heat_by_steps, heat_step
 
-STEPS, EAGER_STEPS, CHECKED_STEPS = 200, 4, 40
+STEPS, EAGER_STEPS, CHECKED_STEPS = 1000, 4, 40
 
 
 def _eager_step(u: Any) -> Any:
@@ -36,7 +36,7 @@ def measure_sharded(job: Job) -> None:
     if "RANK" not in os.environ:
         raise Unavailable("run it as: torchrun --standalone --nproc-per-node 2 -m bench sharded")
     dist.init_process_group("gloo")
-    steps = job.options.steps or STEPS
+    loop_steps = job.options.steps or STEPS
     own = torch.randn(job.n, job.n, generator=torch.Generator().manual_seed(dist.get_rank()))
     sharded = DTensor.from_local(own, init_device_mesh("cpu", (dist.get_world_size(),)), [Shard(0)])
 
@@ -50,6 +50,7 @@ def measure_sharded(job: Job) -> None:
     def autofuse(name: str, function: Callable[..., Any], u: torch.Tensor) -> Contender:
         fused = job.fuse(function)
         run = partial(fused, u) if function is heat else partial(heat_by_steps, fused, u)
+        steps = loop_steps if function is heat else -(-loop_steps // 5)  # that takes far longer
         run(steps)
         job.finish_race(fused, f"{name} winner")
         return Contender(

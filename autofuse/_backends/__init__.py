@@ -1,14 +1,6 @@
 """The registry of candidates. A candidate is a name, a Backend, and hints for the race.
 
-To add one:
-
-1. Write a module in this package with an object that follows `protocol.Backend`. The docstring of
-   `protocol.py` has a complete example.
-2. Add `"name": Candidate("autofuse._backends.module:OBJECT")` to REGISTRY below. The other fields
-   of Candidate are optional.
-3. Run `pytest tests/backends/test_equivalence.py -k name`, which finds every registered fuser.
-
-The race, the cache, the report and `candidates=["name"]` then work with no further change.
+"Adding a backend" in docs/architecture.md lists the steps to add one.
 """
 
 from __future__ import annotations
@@ -101,6 +93,8 @@ REGISTRY = {
         contracted="autofuse._backends.stencil:CONTRACTED",
         bitwise="autofuse._backends.stencil:BITWISE",
     ),
+    # It has no `variant_of`, since it makes a build of its own. So it is listed on a CPU too, where
+    # it turns out to be unavailable.
     "stencil+cudagraph": Candidate("autofuse._backends.cudagraph:STENCIL"),
     "eager+tf32": _variant(EAGER, "EAGER_TF32", PRODUCTS, lossy=True),
     "eager+cudnn-benchmark": _variant(EAGER, "EAGER_BENCHMARK", CONVOLUTIONS),

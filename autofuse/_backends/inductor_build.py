@@ -18,8 +18,7 @@ from autofuse import _torch
 from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job, Unavailable
 from autofuse._backends.pure_function import PureFunction
 from autofuse._graph import codec
-from autofuse._graph.graph import CONSTANT, Graph, Node, TensorSpec, map_refs
-from autofuse._graph.operators import bind, constant_tensor
+from autofuse._graph.graph import CONSTANT, Graph, Node, TensorSpec
 
 #: An Artifact's payload and details.
 _Built = tuple[bytes, dict[str, Any]]
@@ -56,7 +55,7 @@ def builds(job: Job, autotune: bool, alignment: int) -> Iterator[Artifact]:
 
     def built(compile_to: Callable[..., _Built]) -> Artifact:
         with torch.no_grad():
-            payload, details = compile_to(_module(pure, job.device), arguments, options)
+            payload, details = compile_to(pure.fx_module(job.device, _reworded), arguments, options)
         return Artifact(payload, {**details, "aligned": aligned})
 
     # A GPU's package takes several times as long to build as its source. So the source goes first,
@@ -76,24 +75,6 @@ def _has_cuda_toolkit() -> bool:
     from torch.utils.cpp_extension import CUDA_HOME
 
     return CUDA_HOME is not None and Path(CUDA_HOME, "include", "cuda.h").exists()
-
-
-def _module(pure: PureFunction, device: torch.device) -> torch.fx.GraphModule:
-    graph, constants = torch.fx.Graph(), {}
-    values = [graph.placeholder(f"x{index}") for index in range(len(pure.parameters))]
-    for node in pure.nodes:
-        node = _reworded(node)
-        if node.op == CONSTANT:
-            name = f"constant{len(values)}"
-            constants[name] = constant_tensor(node, device)
-            values.append(graph.get_attr(name))
-            continue
-        function, args, kwargs = bind(node, device)
-        args, kwargs = map_refs((args, kwargs), lambda ref: values[ref.index])
-        args = tuple(list(item) if isinstance(item, tuple) else item for item in args)
-        values.append(graph.call_function(function, args, kwargs))
-    graph.output(tuple(values[ref.index] for ref in pure.results))
-    return torch.fx.GraphModule(constants, graph)
 
 
 def _reworded(node: Node) -> Node:

@@ -6,6 +6,7 @@ Artifact. A backend need not check or time anything: the race does that, and sur
 
 This backend is complete. It compiles nothing, and runs the Graph's nodes one by one:
 
+    from autofuse._backends.protocol import Artifact, Unavailable
     from autofuse._backends.pure_function import PureFunction
     from autofuse._graph.replay import replay
 
@@ -22,7 +23,7 @@ This backend is complete. It compiles nothing, and runs the Graph's nodes one by
 
     BACKEND = Interpreter()
 
-`__init__.py` says how to register it.
+"Adding a backend" in docs/architecture.md says how to register and test it.
 """
 
 from __future__ import annotations
@@ -43,8 +44,9 @@ from autofuse._graph.graph import Graph
 Runner = Callable[..., Sequence[torch.Tensor]]
 
 # Optional keys of `Artifact.details`:
-#: Why the fuser fused nothing. The build is still verified, since a fuser can corrupt a graph
-#: without fusing it. It is then reported as "unavailable", and not timed.
+#: Why a fuser fused nothing in this Graph. (A backend that never fuses does not set it.) The
+#: build is still verified, since a fuser can corrupt a graph without fusing it. It is then
+#: reported as "unavailable", and not timed.
 UNFUSED = "unfused"
 #: True if this build loads faster than the backend's earlier builds, so that it wins a tie.
 LOADS_FASTER = "loads_faster"

@@ -11,9 +11,9 @@ import torch
 
 from autofuse._backends.protocol import Job, Runner, Unavailable
 from autofuse._graph.analysis import rounds_a_float_quotient
-from autofuse._graph.graph import SCALAR, Graph, Node, Ref, TensorSpec, map_refs
+from autofuse._graph.graph import CONSTANT, SCALAR, Graph, Node, Ref, TensorSpec, map_refs
 from autofuse._graph.memory import restrided
-from autofuse._graph.operators import place
+from autofuse._graph.operators import bind, constant_tensor, place
 from autofuse._graph.source import Source, tuple_of
 
 
@@ -65,6 +65,25 @@ class PureFunction:
         source = Source()
         source.lines.append(f"return [{', '.join(self._arguments(source))}]")
         return [tensor.detach() for tensor in self._function(source)(*self._job.inputs)]
+
+    def fx_module(
+        self, device: torch.device, rewrite: Callable[[Node], Node] = lambda node: node
+    ) -> torch.fx.GraphModule:
+        """The function as an FX graph of ATen operators, each passed through `rewrite`."""
+        graph, constants = torch.fx.Graph(), {}
+        values = [graph.placeholder(f"x{index}") for index in range(len(self.parameters))]
+        for node in map(rewrite, self.nodes):
+            if node.op == CONSTANT:
+                name = f"constant{len(values)}"
+                constants[name] = constant_tensor(node, device)
+                values.append(graph.get_attr(name))
+                continue
+            function, args, kwargs = bind(node, device)
+            args, kwargs = map_refs((args, kwargs), lambda ref: values[ref.index])
+            args = tuple(list(item) if isinstance(item, tuple) else item for item in args)
+            values.append(graph.call_function(function, args, kwargs))
+        graph.output(tuple(values[ref.index] for ref in self.results))
+        return torch.fx.GraphModule(constants, graph)
 
     def runner(self, compiled: Callable[..., Sequence[torch.Tensor]], boxed: bool) -> Runner:
         """A Runner that calls `compiled`, restores eager's strides and carries out the writes.

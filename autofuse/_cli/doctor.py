@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from autofuse._cli.common import AsJson, print_columns, print_json
-from autofuse._cluster import spelling
+from autofuse._cluster import parsing
 from autofuse._diagnosis.doctor import architectures
 from autofuse._diagnosis.doctor.facts import Facts, Rates
 from autofuse._diagnosis.doctor.findings import Finding, findings, sm
@@ -19,6 +19,7 @@ from autofuse._errors import BadRequest
 from autofuse._report import Trial
 from autofuse._tuning.progress import StatusLine
 from autofuse._units import amount, count, duration
+from autofuse._verdict import is_unfused
 
 _WIDTH = 100
 
@@ -38,7 +39,7 @@ def command(
 
     if not budget > 0:
         raise BadRequest(f"--budget must be a positive number of seconds, not {budget}")
-    requested = None if device is None else spelling.device(device)
+    requested = None if device is None else parsing.device(device)
     progress = StatusLine("", "trying")
     with progress.shown():
         facts = gather(requested, budget, progress.announce)
@@ -112,7 +113,7 @@ def _fuser(trial: Trial, default: str | None) -> tuple[str, str, str]:
     if trial.seconds is None:
         return trial.name, trial.status, trial.reason or ""
     remark = " (the default of torch.jit.script)" * (trial.name == default)
-    does = "runs" if trial.name in ("eager", "jit") else "fuses"
+    does = "runs" if is_unfused(trial.name) else "fuses"
     return trial.name, does, duration(trial.seconds) + remark
 
 

@@ -16,7 +16,7 @@ import typer
 from autofuse._backends import REGISTRY
 from autofuse._cache import keys
 from autofuse._cli import common
-from autofuse._cluster import campaign, spelling
+from autofuse._cluster import campaign, parsing
 from autofuse._cluster.named import Named
 from autofuse._cluster.task import Result
 from autofuse._diagnosis import plot as plotting
@@ -41,7 +41,7 @@ def command(
     as_json: common.AsJson = False,
 ) -> None:
     """Time a function with each fuser, and say whether launches, memory or arithmetic limit it."""
-    named, grid = _candidates(candidates), spelling.sweep(sweep or ())
+    named, grid = _candidates(candidates), parsing.sweep(sweep or ())
     if plot:
         plot = plot.expanduser()
         plotting.check_request(plot, math.prod(map(len, grid.values())))

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from autofuse._cli.common import Budget, Device, Inputs, Sweep, Threads
-from autofuse._cluster import campaign, slurm, spelling
+from autofuse._cluster import campaign, parsing, slurm
 from autofuse._cluster.named import Named
 from autofuse._errors import BadRequest
 from autofuse._options import quiet
@@ -39,7 +39,7 @@ def command(
     pairs = (option.strip().partition("=") for option in sbatch or ())
     options = {name.strip(): value.strip() if equals else True for name, equals, value in pairs}
     request = slurm.SlurmRequest.parse(partition or (), constraint or (), options)
-    grid = spelling.sweep(sweep or ())
+    grid = parsing.sweep(sweep or ())
     if function is None and inputs is not None:
         raise BadRequest("--inputs needs a function to tune, as in FILE.py:FUNCTION")
     target = None if function is None else Named.parse(function)

@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 from autofuse._cache import store
-from autofuse._cluster import spelling
+from autofuse._cluster import parsing
 from autofuse._cluster.named import Named
 from autofuse._cluster.task import Task, variables
 from autofuse._dispatch.decorator import autofuse
@@ -169,9 +169,9 @@ def _axis(name: str, given: Any, signature: inspect.Signature) -> list[Any]:
     parameter = signature.parameters.get(name)
     hints = (parameter.annotation, type(parameter.default)) if parameter else ()
     if name.endswith("dtype") or torch.dtype in hints:
-        values = [spelling.dtype(value) for value in values]
+        values = [parsing.dtype(value) for value in values]
     elif name == "device":
-        values = [spelling.device(value) for value in values]
+        values = [parsing.device(value) for value in values]
     elif float in hints or "float" in hints:  # to the cache, 1 and 1.0 are different calls
         values = [float(value) if type(value) is int else value for value in values]
     elif int in hints or "int" in hints:

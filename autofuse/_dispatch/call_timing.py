@@ -34,7 +34,11 @@ class _CannotCopy(Exception):
 def time_against_eager(
     trace: Trace, values: Sequence[Any], compiled: CompiledGraph, rough: bool
 ) -> timing.PairedTiming | None:
-    """None if what the call changes cannot be copied, such as a generator that threads share."""
+    """Times the user's function as the leader, and the call through `compiled` as the challenger.
+
+    `values` are those of the trace's steps. `rough` takes fewer and shorter batches. The result is
+    None if what the call changes cannot be copied, such as a random generator that threads share.
+    """
     draws = trace.draws or effects.has_draws(compiled.graph)
     if draws and not is_only_thread():
         return None
@@ -59,17 +63,16 @@ def time_against_eager(
     # Each call's changes to objects are undone, so that the next takes the traced path again.
     undo = [_undoer(copies[ref.index]) for ref in trace.changed]
     grad_enabled = torch.is_grad_enabled()
-    if any(
-        step.is_effect and step.op == "call" and step.args[1:] == (not grad_enabled,)
-        for step in trace.steps
-    ):
+    if _may_switch_grad_mode(trace):
         undo.append(functools.partial(torch.set_grad_enabled, grad_enabled))
 
+    # Before each batch, the copies of written tensors get the user's values again.
     def reset(refs: Sequence[Ref] = written) -> None:
         with torch.no_grad():
             for ref in refs:
                 copies[ref.index].copy_(values[ref.index])
 
+    # An index that every call advances would soon go out of range.
     if counters := [trace.inputs[index] for index in advanced_indices(compiled.graph)]:
         undo.append(functools.partial(reset, counters))
 
@@ -95,6 +98,15 @@ def time_against_eager(
         )
 
 
+def _may_switch_grad_mode(trace: Trace) -> bool:
+    """Whether an effect looks like a `torch.set_grad_enabled` that reverses the present mode.
+
+    Another call with that one argument only causes a harmless reset.
+    """
+    opposite = (not torch.is_grad_enabled(),)
+    return any(s.is_effect and s.op == "call" and s.args[1:] == opposite for s in trace.steps)
+
+
 def _raise(specialization: Specialization, error: Exception, *_: Any) -> None:
     raise error
 
@@ -103,11 +115,11 @@ def _leading_to(refs: Sequence[Ref], trace: Trace, values: Sequence[Any]) -> set
     """The `id` of these objects, and of all objects through which the trace reached them."""
     parents: dict[int, list[Any]] = collections.defaultdict(list)
     for step, value in zip(trace.steps, values[len(ROOTS) :], strict=True):
-        operands = (
-            values[arg.index]
-            for arg in step.args[: 2 if step.op in ("call", "base_value") else 1]
-            if type(arg) is Ref
-        )
+        # Most steps read from their first argument, as `x.name` and `x[key]` do. These two read
+        # from their second, as in `vars(x)`, and the first is the function or class that does so.
+        sources = step.args[: 2 if step.op in ("call", "base_value") else 1]
+        operands = (values[arg.index] for arg in sources if type(arg) is Ref)
+        # Constants need no copy. Nor does the class `tuple`, when it is the function of a "call".
         parents[id(value)] += [
             each for each in operands if not is_constant(each) and each is not tuple
         ]
@@ -120,6 +132,7 @@ def _leading_to(refs: Sequence[Ref], trace: Trace, values: Sequence[Any]) -> set
 
 
 def _slots(value: Any) -> dict[str, Any]:
+    """The state that an object keeps outside its `__dict__`: its slots, or a cell's content."""
     names = ["cell_contents"] * (type(value) is types.CellType) + [
         name
         for base in type(value).__mro__
@@ -178,6 +191,7 @@ class _PartialCopier:
             parts = (value.__globals__, None, value.__defaults__, value.__closure__)
             copy = kind(value.__code__, *self.copy_all(parts))
             (copy.__kwdefaults__,) = self.copy_all([value.__kwdefaults__])
+        # Tuples that are defined in C, such as `torch.return_types.max`, have `n_fields`.
         elif isinstance(value, tuple) and not hasattr(value, "n_fields"):
             copy = tuple.__new__(kind, self.copy_all(tuple.__iter__(value)))
         else:

@@ -103,7 +103,9 @@ class LoopSpecialization(Specialization):
         lines.append(f"sliced = {{{', '.join(sliced)}}}")
         lines.append(f"count = {me}.usable(count, inputs, sliced)")
         if self._sharded:
-            lines.append(f"count = count and {source.name(self._sharded.agreed_count)}(count)")
+            lines.append(f"agreed = count and {source.name(self._sharded.agreed_count)}(count)")
+            # Another rank's shorter chunk does not mean that this rank's loop has stopped.
+            lines.append("if agreed < count: count = limit = agreed")
         lines.append(f"if not count: return {source.name(MISS)}")
         lines.append("tail = 0")
         # With gradients, Python runs the first `head` and the last `tail` iterations.

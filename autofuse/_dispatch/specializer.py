@@ -79,9 +79,10 @@ class Specializer:
                     if traced:
                         _check_new_trace(traced, roots, request)
                         request.is_outdated = lambda: len(entry.stored_traces(key)) > len(stored)
-                    # 3. Cache: load the winner for its Graph, if an earlier run has stored one.
-                    # 4. Build: otherwise compile a first kernel. The race follows later.
-                    # 5. Verify: that kernel is used only if it gives eager's results.
+                    # This picks the plain, loop, gradient or sharded form of the Graph, and then:
+                    # 3. Cache: load an earlier run's winner         (GraphCompiler.cached)
+                    # 4. Build: or else compile one kernel           (GraphCompiler._build)
+                    # 5. Verify: check it against eager, and time it (graphs/first_kernel.py)
                     compiled = compile_trace(bound, request, self.graphs, self._owner.is_repeatable)
                 except TraceOutdated:  # another process has stored a trace meanwhile
                     return self.specialize(entry, roots, varying, may_race)

@@ -47,7 +47,7 @@ from autofuse._torch.functorch import (
     are_transforms_active,
     first_sample,
     needs_gradient,
-    outside_transforms,
+    unwrap_if_dead,
     without_transforms,
 )
 from autofuse._torch.guards import global_state_guard, tensor_guard

@@ -23,6 +23,7 @@ def is_under_vmap_or_grad() -> bool:
 
 @contextlib.contextmanager
 def without_transforms() -> Iterator[None]:
+    """Suspend all active transforms, so that operators run as they do outside them."""
     popped = []
     try:
         while _CAN_POP and are_transforms_active():
@@ -37,7 +38,7 @@ def _is_wrapped(tensor: torch.Tensor) -> bool:
     return _functorch.is_batchedtensor(tensor) or _functorch.is_gradtrackingtensor(tensor)
 
 
-def outside_transforms(value: Any) -> Any:
+def unwrap_if_dead(value: Any) -> Any:
     """Unwrap a tensor whose transform has ended, as in the function that `vjp` returns."""
     return _functorch.unwrap_if_dead(value) if torch.is_tensor(value) else value
 
@@ -55,7 +56,8 @@ def first_sample(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     axes = []
     while _is_wrapped(tensor):
-        axes += [_functorch.maybe_get_bdim(tensor)] * _functorch.is_batchedtensor(tensor)
+        if _functorch.is_batchedtensor(tensor):
+            axes.append(_functorch.maybe_get_bdim(tensor))
         tensor = _functorch.get_unwrapped(tensor)
     with without_transforms():
         for axis in reversed(axes):

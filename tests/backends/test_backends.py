@@ -22,7 +22,6 @@ TORCHSCRIPT = ["jit", "legacy", "nnc", "nvfuser", "onednn"]
 
 def test_the_example_backend_in_the_protocols_docstring_serves(monkeypatch):
     module = types.ModuleType("interpreter")
-    module.Artifact, module.Unavailable = protocol.Artifact, protocol.Unavailable
     example = re.search(
         r"(?ms)^    from .*^    BACKEND = .*?$", Path(protocol.__file__).read_text()
     )

@@ -7,7 +7,7 @@ import torch
 from helpers import ROOT, check, field
 
 from autofuse import autofuse, tune
-from autofuse._cluster import slurm, spelling
+from autofuse._cluster import parsing, slurm
 from autofuse._errors import BadRequest
 
 SOLVER = """
@@ -143,14 +143,14 @@ def test_a_bad_request_is_refused_before_any_work(cli, solver, cache_folder, arg
 
 def test_spellings():
     for name in ("f64", "double", "torch.float64", " FP64 ", "np.float64", np.dtype("f8")):
-        assert spelling.dtype(name) is torch.float64
-    assert [str(spelling.device(name)) for name in ("GPU", "cuda1", "cpu:0")] == [
+        assert parsing.dtype(name) is torch.float64
+    assert [str(parsing.device(name)) for name in ("GPU", "cuda1", "cpu:0")] == [
         "cuda",
         "cuda:1",
         "cpu",
     ]
     texts = ["n = [8, 1_024]", "n=3;4,", "grid-shape=(2,3),(4,5)", "x=1e-3,−2,true,weno,'5'"]
-    assert spelling.sweep(texts) == {
+    assert parsing.sweep(texts) == {
         "n": [8, 1024, 3, 4],
         "grid_shape": [(2, 3), (4, 5)],
         "x": [0.001, -2, True, "weno", "5"],
@@ -159,7 +159,7 @@ def test_spellings():
 
 @pytest.mark.parametrize("text", ["shape=[2,3],[4,5]", "shape=[[2,3], [4,5]]"])
 def test_lists_can_be_swept(text):
-    assert spelling.sweep([text]) == {"shape": [[2, 3], [4, 5]]}
+    assert parsing.sweep([text]) == {"shape": [[2, 3], [4, 5]]}
 
 
 def test_a_sweep_has_a_size_limit():

@@ -47,13 +47,13 @@ def test_single_operations_are_exact_down_to_the_sign_of_zero(device, dtype):
         assert torch.equal(ours.signbit()[eager == 0], eager.signbit()[eager == 0]), number
 
 
-@pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_limiters_propagate_nan_as_eager_does(device, dtype):
     def limiters(x, y):
         return (
             *(torch.maximum(x, y), torch.minimum(x, y), torch.fmax(x, y), torch.fmin(x, y)),
             *(x.clamp(-1, 0.5), x.clamp(min=y), x.clamp(y, -y), x.clamp_max(0), x.clamp(2, 1)),
-            *(x.relu(), F.hardtanh(x)),
+            *(x.relu(), F.hardtanh(x), F.hardtanh(x, -0.1, 0.1)),
         )
 
     check(limiters, *every_pair(device, dtype), ulps=0)

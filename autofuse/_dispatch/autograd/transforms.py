@@ -45,7 +45,7 @@ class TransformableOp(abc.ABC):
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
         if _torch.are_transforms_active():
             return _ApplyOp.apply(self, *inputs)
-        return self.run(*map(_torch.outside_transforms, inputs))
+        return self.run(*map(_torch.unwrap_if_dead, inputs))
 
     def _expanded(
         self, inputs: Sequence[Any], has_batch: Sequence[bool], wanted: Sequence[bool], size: int

@@ -29,7 +29,7 @@ _DTYPES = {
 }
 # A comma or semicolon that is not inside brackets.
 _SEPARATOR = re.compile(r"[,;](?![^()\[\]]*[)\]])")
-# As in "[2,3],[4,5]", whose outermost brackets are not a pair.
+# Brackets round all of a sweep's values are dropped. In "[2,3],[4,5]" they are not such a pair.
 _SEVERAL_LISTS = re.compile(r"\[[^\[]*\].")
 _WORDS = {"true": True, "false": False, "none": None, "inf": float("inf")}
 
