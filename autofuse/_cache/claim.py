@@ -23,7 +23,7 @@ from autofuse._cache.keys import Key, digest
 HEARTBEAT_SECONDS = 2.0
 #: A claim that has not changed for this long has expired.
 EXPIRY_SECONDS = 30.0
-#: A waiter gives up after twice its own budget plus this, which covers starting a worker.
+#: A waiter tunes by itself after twice its budget plus this, which covers starting a worker.
 GRACE_SECONDS = 600.0
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 2.0
 

@@ -2,6 +2,9 @@
 
 The kind says how calls.py traces a call. A stored trace refers to them by name. Any other callee is
 either Python code, which the tracer inlines, or else splits the call.
+
+Among the kinds, "torch" is a function on tensors, "method" a built-in type's method, "binary" one
+of `operator`'s, and "class" a built-in class. The file ends with the checks on supported tensors.
 """
 
 from __future__ import annotations

@@ -10,6 +10,7 @@ from typing import Any
 
 from autofuse._capture.advice import MOVE_OUT
 
+#: The reason of every split at the start of a loop. A report drops it if the loop is then compiled.
 LOOP = "the loop runs in Python, and only its body is fused"
 KEEPS_A_VIEW = (
     "it needs gradients, and keeps both a view and a result computed from that view. "

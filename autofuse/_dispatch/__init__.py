@@ -3,7 +3,10 @@
     decorator.py      `@autofuse`
     dispatcher.py     tries the function's specializations in turn, and falls back to eager
     specializer.py    handles a miss: guard, trace, cache, build, verify, serve. Start here.
-    split_call.py     runs a call that has several graphs, or a time loop
+    compile_trace.py  picks the form in which a miss's Graph is compiled
+    specialization.py generates the function that serves a hit
+    split_call.py     runs a call that has several graphs, or a time loop, whose steps
+                      loop_specialization.py serves
     graphs/           from a Graph to what runs it: the cache, the first kernel and the race
     autograd/         calls and loops that need gradients
     loops/            what all compiled loops share

@@ -1,4 +1,8 @@
-"""Times a whole fused call against the user's function. Both run on copies of what they change."""
+"""Times a whole fused call against the user's function. Both run on copies of what they change.
+
+It is used only for a call that is not split and has no compiled loop. `BoundTrace.request` passes
+it on as `GraphRequest.time_call`, which first_kernel.py, tune.py and recording.py call.
+"""
 
 from __future__ import annotations
 

@@ -79,7 +79,8 @@ class Specializer:
                     if traced:
                         _check_new_trace(traced, roots, request)
                         request.is_outdated = lambda: len(entry.stored_traces(key)) > len(stored)
-                    # This picks the plain, loop, gradient or sharded form of the Graph, and then:
+                    # This picks the plain, loop, gradient or sharded form of the Graph, and then
+                    # calls GraphCompiler.compile:
                     # 3. Cache: load an earlier run's winner         (GraphCompiler.cached)
                     # 4. Build: or else compile one kernel           (GraphCompiler._build)
                     # 5. Verify: check it against eager, and time it (graphs/first_kernel.py)

@@ -3,7 +3,8 @@
     CUDA    y = irfft2(z)      →      y = irfft2(z, unscaled) * (1 / n)
     MKL     y = irfft2(z)      →      y = irfft(ifft(z, dim=0).contiguous(), dim=1)
 
-Eager takes the same steps internally, so the result has the same bits.
+A forward complex transform with scaling is split on CUDA too. Eager takes the same steps
+internally, so the result has the same bits.
 """
 
 from __future__ import annotations

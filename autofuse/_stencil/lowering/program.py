@@ -291,6 +291,7 @@ class _GraphLowering:
         contractible = {
             f for f in self.computed if f in self.data_dependent and f.value not in self.exact
         }
+        # Helper fields, and fields that gather or read a total, keep their formulas as they are.
         contractible = {
             f for f in contractible if f.body and not f.helper and not read_indirectly([f.body])
         }
