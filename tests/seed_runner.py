@@ -1,7 +1,11 @@
 """What the command lines of the generators of loop programs share."""
 
+import math
 import os
 import tempfile
+
+from autofuse import autofuse
+from autofuse._tuning import timing
 
 
 def run_seeds(check, first, count):
@@ -20,3 +24,17 @@ def assert_none_rejected(graphs, text):
     trials = [trial for graph in graphs for trial in graph.trials]
     rejected = [trial for trial in trials if trial.status in ("wrong", "failed")]
     assert not rejected, f"{rejected}\n{text}"
+
+
+def compare_loops(check, source, first, count, device="cpu"):
+    """Print a summary of the seeds, and return how many differ from eager."""
+
+    def is_compiled(seed):
+        iterations, report = check(seed, autofuse, device)
+        assert_none_rejected(report.graphs, source(seed))
+        return iterations > 0
+
+    timing.MARGIN = -math.inf  # a kernel serves even if it is slower
+    compiled, differing = run_seeds(is_compiled, first, count)
+    print(f"{count} programs, {differing} differ, {sum(compiled)} had a compiled loop")
+    return differing

@@ -14,11 +14,9 @@ import types
 from unittest import mock
 
 import torch
-from seed_runner import assert_none_rejected, run_seeds
+from seed_runner import compare_loops
 
-from autofuse import autofuse
 from autofuse._dispatch import loop_specialization
-from autofuse._tuning import timing
 
 ROWS = 45
 HEADERS = [
@@ -153,17 +151,5 @@ def check(seed, decorate, device="cpu"):
     return sum(compiled), fused.report(wait=False)
 
 
-def main(first, count, device="cpu"):
-    def is_compiled(seed):
-        iterations, report = check(seed, autofuse, device)
-        assert_none_rejected(report.graphs, source(seed))
-        return iterations > 0
-
-    timing.MARGIN = -math.inf  # a kernel serves even if it is slower
-    compiled, differing = run_seeds(is_compiled, first, count)
-    print(f"{count} programs, {differing} differ, {sum(compiled)} had a compiled loop")
-    return differing
-
-
 if __name__ == "__main__":
-    sys.exit(bool(main(*sys.argv[1:])))
+    sys.exit(bool(compare_loops(check, source, *sys.argv[1:])))
