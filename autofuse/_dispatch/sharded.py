@@ -32,7 +32,8 @@ from autofuse._sharding.runner import ShardedGraph, axes_of
 
 #: A local Graph with fewer nodes is replayed, and not built.
 _FEWEST_NODES = 3
-_COPIES_FOR_A_RACE = 16
+#: Checking a kernel holds up to 25 copies of its fields, and timing a depth holds a few more.
+_COPIES_FOR_A_RACE = 32
 _STENCILS = ("roll", "slice_scatter", "select_scatter", "slice", "convolution", "index_put")
 
 

@@ -28,6 +28,12 @@ def with_span(box: Box, axis: int, span: Span) -> Box:
     return (*box[:axis], span, *box[axis + 1 :])
 
 
+def pads_around(inner: Box, outer: Box) -> tuple[int, ...]:
+    """The argument with which `F.pad` grows `inner` to `outer`."""
+    sides = [(a - c, d - b) for (a, b), (c, d) in zip(inner, outer, strict=True)]
+    return tuple(side for pair in reversed(sides) for side in pair)
+
+
 def wrapped(start: int, stop: int, extent: int) -> Span:
     return start % extent, start % extent + stop - start
 

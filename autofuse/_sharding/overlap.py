@@ -16,7 +16,7 @@ from autofuse._graph.cuts import producer
 from autofuse._graph.graph import Node, Ref
 from autofuse._graph.memory import contiguous
 from autofuse._sharding import partials
-from autofuse._sharding.boxes import Box, Rank, shape_of, with_span
+from autofuse._sharding.boxes import Box, Rank, pads_around, shape_of, with_span
 from autofuse._sharding.local import LocalGraph, Piece, local_graph, own_boxes
 from autofuse._sharding.stages import StagedGraph
 
@@ -100,8 +100,7 @@ def _padded(local: LocalGraph, boxes: list[Box], shards: list[Box]) -> LocalGrap
             zeros = builder.zeros(spec)
             outputs.append(builder.append(Node(CLONE, (zeros,), {}, spec)))
             continue
-        sides = [(a - c, d - b) for (a, b), (c, d) in zip(box, shard, strict=True)]
-        pads = tuple(side for pair in reversed(sides) for side in pair)
+        pads = pads_around(box, shard)
         outputs.append(builder.append(Node(_PAD, (output, pads, 0), {}, spec)))
     part = builder.part([Ref(n) for n in range(len(graph.inputs))], outputs)
     return LocalGraph(part.graph, [local.pieces[position] for position in part.takes])

@@ -18,7 +18,7 @@ from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import contiguous
 from autofuse._graph.operators import base_name, named_arguments
 from autofuse._sharding import rules
-from autofuse._sharding.boxes import Axes, Box, Rank, shape_of, whole
+from autofuse._sharding.boxes import Axes, Box, Rank, pads_around, shape_of, whole
 from autofuse._sharding.rules import NodeBox
 
 #: The operator of a partial result. Its node has the arguments of the reduction or gather, and says
@@ -90,10 +90,7 @@ def _padded(target: NodeBox, value: Ref, box: Box | None) -> Ref:
         return target.add(
             "masked_fill.Scalar", (target.builder.zeros(target.spec), never, 0), target.spec.shape
         )
-    sides = [
-        (start, extent - stop) for (start, stop), extent in zip(box, target.spec.shape, strict=True)
-    ]
-    pads = tuple(side for pair in reversed(sides) for side in pair)
+    pads = pads_around(box, whole(target.spec.shape))
     return (
         target.add("constant_pad_nd.default", (value, pads, 0), target.spec.shape)
         if any(pads)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.recent_torch
         ("2,2", "stencils overlaps gradients generated:9:3 generated_gradients:9:1"),
         pytest.param("cuda:nccl:1", "stencils loops kernels gradients", marks=pytest.mark.gpu),
         pytest.param("cuda:gloo:2", "stencils loops kernels overlaps", marks=pytest.mark.gpu),
+        pytest.param("cuda:gloo:2", "depths", marks=pytest.mark.gpu),
         pytest.param("cuda:gloo:2,2", "stencils generated_gradients:0:2", marks=pytest.mark.gpu),
     ],
 )
