@@ -249,7 +249,8 @@ class Report:
                 yield _Line(_Priority.LOW, ("", "", trial.reason), is_row=True)
 
     def _figures(self, trial: Trial) -> tuple[str, ...]:
-        limits, seconds = self._limits, trial.seconds or 0.0
+        limits = self._limits and self._limits.for_steps_a_pass(self._steps_a_pass)
+        seconds = trial.seconds or 0.0
         return (
             with_spread(seconds, trial.spread),
             self._speed_up(trial),

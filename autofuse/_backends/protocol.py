@@ -52,6 +52,8 @@ UNFUSED = "unfused"
 LOADS_FASTER = "loads_faster"
 #: The backend's own name for the loop schedule of this build. See `Job.best_schedule`.
 SCHEDULE = "schedule"
+#: For a build that uses fused multiply-adds: the SCHEDULE of the fastest build that does not.
+PLAIN_SCHEDULE = "plain_schedule"
 #: How many iterations of a loop the build computes in one pass through memory, if several.
 STEPS_A_PASS = "steps_a_pass"
 

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autofuse._backends.protocol import SCHEDULE, STEPS_A_PASS, Artifact, Job, Runner, Unavailable
+from autofuse._backends.protocol import (
+    PLAIN_SCHEDULE,
+    SCHEDULE,
+    STEPS_A_PASS,
+    Artifact,
+    Job,
+    Runner,
+    Unavailable,
+)
 from autofuse._errors import MissingTool
 from autofuse._graph import codec
 from autofuse._graph.unrolled import Unrolled
@@ -67,6 +75,8 @@ class StencilBackend:
             "host": translation.host,
             "graph": translation.graph and codec.encode_graph(translation.graph),
         }
+        if self.contracts:
+            details[PLAIN_SCHEDULE] = job.best_schedule
         if translation.blocked:
             several, host = translation.blocked
             details[_BLOCKED] = {"unrolled": several.encoded(), "host": host}

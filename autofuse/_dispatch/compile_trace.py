@@ -15,13 +15,14 @@ from autofuse import _torch
 from autofuse._backends.protocol import Job
 from autofuse._backends.pure_function import PureFunction
 from autofuse._capture.refusal import Refusal
+from autofuse._capture.trace import Trace
 from autofuse._dispatch.bound_trace import BoundTrace
 from autofuse._dispatch.graphs.compiler import GraphCompiler
 from autofuse._dispatch.graphs.request import CompiledGraph, GraphRequest
 from autofuse._graph.analysis import checks_values
 from autofuse._graph.graph import Ref
 from autofuse._graph.memory import contiguous
-from autofuse._graph.operators import is_mutating
+from autofuse._graph.operators import base_name, is_mutating
 from autofuse._graph.replay import replay, replay_tape
 from autofuse._graph.slices import with_input_specs
 from autofuse._report import TOO_SMALL, fallback
@@ -29,6 +30,8 @@ from autofuse._report import TOO_SMALL, fallback
 #: In a split call, a graph with fewer operators is not raced, unless its tensors are large.
 FEWEST_OPERATORS = 4
 LARGE_TENSOR = 1 << 16
+#: More fills and copies than this gain from sharing one launch.
+_MOST_NEW_FIELDS = 16
 
 
 def compile_trace(
@@ -79,7 +82,16 @@ def _is_too_small(bound: BoundTrace) -> bool:
     trace = bound.trace
     largest = max((guard.spec.numel for guard in trace.tensors), default=0)
     fewest = 1 if trace.is_iteration else 2 if largest >= LARGE_TENSOR else FEWEST_OPERATORS
-    return trace.operators < fewest
+    return trace.operators < fewest or (not trace.is_iteration and _only_makes_fields(trace))
+
+
+def _only_makes_fields(trace: Trace) -> bool:
+    """As `u, previous = zeros_like(c), zeros_like(c)` does before a loop."""
+    return (
+        trace.operators <= _MOST_NEW_FIELDS
+        and not trace.written
+        and all(base_name(node.op) in ("full", "clone") for node in trace.graph.nodes)
+    )
 
 
 def _compile_scan(

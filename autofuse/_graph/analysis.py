@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from autofuse._graph import effects
 from autofuse._graph.cuts import ancestors
 from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.memory import device_of
-from autofuse._graph.operators import base_name, evaluate, named_arguments, operands_named
+from autofuse._graph.operators import base_name, evaluate, named_arguments, operands_named, place
 from autofuse._graph.replay import last_uses
 
 DIVISIONS = ("floor_divide", "remainder", "fmod", "div")
@@ -27,6 +27,14 @@ def is_inexact(dtype: torch.dtype) -> bool:
 def largest(tensor: torch.Tensor) -> float:
     """The largest finite magnitude."""
     return tensor.abs().nan_to_num_(0.0, 0.0, 0.0).max().item() if tensor.numel() else 0.0
+
+
+def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """For two tensors of one dtype. Unlike `torch.equal`, it tells zeros apart and matches NaN."""
+    if first.is_complex():
+        first, second = (torch.view_as_real(each.resolve_conj()) for each in (first, second))
+    integers = getattr(torch, f"int{8 * first.element_size()}")
+    return torch.equal(first.resolve_neg().view(integers), second.resolve_neg().view(integers))
 
 
 def checked_operands(node: Node) -> Iterator[Ref]:
@@ -66,14 +74,25 @@ def inputs_behind(graph: Graph, values: Iterable[Ref]) -> set[int]:
     return {ref.index for ref in ancestors(graph, values, ()) if ref.index < len(graph.inputs)}
 
 
-def stepwise(graph: Graph, inputs: Sequence[Any]) -> Iterator[tuple[Node, list[Any]]]:
-    """Evaluate the Graph, and yield each node with the values so far just before it runs."""
+def stepwise(
+    graph: Graph, inputs: Sequence[Any], only: Collection[Ref] | None = None
+) -> Iterator[tuple[Node, list[Any]]]:
+    """Evaluate the Graph, and yield each node with the values so far just before it runs.
+
+    If `only` is given, the other nodes do not run, and their tensors have a shape but no values.
+    """
     values, device = list(inputs), device_of(inputs)
     dying = last_uses(graph.nodes, len(inputs), ())
-    for node, dead in zip(graph.nodes, dying, strict=True):
+    for (result, node), dead in zip(graph.numbered_nodes(), dying, strict=True):
         yield node, values
-        with effects.restoring(effects.generators_on(device) if effects.draws(node) else []):
-            values.append(evaluate(node, values, device))
+        if only is None or result in only:
+            with effects.restoring(effects.generators_on(device) if effects.draws(node) else []):
+                values.append(evaluate(node, values, device))
+        elif isinstance(spec := node.spec, TensorSpec):
+            element = torch.empty((), dtype=spec.dtype, device=place(spec.device, device))
+            values.append(element.expand(spec.shape))
+        else:
+            values.append(None)
         for ref in dead:
             values[ref.index] = None
 

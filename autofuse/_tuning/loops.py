@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from autofuse._backends.protocol import Runner
-from autofuse._graph.analysis import checked_inputs, is_inexact
+from autofuse._graph.analysis import checked_inputs, have_same_bits, is_inexact
 from autofuse._graph.graph import Graph
 from autofuse._graph.loops import Repeat, carry, repeat_in_python
 from autofuse._graph.memory import copy_inputs, device_of
@@ -55,6 +55,8 @@ def difference_when_repeated(graph: Graph, runner: Runner, inputs: Sequence[Any]
         if len(ours) != len(theirs):
             return "its loop stops at another iteration"
         for got, expected in zip(ours, theirs, strict=True):
+            if have_same_bits(got, expected):
+                continue
             limit = 0.0
             if is_atomic and is_inexact(expected.dtype):
                 scale = expected.abs().nan_to_num(0, 0, 0).max().item()

@@ -40,7 +40,9 @@ def attempts_for(probe: Probe) -> list[Probe]:
 def is_mostly_nan(probe: Probe, results: list[torch.Tensor]) -> bool:
     # Not for SIGNED_ZEROS: its weaker forms keep their zeros, so divisions by zero would remain.
     return probe.kind == probes.RANDOM.kind and any(
-        result.isfinite().sum().item() < _ENOUGH_FINITE * result.numel() for result in results
+        not result.sum().isfinite()  # far quicker than counting
+        and result.isfinite().sum().item() < _ENOUGH_FINITE * result.numel()
+        for result in results
     )
 
 

@@ -158,7 +158,7 @@ def _vary(tensor: torch.Tensor, probe: Probe, generator: torch.Generator) -> Non
     elif not tensor.is_floating_point():
         tensor.copy_(tensor.long() + (noise() * 4).long())
     else:
-        _CHANGES[probe.kind](tensor, noise, probe.seed)
+        _CHANGES[probe.kind](tensor, noise, generator.initial_seed())
 
 
 _Noise = Callable[[], torch.Tensor]
@@ -167,7 +167,7 @@ _Noise = Callable[[], torch.Tensor]
 def _perturb(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
     """Add a little positive noise: a density stays positive, but zeros and symmetries go."""
     tensor.nan_to_num_(0.0, 0.0, 0.0)
-    scale = tensor.abs().max().item() or 1.0
+    scale = max(tensor.max().item(), -tensor.min().item()) or 1.0
     tensor.add_(noise().add_(1).mul_(scale / 32))
 
 
@@ -176,16 +176,16 @@ def _randomise(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
 
 
 def _add_zeros(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
-    draw = noise()
-    tensor.copy_(noise()).masked_fill_(draw > 0.4, 0.0).masked_fill_(draw < -0.4, -0.0)
+    draw = noise().mul_(2.5)
+    tensor.copy_(draw).masked_fill_(draw > 1, 0.0).masked_fill_(draw < -1, -0.0)
 
 
 def _add_non_finite(tensor: torch.Tensor, noise: _Noise, seed: int) -> None:
     _perturb(tensor, noise, seed)
-    draw = noise()
     # Few enough that a wide stencil leaves most of the result finite.
     count = min(tensor.numel(), 3 * (1 + tensor.numel() // _SMALL))
-    flat, shape = draw.flatten().topk(count).indices, draw.shape or (1,)
+    flat = torch.tensor(random.Random(seed).sample(range(tensor.numel()), count), device="cpu")
+    shape = tensor.shape or (1,)
     places = tuple(flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
     values = [_NON_FINITE[(seed + position) % 3] for position in range(count)]
     torch.atleast_1d(tensor)[places] = tensor.new_tensor(values)

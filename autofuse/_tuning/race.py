@@ -276,11 +276,20 @@ class _Race:
     def _challenge(self, build: Build, rival: Build | None = None) -> None:
         """Verify a build, time it, and enter it in the standings."""
         self._load(build)
+        standings, loads_faster = self._standings, LOADS_FASTER in self._artifact(build).details
+        # On a large grid verifying takes longer than timing, and most later builds are no faster.
+        is_later = build.name in standings.best and not loads_faster
+        build, wins = self._time_against_leader(build if is_later else self._verified(build))
+        if rival and build.relative * _WORTH_CONTRACTING > rival.relative:
+            return
+        if is_later and not (wins or build.relative < standings.best[build.name].relative):
+            return
+        standings.add(self._verified(build) if is_later else build, wins, loads_faster)
+
+    def _verified(self, build: Build) -> Build:
         finite_only = REGISTRY[build.name].picks_convolutions
         deviation = self._step(CandidateRunner.verify, build.number, finite_only)
-        build, wins = self._time_against_leader(dataclasses.replace(build, deviation=deviation))
-        if rival is None or build.relative * _WORTH_CONTRACTING <= rival.relative:
-            self._standings.add(build, wins, LOADS_FASTER in self._artifact(build).details)
+        return dataclasses.replace(build, deviation=deviation)
 
     def _measure_lossy(self, build: Build) -> None:
         """The build may not serve, but the report says what `lossy=True` would gain."""

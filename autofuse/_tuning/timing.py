@@ -152,8 +152,10 @@ def _loop_stopwatch(
         reset(counters)
 
     count = safe_count(job.graph, job.inputs, steps)
-    # Raise the count in three stages, until one call takes about half of a batch.
-    for most_seconds in (_LONGEST_BATCH_SECONDS / 2, _BATCH_SECONDS / 2, _BATCH_SECONDS / 2):
+    # Raise the count in three stages, until one call takes about half of a batch. A loop with its
+    # own `repeat` starts by allocating, so it gets a longer call even in a rough timing.
+    first = _BATCH_SECONDS if rough and not hasattr(runner, "repeat") else _LONGEST_BATCH_SECONDS
+    for most_seconds in (first / 2, _BATCH_SECONDS / 2, _BATCH_SECONDS / 2):
         reset()
         if count <= steps and once(functools.partial(run, count)) > _LONGEST_BATCH_SECONDS:
             break

@@ -17,6 +17,7 @@ from autofuse._graph.analysis import (
     is_inexact,
     stepwise,
 )
+from autofuse._graph.cuts import ancestors
 from autofuse._graph.graph import Graph, Node, Ref, map_refs
 from autofuse._graph.operators import base_name, named_arguments, operands_named
 
@@ -49,8 +50,9 @@ def constrained_inputs(graph: Graph) -> set[int]:
 
 
 def are_surely_valid(graph: Graph, inputs: Sequence[Any]) -> bool:
-    """Runs the Graph node by node, and checks each such operand before it is used."""
-    steps = stepwise(graph, inputs)
+    """Computes each such operand, and checks it before it is used."""
+    operands = (ref for node in graph.nodes for ref in _constrained_operands(node))
+    steps = stepwise(graph, inputs, only=set(ancestors(graph, operands, ())))
     try:
         return all(
             _is_valid(node, known) for node, known in steps if any(_constrained_operands(node))

@@ -20,7 +20,7 @@ import torch
 from autofuse import _torch
 from autofuse._backends.protocol import Job, Runner
 from autofuse._graph import effects
-from autofuse._graph.analysis import is_inexact, largest
+from autofuse._graph.analysis import have_same_bits, is_inexact, largest
 from autofuse._graph.graph import Graph, Node, TensorSpec
 from autofuse._graph.memory import copy_inputs, pack, storage_id
 from autofuse._graph.operators import base_name, is_view
@@ -65,6 +65,7 @@ class Verifier:
         self._expected: dict[Probe, list[torch.Tensor] | None] = {}
         #: The shortest time that eager has taken on any probe.
         self.eager_seconds = math.inf
+        self._latest: tuple[Probe, list[Any]] | None = None
         self._uninformative: set[Probe] = set()
         self._overflowed: dict[Probe, set[int]] = {}
         self._noise: dict[Probe, list[list[float]]] = {}
@@ -84,7 +85,7 @@ class Verifier:
         earlier: list[torch.Tensor] = []  # the last call's outputs, whose memory must not be reused
 
         def run(probe: Probe) -> list[torch.Tensor]:
-            before = probes.probe_inputs(self._graph, self._job.inputs, probe)
+            before = self._inputs_of(probe)
             inputs = copy_inputs(before)
             with self._seeded(probe):
                 outputs = list(runner(*inputs))
@@ -99,10 +100,20 @@ class Verifier:
             self._check_rest(run, probes.uniform_probes(self._graph, self._job.inputs))
         if self._graph.loop:
             for probe in (probes.REAL, probes.RANDOM):
-                inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
+                inputs = self._inputs_of(probe)
                 if difference := loops.difference_when_repeated(self._graph, runner, inputs):
                     raise Wrong(f"on {probe}, {difference}")
+        self._latest = None
         return worst
+
+    def _inputs_of(self, probe: Probe) -> Sequence[Any]:
+        """They must not be changed. The latest are kept, since they take long to generate."""
+        if probe == probes.REAL:
+            return self._job.inputs
+        if not self._latest or self._latest[0] != probe:
+            self._latest = None  # so that two sets are never in memory at once
+            self._latest = probe, probes.probe_inputs(self._graph, self._job.inputs, probe)
+        return self._latest[1]
 
     def _check_rest(self, run: Callable[[Probe], list[torch.Tensor]], uniform: list[Probe]) -> None:
         # Inputs made from samples are constant in patches, where eager is at rest only by chance.
@@ -127,7 +138,7 @@ class Verifier:
     def _resting(self, probe: Probe, position: int) -> torch.Tensor:
         if (results := self._eager_results(probe)) is None:
             return torch.tensor(False)
-        inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
+        inputs = self._inputs_of(probe)
         before = [inputs[write.input][write.slices] for write in self._graph.writes]
         return at_rest.resting(results[position], [*inputs, *before])
 
@@ -148,6 +159,8 @@ class Verifier:
             is_conclusive = not is_mostly_nan
             for position, (ours, eagers) in enumerate(zip(run(form), expected, strict=True)):
                 eagers = eagers.to(ours.device)
+                if have_same_bits(ours, eagers):  # the usual case, and far quicker to test
+                    continue
                 if len(forms) > 1 and self._differs_after_overflow(ours, eagers, form, position):
                     ours = torch.where(overflow.is_overflowing(eagers), eagers, ours)
                     excused, is_conclusive = self._names[position], False
@@ -218,7 +231,7 @@ class Verifier:
         """None if eager itself raises on these generated inputs."""
         if probe in self._expected:
             return self._expected[probe]
-        inputs = probes.probe_inputs(self._graph, self._job.inputs, probe)
+        inputs = copy_inputs(self._inputs_of(probe))
         try:
             with self._seeded(probe):
                 outputs: list[torch.Tensor] = []

@@ -48,6 +48,11 @@ def said(report):
     return " ".join(str(report).split())
 
 
+def test_the_table_and_the_verdict_give_a_blocked_loop_the_same_share_of_the_limit():
+    text = said(report_of("stencil", 50e-6, _steps_a_pass=4))
+    assert "| 50% |" in text and "reaches 50% of the machine's limit" in text
+
+
 def test_moves_cost_nothing_and_divisions_are_counted_apart():
     def step(u, v):
         return (u.roll(1)[1:] + u[:-1] ** 2) / u[1:] / 3, v.exp()

@@ -22,7 +22,8 @@ from autofuse._dispatch.graphs.compiler import GraphCompiler
 from autofuse._stencil import compiler
 from autofuse._stencil.domain import Domain
 from autofuse._stencil.planning import nest
-from autofuse._tuning import contention, process
+from autofuse._stencil.planning.schedule import SCHEDULES
+from autofuse._tuning import contention, process, verify
 from autofuse._tuning.background import Background
 from autofuse._tuning.worker_client import CandidateRejected, WorkerClient
 
@@ -55,6 +56,20 @@ def generous(monkeypatch):
     """Each call earns far more than it takes."""
     monkeypatch.setattr(pending, "SHARE", 1e4)
     monkeypatch.setattr(pending, "CHECK_IN_SECONDS", 1e-3)
+
+
+@pytest.fixture
+def marked_schedules(monkeypatch):
+    """Each build's code ends in its schedule's name. Otherwise all might come out the same."""
+    translate = compiler.translate
+
+    def marked(program, schedule):
+        translation = translate(program, schedule)
+        return dataclasses.replace(
+            translation, kernels=[*translation.kernels, f"// {schedule.name}"]
+        )
+
+    monkeypatch.setattr(compiler, "translate", marked)
 
 
 @pytest.fixture
@@ -249,6 +264,36 @@ def test_a_winner_that_has_met_only_samples_must_pass_on_the_real_inputs(monkeyp
         subprocess.run(["rm", "-r", cache_folder], check=True)
 
 
+@pytest.mark.usefixtures("rigged", "marked_schedules")
+def test_the_best_plain_schedule_replaces_a_contracted_winner_that_fails_on_the_real_inputs(
+    monkeypatch,
+):
+    def moves_the_real_inputs(verifier, *_):  # asked only about builds that differ from eager
+        if not verifier._job.is_sampled:
+            raise verify.NotAtRest("it moves")
+
+    monkeypatch.setattr(verify.Verifier, "_check_rest", moves_the_real_inputs)
+    monkeypatch.setitem(SCHEDULES, "cpu", SCHEDULES["cpu"][::2])
+    fused, u = autofuse(heat, candidates=["stencil"]), field(200_000)
+    fused(u)
+    assert "// tiled-contracted" in fused.report().code
+    for each in (fused, autofuse(heat, candidates=["stencil"])):
+        assert torch.equal(each(u), heat(u)) and each.report().code.endswith("// stored")
+        assert trial(each, "stencil").reason == "another of its builds lost: it moves"
+
+
+def test_fields_that_are_only_made_before_a_loop_get_no_kernel(no_worker):
+    def wave(c):
+        u, previous = torch.ones_like(c), c.clone()
+        for _ in range(50):
+            u, previous = 2 * u - previous + c * (u.roll(1) - u), u
+        return u
+
+    fused, c = autofuse(wave), field(1 << 16) / 100
+    assert torch.equal(fused(c), wave(c))
+    assert [graph.winner for graph in fused.report(wait=False).graphs] == ["stencil"]
+
+
 @pytest.mark.usefixtures("no_worker")
 def test_tuning_waits_until_it_is_earned_and_short_runs_add_up(cache_folder, monkeypatch):
     credits = []
@@ -351,7 +396,7 @@ def test_a_race_on_busy_cores_is_run_again_once_that_is_earned(monkeypatch, is_b
     assert names == [("stencil", "jit")] * is_busy
 
 
-@pytest.mark.usefixtures("rigged")
+@pytest.mark.usefixtures("rigged", "marked_schedules")
 def test_a_new_shape_or_an_edited_constant_starts_from_the_nearest_winners_schedule(monkeypatch):
     def first_schedule(function, size):
         (fused := autofuse(function, candidates=["stencil"]))(field(size, 300))
@@ -362,16 +407,6 @@ def test_a_new_shape_or_an_edited_constant_starts_from_the_nearest_winners_sched
 
     edited.__name__ = "heat"
     monkeypatch.setitem(REGISTRY, "stencil", REGISTRY["stencil"]._replace(contracted=None))
-    # Otherwise the schedules might all come out the same.
-    translate = compiler.translate
-
-    def marked(program, schedule):
-        translation = translate(program, schedule)
-        return dataclasses.replace(
-            translation, kernels=[*translation.kernels, f"// {schedule.name}"]
-        )
-
-    monkeypatch.setattr(compiler, "translate", marked)
     schedule, fused = first_schedule(heat, 8)
     assert schedule == "tiled" and "// stored" in fused.report().code
     assert [first_schedule(f, 10)[0] for f in (heat, edited)] == ["stored"] * 2

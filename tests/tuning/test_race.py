@@ -215,6 +215,25 @@ def test_a_wrong_build_does_not_end_its_candidate(rigged, monkeypatch):
     assert "another of its builds lost: output 0, on the real" in trial(fused, "pure").reason
 
 
+@pytest.mark.parametrize(("ratio", "is_checked"), [(1.1, False), (0.5, True)])
+def test_a_later_build_is_verified_only_if_it_is_faster(rigged, monkeypatch, ratio, is_checked):
+    ratios, second = iter([0.5, ratio]), timing.Timing(1.0, 0.0)
+    monkeypatch.setattr(FAKES["pure"], "build", lambda job: map(Artifact, [b"again", b"zeros"]))
+    monkeypatch.setattr(
+        FAKES["pure"],
+        "load",
+        lambda job, built: FAKES[built.payload.decode()].load(job, Artifact(b"fake")),
+    )
+    monkeypatch.setattr(
+        timing,
+        "time_pair",
+        lambda *_: timing.PairedTiming(second, second, r := next(ratios), r < 1),
+    )
+    result = race_directly("pure")
+    assert result.ranking[0] == ("pure", Artifact(b"again"))
+    assert ("another of its builds lost" in (result.trials[1].reason or "")) == is_checked
+
+
 @pytest.mark.parametrize(("ratio", "winner", "builds"), [(1.1, "eager", 1), (0.5, "pure", 2)])
 def test_a_slow_backend_gets_a_second_build_only_if_it_leads(
     rigged, monkeypatch, ratio, winner, builds

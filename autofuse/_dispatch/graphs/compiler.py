@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from autofuse._backends import REGISTRY, STENCIL
-from autofuse._backends.protocol import Runner
+from autofuse._backends.protocol import PLAIN_SCHEDULE, Runner
 from autofuse._cache import keys, store
 from autofuse._cache.claim import Claim
 from autofuse._cache.entry import function_of
@@ -92,7 +92,10 @@ class GraphCompiler:
         name, lookup = self._lookup(request)
         if known := self._known.get(name):
             if known.races and known.races[0].has_news:
-                self._known[name] = self._with_new_winner(known, request, lookup)
+                if updated := self._with_new_winner(known, request, lookup):
+                    self._known[name] = updated
+                else:
+                    del self._known[name]
         elif mode() != "record":
             if (found := lookup.load(mode() == "tune", self._races_at_once())) is None:
                 return None
@@ -192,13 +195,23 @@ class GraphCompiler:
 
     def _with_new_winner(
         self, known: CompiledGraph, request: GraphRequest, lookup: WinnerLookup
-    ) -> CompiledGraph:
-        """Unless the user has asked for it, only a winner that gives the same bits takes over."""
+    ) -> CompiledGraph | None:
+        """Unless the user has asked for it, only a winner that gives the same bits takes over.
+
+        None calls for a new first kernel, which gets the race's best schedule. That is for a
+        contracted build that has won on samples, and fails on the real inputs.
+        """
         from autofuse._tuning.verify import give_same_bits
 
         (race,) = known.races
         race.has_news = False
         if (found := lookup.take(race.winner, race.checksum, race.source)) is None:
+            if (
+                race.was_asked
+                and lookup.disproved
+                and PLAIN_SCHEDULE in race.winner.artifact.details
+            ):
+                return None
             failure = Trial(race.winner.name, "failed", reason=lookup.rejected[race.checksum])
             race.disprove(lookup.disproved or [failure])
             return known

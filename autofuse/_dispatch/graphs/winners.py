@@ -13,7 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from autofuse._backends import EAGER, REGISTRY, STENCIL, backend_at
-from autofuse._backends.protocol import SCHEDULE, STEPS_A_PASS, Artifact, Job, Runner
+from autofuse._backends.protocol import (
+    PLAIN_SCHEDULE,
+    SCHEDULE,
+    STEPS_A_PASS,
+    Artifact,
+    Job,
+    Runner,
+)
 from autofuse._cache import keys
 from autofuse._cache.entry import WINNER, Entry
 from autofuse._collector import collector_paused
@@ -82,7 +89,11 @@ class Winner:
     def without(self, disproved: Sequence[Trial]) -> Winner:
         """With these trials, of candidates that failed on real inputs and are not to race again."""
         lost = {trial.name: trial for trial in disproved}
-        trials = (t if t.name == self.name else lost.get(t.name, t) for t in self.trials)
+        if own := lost.get(self.name):  # this build of it has passed
+            passed = next(trial for trial in self.trials if trial.name == self.name)
+            reason = f"another of its builds lost: {own.reason}"
+            lost[self.name] = dataclasses.replace(passed, reason=reason)
+        trials = (lost.get(trial.name, trial) for trial in self.trials)
         unfinished = tuple(name for name in self.unfinished if name not in lost)
         return dataclasses.replace(self, trials=tuple(trials), unfinished=unfinished)
 
@@ -106,7 +117,7 @@ class Winner:
             "exhausted_budget": self.exhausted_budget,
             "unfinished": list(self.unfinished),
             "tools": self.tools,
-            "schedule": None if STENCIL in self.unfinished else self.artifact.details.get(SCHEDULE),
+            "schedule": None if STENCIL in self.unfinished else self._schedule_for_first_kernels(),
             "call_costs": self.call_costs and list(self.call_costs),
             "earned_seconds": self.earned_seconds,
             "is_checked": self.is_checked,
@@ -125,6 +136,10 @@ class Winner:
             parts[f"{prefix}artifact"] = artifact.payload
         variant = [hashlib.sha256(parts["graph"]).hexdigest(), self.threads]
         return Entry.new(WINNER, key, variant, content, parts), parts
+
+    def _schedule_for_first_kernels(self) -> str | None:
+        details = self.artifact.details
+        return details.get(PLAIN_SCHEDULE) or details.get(SCHEDULE)
 
     @staticmethod
     @collector_paused()
