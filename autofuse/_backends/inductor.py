@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from autofuse import _torch
-from autofuse._backends.protocol import Artifact, Job, Runner, Unavailable
+from autofuse._backends.protocol import FORM, Artifact, Job, Runner, Unavailable
 from autofuse._backends.pure_function import PureFunction, require_same_arithmetic
 from autofuse._graph import codec
 from autofuse._graph.analysis import checked_inputs
@@ -47,7 +47,7 @@ class Inductor:
         yield from inductor_build.builds(job, self.autotune, _ALIGNMENT)
 
     def load(self, job: Job, artifact: Artifact) -> Runner:
-        load = _load_package if artifact.details["form"] == "package" else _load_source
+        load = _load_package if artifact.details[FORM] == "package" else _load_source
         with adopting_threads():
             compiled = load(job, artifact)
         if aligned := artifact.details["aligned"]:

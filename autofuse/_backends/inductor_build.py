@@ -15,7 +15,7 @@ from torch._inductor import compile_fx, config, cpu_vec_isa
 from torch._inductor.package import package_aoti
 
 from autofuse import _torch
-from autofuse._backends.protocol import LOADS_FASTER, Artifact, Job, Unavailable
+from autofuse._backends.protocol import FORM, LOADS_FASTER, Artifact, Job, Unavailable
 from autofuse._backends.pure_function import PureFunction
 from autofuse._graph import codec
 from autofuse._graph.graph import CONSTANT, Graph, Node, TensorSpec
@@ -101,7 +101,7 @@ def _package(
         files: Any = torch._inductor.aot_compile(module, tuple(arguments), options=options)
         path = Path(folder, "model.pt2")
         package_aoti(str(path), files)
-        return path.read_bytes(), {"form": "package", LOADS_FASTER: True}
+        return path.read_bytes(), {FORM: "package", LOADS_FASTER: True}
 
 
 def _quick_build_options() -> dict[str, Any]:
@@ -136,5 +136,5 @@ def _source(
         name: codec.encode(Node(CONSTANT, (tuple(t.flatten().tolist()),), {}, TensorSpec.of(t)))
         for name, t in graph.constants.items()
     }
-    details = {"form": "source", "constants": constants}
+    details = {FORM: "source", "constants": constants}
     return graph.source_code.encode(), details

@@ -23,6 +23,10 @@ This backend is complete. It compiles nothing, and runs the Graph's nodes one by
 
     BACKEND = Interpreter()
 
+A backend whose compiler generates its own arithmetic starts `build` with
+`pure_function.require_same_arithmetic(job.graph)`, which declines operators whose faults the
+verifier could miss.
+
 "Adding a backend" in docs/architecture.md says how to register and test it.
 """
 
@@ -50,6 +54,8 @@ Runner = Callable[..., Sequence[torch.Tensor]]
 UNFUSED = "unfused"
 #: True if this build loads faster than the backend's earlier builds, so that it wins a tie.
 LOADS_FASTER = "loads_faster"
+#: Inductor's kind of build: a "package", or "source", which needs a compiler when it is loaded.
+FORM = "form"
 #: The backend's own name for the loop schedule of this build. See `Job.best_schedule`.
 SCHEDULE = "schedule"
 #: For a build that uses fused multiply-adds: the SCHEDULE of the fastest build that does not.

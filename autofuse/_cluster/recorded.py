@@ -51,7 +51,7 @@ class RecordedTask(Task):
 
     def _to_race(self, winner: Winner) -> tuple[str, ...]:
         """The candidates left to race. This node may have the compiler that an earlier lacked."""
-        return (*winner.to_race(self.budget), *[STENCIL] * bool(winner.lacks_compiler()))
+        return (*winner.to_race(self.budget), *[STENCIL] * bool(winner.why_no_kernel()))
 
     def _stored(self, key: keys.Key, threads: int | None) -> tuple[Entry | None, Winner | None]:
         """An intact result for this recording, if there is one. A finished race is preferred."""

@@ -21,6 +21,7 @@ from autofuse._stencil.complex_pairs import with_nodes
 
 _TO_REAL, _TO_COMPLEX = "aten._fft_c2r.default", "aten._fft_c2c.default"
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+#: ATen's codes for the `normalization` of a transform. The third divides by n.
 _UNSCALED, _BY_ROOT = 0, 1
 #: A smaller spectrum stays in the cache, where the order of its elements hardly matters.
 _WORTH_TRANSPOSING = 1 << 16
@@ -42,7 +43,7 @@ def split_inverse_ffts(graph: Graph) -> Graph:
         if node.op in (_TO_REAL, _TO_COMPLEX) and (spec := graph.spec(ref)).dtype in _DTYPES:
             if spec.device == "cpu":
                 node = _with_explicit_transpose(node, graph.spec(node.args[0]), add)
-            elif spec.numel and ref not in results:
+            elif spec.numel and ref not in results:  # a result has no reader to fuse with
                 node = _with_separate_scaling(node, spec, add)
         nodes[ref] = node
     if len(nodes) == len(graph.nodes):
@@ -73,7 +74,8 @@ def _with_explicit_transpose(node: Node, spectrum: TensorSpec, add: _Add) -> Nod
         return node
     kind, axes = arguments["normalization"], range(last + 1)
     turned = _with_axis_order(spectrum, [*(n for n in axes if n not in others), *sorted(others)])
-    halfway = add(Node(_TO_COMPLEX, (node.args[0], tuple(others), kind, False), {}, turned))
+    is_forward = False
+    halfway = add(Node(_TO_COMPLEX, (node.args[0], tuple(others), kind, is_forward), {}, turned))
     in_rows = {"memory_format": torch.contiguous_format}
     row_major = _with_axis_order(spectrum, list(axes))
     rows = add(Node("aten.clone.default", (halfway,), in_rows, row_major))

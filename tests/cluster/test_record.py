@@ -233,8 +233,8 @@ def test_another_thread_count_is_served_unless_it_may_be_tuned(
 def test_the_spare_serves_where_the_winner_has_its_thread_count_built_in(
     record_and_tune, monkeypatch
 ):
-    assert winners.fixes_thread_count("inductor", trace_graph(step, field(4))[0])
-    monkeypatch.setattr(winners, "fixes_thread_count", lambda name, graph: name == "jit")
+    assert winners.is_for_one_thread_count("inductor", trace_graph(step, field(4))[0])
+    monkeypatch.setattr(winners, "is_for_one_thread_count", lambda name, graph: name == "jit")
     both = autofuse(candidates=["pure", "jit"])
     record_and_tune(step, (field(4),), decorate=both)
     check(both(step), field(4), winner="jit")

@@ -392,7 +392,7 @@ def test_a_race_on_busy_cores_is_run_again_once_that_is_earned(monkeypatch, is_b
         fused(field(32))
         assert (fused.report().finished, fused.report().source) == (True, source)
     fused(field(32))
-    names = [race.winner.to_race_unasked() for race in fused._dispatcher.latest.races]
+    names = [race.winner.to_race_in_background() for race in fused._dispatcher.latest.races]
     assert names == [("stencil", "jit")] * is_busy
 
 

@@ -258,7 +258,7 @@ def _variables(facts: Facts) -> Iterator[Finding]:
 
 
 def _fusers(facts: Facts) -> Iterator[Finding]:
-    lacks_compiler = facts.device == "cpu" and (facts.compiler.missing or facts.compiler.error)
+    why_no_kernel = facts.device == "cpu" and (facts.compiler.missing or facts.compiler.error)
     if unchecked := [trial.name for trial in facts.fusers if trial.status == "skipped"]:
         problem = f"The budget ran out before these were checked: {', '.join(unchecked)}."
         yield Finding("note", "fuser-unchecked", problem, "Give a larger --budget.")
@@ -268,7 +268,7 @@ def _fusers(facts: Facts) -> Iterator[Finding]:
             problem = f"{name} gets a simple function wrong here: {trial.reason}"
             fix = "Do not enable it by hand. autofuse checks each build, and rejects wrong ones."
             yield Finding("warning", "fuser-wrong", problem, fix)
-        elif trial.status == "failed" and not (is_main and lacks_compiler):
+        elif trial.status == "failed" and not (is_main and why_no_kernel):
             yield Finding(
                 "broken" if name == "stencil" else "warning",
                 "fuser-fails",
@@ -276,7 +276,7 @@ def _fusers(facts: Facts) -> Iterator[Finding]:
                 "If the error names a missing program, library or header, install it. If it is"
                 " about loading a library, set TMPDIR to a folder that is not mounted noexec.",
             )
-        elif trial.status == "unavailable" and name == "stencil" and not lacks_compiler:
+        elif trial.status == "unavailable" and name == "stencil" and not why_no_kernel:
             problem = "The stencil fuser, which wins most races, cannot run here."
             yield Finding("warning", "no-stencil-fuser", problem, f"{trial.reason}.")
     if facts.races_in_process:

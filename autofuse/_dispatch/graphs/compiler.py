@@ -149,7 +149,7 @@ class GraphCompiler:
                 winner, runner = tune(request, options, lookup.earlier)
             else:
                 winner, runner = self._first_kernel(request, lookup)
-                if lookup.earlier and winner.lacks_compiler():  # nothing new, so keep the old entry
+                if lookup.earlier and winner.why_no_kernel():  # nothing new, so keep the old entry
                     return lookup.load(may_tune=False) or LoadedWinner(winner, None, "", "tuned")
             winner = dataclasses.replace(winner, file=self._file)
             entry, parts = winner.to_entry(lookup.key, request.call)
@@ -171,9 +171,9 @@ class GraphCompiler:
             schedule = "streamed"
         winner, runner = first_kernel(request, self._options, schedule)
         self._building_seconds += time.monotonic() - start
-        if (reason := winner.lacks_compiler()) and not torch.version.hip:
+        if (reason := winner.why_no_kernel()) and not torch.version.hip:
             self.warnings.warn("compiler", f"no kernel could be built for {request.call}: {reason}")
-        return winner.without(lookup.disproved), runner
+        return winner.with_disproved(lookup.disproved), runner
 
     def _compiled(
         self, found: LoadedWinner, request: GraphRequest, lookup: WinnerLookup
@@ -185,7 +185,7 @@ class GraphCompiler:
             self.warnings.warn(
                 "unfinished", f"the race for {request.call} is not finished: {advice}"
             )
-        if mode() != "tune" or not winner.to_race_unasked():
+        if mode() != "tune" or not winner.to_race_in_background():
             return CompiledGraph(found.runner, report, winner.graph)
         standing = (winner, found.checksum, found.source)
         race = PendingRace(lookup.key, request, self._options, standing, self._on_result)
@@ -218,7 +218,7 @@ class GraphCompiler:
         race.winner, race.checksum = found.winner, found.checksum
         if race.was_asked or give_same_bits(request.job(self._options), known.runner, found.runner):
             race.served = found.winner
-            if not found.winner.to_race_unasked():
+            if not found.winner.to_race_in_background():
                 return CompiledGraph(found.runner, race.report(), known.graph)
             return known._replace(runner=found.runner, report=race.report())
         note = f"{found.winner.name} has won. It rounds differently, so it serves from the next run"

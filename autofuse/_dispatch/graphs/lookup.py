@@ -72,7 +72,7 @@ class WinnerLookup:
         return None
 
     def _may_have_a_compiler_now(self, winner: Winner) -> bool:
-        if winner.name != EAGER or not winner.lacks_compiler():
+        if winner.name != EAGER or not winner.why_no_kernel():
             return False
         from autofuse._backends import stencil
 
@@ -125,7 +125,7 @@ class WinnerLookup:
         return abs(math.log(theirs / self._threads)) if theirs and self._threads else 0.0
 
     def _load(self, winner: Winner) -> tuple[Winner, Runner | None]:
-        if winner.threads != self._threads and winners.fixes_thread_count(
+        if winner.threads != self._threads and winners.is_for_one_thread_count(
             winner.name, winner.graph
         ):
             winner = winner.with_portable_fallback()

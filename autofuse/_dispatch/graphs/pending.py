@@ -124,7 +124,7 @@ class PendingRace:
         _running[:] = [
             race for race in _running if race._background and not race._background.is_done
         ]
-        names = self.winner.to_race_unasked()
+        names = self.winner.to_race_in_background()
         if _running or not names or self._earned < EAGER_CALLS * self._eager_seconds:
             return False
         build_seconds = WORKER_SECONDS + min(REGISTRY[name].build_seconds for name in names)
@@ -168,7 +168,7 @@ class PendingRace:
                 claim.take_or_wait()
                 if self._follow_cache():
                     return
-            self._race(control, self.winner.to_race_unasked(), budget=1e6)
+            self._race(control, self.winner.to_race_in_background(), budget=1e6)
 
     def _race(self, control: RaceControl, names: tuple[str, ...], budget: float) -> None:
         from autofuse._dispatch.graphs.tune import race_saved_call
@@ -237,7 +237,7 @@ class PendingRace:
 
     def disprove(self, trials: Sequence[Trial]) -> None:
         """The new winner has failed on the real inputs, so the previous one stays."""
-        self._publish(self.served.without(trials))
+        self._publish(self.served.with_disproved(trials))
         self.has_news, self._is_over = False, False
 
     def _announce(self) -> None:
@@ -285,7 +285,7 @@ class PendingRace:
         self._stop()
         self._earn()
         has_changed = abs(self._earned - self._stored_earned) > _WORTH_SAVING_SECONDS
-        if has_changed and self.winner.to_race_unasked() and mode() == "tune":
+        if has_changed and self.winner.to_race_in_background() and mode() == "tune":
             with contextlib.suppress(OSError):
                 winner = dataclasses.replace(self.winner, earned_seconds=self._earned)
                 store.publish(*winner.to_entry(self._key, self._call), replacing=[self.checksum])

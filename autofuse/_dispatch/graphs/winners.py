@@ -14,6 +14,7 @@ from typing import Any
 
 from autofuse._backends import EAGER, REGISTRY, STENCIL, backend_at
 from autofuse._backends.protocol import (
+    FORM,
     PLAIN_SCHEDULE,
     SCHEDULE,
     STEPS_A_PASS,
@@ -46,6 +47,7 @@ class Winner:
     tools: str | None = None
     #: If the winner needs a compiler to load, or one thread count: the fastest build that does not.
     portable_fallback: tuple[str, Artifact] | None = None
+    #: The least time that this machine's launches, memory and arithmetic allow for the Graph.
     limits: Limits | None = None
     #: The seconds of a whole call, served by it and by eager, if they were measured.
     call_seconds: tuple[float, float] | None = None
@@ -74,19 +76,19 @@ class Winner:
         lost = (t.name for t in self.trials if t.status in ("failed", "unavailable"))
         return tuple(dict.fromkeys([*cut, *(lost if has_new_tools else ())]))
 
-    def to_race_unasked(self) -> tuple[str, ...]:
+    def to_race_in_background(self) -> tuple[str, ...]:
         """The candidates for a background race. It has no budget, and repeats disturbed timings."""
         timed = [trial.name for trial in self.trials[1:] if trial.seconds]
         return self.to_race(math.inf) or tuple(timed if self.was_busy else ())
 
-    def lacks_compiler(self) -> str | None:
+    def why_no_kernel(self) -> str | None:
         """Why the stencil compiler could build nothing, if so."""
         lost = (
             t for t in self.trials if t.name == STENCIL and t.status in ("failed", "unavailable")
         )
         return next((trial.reason for trial in lost), None)
 
-    def without(self, disproved: Sequence[Trial]) -> Winner:
+    def with_disproved(self, disproved: Sequence[Trial]) -> Winner:
         """With these trials, of candidates that failed on real inputs and are not to race again."""
         lost = {trial.name: trial for trial in disproved}
         if own := lost.get(self.name):  # this build of it has passed
@@ -223,17 +225,17 @@ def tools() -> str | None:
 
 
 def compiles_on_load(name: str, artifact: Artifact) -> bool:
-    return REGISTRY[name].compiles_on_load or artifact.details.get("form") == "source"
+    return REGISTRY[name].compiles_on_load or artifact.details.get(FORM) == "source"
 
 
-def fixes_thread_count(name: str, graph: Graph) -> bool:
+def is_for_one_thread_count(name: str, graph: Graph) -> bool:
     """Inductor writes the count into its C++, and sizes the buffers of reductions by it."""
     return graph.device == "cpu" and name.startswith("inductor")
 
 
 def is_portable(name: str, artifact: Artifact, graph: Graph) -> bool:
     """Whether a build serves without a compiler, and with any thread count."""
-    return not (compiles_on_load(name, artifact) or fixes_thread_count(name, graph))
+    return not (compiles_on_load(name, artifact) or is_for_one_thread_count(name, graph))
 
 
 def load(name: str, job: Job, artifact: Artifact) -> Runner | None:

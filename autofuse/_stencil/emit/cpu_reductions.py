@@ -5,7 +5,7 @@ PRELUDE = """
 // between batches, so a long sum has only the rounding error of 16 terms.
 template <Combine C, class T, int ROW> struct Accumulator {
   static constexpr int LANES = 128 / sizeof(T), BATCH = 16 * LANES;
-  static constexpr bool ROUNDS = C == ADD && T(0.5) != 0;
+  static constexpr bool IS_FLOAT_SUM = C == ADD && T(0.5) != 0;
   alignas(64) T waiting[BATCH + ROW], sums[LANES], errors[LANES];
   const T start;
   Index count = 0;
@@ -15,7 +15,7 @@ template <Combine C, class T, int ROW> struct Accumulator {
   }
   INLINE void merge(T& sum, T& error, T part) {
     const T next = combine<C>(sum, part), added = next - sum;
-    if (ROUNDS) error += (sum - (next - added)) + (part - added);
+    if (IS_FLOAT_SUM) error += (sum - (next - added)) + (part - added);
     sum = next;
   }
   void add(const T* terms, Index length) {
@@ -46,9 +46,11 @@ template <Combine C, class T, int ROW> struct Accumulator {
         merge(sums[lane], errors[lane], sums[lane + half]);
       }
     }
-    return ROUNDS && errors[0] == errors[0] ? sums[0] + errors[0] : sums[0];  // inf has no error
+    // The error of an infinite sum is NaN.
+    return IS_FLOAT_SUM && errors[0] == errors[0] ? sums[0] + errors[0] : sums[0];
   }
 };
+// The third parameter is the number of threads, which only CUDA's `total` uses.
 template <Combine C, int COUNT, int, class T> INLINE T total(const T* partials, T start) {
   if (COUNT == 1) return partials[0];
   Accumulator<C, T, 0> accumulator(start);

@@ -53,6 +53,7 @@ _SENSITIVE_TO_CANCELLATION = {
     "signbit",
     "copysign",
     "heaviside",
+    "threshold_backward",
     "atan2",
 }
 _SENSITIVE_TO_CANCELLATION |= {

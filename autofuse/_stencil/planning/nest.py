@@ -61,7 +61,8 @@ class Nest:
         #: bounds.
         self.generic_bodies: dict[int, list[Assignment]] = {}
 
-        #: For each phase, the assignments that copy its tiles to memory within the export window.
+        #: For each phase, the assignments that copy its tiles to memory around the points that a
+        #: loop records, such as receivers. See `loops/exports.py`.
         self.exports: dict[int, list[Assignment]] = {}
         for store in kernel.exports:
             self._export(store)
@@ -72,6 +73,7 @@ class Nest:
             if phase in self.halos:
                 self.generic_bodies[phase] = self.body(phase, Domain(self.box(phase)))
                 if kernel.tiled and not kernel.is_streamed:
+                    # Only to grow the tiles for what the interior reads.
                     self.body(phase, interior_of(self.box(phase)))
         self._tiles_are_final = True
         if kernel.is_streamed and any(field.body for field in read_indirectly(self.expressions)):
@@ -226,7 +228,7 @@ class Nest:
 
 def _with_term(so_far: Expr | None, reduction: Expr, guards: tuple[RangeTest, ...]) -> Expr:
     """Combines the terms of a field's components, so each point updates the accumulator once."""
-    (term,), combine = reduction.args, reduction.detail or "or"
+    (term,), combine = reduction.args, reduction.detail or "or"  # a check of indices has none
     for guard in guards:
         term = branch(guard, term, identity(combine, term.dtype))
     return term if so_far is None else apply(combine, so_far, term)
