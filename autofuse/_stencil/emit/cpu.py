@@ -148,29 +148,42 @@ class _CpuPrinter(LoopPrinter):
         one_by_one = block(f"for (Index {i} = start; {i} <= stop; ++{i})", body)
         if lanes is None:
             return block("", [*lines, "#pragma omp simd", *one_by_one])
-        # The last vector overlaps the one before it, so that it ends on the last point. That avoids
-        # a remainder loop, which is slow on short rows and makes the compiler copy the body twice
-        # more.
         values = postorder(assignment.value for assignment in loop.compute.assignments)
         is_guarded = any(expr.op == "guarded" for expr in values)
-        spans_row = self.kernel.block[-1] >= self.kernel.nest.kernel.extents[-1]
-        is_aligned = first % lanes == 0 or not self.kernel.slides
-        fits = spans_row and is_aligned and (last - first + 1) % lanes == 0
-        vector = [
-            f"const Index at = {'next' if fits else f'minimum<Index>(next, stop - {lanes - 1})'};",
-            "#pragma omp simd",
-            *block(
-                f"for (Index lane = 0; lane < {lanes}; ++lane)",
-                [f"const Index {i} = at + lane;", *[_DEFERRED_GUARD] * is_guarded, *body],
-            ),
-        ]
-        # A sliding tile's rows are aligned, so align every vector but the first and the last.
-        step = f"= next + {lanes} & -{lanes}" if self.kernel.slides else f"+= {lanes}"
-        vectors = block(f"for (Index next = start; next <= stop; next {step})", vector)
+        each_lane = block(
+            f"for (Index lane = 0; lane < {lanes}; ++lane)",
+            [f"const Index {i} = at + lane;", *[_DEFERRED_GUARD] * is_guarded, *body],
+        )
+        vectors = self._over_vectors(first, last, lanes, ["#pragma omp simd", *each_lane])
         if not is_guarded:
             return block("", [*lines, *vectors])
         again = only_if([" | ".join(f"doubts[{lane}]" for lane in range(lanes))], one_by_one)
         return block("", [*lines, f"Index doubts[{lanes}] = {{}};", *vectors, *again])
+
+    def _over_vectors(self, first: int, last: int, lanes: int, vector: list[str]) -> list[str]:
+        """Covers the columns from `start` to `stop` with vectors, each of which begins at `at`.
+
+        The last vector overlaps the one before it, so that it ends on the last point. That avoids a
+        remainder loop, which is slow on short rows and makes the compiler copy the body twice more.
+        A sliding tile's rows are aligned, so there the first vector overlaps the second too.
+        """
+        kernel, final = self.kernel, f"stop - {lanes - 1}"
+        spans_row = kernel.block[-1] >= kernel.nest.kernel.extents[-1]
+        is_aligned = first % lanes == 0 or not kernel.slides
+        if spans_row and is_aligned and (last - first + 1) % lanes == 0:
+            return block(f"for (Index at = start; at <= stop; at += {lanes})", vector)
+        if not kernel.slides:
+            overlapping = [f"const Index at = minimum<Index>(next, {final});", *vector]
+            return block(f"for (Index next = start; next <= stop; next += {lanes})", overlapping)
+        # The outer loop takes three turns: the first vector, the aligned ones and the last. The
+        # inner one has a constant step, so the compiler need not work out each address afresh.
+        end = f"at % {lanes} ? at : {final}"
+        run = [
+            f"at = minimum<Index>(at, {final});",
+            *block(f"for (const Index end = {end}; at <= end; at += {lanes})", vector),
+            f"if (at <= stop) at &= -{lanes};",
+        ]
+        return block("for (Index at = start; at <= stop;)", run)
 
     def _edge_vectors(self, edges: EdgeVectors) -> list[str]:
         lanes, starts = edges.lanes, edges.starts
