@@ -16,6 +16,7 @@ from autofuse import _torch
 from autofuse._capture import bytecode, library
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.location import Location, locate
+from autofuse._capture.refusal import LOOP
 from autofuse._capture.steps import Step, link
 from autofuse._graph import codec
 from autofuse._graph.effects import draw
@@ -94,6 +95,11 @@ class Trace:
     @property
     def is_error(self) -> bool:
         return bool(self.split_point and self.split_point.is_error)
+
+    @property
+    def ends_at_loop(self) -> bool:
+        """Such a trace holds for any trip count, and so also for calls that another unrolls."""
+        return bool(self.split_point and self.split_point.reason.startswith(LOOP))
 
     @property
     def has_dtensors(self) -> bool:

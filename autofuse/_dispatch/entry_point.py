@@ -98,7 +98,8 @@ class EntryPoint:
 def _order(specialization: Specialization) -> tuple[int, ...]:
     """The most specific first, so that the choice does not depend on the order of the calls."""
     trace = specialization.trace
-    return bool(trace.refusal), bool(trace.split_point), trace.is_error, len(trace.symbols)
+    kind = bool(trace.refusal), bool(trace.split_point), trace.is_error, trace.ends_at_loop
+    return (*kind, len(trace.symbols))
 
 
 def _is_superseded(old: Trace, new: Trace) -> bool:

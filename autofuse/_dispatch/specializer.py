@@ -103,7 +103,7 @@ class Specializer:
     ) -> BoundTrace | None:
         """The most specific trace that holds for this call, unless only another has a winner."""
         holding = []
-        for trace in sorted(dict.fromkeys(traces), key=lambda trace: len(trace.symbols)):
+        for trace in sorted(dict.fromkeys(traces), key=lambda t: (t.ends_at_loop, len(t.symbols))):
             if trace.has_condition and entry.has_served(trace):
                 continue  # this loop has just been seen to branch another way
             values = trace.link(roots)

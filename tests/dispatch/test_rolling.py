@@ -426,3 +426,26 @@ def test_loops_over_layers_and_components_are_still_unrolled(fuse):
     fused, model = fuse(layers), types.SimpleNamespace(weights=[field(8) for _ in range(20)])
     assert_same(fused(field(19, 8), model), layers(field(19, 8), model))
     assert len(fused.report().graphs) == 1 and len(fused.report().notes) == 1
+
+
+def test_short_calls_stay_unrolled_after_one_of_them_has_split_its_loop(fuse, capsys):
+    class Solver:
+        def __init__(self):
+            self.u, self.count = field(30), 0
+
+        def advance(self, limit):
+            print("begun")
+            while self.count < limit:
+                self.u = self.u + 0.1 * (self.u.roll(1) - self.u)
+                self.count += 1
+                if self.count % 10 == 0:
+                    print("checked")
+            print("ended")
+
+    for _ in range(2):  # the second starts from the cache
+        ours, eager = Solver(), Solver()
+        fused = fuse(ours.advance)
+        for limit in range(2, 16, 2):
+            fused(limit), eager.advance(limit)
+            has_loop = any(part.trace.is_iteration for part in fused._dispatcher.latest.counts)
+            assert has_loop == (limit == 10) and torch.equal(ours.u, eager.u)
