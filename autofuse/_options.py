@@ -11,6 +11,9 @@ from typing import Any
 
 from autofuse._backends import EAGER, REGISTRY
 
+#: For what every call reads, since `os.environ.get` costs a microsecond. Its keys are encoded.
+RAW_ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+_FALLBACK_VARIABLE = os.environ.encodekey("AUTOFUSE_FALLBACK")
 MODES = ("tune", "frozen", "require", "record", "off")
 DEFAULT_BUDGET = 60.0
 _OPTIONS = ("candidates", "tolerance", "lossy", "budget")
@@ -82,7 +85,8 @@ def mode() -> str:
 
 
 def forbids_fallback() -> bool:
-    return _choice("AUTOFUSE_FALLBACK", ("eager", "error")) == "error"
+    is_set = _FALLBACK_VARIABLE in RAW_ENVIRONMENT
+    return is_set and _choice("AUTOFUSE_FALLBACK", ("eager", "error")) == "error"
 
 
 def _switched_on(variable: str) -> bool:

@@ -28,17 +28,16 @@ from autofuse._dispatch.overlap_check import OverlapCheck
 from autofuse._graph import effects, settings
 from autofuse._graph.effects import draw, rewind
 from autofuse._graph.source import Source, tuple_of
+from autofuse._options import RAW_ENVIRONMENT
 from autofuse._report import Report
 
-# `os.environ.get` costs a microsecond, which is too much for every call.
-_ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 _MODE_VARIABLE = os.environ.encodekey("AUTOFUSE_MODE")
 #: While `is_set`, a decorated helper that a timed function calls must not start a race of its own.
 timing_now = threading.local()
 
 
 def mode_variable() -> Any:
-    return _ENVIRONMENT.get(_MODE_VARIABLE)
+    return RAW_ENVIRONMENT.get(_MODE_VARIABLE)
 
 
 class SpecializationOwner(Protocol):
@@ -141,7 +140,7 @@ class Specialization:
             source.lines.append(f"if {condition}: return {miss}")
 
         if values[0] is not None:  # once for each call, and not after each split
-            mode = f"{source.name(_ENVIRONMENT.get)}({source.name(_MODE_VARIABLE)})"
+            mode = f"{source.name(RAW_ENVIRONMENT.get)}({source.name(_MODE_VARIABLE)})"
             miss_if(f"{mode} != {source.name(mode_variable())}")
         emitter.emit_guards()
         tensors = [values[guard.ref.index] for guard in trace.tensors]
