@@ -150,15 +150,6 @@ def test_a_run_time_scalar_is_passed_on_every_call(device):
         torch.testing.assert_close(run(u, dt)[0], step(u, dt), rtol=1e-15, atol=0, equal_nan=True)
 
 
-def test_equal_products_cancel_exactly(device):
-    def differences(a, b):
-        flux = a * b
-        return flux[1:] - flux[:-1], (0.1 * a - a / 10 * 1).sqrt().isnan(), (a * 0.3 - b).sign()
-
-    a = torch.full((100,), 0.7, device=device)
-    check(differences, a, a * 0.3, ulps=0)
-
-
 def test_lossy_admits_fusion_before_a_comparison(device):
     def upwind(u, v):
         return torch.where(u * v + 1 > 0, u / v, v.abs().sqrt())
@@ -192,12 +183,3 @@ def test_gradient_operators(device):
     nodes, outputs = tuple(nodes), tuple(Ref(2 + number) for number in range(len(nodes)))
     graph = Graph((TensorSpec.of(g), TensorSpec.of(y)), nodes, outputs, (), Tape(nodes, outputs))
     check_job(Job(graph, (g, y), g.device))
-
-
-@pytest.mark.parametrize(
-    "edge", [lambda x, y: x**y, lambda x, y: (x - 1).log1p(), lambda x, y: (x + 1).atanh()]
-)
-def test_nothing_is_fused_just_before_the_edge_of_a_domain(device, edge):
-    """The difference is zero in eager. Fused, it would be the product's rounding error."""
-    a, b = 30 * noise(64, device=device), noise(64, device=device, seed=1)
-    check(lambda a, b, c, y: edge(a * b - c, y), a, b, a * b, torch.full_like(a, 1.5))

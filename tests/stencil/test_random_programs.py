@@ -1,10 +1,11 @@
 import pytest
-from hypothesis import given, note, settings
+from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
 from stencil.emulator import emulate
-from stencil.harness import assert_same, check, extreme_schedules, job_for, outcome
+from stencil.harness import assert_same, check, check_job, extreme_schedules, job_for, outcome
 from stencil.programs import Program
 
+from autofuse._backends.stencil import CONTRACTED
 from autofuse._graph.replay import replay_tape
 from autofuse._stencil import compiler
 from autofuse._stencil.planning.schedule import SCHEDULES, Schedule
@@ -36,6 +37,16 @@ def test_a_random_program_matches_eager_exactly(device, random, length):
     program = Program(random, device, length)
     note(program.text)
     check_on_device(program, any_schedule(random, device))
+
+
+@settings(max_examples=10)
+@given(randoms, st.integers(4, 8))
+def test_a_contracted_build_of_a_random_program_matches_eager(device, random, length):
+    program, schedules = Program(random, device, length), [any_schedule(random, device)]
+    note(program.text)
+    job = job_for(program.function, *program.arguments, runtime_floats=True)
+    assume(next(CONTRACTED.translations(job, schedules), None))
+    check_job(job, aten_calls=None, ulps=0, schedules=schedules, contracts=True)
 
 
 @settings(max_examples=15)

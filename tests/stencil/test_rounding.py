@@ -227,6 +227,68 @@ def test_a_contracted_build_must_be_a_tenth_faster(monkeypatch, one_schedule, ra
     assert ("= fused(" in fused.report().code) == contracts
 
 
+#: Functions that jump, or give NaN, if their first argument moves from zero by a rounding error.
+JUMPS = {
+    "floor": lambda x, y: x.floor(),
+    "ceil": lambda x, y: x.ceil(),
+    "round": lambda x, y: (x + 0.5).round(),
+    "trunc": lambda x, y: (x + 1).trunc(),
+    "frac": lambda x, y: (x + 1).frac(),
+    "floor_divide": lambda x, y: torch.floor_divide(x, y),
+    "rounding_mode": lambda x, y: torch.div(x, y, rounding_mode="floor"),
+    "remainder": lambda x, y: x % y,
+    "fmod": lambda x, y: (x + y).fmod(y),
+    "long": lambda x, y: (x + 1).long(),
+    "eq": lambda x, y: x == 0,
+    "ne": lambda x, y: x != 0,
+    "lt": lambda x, y: x < 0,
+    "le": lambda x, y: x <= 0,
+    "gt": lambda x, y: x > 0,
+    "ge": lambda x, y: x >= 0,
+    "sign": lambda x, y: x.sign(),
+    "sgn": lambda x, y: x.sgn(),
+    "signbit": lambda x, y: x.signbit(),
+    "copysign": lambda x, y: y.copysign(x),
+    "heaviside": lambda x, y: x.heaviside(y),
+    "atan2": lambda x, y: x.atan2(-y),
+    "pow": lambda x, y: x**y,
+    "fractional_power": lambda x, y: x**1.5,
+    "sqrt": lambda x, y: x.sqrt(),
+    "rsqrt": lambda x, y: x.rsqrt(),
+    "log": lambda x, y: x.log(),
+    "log2": lambda x, y: x.log2(),
+    "log10": lambda x, y: x.log10(),
+    "log1p": lambda x, y: (x - 1).log1p(),
+    "acos": lambda x, y: (x + 1).acos(),
+    "asin": lambda x, y: (x + 1).asin(),
+    "acosh": lambda x, y: (x + 1).acosh(),
+    "atanh": lambda x, y: (x + 1).atanh(),
+}
+
+
+def test_nothing_is_contracted_just_before_a_jump(device):
+    """`a * b - c` is zero in eager. Contracted, it would be the product's rounding error."""
+
+    def jumps(a, b, c, y):
+        # Each has a row of its own, so that none is protected for another's sake.
+        results = [jump(a[n] * b[n] - c[n], y) for n, jump in enumerate(JUMPS.values())]
+        return *results, y * y + y
+
+    a, b = 30 * noise(2, len(JUMPS), 64, device=device)
+    built = check(jumps, a, b, a * b, torch.full_like(a[0], 1.5), contracts=True)
+    assert all("= fused(" in details["code"] for details in built)
+
+
+def test_equal_products_cancel_exactly_in_a_contracted_build(device):
+    def differences(a, b):
+        flux = a * b
+        return flux[1:] - flux[:-1], a * 0.5 + b
+
+    a = torch.full((100,), 0.7, device=device)
+    built = check(differences, a, a * 0.3, ulps=0, contracts=True)
+    assert all("= fused(" in details["code"] for details in built)
+
+
 def test_nothing_to_contract_gives_no_second_build():
     assert not list(stencil.CONTRACTED.build(job_for(lambda u: u + u.roll(1), noise(64))))
     assert isinstance(next(stencil.CONTRACTED.build(job_for(weighted, noise(64)))), Artifact)
