@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import MappingView
 from types import FunctionType
 from typing import Any
 
@@ -25,6 +26,10 @@ _WITH_OUTSIDE = "Put the `with` block round the call of the decorated function i
 
 #: A cause with its advice.
 READS_A_VALUE = "it reads a tensor's value into Python", KEEP_IN_TENSOR
+DICT_VIEW = (
+    "the `keys()`, `values()` or `items()` of a dict are used in Python",
+    "Use a list of them",
+)
 
 #: Advice for a library that cannot be traced. The first prefix of its module's name applies.
 _BY_MODULE = {
@@ -43,6 +48,8 @@ def for_module(module: str) -> str:
 
 def still_needed(kind: type) -> tuple[str, str]:
     """The cause and the advice for an object that the trace made and cannot make again."""
+    if issubclass(kind, MappingView):
+        return DICT_VIEW
     return f"it makes an object of type {kind.__name__} that is needed after the graph", PASS_IN
 
 

@@ -11,6 +11,7 @@ import functools
 import operator
 import types
 import typing
+from collections.abc import MappingView
 from typing import Any
 
 import numpy as np
@@ -151,6 +152,8 @@ def require_readable(state: TracerState, cls: Any, label: str) -> None:
         remedy = "If the subclass is not needed here, pass `.as_subclass(torch.Tensor)` of it"
         raise Split(f"`{label}` is a tensor subclass, {kind.__name__}", remedy)
     if not all(base in _BASES or _is_written_in_python(base) for base in kind.__mro__):
+        if issubclass(kind, MappingView):
+            raise Split(*advice.DICT_VIEW)
         cause = f"it uses `{label or kind.__name__}`, whose class {kind.__name__} is compiled code"
         is_random = kind is torch.Generator
         raise Split(cause, advice.DRAW if is_random else advice.for_module(kind.__module__))

@@ -72,6 +72,17 @@ def test_a_message_has_the_users_line_and_advice(fuse, function, cause, advice):
         assert f"(in {place_of(function)}" in each and "operand" not in each
 
 
+@pytest.mark.parametrize("copy", [lambda fields: fields, dict], ids=["given", "made"])
+def test_a_split_in_a_loop_over_a_dict_does_not_blame_the_dict(fuse, copy):
+    def peaks(fields):
+        return {name: (2 * u + 1).max().item() for name, u in copy(fields).items()}
+
+    fused = fuse(peaks)
+    assert fused({"u": torch.ones(9), "v": torch.zeros(9)}) == {"u": 3, "v": 1}
+    loop, cause = fused.report().notes
+    assert loop.startswith("the loop runs in Python") and cause.startswith("`.item()` reads")
+
+
 def test_a_with_block_is_named_as_one(fuse):
     def step(u):
         with contextlib.redirect_stdout(FILE), np.errstate(all="ignore"):
