@@ -44,10 +44,12 @@ class Newer(Exception):
 class Entry:
     kind: str
     key: Key
-    #: A digest of what sets it apart from other entries with its key: the Graph and thread count.
+    #: A digest of what sets it apart from other entries with its key. That is the Graph and the
+    #: thread count, or the text of a Trace.
     variant: str
-    #: The SHA-256 of each part, by the part's name.
+    #: The SHA-256 of each part, by its name. A part is a file, such as "graph" or "artifact".
     parts: dict[str, str]
+    #: The fields that docs/cache.md lists. Every entry has "call", which names it for people.
     content: dict[str, Any]
     #: Where it was read from.
     path: Path = Path()
@@ -99,11 +101,12 @@ class Entry:
 
     @property
     def place(self) -> Path:
-        """The path of its JSON file, relative to the root of a cache."""
+        """Its JSON file within a cache. The Store adds `+` if a newer format has that name."""
         return folder_of(self.kind, self.key) / f"{self.variant}.json"
 
     @property
     def id(self) -> str:
+        """The short name by which the commands show and select it."""
         return digest(self.place.as_posix())[:12]
 
     @property

@@ -71,6 +71,10 @@ _SLICE: list[Operation] = [("build", (lambda bounds: slice(*bounds), 2))]
 _ENTER = [*_DUP, *_const("__exit__"), *_apply(primitives.context_method, 0, 1), *_SWAP]
 _ENTER += [*_const("__enter__"), *_apply(primitives.context_method, 0, 1), ("call", (1, ()))]
 _SET_ITEM = [*_apply(operator.setitem, 1, 2, 0), *_POP]
+#: The start of FOR_ITER's translation, `next(iterator, NULL)`. A `jump_if_exhausted` follows it.
+_NEXT_ITEM = [*_DUP, *_NULL, *_apply(next, 0, 1)]
+#: How deep in the stack a `with` block's `__exit__` lies, when its body has raised an error.
+_EXIT_DEPTH = {(3, 10): 7, (3, 14): 5}.get(VERSION, 4)
 _CONVERSIONS: tuple[Any, ...] = (None, str, repr, ascii)
 _FUNCTION_PARTS = {8: "__closure__", 4: "__annotations__", 2: "__kwdefaults__", 1: "__defaults__"}
 _OLD_NAMES = {"SUBTRACT": "sub", "MULTIPLY": "mul", "TRUE_DIVIDE": "truediv", "MODULO": "mod"}
@@ -115,7 +119,7 @@ _SIMPLE: dict[str, list[Operation]] = {
     "PUSH_EXC_INFO": [("enter_handler", None)],
     "POP_EXCEPT": [("leave_handler", None)],
     "POP_BLOCK": [("pop_block", None)],
-    "WITH_EXCEPT_START": [("exit_context", {(3, 10): 7, (3, 14): 5}.get(VERSION, 4))],
+    "WITH_EXCEPT_START": [("exit_context", _EXIT_DEPTH)],
     "RERAISE": [("reraise", None)],
     "CLEANUP_THROW": [("reraise", None)],
     "INTRINSIC_STOPITERATION_ERROR": [],
@@ -152,15 +156,19 @@ class Code:
             if each.op in _JUMPS and each.argument <= position
         }
         #: Maps the instruction at which an iteration begins to its loop's first instruction. An
-        #: iteration of a `for` loop begins where it asks for the next item.
-        self.iteration_starts = {start + 2 * self.is_for_loop(start): start for start in self.loops}
+        #: iteration of a `for` loop begins at the call of `next`.
+        self.iteration_starts = {
+            start + len(_NEXT_ITEM) - 1 if self.is_for_loop(start) else start: start
+            for start in self.loops
+        }
 
     def location(self, position: int) -> Location:
         return Location(self.file, self.instructions[position].line, self.original.co_name)
 
     def is_for_loop(self, start: int) -> bool:
         """Whether the loop that begins here starts with the translation of FOR_ITER."""
-        return any(e.op == "jump_if_exhausted" for e in self.instructions[start + 3 : start + 4])
+        jump = start + len(_NEXT_ITEM)
+        return jump < len(self.instructions) and self.instructions[jump].op == "jump_if_exhausted"
 
     def _translate_all(self) -> list[Instruction]:
         code = self.original
@@ -353,7 +361,7 @@ def _control_flow(name: str, number: int, to: Any, each: dis.Instruction) -> lis
         case "JUMP_IF_NOT_EXC_MATCH":
             return [*_apply(primitives.exception_matches, 0, 1), (jump, to)]
         case "FOR_ITER":
-            return [*_DUP, *_NULL, *_apply(next, 0, 1), ("jump_if_exhausted", to)]
+            return [*_NEXT_ITEM, ("jump_if_exhausted", to)]
         case "SEND":
             return [("send", to)]
         case "YIELD_FROM":

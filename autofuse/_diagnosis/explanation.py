@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from autofuse._cluster.sweep import SweepTask, loaded
 from autofuse._cluster.task import Task
 from autofuse._diagnosis import TORCHSCRIPT_FUSERS
-from autofuse._diagnosis.timer import timeit
+from autofuse._diagnosis.timeit import timeit
 from autofuse._errors import BadRequest, summarise
 from autofuse._report import Report
 from autofuse._tuning import timing

@@ -1,4 +1,4 @@
-"""Decompose autograd's operators for small convolutions, pools and pads into stencils.
+"""Decompose autograd's operators for small convolutions, pools, pads and activations.
 
     convolution_backward(g, x, w)             →    convolution(pad(g), flip(w))
     replication_pad1d_backward(g, x, (1, 1))  →    g[1:-1], plus g[0] and g[-1] at its two ends
@@ -78,8 +78,10 @@ def _edge_pad(is_mirrored: bool, gradient: Tensor, _: Tensor, widths: Sequence[i
         for ghosts, is_first in ((first, True), (last, False)):
             if ghosts.numel():
                 folded = ghosts.flip(-axis) if is_mirrored else ghosts.sum(-axis, keepdim=True)
-                gaps = [int(is_mirrored), size - is_mirrored - folded.shape[-axis]]
-                total = total + F.pad(folded, [0, 0] * (axis - 1) + gaps[:: 1 if is_first else -1])
+                near = 1 if is_mirrored else 0  # a reflection does not repeat the edge cell
+                far = size - near - folded.shape[-axis]
+                gaps = [near, far] if is_first else [far, near]
+                total = total + F.pad(folded, [0, 0] * (axis - 1) + gaps)
         gradient = total
     return gradient.clone()
 
@@ -105,8 +107,10 @@ def _average_pool(rank: int, gradient: Tensor, given: Tensor, *settings: Any) ->
 
 
 def _silu(gradient: Tensor, x: Tensor) -> Any:
+    if x.element_size() <= 2:  # in half precision torch rounds once, and these operators each would
+        return None
     logistic = x.sigmoid()
-    return gradient * logistic * (1 + x * (1 - logistic)) if x.element_size() > 2 else None
+    return gradient * logistic * (1 + x * (1 - logistic))
 
 
 def _hardtanh(gradient: Tensor, x: Tensor, lowest: float, highest: float) -> Any:

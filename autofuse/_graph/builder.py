@@ -16,7 +16,10 @@ CLONE = "aten.clone.default"
 
 
 class Builder:
-    """`add` reuses an equal node, so an operator that draws random numbers must use `append`."""
+    """A growing list of nodes, from which `part` cuts out a Graph.
+
+    `add` reuses an equal node, so an operator that draws random numbers must use `append`.
+    """
 
     def __init__(self, inputs: Sequence[TensorSpec | None], nodes: Sequence[Node] = ()) -> None:
         self.inputs, self.nodes = tuple(inputs), list(nodes)
@@ -94,6 +97,10 @@ class Builder:
     def part(
         self, offered: Sequence[Ref | None], outputs: Sequence[Ref], kept: Sequence[Ref] = ()
     ) -> Subgraph:
-        """The subgraph that computes the outputs from the offered values, as `part_of` gives it."""
+        """The subgraph that computes `outputs`.
+
+        `offered` are the values that the caller can pass in, and those that are needed become its
+        inputs. The `kept` values stay even if nothing reads them.
+        """
         whole = Graph(self.inputs, tuple(self.nodes), (), (), Tape((), ()))
         return part_of(whole, offered, outputs, kept=kept)

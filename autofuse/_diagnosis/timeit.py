@@ -1,4 +1,4 @@
-"""`autofuse.timeit`. `import autofuse` loads this file, so the timer is imported on first use."""
+"""`autofuse.timeit`, which times a user's function with the race's `Stopwatch`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def timeit(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Times:
     Returns:
         An object with `seconds`, `spread` and `first`, which prints as one line.
     """
-    from autofuse._tuning import timing
+    from autofuse._tuning import timing  # imported late, to keep `import autofuse` quick
 
     if not callable(function):
         raise TypeError(
