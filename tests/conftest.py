@@ -1,3 +1,4 @@
+import math
 import operator
 import os
 
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from autofuse import autofuse
 from autofuse._backends import REGISTRY, Candidate, torchscript
 from autofuse._backends.inductor import why_not_inductor
-from autofuse._dispatch.graphs import pending, tune
+from autofuse._dispatch.graphs import first_kernel, pending, tune
 from autofuse._stencil.planning.schedule import SCHEDULES
 from autofuse._tuning import timing
 from autofuse._tuning.worker_client import WorkerClient
@@ -102,6 +103,8 @@ def rigged(monkeypatch, fake_candidates):
     """Race in this process, and let every challenger that is right win, whatever its speed."""
     second = timing.Timing(1.0, 0.0)
     monkeypatch.setattr(WorkerClient, "open", WorkerClient.move_in_process)
+    # Otherwise, on a busy machine, a real time of eager's is compared with one of these.
+    monkeypatch.setattr(first_kernel, "_SLOW_SECONDS", math.inf)
     monkeypatch.setattr(timing.Stopwatch, "__init__", lambda *args: None)
     monkeypatch.setattr(timing.Stopwatch, "batch", lambda self: 1.0)
     monkeypatch.setattr(timing.Stopwatch, "alone", lambda self: second)
