@@ -137,9 +137,16 @@ def test_a_first_kernel_does_without_blocking_where_that_is_slower(monkeypatch, 
     assert "step = " in report.code and "Each pass" not in report.details()
 
 
+def red_black_sweeps(u):
+    for i, j in [(1, 1), (2, 2), (1, 2), (2, 1)] * 8:
+        above, left = u[i - 1 : -2 : 2, j:-1:2], u[i:-1:2, j - 1 : -2 : 2]
+        u[i:-1:2, j:-1:2] = (above + left + u[i + 1 :: 2, j:-1:2] + u[i:-1:2, j + 1 :: 2]) / 4
+
+
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
+        (red_black_sweeps, "too much of it would be inlined"),
         (lambda u: rolled_sum(rolled_sum(u).flip(0)), "read far from the point"),
         (lambda u: rolled_sum(u - u.mean()), "reduces, scatters or reshapes"),
         (lambda u: rolled_sum(torch.fft.rfft(u).abs()), "calls ATen"),
@@ -147,6 +154,7 @@ def test_a_first_kernel_does_without_blocking_where_that_is_slower(monkeypatch, 
     ],
 )
 def test_what_cannot_be_streamed_says_why(monkeypatch, step, reason):
+    monkeypatch.setattr(blocking, "_MOST_ARITHMETIC", 100)
     monkeypatch.setitem(blocking.LEAST_BYTES, "cpu", 0)
     with pytest.raises(NotStreamed, match=reason):
         compiler.translate_streamed(

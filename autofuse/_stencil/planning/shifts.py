@@ -25,6 +25,9 @@ _MOST_COMPONENTS = 32
 #: How many points a field may differ from the grid by. On a shard, the first of several unrolled
 #: steps is that much larger than the last.
 _WIDEST_MARGIN = 128
+#: The most expressions in one field's body, five times as many as the Euler equations need. Strided
+#: updates, as in red-black sweeps, have no stages, so their body grows steeply with each step.
+_MOST_EXPRESSIONS = 4000
 
 
 class GridShape(NamedTuple):
@@ -101,6 +104,8 @@ class _BoxEvaluator(Evaluator):
         return None
 
     def _evaluate(self, expr: Expr, point: Point) -> Generator[tuple[Expr, Point], Expr, Expr]:
+        if len(self._unique) > _MOST_EXPRESSIONS:
+            raise NotStreamed("too much of it would be inlined")
         if expr.op == "branch":
             test = self._domain.substitute_test(expr.detail, point)
             if (outcome := self._box.decide(test)) is not None:
