@@ -37,17 +37,26 @@ def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(first.resolve_neg().view(integers), second.resolve_neg().view(integers))
 
 
-def checked_operands(node: Node) -> Iterator[Ref]:
+def checked_operands(graph: Graph, node: Node) -> Iterator[Ref]:
     """The operands whose values can make eager raise: indices, and divisors of integers."""
-    if not node.op.startswith("aten."):
+    if not node.op.startswith("aten.") or _fills_through_a_mask(graph, node):
         return
     yield from operands_named(node, _INDEX_PARAMETERS)
     if base_name(node.op) in DIVISIONS and not has_inexact_result(node):
         yield from operands_named(node, ("other",))
 
 
+def _fills_through_a_mask(graph: Graph, node: Node) -> bool:
+    """Whether it is `u[mask] = 0` or the like, which is valid whatever the mask holds."""
+    if base_name(node.op) != "index_put":
+        return False
+    indices, (values,) = (list(operands_named(node, (name,))) for name in ("indices", "values"))
+    is_mask = len(indices) == 1 and graph.spec(indices[0]).dtype == torch.bool
+    return is_mask and graph.spec(values).numel == 1
+
+
 def checks_values(node: Node) -> bool:
-    """Whether the node has such an operand. Its arguments may be real tensors instead of Refs."""
+    """Whether the node may have such an operand. Its arguments may be tensors instead of Refs."""
     if not node.op.startswith("aten."):
         return False
     arguments = named_arguments(node)
@@ -58,7 +67,8 @@ def checks_values(node: Node) -> bool:
 
 def checked_inputs(graph: Graph) -> set[int]:
     """The inputs whose values decide whether eager raises."""
-    return inputs_behind(graph, (ref for node in graph.nodes for ref in checked_operands(node)))
+    operands = (ref for node in graph.nodes for ref in checked_operands(graph, node))
+    return inputs_behind(graph, operands)
 
 
 def advanced_indices(graph: Graph) -> set[int]:

@@ -45,17 +45,19 @@ def unchecked_index_inputs(graph: Graph) -> set[int]:
 
 def constrained_inputs(graph: Graph) -> set[int]:
     """The inputs that feed an operand with a limited range, such as an index or integer divisor."""
-    operands = (ref for node in graph.nodes for ref in _constrained_operands(node))
+    operands = (ref for node in graph.nodes for ref in _constrained_operands(graph, node))
     return inputs_behind(graph, operands)
 
 
 def are_surely_valid(graph: Graph, inputs: Sequence[Any]) -> bool:
     """Computes each such operand, and checks it before it is used."""
-    operands = (ref for node in graph.nodes for ref in _constrained_operands(node))
+    operands = (ref for node in graph.nodes for ref in _constrained_operands(graph, node))
     steps = stepwise(graph, inputs, only=set(ancestors(graph, operands, ())))
     try:
         return all(
-            _is_valid(node, known) for node, known in steps if any(_constrained_operands(node))
+            _is_valid(node, known)
+            for node, known in steps
+            if any(_constrained_operands(graph, node))
         )
     except torch.cuda.OutOfMemoryError:
         raise
@@ -63,8 +65,8 @@ def are_surely_valid(graph: Graph, inputs: Sequence[Any]) -> bool:
         return False
 
 
-def _constrained_operands(node: Node) -> Iterator[Ref]:
-    yield from checked_operands(node)
+def _constrained_operands(graph: Graph, node: Node) -> Iterator[Ref]:
+    yield from checked_operands(graph, node)
     if _is_grid_sample_backward(node):
         yield from operands_named(node, ("grid",))
 
@@ -74,12 +76,9 @@ def _is_grid_sample_backward(node: Node) -> bool:
     return "grid_sampler" in node.op and "backward" in node.op
 
 
-def _races_on_a_gpu(node: Node, values: Sequence[Any]) -> bool:
+def _races_on_a_gpu(arguments: dict[str, Any]) -> bool:
     """If an index repeats, a GPU may keep either value, so the result cannot be compared."""
-    arguments = map_refs(named_arguments(node), lambda ref: values[ref.index])
-    indices = arguments.get("indices", [arguments.get("index")])
-    is_mask = any(index is not None and index.dtype == torch.bool for index in indices)
-    return arguments["self"].is_cuda and not arguments.get("accumulate") and not is_mask
+    return arguments["self"].is_cuda and not arguments.get("accumulate")
 
 
 def _is_valid(node: Node, values: Sequence[Any]) -> bool:
@@ -93,7 +92,7 @@ def _is_valid(node: Node, values: Sequence[Any]) -> bool:
         return bool(arguments["other"].all())
     if _is_grid_sample_backward(node):
         return bool(arguments["grid"].square().isfinite().all())  # torch scales the grid up first
-    if name in _OVERWRITES and _races_on_a_gpu(node, values):
+    if name in _OVERWRITES and _races_on_a_gpu(arguments):
         return False
     if "dim" in arguments and "index" in arguments:
         return within(
@@ -104,5 +103,5 @@ def _is_valid(node: Node, values: Sequence[Any]) -> bool:
     indices = zip(arguments["indices"], arguments["self"].shape, strict=False)
     given = [(index, size) for index, size in indices if index is not None]
     if any(index.dtype in (torch.bool, torch.uint8) for index, _ in given):
-        return len(given) == 1 and name == "index_put" and arguments["values"].numel() == 1
+        return False  # the number of elements that a mask selects may not fit the other operands
     return all(within(index, -size, size) for index, size in given)

@@ -8,7 +8,9 @@ from helpers import check, field, trial
 from autofuse import autofuse
 from autofuse._backends.protocol import Job
 from autofuse._capture.tracer import trace_graph
+from autofuse._graph.analysis import checked_inputs
 from autofuse._tuning import probes
+from autofuse._tuning.validity import constrained_inputs
 from autofuse._tuning.verify import Verifier, Wrong
 from kernels.weno5 import make_inputs, weno5
 
@@ -311,3 +313,14 @@ def test_onednn_in_float64_is_wrong_or_raises():
         assert result.status == "failed" and "Double" in result.reason
     else:
         assert result.status == "wrong" and 1e-10 < result.deviation < 1e-5
+
+
+def test_a_fill_through_a_mask_needs_no_check_of_its_indices():
+    """Checking ahead that a loop's indices stay valid takes dozens of eager steps."""
+
+    def cleared(u, index):
+        u[u < 0] = 0
+        return u[index]
+
+    graph, _ = trace_graph(cleared, torch.randn(9), torch.arange(3))
+    assert checked_inputs(graph) == constrained_inputs(graph) == {1}
