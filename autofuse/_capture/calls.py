@@ -19,6 +19,7 @@ from autofuse._capture import (
     bytecode,
     library,
     masking,
+    moving_views,
     objects,
     operators,
     primitives,
@@ -91,6 +92,8 @@ class CallEvaluator(TracerState, abc.ABC):
 
     def start(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Begin a call. Return its result, or for a Python function the Frame that is to be run."""
+        if self.has_moving_views and moving_views.among(function, args, kwargs):
+            return moving_views.call(self, self.tensors, function, args, kwargs)
         if self.has_selections and library.kind_of(function) != "binary":
             is_store = function is operator.setitem and isinstance(args[0], TensorProxy)
             masking.refuse_selections((function, args[:2] if is_store else args, kwargs))

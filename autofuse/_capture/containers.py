@@ -42,7 +42,8 @@ class ContainerProxy:
         program = self.context.program
         is_filled = id(program[self.ref]) in self.context.hints.varying and not is_short
         if is_filled and program.check("gt", program.add("length", self.ref), SHORT):
-            raise Split(f"it reads all of `{self.label}`, which a loop has filled")
+            cause = f"it reads all of `{self.label}`, which a loop has filled"
+            raise Split(cause, "That is usual after a loop, and needs no change")
         if not is_short and pin(self.stored_length()) > MAX_LENGTH:
             cause = f"it reads all of `{self.label}`, which has over {MAX_LENGTH} items"
             raise Split(cause, "Keep the items in one tensor")

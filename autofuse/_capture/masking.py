@@ -62,7 +62,7 @@ def select(
     if not isinstance(key, TensorProxy):
         return None
     values, mask = tensors.example(tensor), tensors.example(key)
-    is_plain = values.is_floating_point() and not values.requires_grad and values.ndim
+    is_plain = not values.is_complex() and not values.requires_grad and values.ndim
     if not is_plain or (mask.dtype, mask.shape, mask.device) != (
         torch.bool,
         values.shape,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from autofuse import _torch
-from autofuse._capture import advice, library, masking, objects, readback
+from autofuse._capture import advice, library, masking, moving_views, objects, readback
 from autofuse._capture.arithmetic import can_compute, compute, is_plain
 from autofuse._capture.constants import is_constant
 from autofuse._capture.containers import ContainerProxy, DictProxy, ListProxy
@@ -181,8 +181,8 @@ def unary(state: TracerState, tensors: TensorTracer, function: Any, value: Any) 
     """`-x`, `abs(x)`, `float(x)` and the like, of a tensor or an object."""
     name = function.__name__
     if isinstance(value, TensorProxy):
-        if name == "float":
-            return readback.read(state, tensors, value, float)
+        if function in (float, int):
+            return readback.read(state, tensors, value, function)
         if name not in ("neg", "pos", "abs", "invert"):
             raise Split(*advice.READS_A_VALUE)
         return tensors.call(tensors.member(f"__{name}__"), (value,), {}, name)
@@ -238,6 +238,8 @@ def get_item(state: TracerState, tensors: TensorTracer, owner: Any, key: Any) ->
         method = tensors.member("__getitem__")
         if (selection := masking.select(state, tensors, owner, key)) is not None:
             return selection
+        if (view := moving_views.take(state, tensors, owner, key)) is not None:
+            return view
         return tensors.index(method, owner, key)
     if isinstance(owner, ObjectProxy):
         return _required(state, owner, "getitem", key)
@@ -265,6 +267,8 @@ def set_item(state: TracerState, tensors: TensorTracer, owner: Any, key: Any, va
         method = tensors.member("__setitem__")
         if isinstance(value, masking.Selection):
             masking.store(tensors, owner, key, value)
+        elif (view := moving_views.take(state, tensors, owner, key)) is not None:
+            view.store(value)
         else:
             tensors.index(method, owner, key, value)
     elif isinstance(owner, ObjectProxy):

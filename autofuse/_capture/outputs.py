@@ -16,6 +16,7 @@ from autofuse._capture.containers import ContainerProxy, DictProxy, ListProxy
 from autofuse._capture.functionalize import Buffer
 from autofuse._capture.interpreter import Frame
 from autofuse._capture.masking import Selection
+from autofuse._capture.moving_views import MovingView
 from autofuse._capture.primitives import NULL
 from autofuse._capture.proxies import MethodProxy, ObjectProxy, Proxy, Symbol, TensorProxy, leaves
 from autofuse._capture.recorder import Recorder
@@ -157,7 +158,7 @@ class OutputBuilder:
         state, kind = self._state, type(value)
         if kind is Unread:
             return state.program.add("item", value.holder, value.index)
-        if kind is Selection:
+        if kind in (Selection, MovingView):
             raise value.refuse()
         if kind is Symbol and value.tensor is not None:
             return self._effect(

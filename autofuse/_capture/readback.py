@@ -35,12 +35,14 @@ _IF_FINITE = {"truediv": "div"} | {name: name for name in LIBRARY_FUNCTIONS}
 
 
 def read(state: TracerState, tensors: TensorTracer, tensor: TensorProxy, kind: Any = None) -> Any:
-    """`tensor.item()`, or `kind(tensor)` for float or bool. Outside a loop's body it splits the
-    call.
+    """`tensor.item()`, or `kind(tensor)` for float, int or bool. Outside a loop's body it splits
+    the call.
     """
     may_read = state.hints.is_iteration and not _torch.are_transforms_active()
     example = tensors.example(tensor) if may_read else None
     if example is None or state.fake_mode or example.numel() != 1 or example.is_complex():
+        raise Split(*advice.READS_A_VALUE)
+    if kind is int and example.is_floating_point():
         raise Split(*advice.READS_A_VALUE)
     value = kind(example.item()) if kind else example.item()
     if type(value) is int and abs(value) > 2**53:

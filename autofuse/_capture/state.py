@@ -56,6 +56,8 @@ class Hints:
     differentiable: frozenset[str] = frozenset()
     #: The numbers that set a loop's trip count. A tensor whose size they give is made in Python.
     trip_counts: frozenset[str] = frozenset()
+    #: The loop's fields that it reads or writes at a changing index. See moving_views.py.
+    gathered: frozenset[str] = frozenset()
     #: Whether every number is a symbol, to find out which ones the Graph needs.
     all_change: bool = False
 
@@ -88,6 +90,7 @@ class TracerState:
         self.fake_mode: Any = None
         #: Whether the code has indexed with a mask, and whether it has branched on data.
         self.has_selections = self.has_branched = False
+        self.has_moving_views = False
         self._numbers: dict[str, Any] = {}
         self._shapes: dict[str, torch.Size] = {}
         #: Whether the current instruction has changed the tracer's state. To split before that

@@ -82,6 +82,8 @@ class TensorTracer:
         self.condition: TensorProxy | None = None
         #: The labels of the numbers that are run-time scalars.
         self.scalar_labels: set[str] = set()
+        #: By the id of each view at a changing index: its external base, and the index's labels.
+        self._moving: dict[int, tuple[TensorProxy, frozenset[str]]] = {}
         #: The members of torch.Tensor that the code has used and that its base class defines. One
         #: step guards that none has been overridden.
         self.inherited: set[str] = set()
@@ -227,12 +229,26 @@ class TensorTracer:
             return self.call(function, (tensor, key, *value), {})
         self._require_callers_grad_mode([state.program[base]])
         view = state.read(f"{tensor.label}[...]", "item", base, state.operand(key))
+        if (origin := self.external_base(tensor)) is not None:
+            self._moving[id(real(view))] = origin, frozenset().union(*(s.labels for s in moving))
         if any(type(part) is slice or type(real(part)) is slice for part in parts):
             label = f"the shape of {view.label}"
             state.pin(
                 Symbol(state, state.program.add("attribute", view.ref, "shape"), frozenset([label]))
             )
         return self.call(function, (view, ..., *value), {}) if value else view
+
+    def external_base(self, tensor: TensorProxy) -> TensorProxy | None:
+        """The external tensor that this one is, or is a view of."""
+        if tensor.ref:
+            return tensor
+        taken = self.inputs.get(Recorder.view(self.example(tensor)).buffer)
+        return taken.proxy if taken else None
+
+    def indexed_fields(self) -> list[tuple[str, frozenset[str]]]:
+        """The labels of each input that also has a view at a changing index, and of that index."""
+        used = {id(each.proxy) for each in self.inputs.values() if each.used_at is not None}
+        return [(base.label, labels) for base, labels in self._moving.values() if id(base) in used]
 
     def _external_step(self, tensor: TensorProxy, key: Sequence[Any] | None = None) -> Ref | None:
         """The step that gives an external tensor, or a view of one, before the Graph runs."""
@@ -513,12 +529,14 @@ class TensorTracer:
                 conflicts.append((max(written.written_at, when or 0), (tensor, other)))
         if conflicts:
             at, pair = min(conflicts, key=operator.itemgetter(0))
-            raise Split(
-                "a tensor that it writes to overlaps another",
-                "Pass only the base tensor and take its views inside, or `.clone()` one of them",
-                at=at,
-                overlap=pair,
+            cause = "a tensor that it writes to overlaps another"
+            remedy = (
+                "Pass only the base tensor and take its views inside, or `.clone()` one of them"
             )
+            if any(id(each) in self._moving for each in pair):
+                cause = "it changes a tensor, and uses a view of it at an index that changes"
+                remedy = "Give the index as a 1-d tensor"
+            raise Split(cause, remedy, at=at, overlap=pair)
 
 
 def require_plain_tensor(value: Any) -> None:

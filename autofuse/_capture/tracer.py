@@ -45,6 +45,7 @@ class _Observations(NamedTuple):
     trip_counts: frozenset[str] = frozenset()
     is_near_loop: bool = False
     differentiable: Set[str] = frozenset()
+    indexed_fields: Sequence[tuple[str, frozenset[str]]] = ()
 
 
 def trace_with(
@@ -67,6 +68,7 @@ def trace_with(
                 tracer.trip_counts,
                 tracer.is_near_loop,
                 tracer.differentiable,
+                tracer.tensors.indexed_fields(),
             )
         except Split as split:
             if not split.at:  # the call cannot be split anywhere
@@ -110,6 +112,9 @@ def trace(
             from_data=hints.from_data | observed.from_data,
             differentiable=hints.differentiable | observed.differentiable,
         )
+        if is_iteration and new.refusal:
+            fields = (label for label, _ in observed.indexed_fields)
+            wider = dataclasses.replace(wider, gathered=wider.gathered.union(fields))
         if observed.is_near_loop and not has_probed:
             wider, has_probed = _for_any_trip_count(roots, wider, stop), True
         if (
@@ -135,6 +140,8 @@ def _for_any_trip_count(roots: Sequence[Any], hints: Hints, stop: Split | None) 
     needed = {
         label.removesuffix(" % ...") for label in (*probe.trace.pinned, *observed.scalar_labels)
     }
+    # At a constant position, a source or a probe needs no gather.
+    needed.update(*(labels for _, labels in observed.indexed_fields))
     free = probe.trace.changing - needed | observed.trip_counts | observed.updated
     return dataclasses.replace(
         hints, changing=hints.changing | free, trip_counts=hints.trip_counts | observed.trip_counts

@@ -341,6 +341,17 @@ def test_writes_through_a_mask_do_not_split_the_call(fuse, device):
     assert report.winner == "pure" and len(report.notes) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_integers_are_updated_through_a_mask_in_one_graph(fuse, device, dtype):
+    def flip(spins):
+        spins[spins.roll(1) > 0] *= -100
+
+    ours, theirs = ((3 * field(40, device=device)).to(dtype) for _ in range(2))
+    (fused := fuse(flip))(ours), flip(theirs)
+    assert torch.equal(ours, theirs)
+    assert fused.report().winner == "pure" and len(fused.report().notes) == 1
+
+
 def mixes_two_masks(s):
     s.f.copy_(s.u.flip(0, 1))
     s.u[s.f > 0] = s.u[s.u > 0] * 2
@@ -455,7 +466,8 @@ def test_a_view_that_overlaps_its_base_splits_the_call(fuse, step):
         s.seen = s.u[1:-1, 1:-1]
         return s
 
-    assert "overlaps another" in str(follow(fuse, step, make, calls=7))
+    cause = "at an index that changes" if step is moves_its_source else "overlaps another"
+    assert cause in follow(fuse, step, make, calls=7).notes[1]
 
 
 def through_dlpack(s):

@@ -135,6 +135,15 @@ def with_steps_from_the_data(u, wavelet):
     return u, t, steps
 
 
+def counting_cells(u, wavelet):
+    counts = []
+    for _ in range(40):
+        u = heat(u)
+        u[u < -0.1] = 0
+        counts.append(int((u > 0.05).sum()))
+    return u, counts
+
+
 def nested(u, wavelet):
     p = torch.zeros_like(u)
     for _ in range(20):
@@ -171,7 +180,7 @@ LOOPS = [
     *(over_a_range, with_swapped_fields_and_traces, written_by_index, through_a_history),
     *(with_swapped_buffers, on_a_clock, with_snapshots, until_converged, with_a_break),
     *(over_an_array, with_steps_from_the_data, nested, in_new_objects, under_a_progress_bar),
-    with_many_sources,
+    *(with_many_sources, counting_cells),
 ]
 
 
