@@ -107,12 +107,16 @@ def _varied(graph: Graph, real: Sequence[Any], probe: Probe, fixed: set[int]) ->
     normalises = any(word in node.op for node in graph.nodes for word in _NORMALISING)
     stay_finite = _convolution_weights(graph) if probe.kind == NON_FINITE.kind else set()
     field_size = min(16, _largest_input(graph))
+    # A number that is zero must change too. But it may be the real part of `1j * dt` in an
+    # exponent, so it becomes large only in the probe that is weakened if it overflows.
+    sizes = (abs(each) for each in real if not torch.is_tensor(each) and each)
+    for_zero = probe.strength if probe.kind == RANDOM.kind else min([1.0, *sizes])
     for index, spec in enumerate(graph.inputs):
         seed = (index * 16 + probe.seed) * 8 + list(_CHANGES).index(probe.kind)
         if spec is None:
             if index not in fixed:
                 draw = torch.rand((), generator=torch.Generator().manual_seed(seed), device="cpu")
-                inputs[index] = (inputs[index] or 1.0) * (0.75 + draw.item() / 2)
+                inputs[index] = (inputs[index] or for_zero) * (0.75 + draw.item() / 2)
         elif spec.numel and storage_id(inputs[index]) not in fixed_storages:
             tensor = inputs[index]
             if overlaps_itself(spec):

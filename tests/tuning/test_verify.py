@@ -324,3 +324,13 @@ def test_a_fill_through_a_mask_needs_no_check_of_its_indices():
 
     graph, _ = trace_graph(cleared, torch.randn(9), torch.arange(3))
     assert checked_inputs(graph) == constrained_inputs(graph) == {1}
+
+
+def test_a_number_that_is_zero_is_varied_without_making_a_phase_overflow():
+    def turned(potential, real, imaginary):
+        return torch.exp(potential * real) * torch.cos(potential * imaginary)
+
+    graph, inputs = trace_graph(turned, 1e3 * field(5000), 0.0, 1e-3, runtime_floats=True)
+    varied = [probes.probe_inputs(graph, inputs, p) for p in (probes.PERTURBED, probes.RANDOM)]
+    assert all(turned(*each).isfinite().all() for each in varied)
+    assert 0 < varied[0][1] < 0.01 and varied[1][1] > 0.5
