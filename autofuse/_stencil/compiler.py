@@ -66,9 +66,9 @@ STREAMING_PASSES = PASSES | {"cuda": cuda_streaming.PASSES}
 PassObserver = Callable[[str, Any], None]
 
 
-def rewrite_graph(graph: Graph) -> Graph:
+def rewrite_graph(graph: Graph, rounding: Rounding) -> Graph:
     """Runs the passes that come before lowering. Returns the same object if neither applies."""
-    return split_complex(split_inverse_ffts(graph))
+    return split_complex(split_inverse_ffts(graph), rounding is Rounding.BITWISE)
 
 
 def translate(
@@ -192,7 +192,7 @@ def _unstreamed(
     graph: Graph, rounding: Rounding, schedules: Sequence[Schedule]
 ) -> Iterator[Translation]:
     """Yields the variants of each schedule, and then builds that leave out one optimisation."""
-    rewritten = rewrite_graph(graph)
+    rewritten = rewrite_graph(graph, rounding)
     own_graph = None if rewritten is graph else rewritten
 
     def renamed(change: str) -> Schedule:

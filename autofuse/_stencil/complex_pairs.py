@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,12 +31,12 @@ _MOVES = {"slice", "select", "permute", "transpose", "reshape", "expand", "squee
 _MOVES |= {"clone", "roll", "flip", "cat", "stack", "slice_scatter", "select_scatter"}
 
 
-def split_complex(graph: Graph) -> Graph:
+def split_complex(graph: Graph, is_bitwise: bool) -> Graph:
     """Returns the same object if the Graph has no complex tensor."""
     specs = (*graph.inputs, *(node.spec for node in graph.nodes))
     if not any(isinstance(spec, TensorSpec) and spec.dtype in _PARTS for spec in specs):
         return graph
-    rewriter = _ComplexRewriter(graph)
+    rewriter = _ComplexRewriter(graph, is_bitwise)
     for ref, node in graph.numbered_nodes():
         rewriter.rewrite(ref, node)
     return rewriter.finished()
@@ -44,8 +45,8 @@ def split_complex(graph: Graph) -> Graph:
 class _ComplexRewriter:
     """Builds each complex value both as one tensor and as a pair, and drops the unused form."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, is_bitwise: bool) -> None:
+        self._graph, self._is_bitwise = graph, is_bitwise
         self._nodes: list[Node] = []
         #: For each value of the old Graph, the same value in the new one, and its two parts.
         self._unsplit = {Ref(index): Ref(index) for index in range(len(graph.inputs))}
@@ -86,6 +87,9 @@ class _ComplexRewriter:
             return False
         if name in ("div", "abs") and _torch.mishandles_huge_complex(name, spec.device):
             return False  # in older torch, overflow depends on an element's position
+        # On a CPU eager calls the C library for each element, which is slow and has its own bits.
+        if name == "exp" and (self._is_bitwise or not _torch.has_scalar_complex_exp(spec.device)):
+            return False
         return spec.numel > 0 and all(
             other.device == spec.device and (other.dtype in _PARTS or not other.dtype.is_complex)
             for other in map(self._graph.spec, node.refs())
@@ -158,6 +162,8 @@ class _ComplexRewriter:
         if name in ("_to_copy", "_conj", "neg"):
             a, b = self._promoted(node.args[0])
             return op("neg", a) if name == "neg" else a, b if name == "_to_copy" else op("neg", b)
+        if name == "exp":
+            return self._exponential(op, *self._promoted(node.args[0]))
         if name not in ("add", "sub", "rsub", "mul", "div"):
             return None
         arguments = named_arguments(node)
@@ -174,9 +180,7 @@ class _ComplexRewriter:
         if name == "div":
             inverse = op("reciprocal", c)
             ratio, size = op("copysign", d, c), op("abs", inverse)
-            by_zero = self._add(
-                "eq.Scalar", c, 0, spec=dataclasses.replace(self._part_spec, dtype=torch.bool)
-            )
+            by_zero = self._test("eq.Scalar", c, 0)
             sums = op("add", a, op("mul", b, ratio)), op("sub", b, op("mul", a, ratio))
             real, imaginary = (
                 self._add("where.self", by_zero, op("mul", part, size), op("mul", total, inverse))
@@ -194,6 +198,24 @@ class _ComplexRewriter:
                 return None
             return form(op, a, b, c, d)
         return _rounded_product(op, a, b, c, d)
+
+    def _test(self, op: str, *args: Any) -> Ref:
+        return self._add(op, *args, spec=dataclasses.replace(self._part_spec, dtype=torch.bool))
+
+    def _exponential(self, op: Callable[..., Ref], a: Ref, b: Ref) -> _Pair:
+        """`exp(a) * (cos(b) + i sin(b))`, with the special cases of C's `cexp`."""
+        where = functools.partial(self._add, "where.self")
+        # `exp(a)` may overflow where its product with a sine does not, so take a factor out first.
+        limit = float(math.floor(math.log(torch.finfo(self._part_spec.dtype).max)))
+        is_huge = self._test("gt.Scalar", a, limit)
+        size = op("exp", where(is_huge, op("sub", a, limit), a))
+        factor = where(is_huge, self._filled(math.exp(limit)), self._filled(1.0))
+        real, imaginary = (op("mul", size, op("mul", op(f, b), factor)) for f in ("cos", "sin"))
+        # If b is inf or NaN, the result is still 0 for an `a` of -inf, and inf + NaN i for +inf.
+        has_angle = self._test("lt.Scalar", op("abs", b), math.inf)
+        real = where(has_angle, real, where(self._test("isinf.default", a), size, real))
+        vanishing = where(self._test("eq.Scalar", a, -math.inf), size, imaginary)
+        return real, where(self._test("eq.Scalar", b, 0), b, where(has_angle, imaginary, vanishing))
 
     def _has_a_zero_part(self, operand: Any) -> bool:
         """Whether the operand is purely real or purely imaginary.

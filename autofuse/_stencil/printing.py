@@ -31,7 +31,7 @@ def stages(graph: Graph, schedule: Schedule | None = None) -> str:
     if schedule.steps:
         translation = compiler.translate_streamed(graph, Rounding.EAGER, schedule, show)
     else:
-        program = lower(compiler.rewrite_graph(graph), Rounding.EAGER)
+        program = lower(compiler.rewrite_graph(graph, Rounding.EAGER), Rounding.EAGER)
         translation = compiler.translate(program, schedule, show)
     return "\n".join([*lines, "== emit", *translation.kernels])
 

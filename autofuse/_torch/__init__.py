@@ -8,6 +8,7 @@ the API that it replaces.
 
 from autofuse._torch.arithmetic import (
     fuses_multiply_adds,
+    has_scalar_complex_exp,
     inverts_divisors_in_double,
     lerps_negative_weights_from_start,
     mishandles_huge_complex,

@@ -78,6 +78,14 @@ def mishandles_huge_complex(name: str, device_type: str) -> bool:
 
 
 @functools.cache
+def has_scalar_complex_exp(device_type: str) -> bool:
+    """Whether it is a CPU on which complex `exp` is C's `cexp`. Older torch has a vector loop."""
+    with _unobserved() as ramp:
+        result = torch.complex(ramp + math.inf, ramp * 0).exp()
+        return device_type == "cpu" and not result.imag.isnan().any()
+
+
+@functools.cache
 def passes_bools_as_integers() -> bool:
     """Whether `torch.ops` takes True for 1 where it expects a number, unlike torch's functions."""
     with _unobserved() as ramp:

@@ -1,8 +1,9 @@
+import dataclasses
 import math
 
 import pytest
 import torch
-from stencil.harness import check, check_job, job_for, noise, whole_numbers
+from stencil.harness import check, check_job, first_build, job_for, noise, whole_numbers
 
 from autofuse import _torch
 from autofuse._stencil import fft
@@ -32,6 +33,24 @@ def test_arithmetic_spreads_nan_and_infinity_as_eager_does(device, dtype):
     # A product is ATen's where eager has two formulas for it.
     others = [name for name in computed_by_aten(paired) if name != "mul"]
     assert others == left_to_older_eager(device, "div", "div", "abs")
+
+
+@pytest.mark.recent_torch
+@pytest.mark.parametrize(("dtype", "huge"), [(torch.float32, 89.0), (torch.float64, 710.0)])
+def test_an_exponential_is_fused_with_the_special_cases_of_eager(dtype, huge):
+    special = [0, -0.0, 1, -2, 1.57, 1e-20, huge, -huge, 9 * huge, math.inf, -math.inf, math.nan]
+    pairs = torch.cartesian_prod(*[torch.tensor(special, dtype=dtype)] * 2)
+    z = torch.view_as_complex(torch.cat([pairs, 30 * noise(300, 2, dtype=dtype)]))
+    run, details = first_build(torch.exp, z)
+    assert not computed_by_aten(details)
+    ours, eager = map(torch.view_as_real, (run(z)[0], z.exp()))
+    limits = torch.finfo(dtype)
+    torch.testing.assert_close(ours, eager, rtol=8 * limits.eps, atol=limits.tiny, equal_nan=True)
+
+
+def test_with_no_tolerance_an_exponential_is_left_to_aten():
+    job = dataclasses.replace(job_for(lambda x: (2j * x).exp() * x, noise(64)), bitwise=True)
+    assert all("exp" in computed_by_aten(each) for each in check_job(job, aten_calls=None, ulps=0))
 
 
 def test_a_complex_stencil_is_one_kernel(device):
