@@ -104,3 +104,15 @@ def test_every_stage_prints_and_says_why_an_operator_stays_with_aten(target):
     assert "aten.cumsum.default, left to ATen: it combines no terms, or over 32" in text
     assert "points of phase" in text.split("== expand")[1].split("==")[0]
     assert "points of phase" not in text.split(f"== {names[-2]}")[1].split("==")[0]
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_the_code_of_a_long_sum_is_short_whatever_its_length(target):
+    """Unrolled, the sum along a row of 500 took a C++ compiler over 10 seconds."""
+
+    def size(length):
+        job = job_for(lambda u, w: (u * w).sum(1), noise(600, length), noise(length))
+        first = next(compiler.translations(job.graph, schedules=SCHEDULES[target]))
+        return sum(map(len, first.kernels))
+
+    assert size(500) < 3 * size(512)

@@ -67,7 +67,8 @@ def _component_extents(bodies: dict[Field, list[Expr]]) -> set[int]:
         for expr in body:
             if expr.op == "branch" and expr.detail.subject.axis is not None:
                 singled_out[field.shape[expr.detail.subject.axis]].add(expr.detail.highest)
-            elif expr.op == "load":
+            # A long sum reads each element of its last level, but those are not components.
+            elif expr.op == "load" and not expr.detail[0].is_stored:
                 source, point = expr.detail
                 for index, extent in zip(point, source.shape, strict=True):
                     if not index.terms:
