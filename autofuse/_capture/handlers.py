@@ -25,7 +25,7 @@ from autofuse._capture.objects import field
 from autofuse._capture.operators import call_builtin
 from autofuse._capture.primitives import NULL
 from autofuse._capture.proxies import GeneratorProxy, MethodProxy, ObjectProxy, pin, real
-from autofuse._capture.refusal import LOOP, Raised, Split
+from autofuse._capture.refusal import LOOP, LOOP_ITEM, Raised, Split
 from autofuse._capture.tensors import require_plain_tensor
 
 HANDLERS: dict[int, Callable[..., Any]] = {}
@@ -148,7 +148,7 @@ def _next(tracer: CallEvaluator, iterator: Any, *default: Any) -> Any:
     try:
         if iterator is tracer.iterator and iterator is not None:
             tracer.iterator = None
-            return tracer.read("the loop's item", "upcoming", iterator.ref, changes=True)
+            return tracer.read(LOOP_ITEM, "upcoming", iterator.ref, changes=True)
         if isinstance(iterator, GeneratorProxy):
             return tracer.resume(iterator)
         if not isinstance(iterator, proxies.Proxy):

@@ -19,7 +19,7 @@ from autofuse._capture import library
 from autofuse._capture.primitives import COMPARISONS
 from autofuse._capture.proxies import MethodProxy, Proxy, Symbol, TensorProxy, leaves, peek
 from autofuse._capture.recorder import Recorder
-from autofuse._capture.refusal import Split
+from autofuse._capture.refusal import LOOP_ITEM, Split
 from autofuse._capture.state import TracerState
 from autofuse._capture.tensors import TensorTracer
 
@@ -37,18 +37,20 @@ class _Position(NamedTuple):
     start: Any
     length: int | None = None
 
-    def as_tensor(self, tensors: TensorTracer, device: torch.device) -> TensorProxy:
+    def as_tensor(self, tensors: TensorTracer, device: torch.device, axes: int) -> TensorProxy:
+        """A slice runs along the first axis of the result, which has `axes` axes."""
         options = {"dtype": torch.float64, "device": device}
         number = tensors.call(torch.scalar_tensor, (self.start,), options)
         index = tensors.call(torch.Tensor.long, (number,), {})
         if self.length is None:
             return index
         offsets = tensors.call(torch.arange, (self.length,), {"device": device})
+        offsets = tensors.call(torch.reshape, (offsets, (-1, *[1] * (axes - 1))), {})
         return tensors.call(torch.add, (offsets, index), {})
 
 
 class MovingView(Proxy):
-    """The proxy for `tensor[key]`, which has at most one axis."""
+    """The proxy for `tensor[key]`."""
 
     def __init__(
         self, state: TracerState, tensors: TensorTracer, tensor: TensorProxy, key: list[Any]
@@ -58,10 +60,12 @@ class MovingView(Proxy):
         self._tensors, self.created_at = tensors, state.instruction_count
         cut = tuple(part if type(part) is slice else slice(None) for part in key)
         self.base = tensors.call(torch.Tensor.__getitem__, (tensor, cut), {})
-        self._positions = [None if type(part) is slice else part for part in key]
-        pairs = zip(self._positions, tensors.example(self.base).shape, strict=True)
-        lengths = (extent if part is None else part.length for part, extent in pairs)
-        self.shape = [length for length in lengths if length is not None]
+        pairs = zip(key, tensors.example(self.base).shape, strict=True)
+        whole = [_Position(0, extent) if type(part) is slice else part for part, extent in pairs]
+        self.shape = [part.length for part in whole if part.length is not None]
+        # Next to a slice that moves, the other slices need indices too, to keep the order of axes.
+        slides = any(type(part) is _Position and part.length for part in key)
+        self._positions = whole if slides else [None if type(p) is slice else p for p in key]
         seen = Recorder.view(tensors.example(self.base))
         #: It is equal for views of the same elements.
         self.identity = seen.buffer, seen.chain, [_identity(part) for part in self._positions]
@@ -72,10 +76,16 @@ class MovingView(Proxy):
         return Split(cause, "Take a `.clone()` of the view", at=self.created_at)
 
     def _indexed(self) -> tuple[TensorProxy, list[TensorProxy | None]]:
-        device = self._tensors.example(self.base).device
-        return self.base, [p and p.as_tensor(self._tensors, device) for p in self._positions]
+        device, axes, indices = self._tensors.example(self.base).device, len(self.shape), []
+        for part in self._positions:
+            indices.append(part.as_tensor(self._tensors, device, axes) if part else None)
+            axes -= part is None or part.length is not None
+        return self.base, indices
 
     def gather(self) -> TensorProxy:
+        if len(self.shape) > 1:  # what is computed from it could have other strides than in eager
+            cause = "it reads a part of a field with several axes, at an index that changes"
+            raise Split(cause, "Give the indices as tensors", at=self.created_at)
         return self._tensors.call(torch.ops.aten.index.Tensor, self._indexed(), {})
 
     def store(self, value: Any) -> None:
@@ -110,15 +120,14 @@ def take(
         return None
     if (origin := tensors.external_base(tensor)) is not None:
         is_needed = origin.label in state.hints.gathered
-    else:
-        is_needed = any(each.labels & state.hints.unpinnable for each in symbols)
+    else:  # a position that seldom changes is quicker as a constant
+        is_needed = any(each.labels & {LOOP_ITEM, *state.hints.unpinnable} for each in symbols)
     if not is_needed:
         return None
     example = tensors.example(tensor)
     parts = _each_axis(key, example.ndim)
-    axes = sum(type(part) is slice for part in parts)
-    # With more axes, or in a complex product, a gather's other strides would show in the results.
-    if len(parts) != example.ndim or axes > (0 if example.is_complex() else 1):
+    # The rounding of a complex product depends on the strides, which a gather changes.
+    if len(parts) != example.ndim or (example.is_complex() and slice in map(type, parts)):
         return None
     checked = [_checked(state, *pair) for pair in zip(parts, example.shape, strict=True)]
     return None if any(p is None for p in checked) else MovingView(state, tensors, tensor, checked)

@@ -22,11 +22,13 @@ UNSETTLED = (
 )
 #: A value on Python's stack has no name in the source, so its label is such as "operand 2".
 STACK_LABEL = "operand {}"
+#: The label of what a `for` loop takes from its iterator.
+LOOP_ITEM = "the loop's item"
 _QUOTED_STACK_LABEL = re.compile(r"`[^` ]*operand \d+[^`]*`")
 
 
 def message(cause: str, advice: str) -> str:
-    cause = _QUOTED_STACK_LABEL.sub("a temporary value", cause)
+    cause = _QUOTED_STACK_LABEL.sub("a temporary value", cause).replace(f"`{LOOP_ITEM}`", LOOP_ITEM)
     # A loop is left to Python because of something in its body, whose message has the advice.
     return f"{cause.rstrip('.')}. {advice}" if advice and not cause.startswith(LOOP) else cause
 

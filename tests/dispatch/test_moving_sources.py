@@ -57,6 +57,17 @@ def laser(u):
     return u
 
 
+def patches(u):
+    u, beam = u.reshape(3, 4, 20), u[:2, :3] * 1
+    for n in range(200):
+        u = u + 0.1 * laplacian(u)
+        i, j = n % 2, n // 12
+        u[i : i + 2, n % 4, j : j + 3] += beam
+        u[1:, 0, j : j + 3] = beam
+        u[:, :, j] *= 0.5
+    return u
+
+
 def probe_that_sees_later_writes(u):
     for n in range(60):
         point = u[n % 12, 3]
@@ -75,7 +86,9 @@ def source_of_another_dtype(u):
     return u
 
 
-@pytest.mark.parametrize("function", [laser, probe_that_sees_later_writes, source_of_another_dtype])
+@pytest.mark.parametrize(
+    "function", [laser, patches, probe_that_sees_later_writes, source_of_another_dtype]
+)
 def test_a_position_may_move_in_every_step(rigged, device, function):
     fused = autofuse(function, candidates=["stencil"])
     check(fused, field(12, 20, device=device))
