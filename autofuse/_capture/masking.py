@@ -22,6 +22,7 @@ from autofuse._capture.tensors import TensorTracer
 from autofuse._graph.graph import Ref
 
 _ARITHMETIC = library.words("add mul sub truediv iadd imul isub itruediv")
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Selection(Proxy):
@@ -62,7 +63,8 @@ def select(
     if not isinstance(key, TensorProxy):
         return None
     values, mask = tensors.example(tensor), tensors.example(key)
-    is_plain = not values.is_complex() and not values.requires_grad and values.ndim
+    is_real = values.is_floating_point() or values.dtype in _INTEGERS
+    is_plain = is_real and not values.requires_grad and values.ndim
     if not is_plain or (mask.dtype, mask.shape, mask.device) != (
         torch.bool,
         values.shape,

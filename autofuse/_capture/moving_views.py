@@ -4,7 +4,8 @@
 
 A changing index usually gives a view that Python takes, and that is an input of the Graph. That
 cannot work on a field that the loop computes. A gather is no view, so it is made anew at each use,
-and a use that could tell the difference leaves the loop to Python.
+and a use whose result could differ leaves the iteration to Python. Since autograd saves the gather,
+a later write to the field does not make the backward pass raise, as it can in eager.
 """
 
 from __future__ import annotations
@@ -83,8 +84,9 @@ class MovingView(Proxy):
         return self.base, indices
 
     def gather(self) -> TensorProxy:
-        if len(self.shape) > 1:  # what is computed from it could have other strides than in eager
-            cause = "it reads a part of a field with several axes, at an index that changes"
+        # What is computed from such a gather could have other strides than in eager.
+        if len(self.shape) > 1 or self.shape == [1]:
+            cause = "it reads a patch of a field, at an index that changes"
             raise Split(cause, "Give the indices as tensors", at=self.created_at)
         return self._tensors.call(torch.ops.aten.index.Tensor, self._indexed(), {})
 

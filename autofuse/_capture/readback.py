@@ -27,6 +27,8 @@ from autofuse._capture.tensors import TensorTracer
 from autofuse._graph.operators import LIBRARY_FUNCTIONS
 
 _REALS = (float, np.float64)
+#: Below this, every integer has a float64 of its own.
+_EXACT_INTEGERS = 2**53
 #: Python's functions, each with the torch function that gives the same result for every operand.
 _EXACT = {"add": "add", "sub": "sub", "mul": "mul", "neg": "neg", "abs": "abs", "fabs": "abs"}
 _EXACT |= {name: name for name in (*COMPARISONS, "isnan", "isinf", "isfinite")}
@@ -42,11 +44,9 @@ def read(state: TracerState, tensors: TensorTracer, tensor: TensorProxy, kind: A
     example = tensors.example(tensor) if may_read else None
     if example is None or state.fake_mode or example.numel() != 1 or example.is_complex():
         raise Split(*advice.READS_A_VALUE)
-    if kind is int and example.is_floating_point():
+    if str(example.dtype) == "torch.uint64" or (kind is int and example.is_floating_point()):
         raise Split(*advice.READS_A_VALUE)
     value = kind(example.item()) if kind else example.item()
-    if type(value) is int and abs(value) > 2**53:
-        raise Split(*advice.READS_A_VALUE)
     wanted = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(value)]
     tensor = tensors.call(torch.detach, (tensor,), {}) if example.requires_grad else tensor
     number = tensors.call(
@@ -118,9 +118,21 @@ def _is_from_data(number: Any) -> bool:
 
 
 def _as_tensor(tensors: TensorTracer, number: Any, device: torch.device) -> TensorProxy:
-    options = {"dtype": torch.float64, "device": device}
+    """The number in float64. Python compares integers exactly, so it handles the huge ones."""
+    options, is_integer = (
+        {"dtype": torch.float64, "device": device},
+        type(peek(number)) not in _REALS,
+    )
+    # For a symbol that Python computes, this comparison becomes a guard.
+    known = peek(number) if _is_from_data(number) else number
+    if is_integer and not -_EXACT_INTEGERS < known < _EXACT_INTEGERS:
+        raise Split("it computes with an integer of over 53 bits", advice.KEEP_IN_TENSOR)
     if _is_from_data(number):
-        return tensors.call(torch.Tensor.to, (number.tensor,), options)
+        wide = tensors.call(torch.Tensor.to, (number.tensor,), options)
+        if is_integer:
+            size = tensors.call(torch.abs, (wide,), {})
+            tensors.require(tensors.call(torch.lt, (size, _EXACT_INTEGERS), {}), True)
+        return wide
     if isinstance(number, Symbol):
         return tensors.call(torch.scalar_tensor, (number,), options)
     return tensors.call(torch.full, ((), float(number)), options)

@@ -87,7 +87,7 @@ class _ComplexRewriter:
             return False
         if name in ("div", "abs") and _torch.mishandles_huge_complex(name, spec.device):
             return False  # in older torch, overflow depends on an element's position
-        # On a CPU eager calls the C library for each element, which is slow and has its own bits.
+        # `_exponential` follows only the C library's special cases, and not its last bits.
         if name == "exp" and (self._is_bitwise or not _torch.has_scalar_complex_exp(spec.device)):
             return False
         return spec.numel > 0 and all(
@@ -205,16 +205,19 @@ class _ComplexRewriter:
     def _exponential(self, op: Callable[..., Ref], a: Ref, b: Ref) -> _Pair:
         """`exp(a) * (cos(b) + i sin(b))`, with the special cases of C's `cexp`."""
         where = functools.partial(self._add, "where.self")
-        # `exp(a)` may overflow where its product with a sine does not, so take a factor out first.
+        # `exp(a)` may overflow where its product with a tiny sine does not, so factors go first.
         limit = float(math.floor(math.log(torch.finfo(self._part_spec.dtype).max)))
-        is_huge = self._test("gt.Scalar", a, limit)
-        size = op("exp", where(is_huge, op("sub", a, limit), a))
-        factor = where(is_huge, self._filled(math.exp(limit)), self._filled(1.0))
-        real, imaginary = (op("mul", size, op("mul", op(f, b), factor)) for f in ("cos", "sin"))
+        rest, turned = a, [op("cos", b), op("sin", b)]
+        for _ in range(2):
+            is_huge = self._test("gt.Scalar", rest, limit)
+            rest = where(is_huge, op("sub", rest, limit), rest)
+            turned = [where(is_huge, op("mul", part, math.exp(limit)), part) for part in turned]
+        size = op("exp", rest)
+        real, imaginary = (op("mul", size, part) for part in turned)
         # If b is inf or NaN, the result is still 0 for an `a` of -inf, and inf + NaN i for +inf.
         has_angle = self._test("lt.Scalar", op("abs", b), math.inf)
         real = where(has_angle, real, where(self._test("isinf.default", a), size, real))
-        vanishing = where(self._test("eq.Scalar", a, -math.inf), size, imaginary)
+        vanishing = where(self._test("eq.Scalar", a, -math.inf), op("copysign", size, b), imaginary)
         return real, where(self._test("eq.Scalar", b, 0), b, where(has_angle, imaginary, vanishing))
 
     def _has_a_zero_part(self, operand: Any) -> bool:

@@ -116,6 +116,17 @@ def test_a_use_that_needs_a_real_view_stays_in_python(fuse, function):
     assert "Take a `.clone()` of the view" in notes and "the loop is compiled" not in notes
 
 
+def test_a_copy_of_one_element_has_eagers_stride(fuse):
+    def strides(u):
+        found = set()
+        for n in range(200):
+            u += 0.1 * laplacian(u)
+            found.add(u[:1, n % 20].clone().stride())
+        return found
+
+    assert fuse(strides)(field(12, 20)) == strides(field(12, 20))
+
+
 @pytest.mark.parametrize("key", [lambda n: (3, n // 2), lambda n: (3, slice(n // 2, n // 2 + 4))])
 def test_a_position_that_leaves_the_grid_does_what_it_does_in_eager(rigged, device, key):
     def run(u):

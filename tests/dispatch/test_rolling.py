@@ -289,6 +289,23 @@ def test_an_error_late_in_a_loop_leaves_the_steps_before_it(stencil, iterations,
     assert sum(iterations) >= 99
 
 
+@pytest.mark.parametrize("read", [int, lambda tensor: tensor.item()])
+@pytest.mark.parametrize("is_limit_a_tensor", [False, True])
+def test_integers_from_tensors_are_compared_exactly(fuse, iterations, read, is_limit_a_tensor):
+    def until_after(u, clock, limit):
+        for n in range(100):  # noqa: B007
+            u, clock = heat(u), clock + 1
+            if read(clock) > (read(limit) if is_limit_a_tensor else limit):
+                break
+        return n
+
+    fused = fuse(until_after)
+    for start in 0, 5, 2**53 - 60, 2**60:
+        limit = torch.tensor(start + 70) if is_limit_a_tensor else start + 70
+        assert fused(field(12, 20), torch.tensor(start), limit) == 70
+    assert sum(iterations) >= 2 * 50
+
+
 def test_ctrl_c_leaves_a_whole_number_of_steps(device):
     ours, theirs, run = Solver(device), Solver(device), autofuse(Solver.run)
     run(Solver(device), 20)

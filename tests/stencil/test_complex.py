@@ -38,7 +38,8 @@ def test_arithmetic_spreads_nan_and_infinity_as_eager_does(device, dtype):
 @pytest.mark.recent_torch
 @pytest.mark.parametrize(("dtype", "huge"), [(torch.float32, 89.0), (torch.float64, 710.0)])
 def test_an_exponential_is_fused_with_the_special_cases_of_eager(dtype, huge):
-    special = [0, -0.0, 1, -2, 1.57, 1e-20, huge, -huge, 9 * huge, math.inf, -math.inf, math.nan]
+    special = [0, -0.0, 1, -2, 1.57, 1e-20, torch.finfo(dtype).tiny / 1000, math.nan]
+    special += [huge, -huge, 2.005 * huge, 9 * huge, math.inf, -math.inf]
     pairs = torch.cartesian_prod(*[torch.tensor(special, dtype=dtype)] * 2)
     z = torch.view_as_complex(torch.cat([pairs, 30 * noise(300, 2, dtype=dtype)]))
     run, details = first_build(torch.exp, z)
@@ -46,6 +47,7 @@ def test_an_exponential_is_fused_with_the_special_cases_of_eager(dtype, huge):
     ours, eager = map(torch.view_as_real, (run(z)[0], z.exp()))
     limits = torch.finfo(dtype)
     torch.testing.assert_close(ours, eager, rtol=8 * limits.eps, atol=limits.tiny, equal_nan=True)
+    assert torch.equal(ours.signbit()[eager == 0], eager.signbit()[eager == 0])
 
 
 def test_with_no_tolerance_an_exponential_is_left_to_aten():
