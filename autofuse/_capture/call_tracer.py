@@ -123,6 +123,8 @@ class CallTracer(FrameRunner):
         if not has_jumped_back:
             loops[start] = Unrolling(self._size())
             return None
+        if self.hints.is_one_graph:
+            return None
         is_for_loop = code.is_for_loop(start)
         if start <= self.resumed_at.get(frame, -1) <= code.loops[start]:
             # The trace resumed inside this loop. A `for` splits by itself, when it calls `next`.
@@ -130,8 +132,7 @@ class CallTracer(FrameRunner):
             return None if is_for_loop else here
         unrolling = loops.setdefault(start, Unrolling(self._size()))
         left = iterators.remaining(frame.stack[-1], MAX_OPERATORS) if is_for_loop else None
-        may_compile = not self.hints.takes_all_arguments
-        if unrolling.is_too_long(self._size(), self.tensors.recorder.tape, left, may_compile):
+        if unrolling.is_too_long(self._size(), self.tensors.recorder.tape, left):
             return Split(LOOP, at=unrolling.start.instruction_count, runs_instruction=False)
         return None
 

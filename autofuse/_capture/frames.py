@@ -204,7 +204,7 @@ class FrameRunner(CallEvaluator):
         keys = program[KWARGS] and program.check("call", self.operand(tuple), KWARGS)
         program.check("length", KWARGS)
         kwargs = {key: self.read(key, "item", KWARGS, key) for key in keys}
-        for each in args if self.hints.takes_all_arguments else ():
+        for each in args if self.hints.is_one_graph else ():
             if isinstance(each, TensorProxy):
                 self.tensors.use_as_input(each)
         result = self.note_creation(self.start(function, args, kwargs))

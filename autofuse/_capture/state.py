@@ -46,8 +46,8 @@ class Hints:
     #: The ids of tensors whose shape depends on data, and of lists that a loop has filled.
     #: Operations on them run eagerly.
     varying: Collection[int] = ()
-    #: Whether every tensor argument is an input of the Graph, in order, even if it is unused.
-    takes_all_arguments: bool = False
+    #: Whether to unroll every loop, and make every tensor argument an input, even an unused one.
+    is_one_graph: bool = False
     #: Whether to trace one iteration of the loop at which the call is suspended.
     is_iteration: bool = False
     #: The numbers that this loop reads from its tensors, each with the tensor's device.

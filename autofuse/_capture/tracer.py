@@ -153,14 +153,14 @@ def trace_graph(
 ) -> tuple[Graph, list[Any]]:
     """The Graph of one call and its inputs, for working on a backend without the decorator."""
     roots: Sequence[Any] = (function, args, {})
-    traced, _ = trace_with(roots, Hints(takes_all_arguments=True), None)
+    traced, _ = trace_with(roots, Hints(is_one_graph=True), None)
     if runtime_floats:
         floats = (
             label
             for label, text in traced.trace.constants.items()
             if not text.lstrip("-").isdigit()
         )
-        traced, _ = trace_with(roots, Hints(frozenset(floats), takes_all_arguments=True), None)
+        traced, _ = trace_with(roots, Hints(frozenset(floats), is_one_graph=True), None)
     new = traced.trace
     if new.refusal or new.split_point or not new.graph_text:
         raise Refusal(

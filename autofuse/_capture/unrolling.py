@@ -36,9 +36,7 @@ class Unrolling:
     _latest: TraceSize | None = None
     _structure: Any = None
 
-    def is_too_long(
-        self, now: TraceSize, tape: Sequence[Node], remaining: int | None, may_compile: bool
-    ) -> bool:
+    def is_too_long(self, now: TraceSize, tape: Sequence[Node], remaining: int | None) -> bool:
         """Whether to stop unrolling. The tracer asks after each iteration."""
         before, self._latest = self._latest or self.start, now
         self.iterations += 1
@@ -54,7 +52,7 @@ class Unrolling:
         is_alike, self._structure = structure == self._structure, structure
         if total <= MAX_ALIKE or not operators or self.iterations == 1:
             return False
-        return operators * total > MAX_OPERATORS or bool(may_compile and structure and is_alike)
+        return operators * total > MAX_OPERATORS or bool(structure and is_alike)
 
 
 def _reads_neighbours(node: Node) -> bool:

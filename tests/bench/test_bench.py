@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from bench import networks, starts
+from bench import internals, networks, starts
 from bench.__main__ import SUITES, main, make_tasks, select_rows
 from bench.fresh_process import Reply
 from bench.gallery import PEERS, Workload
@@ -120,6 +120,13 @@ def test_torch_compile_gets_the_same_simulation_as_the_others(name):
 def test_the_copy_counts_views_once_and_in_place_fields_twice():
     assert Workload("weno5", 8, "cpu").bytes_moved == 8 * (8 * 12 + 8 * 8)
     assert Workload("fdtd", 2, "cpu").bytes_moved == 4 * 2 * (3 * 2 * 3 * 3 + 3 * 3 * 2 * 2)
+
+
+def test_the_build_is_timed_on_one_graph_of_the_size_asked_for():
+    job = job_here()
+    job.name, job.n = "pointwise", 2400  # more than the decorator unrolls
+    internals.measure_build_time(job)
+    assert job.row.figures["nodes"] == 2400
 
 
 def test_peak_memory_counts_what_is_alive_at_once(device):
