@@ -32,7 +32,7 @@ SUITES: dict[str, Suite] = {
     "startup": starts.STARTUP,
     "solver-startup": starts.SOLVER_STARTUP,
     "study": starts.STUDY,
-    "first-kernel": gallery.FIRST_KERNEL,
+    "first-kernel": internals.FIRST_KERNEL,
     "tuning-share": internals.TUNING_SHARE,
     "dispatch": internals.DISPATCH,
     "fairness": internals.FAIRNESS,

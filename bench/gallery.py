@@ -3,7 +3,6 @@
 Each peer is set up as an expert user of it would set it up.
 """
 
-import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -91,7 +90,7 @@ def copy_contender(bytes_moved: int, device: str) -> Contender:
     return Contender(partial(torch.empty_like(source).copy_, source))
 
 
-def _autofuse(job: Job, workload: Workload) -> Contender:
+def tuned_contender(job: Job, workload: Workload) -> Contender:
     fused = job.fuse(workload.function)
     workload.reset()
     fused(*workload.arguments)
@@ -183,27 +182,10 @@ def measure_kernel(job: Job) -> None:
         "copy": partial(copy_contender, workload.bytes_moved, job.device),
         "nnc": partial(_nnc, workload),
         "jax": partial(_jax, workload),
-        "autofuse": partial(_autofuse, job, workload),
+        "autofuse": partial(tuned_contender, job, workload),
         **{name: partial(_compile, workload, COMPILE_MODES[name]) for name in modes},
     }
     job.time(job.prepare(contenders, lambda: workload.expected, workload.tolerance, WARM_UP_CALLS))
-
-
-def measure_first_kernel(job: Job) -> None:
-    workload = Workload(job.name, job.n, job.device)
-
-    def first_kernel() -> Contender:
-        return workload.contender(job.fuse(workload.function), workload.arguments)
-
-    contenders: dict[str, Callable[[], Contender]] = {
-        "first kernel": first_kernel,
-        "autofuse": partial(_autofuse, job, workload),
-    }
-    ready = job.prepare(contenders, lambda: workload.expected, workload.tolerance)
-    os.environ["AUTOFUSE_MODE"] = "frozen"  # or the first kernel would give way to the winner
-    job.time(ready)
-    exact = [name for name in ready if job.row.outcomes[name].deviation == 0]
-    job.row.figures["equal to eager"] = ", ".join(exact)
 
 
 def measure_solver(job: Job) -> None:
@@ -241,7 +223,7 @@ def gallery_sizes(device: str) -> Sizes:
     return {name: case.sizes[device] for name, case in GALLERY.items()}
 
 
-_SLOWEST = ("mhd", "elastic", "euler", "burgers", "lattice_boltzmann", "wave", "shallow_water")
+SLOWEST = ("mhd", "elastic", "euler", "burgers", "lattice_boltzmann", "wave", "shallow_water")
 SPEED_UPS = {"× eager": Ratio(["eager"]), "× compile": Ratio(["compile"])}
 
 KERNELS = Suite(
@@ -250,15 +232,7 @@ KERNELS = Suite(
     ("autofuse", "copy", *PEERS),
     measure_kernel,
     Table("µs a call", {**SPEED_UPS, "× best peer": Ratio(PEERS)}),
-    slowest=_SLOWEST,
-)
-FIRST_KERNEL = Suite(
-    "the kernel that serves the first call, against the winner of the finished race",
-    gallery_sizes,
-    ("first kernel", "autofuse"),
-    measure_first_kernel,
-    Table("µs a call", {"× first kernel": Ratio(["first kernel"])}),
-    slowest=_SLOWEST,
+    slowest=SLOWEST,
 )
 PUBLIC_SOLVERS = Suite(
     "four public solvers' own methods, against eager and torch.compile",

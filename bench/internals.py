@@ -28,10 +28,10 @@ from autofuse._dispatch.graphs.request import CompiledGraph, GraphRequest
 from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
 from autofuse._tuning import timing
-from bench.gallery import Workload, copy_contender, gallery_sizes
+from bench.gallery import SLOWEST, Workload, copy_contender, gallery_sizes, tuned_contender
 from bench.job import Job, Sizes, Suite, require
 from bench.measure import Contender, check, synchronize
-from bench.results import Table
+from bench.results import Ratio, Table
 from bench.solvers import SOLVERS
 from kernels.burgers import burgers_step
 from kernels.jacobi import jacobi_sweeps
@@ -117,6 +117,25 @@ def measure_tuning_share(job: Job) -> None:
         "lost, noise included": f"{1 - statistics.median(batches) / statistics.mean(batches):.1%}",
         "candidates timed": ", ".join(t.name for t in fused.report(wait=False).trials if t.seconds),
     }
+
+
+def measure_first_kernel(job: Job) -> None:
+    """Decorates the kernel twice, and finishes only the second decorator's race."""
+    workload = Workload(job.name, job.n, job.device)
+    first = job.fuse(workload.function)
+    contenders: dict[str, Callable[[], Contender]] = {
+        "first kernel": partial(workload.contender, first, workload.arguments),
+        "autofuse": partial(tuned_contender, job, workload),
+    }
+    # A race in the background would replace the first kernel. So would AUTOFUSE_MODE=frozen,
+    # since a change of mode loads the winner from the cache.
+    with mock.patch.object(PendingRace, "_may_begin", return_value=False):
+        ready = job.prepare(contenders, lambda: workload.expected, workload.tolerance)
+        job.time(ready)
+    if first.report(wait=False).finished:
+        raise RuntimeError("the race's winner was timed in place of the first kernel")
+    exact = [name for name in ready if job.row.outcomes[name].deviation == 0]
+    job.row.figures["equal to eager"] = ", ".join(exact)
 
 
 def measure_fairness(job: Job) -> None:
@@ -242,6 +261,14 @@ TUNING_SHARE = Suite(
     (),
     measure_tuning_share,
     Table("µs a call"),
+)
+FIRST_KERNEL = Suite(
+    "the kernel that serves the first call, against the winner of the finished race",
+    gallery_sizes,
+    ("first kernel", "autofuse"),
+    measure_first_kernel,
+    Table("µs a call", {"× first kernel": Ratio(["first kernel"])}),
+    slowest=SLOWEST,
 )
 FAIRNESS = Suite(
     "how often the race's timer lets a candidate beat an identical one",

@@ -129,6 +129,15 @@ def test_the_build_is_timed_on_one_graph_of_the_size_asked_for():
     assert job.row.figures["nodes"] == 2400
 
 
+def test_the_first_kernel_is_still_in_use_when_it_is_timed_beside_the_winner(monkeypatch):
+    job, fused = job_here(candidates=["stencil"]), []
+    fuse = job.fuse
+    monkeypatch.setattr(job, "fuse", lambda function: fused.append(fuse(function)) or fused[-1])
+    internals.measure_first_kernel(job)
+    assert job.row.seconds("first kernel") and job.row.seconds("autofuse")
+    assert [each.report(wait=False).finished for each in fused] == [False, True]
+
+
 def test_peak_memory_counts_what_is_alive_at_once(device):
     x = torch.ones(1024, device=device)
     assert peak_bytes(lambda: x.sin().sin().sin().sin(), device) == 2 * x.numel() * x.element_size()
