@@ -59,6 +59,7 @@ def cheapest_cut(
         price, node = cost(ref), producer(graph, ref)
         network.add_edge((ref, "in"), (ref, "out"))
         if price is not None:  # an edge without a capacity is unlimited
+            # One more than the cost, so that the cut takes no free value that it does not need.
             network.edges[(ref, "in"), (ref, "out")]["capacity"] = price + 1
         if ref in sources:
             network.add_edge("source", (ref, "in"))

@@ -3,7 +3,8 @@
     for n in range(steps):      →      for n in range(steps // 4):
         u = step(u)                        u = step(step(step(step(u))))    # one streamed kernel
 
-`_graph/unrolled.py` unrolls the loop's body, and `planning/streaming.py` plans the kernel.
+`_graph/unrolled.py` unrolls the loop's body, and `planning/streaming.py` plans the kernel. A step
+that cannot be unrolled still gains if it is a chain of stencils, as Runge-Kutta's stages are.
 """
 
 from __future__ import annotations
@@ -49,14 +50,15 @@ def plan_streaming(
 
     finals = _final_values(program := lowered(graph))
     traffic = sum(map(byte_span, specs)) * MACHINES[schedule.target].memory_byte
-    arithmetic_ratio = _arithmetic(program) / traffic / _MOST_ARITHMETIC
-    if arithmetic_ratio > (stages := chain_length(program)):
+    arithmetic_ratio = _arithmetic(program) / traffic
+    # Without streaming, each stage of a chain is a pass through memory of its own.
+    if arithmetic_ratio > _MOST_ARITHMETIC * (stages := chain_length(program)):
         raise NotStreamed("arithmetic bounds it")
     nest = _nest(plan := streamed(program, schedule))
     if nest.tiles and not _fits(nest, schedule):
         raise NotStreamed("its tiles do not fit")
     if (
-        arithmetic_ratio <= 1
+        arithmetic_ratio <= _MOST_ARITHMETIC
         and program.runs_natively
         and can_unroll(graph)
         and not _keeps_fields(graph, nest)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from autofuse import Report, Trial
+from autofuse._backends import REGISTRY
 from autofuse._diagnosis import explanation, plot
 from autofuse._errors import BadRequest
 from autofuse._verdict import Limits
@@ -123,6 +124,11 @@ def test_notes_name_a_cold_start_and_a_poor_default_fuser():
     assert not list(explanation.timing_notes(raced(10, eager=1e-4, nnc=1e-5), 2e-4, 1e-4))
     noisy = Report("eager", "tuned", trials=(Trial("eager", "ok", 1.0, spread=0.5),))
     assert "varied by 50%" in next(explanation.timing_notes(noisy, 1.0, 1.0))
+
+
+def test_each_candidate_has_a_colour_of_its_own():
+    colours = [plot._style(name)["color"] for name in REGISTRY if "+" not in name]
+    assert len(set(colours)) == len(colours)
 
 
 @needs_matplotlib

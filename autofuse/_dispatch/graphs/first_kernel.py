@@ -44,10 +44,10 @@ def first_kernel(
     progress = StatusLine(request.call)
     with progress.shown():
         progress.announce("building a first kernel")
-        trial, artifact, runner, tape_seconds = _checked_build(request, job, options.tolerance)
+        trial, artifact, runner, eager_seconds = _checked_build(request, job, options.tolerance)
         if runner and steps_a_pass(runner) > 1:
             artifact, runner = _faster_loop(job, artifact, runner)
-        winner = _timed(request, job, trial, runner, tape_seconds)
+        winner = _timed(request, job, trial, runner, eager_seconds)
     torch.cuda.empty_cache()  # checking took several copies of the fields
     others = candidates_for(job.graph, options.candidates)[1:]
     waiting = (Trial(name, "skipped", reason=NOT_YET) for name in others if name != STENCIL)
@@ -128,29 +128,40 @@ def _faster_loop(job: Job, artifact: Artifact, runner: Runner) -> tuple[Artifact
     return (plain, single) if is_slower else (artifact, runner)
 
 
+def _graph_seconds(
+    job: Job, runner: Runner | None, tape: Runner, checked_seconds: float
+) -> tuple[float, float]:
+    """The kernel's time for the Graph, and eager's. Without a kernel, both are eager's.
+
+    `checked_seconds` is what eager took during the check. A slow Graph is not run in eager again.
+    """
+    scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
+    if checked_seconds >= _SLOW_SECONDS:
+        seconds = timing.stopwatch_for(job, runner, scratch).batch() if runner else checked_seconds
+        return seconds, checked_seconds
+    eager = timing.stopwatch_for(job, tape, scratch, rough=True)
+    if not runner:
+        seconds = min(eager.batch() for _ in range(3))
+        return seconds, seconds
+    kernel = timing.stopwatch_for(job, runner, scratch, rough=True)
+    pair = timing.time_pair(eager.batch, kernel.batch, rough=True)
+    return pair.challenger.seconds, pair.challenger.seconds / pair.ratio
+
+
 def _timed(
-    request: GraphRequest, job: Job, trial: Trial, runner: Runner | None, tape_seconds: float
+    request: GraphRequest, job: Job, trial: Trial, runner: Runner | None, checked_seconds: float
 ) -> Winner:
     """The winner between the kernel and eager, by a rough timing. The race times both again."""
-    seconds, is_quick = tape_seconds, tape_seconds < _SLOW_SECONDS
     with _torch.tuning_state(), effects.generators_kept(job.graph, job.device):
         tape = replay_tape(job.graph, job.device)
-        scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
-        if is_quick and not runner:
-            stopwatch = timing.stopwatch_for(job, tape, scratch, rough=True)
-            seconds = tape_seconds = min(stopwatch.batch() for _ in range(3))
-        elif is_quick:
-            runners: Any = tape, runner
-            stopwatches = (timing.stopwatch_for(job, r, scratch, rough=True) for r in runners)
-            pair = timing.time_pair(*(each.batch for each in stopwatches), rough=True)
-            seconds, tape_seconds = pair.challenger.seconds, pair.challenger.seconds / pair.ratio
-        elif runner:
-            seconds = timing.stopwatch_for(job, runner, scratch).batch()
-    ours, eager = seconds, tape_seconds
-    whole = is_quick and request.time_call(runner or tape, rough=True)
-    if whole:
-        ours, eager = whole.challenger.seconds, whole.challenger.seconds / whole.ratio
-    is_known = request.is_whole_call and whole is not None
+        seconds, tape_seconds = _graph_seconds(job, runner, tape, checked_seconds)
+    # The times of the user's whole call. For a slow Graph they are the Graph's own.
+    ours, eager, is_known = seconds, tape_seconds, request.is_whole_call
+    if checked_seconds < _SLOW_SECONDS:
+        if calls := request.time_call(runner or tape, rough=True):
+            ours, eager = calls.challenger.seconds, calls.challenger.seconds / calls.ratio
+        else:
+            is_known = False
     wins = runner is not None and ours < eager * (1 - timing.MARGIN)
     return Winner(
         STENCIL if wins else EAGER,
