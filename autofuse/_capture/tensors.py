@@ -42,7 +42,7 @@ from autofuse._graph import effects
 from autofuse._graph.analysis import checks_values, is_inexact
 from autofuse._graph.graph import Node, Ref, TensorSpec
 from autofuse._graph.memory import copy_inputs, shares_memory, tensors_overlap
-from autofuse._graph.operators import evaluate, is_view
+from autofuse._graph.operators import base_name, evaluate, is_view
 
 _BASIC_INDICES = (int, np.int64, np.int32, slice, type(None), type(...))
 _TAKE_ARRAYS = library.words(
@@ -84,6 +84,9 @@ class TensorTracer:
         self.scalar_labels: set[str] = set()
         #: By the id of each view at a changing index: its external base, and the index's labels.
         self._moving: dict[int, tuple[TensorProxy, frozenset[str]]] = {}
+        #: The steps whose views the traced code has received. Equal steps are merged, but eager
+        #: makes a new tensor each time, and the code may then reshape one of them in place.
+        self._given_views: set[Ref] = set()
         #: The members of torch.Tensor that the code has used and that its base class defines. One
         #: step guards that none has been overridden.
         self.inherited: set[str] = set()
@@ -236,7 +239,16 @@ class TensorTracer:
             state.pin(
                 Symbol(state, state.program.add("attribute", view.ref, "shape"), frozenset([label]))
             )
-        return self.call(function, (view, ..., *value), {}) if value else view
+        if value or self._was_given(view):
+            return self.call(function, (view, ..., *value), {})
+        return view
+
+    def _was_given(self, view: TensorProxy) -> bool:
+        """Whether the traced code has received this view before. From now on it has."""
+        assert view.ref is not None
+        was_given = view.ref in self._given_views
+        self._given_views.add(view.ref)
+        return was_given
 
     def external_base(self, tensor: TensorProxy) -> TensorProxy | None:
         """The external tensor that this one is, or is a view of."""
@@ -262,14 +274,16 @@ class TensorTracer:
             return None
         ref = self.inputs[view.buffer].ref
         for step in view.chain:
-            ref = self._state.program.add("view", ref, step)
+            if base_name(step.op) != "alias":  # so that two `u[i][j]` are one input
+                ref = self._state.program.add("view", ref, step)
         return ref
 
     def data(self, tensor: TensorProxy) -> Any:
         """`tensor.data`, which unlike `detach` has a version counter of its own."""
         if (ref := self._external_step(tensor)) is None:
             return self.call(torch.Tensor.detach, (tensor,), {})
-        return self._state.read(f"{tensor.label}.data", "attribute", ref, "data")
+        data = self._state.read(f"{tensor.label}.data", "attribute", ref, "data")
+        return self.call(torch.Tensor.detach, (data,), {}) if self._was_given(data) else data
 
     def _require_callers_grad_mode(self, tensors: list[torch.Tensor]) -> None:
         """Split the call if these tensors need gradients and the code has switched the grad mode.

@@ -153,3 +153,47 @@ def test_gradients_flow_through_a_moving_source(rigged, device):
     report = fused.report(wait=False)
     assert is_compiled("\n".join(report.notes)), report
     assert {graph.winner for graph in report.graphs} == {"stencil"}
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda w, i: w[i],
+        lambda w, i: w.T[i],
+        lambda w, i: w[i][i : i + 2],
+        lambda w, i: w.data,
+        lambda w, i: w[i].data,
+    ],
+)
+def test_two_equal_views_are_two_tensors(fuse, take):
+    def twice(w, i):
+        column, row = take(w, i), take(w, i)
+        return column, row, column is row, 2 * w
+
+    fused, w = fuse(twice), field(8, 8)
+    for i in range(6):
+        check(fused, w, i, winner="pure")
+        column, row, *_ = fused(w, i)
+        column.unsqueeze_(1)
+        assert row.shape == take(w, i).shape
+
+
+def test_a_view_that_is_taken_twice_splits_nothing(fuse):
+    @fuse
+    def square(w, i, j):
+        w[i][j] = w[i][j] * w[i][j]
+        w[i][j] += 1
+
+    for i in range(4):
+        notes = check(square, field(8, 8, 3), i, 7 - i, winner="pure")
+    assert "\n" not in notes, notes
+
+
+def test_a_loop_that_takes_a_row_twice_is_compiled(rigged, device):
+    def run(u, w):
+        for n in range(len(w)):
+            u = u + 0.1 * laplacian(u) + w[n] * w[n]
+        return u
+
+    arguments = field(12, 20, device=device), field(60, 20, device=device)
+    assert is_compiled(check(autofuse(run, candidates=["stencil"]), *arguments))
