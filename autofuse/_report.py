@@ -348,7 +348,7 @@ def _caveat_phrase(trial: Trial) -> str | None:
 def _first_note(
     fused: int, operators: int, seconds: tuple[float, float] | None, is_estimate: bool
 ) -> str:
-    text = f"{fused} of the {operators} operators run fused"
+    text = f"{fused} of the {operators} operators are in compiled graphs"
     if seconds is None:
         return text
     ours, eager = map(duration, seconds)
