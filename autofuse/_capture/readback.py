@@ -119,10 +119,8 @@ def _is_from_data(number: Any) -> bool:
 
 def _as_tensor(tensors: TensorTracer, number: Any, device: torch.device) -> TensorProxy:
     """The number in float64. Python compares integers exactly, so it handles the huge ones."""
-    options, is_integer = (
-        {"dtype": torch.float64, "device": device},
-        type(peek(number)) not in _REALS,
-    )
+    options = {"dtype": torch.float64, "device": device}
+    is_integer = type(peek(number)) not in _REALS
     # For a symbol that Python computes, this comparison becomes a guard.
     known = peek(number) if _is_from_data(number) else number
     if is_integer and not -_EXACT_INTEGERS < known < _EXACT_INTEGERS:

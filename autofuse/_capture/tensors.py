@@ -268,11 +268,10 @@ class TensorTracer:
             parts = key and tuple(real(part) for part in key)
             return tensor.ref if _torch.gives_true_view(real(tensor), parts) else None
         view = Recorder.view(self.example(tensor))
-        if view.buffer not in self.inputs:
+        base = self.inputs.get(view.buffer)
+        if not (base and _torch.gives_true_view(real(base.proxy))):
             return None
-        if not _torch.gives_true_view(real(self.inputs[view.buffer].proxy)):
-            return None
-        ref = self.inputs[view.buffer].ref
+        ref = base.ref
         for step in view.chain:
             if base_name(step.op) != "alias":  # so that two `u[i][j]` are one input
                 ref = self._state.program.add("view", ref, step)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from autofuse._capture.advice import DICT_VIEW
-from autofuse._capture.refusal import LOOP, UNSETTLED
+from autofuse._capture.refusal import LOOP, UNSETTLED, message
 from autofuse._capture.trace import Trace
 from autofuse._report import NOT_RUN, TOO_SMALL, Report, combined, fallback
 
@@ -86,7 +86,8 @@ def _distinct_notes(parts: Sequence[Specialization]) -> list[str]:
     notes = list(dict.fromkeys(note for each in parts for note in each.notes))
     if any(note.startswith(LOOP) for note in notes):
         # Python iterates over a dict only because of a split in the loop, which has its own note.
-        notes = [note for note in notes if not note.startswith(DICT_VIEW[0])]
+        dict_note = message(*DICT_VIEW)
+        notes = [note for note in notes if not note.startswith(dict_note)]
     if loops:  # their own notes say more
         notes = [note for note in notes if not note.startswith(LOOP)]
     # A split within a loop is also the end of the note on that loop.

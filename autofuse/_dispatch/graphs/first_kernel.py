@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -121,24 +121,21 @@ def _faster_loop(job: Job, artifact: Artifact, runner: Runner) -> tuple[Artifact
     plain = stencil.one_step_at_a_time(artifact)
     single: Any = winners.load(STENCIL, job, plain)
     with _torch.tuning_state():
-        scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
+        scratch = _scratch(job)
         blocked, stepwise = (timing.stopwatch_for(job, r, scratch, True) for r in (runner, single))
         # Blocking usually wins, so one disturbed batch must not rule it out.
         is_slower = all(blocked.batch() > stepwise.batch() for _ in range(3))
     return (plain, single) if is_slower else (artifact, runner)
 
 
-def _graph_seconds(
-    job: Job, runner: Runner | None, tape: Runner, checked_seconds: float
-) -> tuple[float, float]:
-    """The kernel's time for the Graph, and eager's. Without a kernel, both are eager's.
+def _scratch(job: Job) -> Sequence[Any]:
+    """The inputs to time with, which are copies if the Graph writes to them."""
+    return copy_inputs(job.inputs) if job.graph.writes else job.inputs
 
-    `checked_seconds` is what eager took during the check. A slow Graph is not run in eager again.
-    """
-    scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
-    if checked_seconds >= _SLOW_SECONDS:
-        seconds = timing.stopwatch_for(job, runner, scratch).batch() if runner else checked_seconds
-        return seconds, checked_seconds
+
+def _graph_seconds(job: Job, runner: Runner | None, tape: Runner) -> tuple[float, float]:
+    """The kernel's time for the Graph, and eager's. Without a kernel, both are eager's."""
+    scratch = _scratch(job)
     eager = timing.stopwatch_for(job, tape, scratch, rough=True)
     if not runner:
         seconds = min(eager.batch() for _ in range(3))
@@ -151,17 +148,25 @@ def _graph_seconds(
 def _timed(
     request: GraphRequest, job: Job, trial: Trial, runner: Runner | None, checked_seconds: float
 ) -> Winner:
-    """The winner between the kernel and eager, by a rough timing. The race times both again."""
-    with _torch.tuning_state(), effects.generators_kept(job.graph, job.device):
-        tape = replay_tape(job.graph, job.device)
-        seconds, tape_seconds = _graph_seconds(job, runner, tape, checked_seconds)
-    # The times of the user's whole call. For a slow Graph they are the Graph's own.
-    ours, eager, is_known = seconds, tape_seconds, request.is_whole_call
+    """The winner between the kernel and eager, by a rough timing. The race times both again.
+
+    `checked_seconds` is what eager took during the check. A slow Graph is not run in eager again.
+    """
+    seconds = tape_seconds = checked_seconds
+    calls, is_known = None, request.is_whole_call
     if checked_seconds < _SLOW_SECONDS:
-        if calls := request.time_call(runner or tape, rough=True):
-            ours, eager = calls.challenger.seconds, calls.challenger.seconds / calls.ratio
-        else:
-            is_known = False
+        with _torch.tuning_state(), effects.generators_kept(job.graph, job.device):
+            tape = replay_tape(job.graph, job.device)
+            seconds, tape_seconds = _graph_seconds(job, runner, tape)
+        calls = request.time_call(runner or tape, rough=True)
+        is_known = is_known and calls is not None
+    elif runner:
+        with _torch.tuning_state(), effects.generators_kept(job.graph, job.device):
+            seconds = timing.stopwatch_for(job, runner, _scratch(job)).batch()
+    # The times of the user's whole call. Where it was not timed, they are the Graph's own.
+    ours, eager = seconds, tape_seconds
+    if calls:
+        ours, eager = calls.challenger.seconds, calls.challenger.seconds / calls.ratio
     wins = runner is not None and ours < eager * (1 - timing.MARGIN)
     return Winner(
         STENCIL if wins else EAGER,
