@@ -4,6 +4,9 @@ Such a probe misleads in two ways. A result that is nearly all NaN lets a wrong 
 after an overflow, the order of operations decides which elements become inf and which NaN, so a
 correct candidate would fail. The Verifier therefore repeats the probe with inputs that are closer
 and closer to the real ones, until neither happens.
+
+The same is done where float16 underflows, as a gradient does on its way through layers of random
+weights. Eager then loses digits that a fuser keeps, since a fuser computes in float32.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ import torch
 from autofuse._backends.protocol import Job
 from autofuse._graph import effects
 from autofuse._graph.analysis import is_inexact, largest, stepwise
-from autofuse._graph.graph import Node, Ref
+from autofuse._graph.graph import Graph, Node, Ref, TensorSpec
 from autofuse._graph.operators import base_name, evaluate
 from autofuse._tuning import probes
 from autofuse._tuning.probes import Probe
@@ -61,6 +64,15 @@ def overflowed_results(job: Job, probe: Probe) -> set[int]:
 def is_overflowing(result: torch.Tensor) -> torch.Tensor:
     """A mask of the elements that are NaN, inf, or so large that their square would be."""
     return ~(result.abs() <= torch.finfo(result.dtype).max ** _HUGE)
+
+
+def has_underflowed(graph: Graph, *results: torch.Tensor) -> bool:
+    """Whether the Graph computes in float16, and these results are below its normal numbers."""
+    tiny = torch.finfo(torch.float16).tiny
+    specs = (node.spec for node in graph.nodes if isinstance(node.spec, TensorSpec))
+    return any(spec.dtype == torch.float16 for spec in specs) and all(
+        is_inexact(result.dtype) and (result.abs() < tiny).all() for result in results
+    )
 
 
 def _overflows(node: Node, values: list[Any], device: torch.device) -> bool:

@@ -145,7 +145,7 @@ class Verifier:
     def _check_probe(self, probe: Probe, run: Callable[[Probe], list[torch.Tensor]]) -> float:
         """The deviation on one probe, which is weakened while it blows up (see `overflow.py`).
 
-        Elements that overflow in eager are excused, but only if a weaker form then needs no excuse.
+        An overflow or underflow in eager is excused, but only if a weaker form needs no excuse.
         """
         worst, excused, forms = 0.0, None, overflow.attempts_for(probe)
         for form in forms:
@@ -163,13 +163,30 @@ class Verifier:
                     continue
                 if len(forms) > 1 and self._differs_after_overflow(ours, eagers, form, position):
                     ours = torch.where(overflow.is_overflowing(eagers), eagers, ours)
-                    excused, is_conclusive = self._names[position], False
-                worst = max(worst, self.compare(ours, eagers, form, position))
+                    reason = f"{self._names[position]}, on {probe}, {_MISPLACED}"
+                    excused, is_conclusive = Wrong(reason, math.inf), False
+                try:
+                    worst = max(worst, self.compare(ours, eagers, form, position))
+                except Wrong as error:
+                    if len(forms) == 1 or not self._differs_after_underflow(ours, eagers, position):
+                        raise
+                    excused, is_conclusive = Wrong(str(error), error.deviation), False
             if is_conclusive:
                 return worst
         if excused:
-            raise Wrong(f"{excused}, on {probe}, {_MISPLACED}", math.inf)
+            raise excused
         return worst
+
+    def _differs_after_underflow(
+        self, actual: torch.Tensor, expected: torch.Tensor, position: int
+    ) -> bool:
+        """Whether both are below float16's range, and within rounding at the real result's size."""
+        if self._tolerance == 0 or not overflow.has_underflowed(self._graph, actual, expected):
+            return False
+        real = self._reference(probes.REAL)
+        assert real is not None
+        allowed = NOISE_FACTOR * torch.finfo(torch.float16).eps * largest(real[position])
+        return 0 < largest(actual - expected) <= allowed
 
     def _differs_after_overflow(
         self, actual: torch.Tensor, expected: torch.Tensor, probe: Probe, position: int

@@ -257,6 +257,35 @@ def test_a_candidate_that_always_needs_the_excuse_is_wrong():
         verifier.check(lambda u: [explodes(u).nan_to_num()], [probes.RANDOM])
 
 
+def fades(u):
+    return (u * 1e-4 * 1e-4).float()
+
+
+@pytest.mark.half_on_cpu
+def test_a_candidate_may_keep_digits_that_float16_loses_on_random_inputs():
+    def layer(u, x):
+        return fades(u) * x.softmax(1)
+
+    inputs = torch.full((2500, 2), 3e4, dtype=torch.float16), torch.ones(2500, 2)
+    assert 0 < deviation_of(lambda u, x: layer(u.float(), x), layer, *inputs) < 0.01
+
+
+@pytest.mark.half_on_cpu
+@pytest.mark.parametrize(
+    ("dtype", "real", "error", "probe"),
+    [
+        (torch.float16, 1, 0, "the real"),
+        (torch.float16, 3e4, 1e-3, "random"),  # a normal number
+        (torch.float16, 3e4, 2e-5, "random"),  # a subnormal one, but 7% of the real result
+        (torch.float32, 3e4, 1e-7, "random"),
+    ],
+)
+def test_an_underflow_excuses_nothing_else(dtype, real, error, probe):
+    u = torch.full((5000,), real, dtype=dtype)
+    with pytest.raises(Wrong, match=f"on {probe} inputs, is off"):
+        deviation_of(lambda u: fades(u.float()) + error * (u < 0), fades, u)
+
+
 def gas(state, direction=lambda speed: speed):
     density, momentum = state
     return direction(momentum / density) + density.sqrt().max()
