@@ -12,7 +12,6 @@ from typing import Any, Literal, TypedDict
 from autofuse._backends import backend_at
 from autofuse._backends.protocol import UNFUSED, Artifact, Job, Runner, Unavailable
 from autofuse._errors import summarise
-from autofuse._graph.memory import copy_inputs
 from autofuse._threads import adopting_threads
 from autofuse._tuning import contention, probes, roofline, timing
 from autofuse._tuning.verify import NotAtRest, Verifier, Wrong
@@ -47,7 +46,7 @@ class CandidateRunner:
         self._verifier = Verifier(job, tolerance)
         self._builds: dict[str, Iterator[Artifact]] = {}
         self._runners: dict[int, Runner] = {}
-        self._scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
+        self._scratch = timing.scratch_inputs(job)
 
     def reply_to(self, step: str, arguments: Sequence[Any]) -> dict[str, Any]:
         """Run a step. The reply holds its "value", or the fields of a CandidateRejected."""

@@ -110,6 +110,11 @@ class Stopwatch:
         return Timing.of([self.batch() for _ in range(3 if self._calls == 1 else 9)])
 
 
+def scratch_inputs(job: Job) -> Sequence[Any]:
+    """The inputs to time with, which are copies if the Graph writes to them."""
+    return copy_inputs(job.inputs) if job.graph.writes else job.inputs
+
+
 def stopwatch_for(
     job: Job, runner: Runner, inputs: Sequence[Any], rough: bool = False
 ) -> Stopwatch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -21,7 +21,6 @@ from autofuse._dispatch.graphs.winners import Winner
 from autofuse._errors import summarise
 from autofuse._graph import effects
 from autofuse._graph.loops import steps_a_pass
-from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
 from autofuse._options import DEFAULT_BUDGET, Options
 from autofuse._report import NOT_YET, Trial
@@ -121,21 +120,16 @@ def _faster_loop(job: Job, artifact: Artifact, runner: Runner) -> tuple[Artifact
     plain = stencil.one_step_at_a_time(artifact)
     single: Any = winners.load(STENCIL, job, plain)
     with _torch.tuning_state():
-        scratch = _scratch(job)
+        scratch = timing.scratch_inputs(job)
         blocked, stepwise = (timing.stopwatch_for(job, r, scratch, True) for r in (runner, single))
         # Blocking usually wins, so one disturbed batch must not rule it out.
         is_slower = all(blocked.batch() > stepwise.batch() for _ in range(3))
     return (plain, single) if is_slower else (artifact, runner)
 
 
-def _scratch(job: Job) -> Sequence[Any]:
-    """The inputs to time with, which are copies if the Graph writes to them."""
-    return copy_inputs(job.inputs) if job.graph.writes else job.inputs
-
-
 def _graph_seconds(job: Job, runner: Runner | None, tape: Runner) -> tuple[float, float]:
     """The kernel's time for the Graph, and eager's. Without a kernel, both are eager's."""
-    scratch = _scratch(job)
+    scratch = timing.scratch_inputs(job)
     eager = timing.stopwatch_for(job, tape, scratch, rough=True)
     if not runner:
         seconds = min(eager.batch() for _ in range(3))
@@ -162,7 +156,7 @@ def _timed(
         is_known = is_known and calls is not None
     elif runner:
         with _torch.tuning_state(), effects.generators_kept(job.graph, job.device):
-            seconds = timing.stopwatch_for(job, runner, _scratch(job)).batch()
+            seconds = timing.stopwatch_for(job, runner, timing.scratch_inputs(job)).batch()
     # The times of the user's whole call. Where it was not timed, they are the Graph's own.
     ours, eager = seconds, tape_seconds
     if calls:

@@ -23,7 +23,6 @@ from autofuse._dispatch.graphs.winners import Winner
 from autofuse._errors import summarise
 from autofuse._graph import effects
 from autofuse._graph.graph import Graph
-from autofuse._graph.memory import copy_inputs
 from autofuse._graph.replay import replay_tape
 from autofuse._options import Options
 from autofuse._report import Trial
@@ -64,7 +63,7 @@ def tune_saved_call(
 
     def retime(runner: Runner, eager: Trial, challenger: Trial) -> tuple[float, float, bool]:
         with _torch.tuning_state(), effects.generators_kept(job.graph, device):
-            scratch = copy_inputs(job.inputs) if job.graph.writes else job.inputs
+            scratch = timing.scratch_inputs(job)
             runners = replay_tape(job.graph, device), runner
             pair = timing.time_pair(*(timing.stopwatch_for(job, r, scratch).batch for r in runners))
         seconds = pair.challenger.seconds
