@@ -181,7 +181,9 @@ class Verifier:
         self, actual: torch.Tensor, expected: torch.Tensor, position: int
     ) -> bool:
         """Whether both are below float16's range, and within rounding at the real result's size."""
-        if self._tolerance == 0 or not overflow.has_underflowed(self._graph, actual, expected):
+        if self._tolerance is not None:  # the user's own limit is never widened
+            return False
+        if not overflow.has_underflowed(self._graph, actual, expected):
             return False
         real = self._reference(probes.REAL)
         assert real is not None

@@ -286,6 +286,14 @@ def test_an_underflow_excuses_nothing_else(dtype, real, error, probe):
         deviation_of(lambda u: fades(u.float()) + error * (u < 0), fades, u)
 
 
+@pytest.mark.half_on_cpu
+def test_an_underflow_does_not_widen_the_users_tolerance():
+    graph, inputs = trace_graph(fades, torch.full((5000,), 3e4, dtype=torch.float16))
+    verifier = Verifier(Job(graph, inputs, torch.device("cpu")), 0.01)
+    with pytest.raises(Wrong, match="on random inputs, is off"):
+        verifier.check(lambda u: [fades(u.float())], [probes.RANDOM])
+
+
 def gas(state, direction=lambda speed: speed):
     density, momentum = state
     return direction(momentum / density) + density.sqrt().max()
